@@ -1,0 +1,103 @@
+"""A checkpoint's files, in a folder or on the Hugging Face hub."""
+
+import json
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from core.errors import ArchfitError, summarize
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class Repository:
+    """A folder."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder = name, folder
+
+    def find(self, name: str) -> Path | None:
+        path = self.folder / name
+        return path if path.is_file() else None
+
+    def lacks(self, what: str) -> ArchfitError:
+        return ArchfitError(f"{self.name} has no {what}")
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        path = self.find(name)
+        if path is None:
+            return None
+        try:
+            content = json.loads(path.read_bytes())  # from bytes, it detects BOMs and UTF-16
+        except (OSError, ValueError) as error:
+            raise ArchfitError(f"{path} cannot be read as JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise ArchfitError(f"{path} must hold a JSON object")
+        return content
+
+
+class HubRepository(Repository):
+    """A snapshot in the hub's cache, which files arrive in when they are first asked for.
+
+    The hub's client is imported late, as that is slow. It passes on the errors of its HTTP
+    library, which differs between its versions, so all are caught.
+    """
+
+    def __init__(self, name: str) -> None:
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        try:
+            cached = try_to_load_from_cache(name, "config.json")
+            config = cached if isinstance(cached, str) else hf_hub_download(name, "config.json")
+        except Exception as error:
+            raise ArchfitError(
+                f"the model folder {name!r} does not exist, and the hub gave no config.json "
+                f"for a model of that name ({summarize(error)})"
+            ) from error
+        super().__init__(name, Path(config).parent)
+        self._revision = self.folder.name  # so that all files belong to the config's commit
+        self._unreachable: str | None = None
+
+    def find(self, name: str) -> Path | None:
+        from huggingface_hub import hf_hub_download
+
+        if (path := super().find(name)) or name not in self._listing:
+            return path
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self._revision))
+        except Exception as error:
+            problem = f"downloading {name} of {self.name} failed: {summarize(error)}"
+            raise ArchfitError(problem) from error
+
+    def lacks(self, what: str) -> ArchfitError:
+        if self._unreachable is None:
+            return super().lacks(what)
+        return super().lacks(f"{what} in the cache, and the hub failed: {self._unreachable}")
+
+    @cached_property
+    def _listing(self) -> list[str]:
+        """Empty without a network, where the cache is all there is."""
+        from huggingface_hub import list_repo_files
+
+        try:
+            return list_repo_files(self.name, revision=self._revision)
+        except Exception as error:
+            self._unreachable = summarize(error)
+            return []
+
+
+def open_repository(model: str | os.PathLike[str]) -> Repository:
+    """A folder if there is one of that name, else a hub model."""
+    if not isinstance(model, str | os.PathLike):
+        raise ArchfitError(f"model must be a folder or a hub id, not {model!r}")
+    name = os.fspath(model)
+    folder = Path(os.path.expanduser(name))
+    if name and os.path.isdir(folder):
+        return Repository(name, folder.absolute())
+    if os.path.isfile(folder):
+        raise ArchfitError(f"{name} is a file; give the checkpoint's folder")
+    if isinstance(model, str) and _HUB_ID.fullmatch(name):
+        return HubRepository(name)
+    raise ArchfitError(f"the model folder {name!r} does not exist")

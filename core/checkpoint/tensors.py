@@ -1,0 +1,111 @@
+"""Which bytes of which safetensors file go into which view. A load backend moves them."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import attrs
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from core.checkpoint.parameters import Parameter, Stored
+from core.checkpoint.repository import Repository
+from core.errors import ArchfitError
+from core.ops import Load, Transfer
+
+_INDEX = "model.safetensors.index.json"
+_PREFIX = re.compile(r"^((model|language_model)\.)+")
+# Vision towers, draft heads, rotary tables, and a tied head that was stored all the same.
+_UNNEEDED = re.compile(r"(visual|mtp)\..*|.*rotary_emb\.inv_freq|lm_head\.weight")
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+@attrs.frozen
+class _Entry:
+    file: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class CheckpointTensors:
+    def __init__(self, repository: Repository, load: Load, device: torch.device) -> None:
+        self._name, self._load, self._device = repository.name, load, device
+        self._entries: dict[str, _Entry] = {}
+        for file in _shards(repository):
+            for name, entry in _read_header(file):
+                if (first := self._entries.setdefault(name, entry)) is not entry:
+                    raise ArchfitError(f"{name} is stored twice, in {first.file} and {file}")
+
+    def check(self, parameters: list[Parameter]) -> None:
+        """Before any byte moves: all that is needed is there, and nothing else that matters."""
+        unused = set(self._entries)
+        for parameter in parameters:
+            for part in parameter.parts(self._entries.__contains__):
+                self._entry(part)
+                unused.discard(part.name)
+        if strays := sorted(name for name in unused if not _UNNEEDED.fullmatch(name)):
+            raise ArchfitError(
+                f"{self._name} has {len(strays)} tensor(s) that its config gives no place, "
+                f"such as {strays[0]}"
+            )
+
+    def read(self, parameter: Parameter) -> Tensor:
+        tensor = torch.empty(parameter.shape, dtype=parameter.dtype, device=self._device)
+        entries = [self._entry(part) for part in parameter.parts(self._entries.__contains__)]
+        views = tensor.view(-1).split([math.prod(entry.shape) for entry in entries])
+        self._load(
+            [
+                Transfer(file=e.file, offset=e.offset, dtype=_DTYPES[e.dtype], into=view)
+                for e, view in zip(entries, views, strict=True)
+            ]
+        )
+        return tensor
+
+    def _entry(self, part: Stored) -> _Entry:
+        entry = self._entries.get(part.name)
+        if entry is None:
+            raise ArchfitError(f"{self._name} lacks the tensor {part.name}")
+        if entry.dtype not in _DTYPES:
+            raise ArchfitError(f"{entry.file}: {part.name} is {entry.dtype}, not a plain float")
+        if entry.shape != part.shape:
+            raise ArchfitError(
+                f"{entry.file}: {part.name} has shape {list(entry.shape)}, "
+                f"but the config calls for {list(part.shape)}"
+            )
+        return entry
+
+
+def _shards(repository: Repository) -> Iterator[Path]:
+    if single := repository.find("model.safetensors"):
+        yield single
+        return
+    index = repository.read_json(_INDEX)
+    if index is None:
+        raise repository.lacks(f"model.safetensors or {_INDEX}")
+    weight_map = index.get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise ArchfitError(f"the {_INDEX} of {repository.name} has no weight_map")
+    for name in sorted({str(name) for name in weight_map.values()}):
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise ArchfitError(f"the {_INDEX} of {repository.name} points outside it, to {name}")
+        if (shard := repository.find(name)) is None:
+            raise repository.lacks(f"{name}, a shard that its index lists")
+        yield shard
+
+
+def _read_header(file: Path) -> Iterator[tuple[str, _Entry]]:
+    try:
+        # The library checks the header against the file, but does not tell offsets.
+        with safe_open(file, framework="numpy"), file.open("rb") as raw:  # type: ignore[no-untyped-call, unused-ignore]
+            size = int.from_bytes(raw.read(8), "little")
+            header = json.loads(raw.read(size))
+    except (OSError, SafetensorError) as error:
+        raise ArchfitError(f"{file} is not a whole safetensors file: {error}") from error
+    header.pop("__metadata__", None)
+    for name, info in header.items():
+        offset = 8 + size + info["data_offsets"][0]
+        yield _PREFIX.sub("", name), _Entry(file, offset, info["dtype"], tuple(info["shape"]))

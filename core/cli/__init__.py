@@ -1,0 +1,29 @@
+"""The `archfit` command."""
+
+import logging
+import sys
+
+import typer
+
+from core.cli import commands
+from core.errors import ArchfitError
+
+app = typer.Typer(
+    help="Pick the inference backends that run on your device, and run models through them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (commands.plan, commands.generate, commands.bench, commands.plugins):
+    app.command()(command)
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    logging.getLogger("archfit").addHandler(handler)
+    try:
+        app(prog_name="archfit")
+    except ArchfitError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,119 @@
+"""What each command does."""
+
+import json
+import logging
+import sys
+import time
+from typing import Annotated, Any
+
+import typer
+
+import core
+from core.cli.options import Json, with_selection_options
+from core.selection.discovery import discover
+from core.selection.memory import DEFAULT_MAX_BATCH
+from core.units import format_bytes
+
+Model = Annotated[str, typer.Argument(help="A checkpoint's folder or hub id.")]
+
+
+@with_selection_options
+def plan(
+    model: Annotated[str | None, typer.Argument(help="Only its config is read.")] = None,
+    as_json: Json = False,
+    **keywords: Any,
+) -> None:
+    """Show which backend runs each layer, why the others do not, and the memory needed."""
+    logging.getLogger("archfit").setLevel(logging.ERROR)  # the plan has the warnings in it
+    selection = core.select_backends(model, **keywords)
+    print(json.dumps(selection.to_dict(), indent=2) if as_json else selection)
+
+
+@with_selection_options
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Option(help="What to ask.")] = "What is a GPU, in two sentences?",
+    chat: Annotated[bool, typer.Option(help="Use the chat template, if there is one.")] = True,
+    max_new_tokens: int = 256,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    **keywords: Any,
+) -> None:
+    """Answer a prompt, streaming the text."""
+    if not prompt:
+        raise core.ArchfitError("the prompt is empty")
+    with core.LLM(model, **keywords) as llm:
+        pieces = llm.stream(
+            [{"role": "user", "content": prompt}] if chat and llm.has_chat_template else prompt,
+            max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+        )
+        start, times = time.perf_counter(), []
+        for piece in pieces:
+            times.append(time.perf_counter())
+            print(piece.text, end="", flush=True)
+    print(flush=True)
+    facts = [f"{len(times)} tokens on {llm.selection.device}"]
+    facts.append(f"the first after {times[0] - start:.2f} s")
+    if len(times) > 1:
+        facts.append(f"then {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s")
+    print(", ".join(facts), file=sys.stderr)
+
+
+@with_selection_options
+def bench(
+    model: Model,
+    batch: Annotated[int, typer.Option(min=1, help="Prompts, all sent at once.")] = 1,
+    input_tokens: int = 1024,
+    output_tokens: int = 128,
+    repeats: int = 3,
+    as_json: Json = False,
+    **keywords: Any,
+) -> None:
+    """Measure a config's shape with random weights. Only the config is read."""
+    from core.engine.bench import bench as measure
+
+    if batch > DEFAULT_MAX_BATCH and keywords["max_batch"] is None:
+        keywords["max_batch"] = batch
+    selection = core.select_backends(model, **keywords)
+    result = measure(selection, batch, input_tokens, output_tokens, repeats)
+    if as_json:
+        print(json.dumps(result, indent=2))
+        return
+    moved = result["bytes_per_step"] / result["time_per_token_s"]
+    rows = {
+        "device": str(selection.device),
+        "work": f"{batch} x ({input_tokens} tokens in, {output_tokens} out)",
+        "output": f"{result['output_tokens_per_s']:.1f} tokens/s, prefill included",
+        "first token": f"{result['time_to_first_token_s'] * 1e3:.1f} ms",
+        "decode": f"{result['decode_tokens_per_s']:.1f} tokens/s at batch {result['decode_batch']}",
+        "per token": f"{result['time_per_token_s'] * 1e3:.3f} ms",
+        "roofline": f"{result['roofline_share']:.1%}: "
+        f"{moved / 1e9:.0f} of {result['read_bytes_per_s'] / 1e9:.0f} GB/s",
+        "peak memory": f"{format_bytes(result['peak_bytes'])}, "
+        f"planned {format_bytes(selection.memory.planned_bytes)}",
+    }
+    print("\n".join(f"{name:<13}{value}" for name, value in rows.items()))
+
+
+def plugins() -> None:
+    """List the installed plugins and what their backends declare."""
+    for plugin in discover():
+        print(f"{plugin.name} ({plugin.origin})")
+        if plugin.error:
+            print(f"  broken: {plugin.error}")
+        for offer in plugin.offers:
+            backend = offer.backend
+            facts = [
+                f"needs {' or '.join(map(str, backend.targets))}",
+                *(f"excludes {target}" for target in backend.excluded),
+                f"run on {', '.join(backend.tested_on) or 'nothing'}",
+                "capturable" if backend.capturable else "not capturable",
+                f"priority {backend.priority:d}",
+            ]
+            print(f"  {offer.op:<11}{offer.name:<23} {'; '.join(facts)}")

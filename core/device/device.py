@@ -1,0 +1,59 @@
+"""The facts about a device that selection depends on."""
+
+import attrs
+import torch
+
+from core.errors import ArchfitError
+
+
+@attrs.frozen(kw_only=True)
+class Device:
+    """A detected device, or one described by hand to plan for it."""
+
+    name: str
+    capability: tuple[int, int] | None
+    """(9, 0) for Hopper; None for a CPU."""
+
+    total_bytes: int
+    available_bytes: int = attrs.field()
+    """What a model may take, its CUDA context included."""
+
+    multiprocessors: int = 1
+    shared_memory: int = 48 * 1024
+    """Bytes that one block can opt in to."""
+
+    unified_memory: bool = False
+    index: int | None = None
+    """The CUDA ordinal of a GPU in this machine. A GPU without one is only a description."""
+
+    @available_bytes.default
+    def _all_of_it(self) -> int:
+        return self.total_bytes
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.capability is not None
+
+    @property
+    def arch(self) -> str:
+        return "cpu" if self.capability is None else "sm_{}{}".format(*self.capability)
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.capability is None or self.capability >= (8, 0)
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        """Whether a kernel can start before the one ahead of it in its stream has ended."""
+        return self.capability is not None and self.capability >= (9, 0)
+
+    @property
+    def torch_device(self) -> torch.device:
+        if not self.is_gpu:
+            return torch.device("cpu")
+        if self.index is None:
+            raise ArchfitError(f"{self} is only a description: it can be planned for, not run on")
+        return torch.device("cuda", self.index)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.arch})" if self.is_gpu else self.name

@@ -1,0 +1,1 @@
+"""A small engine that runs checkpoints through a selection. It holds no kernel of its own."""

@@ -1,0 +1,140 @@
+"""Measuring a config's shape with random weights, against the memory roofline."""
+
+import random
+import statistics
+import sys
+import time
+from typing import Any
+
+import torch
+
+from core.checkpoint.random import random_weights
+from core.engine.engine import Engine
+from core.engine.pool import Sequence
+from core.engine.sampling import Sampling
+from core.engine.scheduler import Step
+from core.errors import ArchfitError, require_count
+from core.model.layers import Model, MoeBlock
+from core.selection.selection import Selection
+from core.units import GiB
+
+FORMAT_VERSION = 1
+
+
+def bench(
+    selection: Selection, batch: int, input_tokens: int, output_tokens: int, repeats: int
+) -> dict[str, Any]:
+    """Each figure is the median over `repeats` runs, after one run that compiles."""
+    model, device = selection.model, selection.device.torch_device
+    if model is None:
+        raise ArchfitError("a benchmark needs a model")
+    require_count("batch", batch)
+    require_count("input_tokens", input_tokens)
+    require_count("output_tokens", output_tokens, least=2)
+    require_count("repeats", repeats)
+    if (length := input_tokens + output_tokens) > model.max_context:
+        raise ArchfitError(
+            f"{length} tokens in and out are past the context of {model.max_context}"
+        )
+
+    bandwidth = read_bandwidth(device, selection.memory.available_bytes // 4)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    engine = Engine(selection, model, random_weights(device))
+    try:
+        ids = random.Random(0)
+        prompts = [ids.choices(range(model.vocabulary), k=input_tokens) for _ in range(batch)]
+        _, *runs = (_run(engine, model, prompts, length) for _ in range(repeats + 1))
+        peak = peak_memory(device)
+    finally:
+        engine.close()
+    figures = {key: statistics.median_low(run[key] for run in runs) for key in runs[0]}
+    roofline = figures["bytes_per_step"] / bandwidth
+    return {
+        "format_version": FORMAT_VERSION,
+        "batch": batch,
+        "input_tokens": input_tokens,
+        "output_tokens": output_tokens,
+        **figures,
+        "read_bytes_per_s": bandwidth,
+        "roofline_share": roofline / figures["time_per_token_s"],
+        "peak_bytes": peak,
+        "plan": selection.to_dict(),
+    }
+
+
+def _run(engine: Engine, model: Model, prompts: list[list[int]], length: int) -> dict[str, float]:
+    """Wall-clock times, so the scheduler, the sampler and every copy are in them."""
+    sequences = [Sequence(list(prompt), length) for prompt in prompts]
+    first_tokens: dict[Sequence, float] = {}
+    decodes: list[tuple[Step, float]] = []
+    start = before = time.perf_counter()
+    for step in engine.generate(sequences, Sampling()):
+        now = time.perf_counter()
+        if step.is_decode and all(sequence in first_tokens for sequence in step.sequences):
+            decodes.append((step, now - before))
+        for index in step.due:
+            first_tokens.setdefault(step.sequences[index], now - start)
+        before = now
+
+    # Sequences join and leave in turn. Decode is judged on the steps with the most of them.
+    rows = max(len(step.spans) for step, _ in decodes)
+    full = [(step, seconds) for step, seconds in decodes if len(step.spans) == rows]
+    per_token = statistics.mean(seconds for _, seconds in full)
+    return {
+        "decode_batch": rows,
+        "decode_steps": len(full),
+        "time_to_first_token_s": statistics.median(first_tokens.values()),
+        "time_per_token_s": per_token,
+        "decode_tokens_per_s": rows / per_token,
+        "output_tokens_per_s": len(prompts) * (length - len(prompts[0])) / (before - start),
+        "bytes_per_step": statistics.mean(
+            step_bytes(model, [span.start + 1 for span in step.spans]) for step, _ in full
+        ),
+    }
+
+
+def step_bytes(model: Model, contexts: list[int]) -> float:
+    """What a decode step must move: weights and KV once, recurrent state in and out."""
+    weights: float = sum(parameter.nbytes for parameter in model.parameters)
+    if model.head.parameters["weight"] is not model.embedding:
+        weights -= model.embedding.nbytes * (1 - len(contexts) / model.vocabulary)
+    for block in model.blocks:
+        if isinstance(block, MoeBlock):  # the experts that uniform routing is expected to miss
+            request = block.experts.request
+            idle = (1 - request.top_k / request.experts) ** len(contexts)
+            weights -= idle * sum(bank.nbytes for bank in block.experts.parameters.values())
+    kv = sum(contexts) * model.page_bytes / model.page_size
+    return weights + kv + 2 * len(contexts) * model.slot_bytes
+
+
+def read_bandwidth(device: torch.device, at_most: int) -> float:
+    """Bytes per second of the fastest of several reductions over far more than any cache."""
+    size = min(4 * GiB if device.type == "cuda" else GiB // 2, at_most)
+    width = 4096
+    data = torch.rand(size // (4 * width), width, dtype=torch.float32, device=device)
+    vector = data[0].clone()
+    readers = (data.sum, lambda: data.sum(1), lambda: data.amax(1), lambda: data @ vector)
+    passes = 10 if device.type == "cuda" else 1  # to drown the cost of one launch and one wait
+
+    def seconds(reader: Any) -> float:
+        start = time.perf_counter()
+        results = [reader() for _ in range(passes)]
+        results[-1].view(-1)[0].item()
+        return (time.perf_counter() - start) / passes
+
+    return data.nbytes / min(seconds(reader) for reader in readers for _ in range(5))
+
+
+def peak_memory(device: torch.device) -> int:
+    """On a GPU, all that the driver counts as used, at torch's peak. On a CPU, the peak RSS."""
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        outside_torch = total - free - torch.cuda.memory_reserved(device)
+        return outside_torch + torch.cuda.max_memory_reserved(device)
+    import resource  # not on Windows
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )

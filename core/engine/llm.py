@@ -1,0 +1,136 @@
+"""`LLM`: prompts in, completions out."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Generator, Iterable
+from typing import Any, Self
+
+import attrs
+from torch import Tensor
+
+from core.checkpoint.tokenizer import TextStream, Tokenizer
+from core.engine.loading import load_engine
+from core.engine.pool import Sequence
+from core.engine.prompts import Prompt, as_list, to_tokens
+from core.engine.sampling import Sampling
+from core.errors import ArchfitError, require_count
+from core.selection.select import select_backends
+
+
+@attrs.frozen
+class Completion:
+    """What was generated after a prompt or, from `LLM.stream`, one token of it."""
+
+    text: str
+    """Without special tokens. Empty if the checkpoint has no tokenizer."""
+
+    token_ids: list[int]
+    """The stop token included."""
+
+    finish_reason: str | None
+    """"stop" or "length"; None in every piece of a stream but its last."""
+
+
+class LLM:
+    """A checkpoint running on the backends that `select_backends(model, **keywords)` chooses."""
+
+    def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
+        self.selection = select_backends(model, **keywords)
+        if self.selection.model is None:
+            raise ArchfitError("an LLM needs a model: a folder or a hub id")
+        self._model = self.selection.model
+        self._tokenizer = Tokenizer(self._model.repository)
+        self._engine = load_engine(self.selection, self._model)
+
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether chat messages can be a prompt."""
+        return self._tokenizer.has_chat_template
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt] | Prompt,
+        max_new_tokens: int = 128,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        ignore_eos: bool = False,
+    ) -> list[Completion]:
+        """A completion for each prompt, in order. Nothing runs unless every prompt is valid."""
+        sampling = self._sampling(temperature, top_k, top_p, ignore_eos)
+        sequences = [
+            self._sequence(prompt, max_new_tokens, seed, f"prompt {index}")
+            for index, prompt in enumerate(as_list(prompts))
+        ]
+        starts = [len(sequence.tokens) for sequence in sequences]
+        steps = self._engine.generate(sequences, sampling)
+        with self._engine.lock, contextlib.closing(steps):
+            for _ in steps:
+                pass
+        return [
+            _news(sequence, start, TextStream(self._tokenizer, sequence.tokens[:start]))
+            for sequence, start in zip(sequences, starts, strict=True)
+        ]
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 128,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        ignore_eos: bool = False,
+    ) -> Generator[Completion]:
+        """One prompt's completion, token by token. It may be left unfinished at any point."""
+        sampling = self._sampling(temperature, top_k, top_p, ignore_eos)
+        sequence = self._sequence(prompt, max_new_tokens, seed, "the prompt")
+
+        def pieces() -> Generator[Completion]:  # apart, so that bad input is refused at the call
+            text, shown = TextStream(self._tokenizer, sequence.tokens), len(sequence.tokens)
+            with contextlib.closing(self._engine.generate([sequence], sampling)) as steps:
+                for _ in steps:
+                    if len(sequence.tokens) > shown:
+                        yield _news(sequence, shown, text)
+                        shown += 1
+
+        return pieces()
+
+    def logits(self, prompt: Prompt) -> Tensor:
+        """The logits after each of the prompt's tokens: float32 [tokens, vocabulary] on the CPU."""
+        return self._engine.logits(to_tokens(prompt, self._tokenizer, self._model, 0, "the prompt"))
+
+    def close(self) -> None:
+        """Give the weights' and the caches' memory back."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _sampling(
+        self, temperature: float, top_k: int | None, top_p: float, ignore_eos: bool
+    ) -> Sampling:
+        stops = frozenset() if ignore_eos else self._tokenizer.stop_tokens
+        return Sampling(temperature=temperature, top_k=top_k or 0, top_p=top_p, stop_tokens=stops)
+
+    def _sequence(self, prompt: Prompt, new_tokens: int, seed: int | None, name: str) -> Sequence:
+        require_count("max_new_tokens", new_tokens)
+        if seed is not None:
+            require_count("seed", seed, least=0)
+        tokens = to_tokens(prompt, self._tokenizer, self._model, 1, name)
+        limit = min(len(tokens) + new_tokens, self._model.max_context)
+        return Sequence(tokens, limit, secrets.randbits(64) if seed is None else seed)
+
+
+def _news(sequence: Sequence, start: int, text: TextStream) -> Completion:
+    """The sequence's tokens from `start` on."""
+    tokens, reason = sequence.tokens[start:], sequence.finish_reason
+    spoken = tokens[:-1] if reason == "stop" else tokens
+    return Completion(text.add(spoken, last=reason is not None), tokens, reason)

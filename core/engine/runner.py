@@ -1,0 +1,82 @@
+"""Running one step on the device, without waiting for it."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+import attrs
+import torch
+from torch import Tensor
+
+from core.checkpoint.parameters import Read
+from core.engine.graphs import DecodeGraphs
+from core.engine.network import Network
+from core.engine.sampling import Sampling, draw
+from core.engine.scheduler import Step
+from core.model.layers import Model
+from core.ops import Batch
+from core.selection.selection import Selection
+
+
+@attrs.frozen
+class Flight:
+    """A step that has been launched, and the tokens that it will have sampled."""
+
+    step: Step
+    tokens: Tensor
+    _on_host: Tensor
+    _copied: torch.cuda.Event | None
+
+    def land(self) -> list[int]:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._on_host.tolist()
+
+
+class Runner:
+    def __init__(self, selection: Selection, model: Model, read: Read) -> None:
+        self._device, self._on_gpu = selection.device.torch_device, selection.device.is_gpu
+        self._head_rows = model.head.request.max_rows
+        self._network = Network(selection, model, read)
+        self._graphs = None
+        if sizes := selection.memory.graph_sizes:
+            self._graphs = DecodeGraphs(self._network, sizes, model.context_pages, self._device)
+
+    def launch(self, step: Step, sampling: Sampling, tokens: Tensor | None = None) -> Flight:
+        """`tokens` is the step's input, if it is still on the device."""
+        logits = self.next_logits(step, tokens)
+        if sampling.temperature == 0 or not step.due:
+            sampled = logits.argmax(1)
+        else:
+            spans, sequences = step.spans, step.sequences
+            draws = [draw(sequences[i].seed, spans[i].start + spans[i].count) for i in step.due]
+            sampled = sampling.pick(logits, self._upload(draws, torch.float64))
+        on_host = sampled.to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
+        return Flight(step, sampled, on_host, copied)
+
+    def next_logits(self, step: Step, tokens: Tensor | None = None) -> Tensor:
+        """[due sequences, vocabulary]"""
+        if tokens is None:
+            tokens = self._upload(step.tokens())
+        if self._graphs and step.is_decode:
+            return self._graphs(tokens, step.spans)
+        hidden = self._network(tokens, Batch.pack(step.spans, self._device))
+        if not step.is_decode:
+            ends = list(accumulate(span.count for span in step.spans))
+            hidden = hidden[self._upload([ends[i] - 1 for i in step.due])]
+        # A step in the middle of a prompt has no logits, and backends need not take zero rows.
+        return self._network.head(hidden) if step.due else hidden
+
+    def all_logits(self, step: Step) -> Iterator[Tensor]:
+        """The logits of every row, a few rows at a time."""
+        hidden = self._network(self._upload(step.tokens()), Batch.pack(step.spans, self._device))
+        return map(self._network.head, hidden.split(self._head_rows))
+
+    def close(self) -> None:
+        """Let go of all device memory, even if a traceback still holds on to these objects."""
+        self._graphs = None
+        vars(self._network).clear()
+
+    def _upload(self, values: list[int] | list[float], dtype: torch.dtype = torch.int64) -> Tensor:
+        host = torch.tensor(values, dtype=dtype, device="cpu")
+        return host.pin_memory().to(self._device, non_blocking=True) if self._on_gpu else host

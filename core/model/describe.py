@@ -1,0 +1,100 @@
+"""From a config to a `Model`: which blocks there are, and in what order."""
+
+import attrs
+import torch
+
+from core.checkpoint.config import Config
+from core.checkpoint.parameters import Parameter, Stored
+from core.checkpoint.repository import Repository
+from core.model.blocks import PAGE_SIZE, BlockReader
+from core.model.families import Family, family_of
+from core.model.layers import Block, Model
+
+_MAX_LAYERS = 1024
+
+
+def describe(
+    repository: Repository,
+    config: Config,
+    dtype: torch.dtype,
+    max_context: int,
+    max_step_tokens: int,
+    head_rows: int,
+) -> Model:
+    family = family_of(config)
+    max_context = min(max_context, config.count("max_position_embeddings", max_context))
+    _refuse_unsupported(repository, config, family, max_context)
+    reader = BlockReader(config, family, dtype, max_context, max_step_tokens)
+
+    blocks: list[Block] = []
+    for index, kind in enumerate(_layer_types(config, family)):
+        prefix = f"layers.{index}"
+        mixer = reader.recurrence if kind == "linear_attention" else reader.attention
+        feed_forward = reader.moe if _has_experts(config, family, index) else reader.mlp
+        blocks += [mixer(prefix), feed_forward(prefix)]
+
+    vocabulary = config.count("vocab_size")
+    shape = (vocabulary, reader.hidden)
+    embedding = Parameter.stored_as(dtype, Stored("embed_tokens.weight", shape))
+    head = reader.projection(
+        "",
+        {"lm_head": vocabulary},
+        norm="norm",
+        alpha=1 / reader.multiplier("logits_scaling"),
+        max_rows=head_rows,
+    )
+    if config.flag("tie_word_embeddings", False):
+        head = attrs.evolve(head, parameters=head.parameters | {"weight": embedding})
+    return Model(
+        repository=repository,
+        dtype=dtype,
+        max_context=max_context,
+        max_step_tokens=max_step_tokens,
+        page_size=PAGE_SIZE,
+        embedding=embedding,
+        embedding_scale=reader.multiplier("embedding_multiplier"),
+        blocks=tuple(blocks),
+        head=head,
+    )
+
+
+def _refuse_unsupported(
+    repository: Repository, config: Config, family: Family, max_context: int
+) -> None:
+    if "quantization_config" in config or (repository.folder / "hf_quant_config.json").exists():
+        method = config.section("quantization_config").text("quant_method", "modelopt")
+        raise config.refusal(f"quantized checkpoints ({method}) are not supported")
+    for key in ("hidden_act", "output_gate_type"):
+        if (activation := config.text(key, "silu")) not in ("silu", "swish"):
+            raise config.refusal(f"{key} {activation!r} is not supported; silu is")
+    if family.always_windowed or config.flag("use_sliding_window", False):
+        # A window that holds the whole context changes nothing.
+        window = config.count("sliding_window", max_context)
+        if window < max_context:
+            raise config.refusal(
+                f"a sliding window is not supported; set max_context to {window} or less"
+            )
+
+
+def _layer_types(config: Config, family: Family) -> list[str]:
+    count = config.count("num_hidden_layers")
+    if count > _MAX_LAYERS:
+        raise config.refusal(f"num_hidden_layers is {count}, and the limit is {_MAX_LAYERS}")
+    period = config.count("full_attention_interval", 4) if family.hybrid else 1
+    types = config.items("layer_types", str) or [
+        "linear_attention" if (index + 1) % period else "full_attention" for index in range(count)
+    ]
+    known = {"full_attention", "linear_attention" if family.hybrid else "sliding_attention"}
+    if unknown := set(types) - known:
+        raise config.refusal(f"the layer type {min(unknown)!r} is not supported in this family")
+    if len(types) != count:
+        raise config.refusal(f"layer_types lists {len(types)} of {count} layers")
+    return types
+
+
+def _has_experts(config: Config, family: Family, index: int) -> bool:
+    return (
+        family.moe
+        and index not in config.items("mlp_only_layers", int)
+        and (index + 1) % config.count("decoder_sparse_step", 1) == 0
+    )

@@ -1,0 +1,46 @@
+"""The operations: for each one its request, its weights, its call signature and its reference."""
+
+from core.ops.attention import Attention, AttentionRequest, AttentionWeights, KVCache
+from core.ops.batch import PADDING, Batch, Span
+from core.ops.gemm import Gemm, GemmRequest, GemmWeights
+from core.ops.layer_ops import LayerOps, LayerOpsRequest, Norm
+from core.ops.load import Load, LoadRequest, Transfer
+from core.ops.moe import Moe, MoeRequest, MoeWeights
+from core.ops.recurrence import (
+    L2_EPS,
+    Recurrence,
+    RecurrenceRequest,
+    RecurrenceWeights,
+    RecurrentState,
+)
+from core.ops.request import Request
+from core.ops.weights import DenseWeight
+
+__all__ = [
+    "L2_EPS",
+    "PADDING",
+    "Attention",
+    "AttentionRequest",
+    "AttentionWeights",
+    "Batch",
+    "DenseWeight",
+    "Gemm",
+    "GemmRequest",
+    "GemmWeights",
+    "KVCache",
+    "LayerOps",
+    "LayerOpsRequest",
+    "Load",
+    "LoadRequest",
+    "Moe",
+    "MoeRequest",
+    "MoeWeights",
+    "Norm",
+    "Recurrence",
+    "RecurrenceRequest",
+    "RecurrenceWeights",
+    "RecurrentState",
+    "Request",
+    "Span",
+    "Transfer",
+]

@@ -1,0 +1,161 @@
+"""Causal grouped-query attention over a paged cache, from the raw projections."""
+
+from typing import Protocol, Self
+
+import attrs
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from core.errors import ArchfitError
+from core.ops.batch import Batch
+from core.ops.layer_ops import LayerOps, Norm
+from core.ops.request import Request, positive
+from core.ops.weights import require_tensors
+
+_QUERY_BLOCK = 256  # queries that the reference scores at a time, which bounds its memory
+
+
+@attrs.frozen(kw_only=True)
+class AttentionRequest(Request):
+    """Norm and rotate q and k, append k and v to the cache, attend, then gate the result."""
+
+    op = "attention"
+
+    heads: int = attrs.field(validator=positive)
+    kv_heads: int = attrs.field(validator=positive)
+    head_dim: int = attrs.field(validator=positive)
+    scale: float = attrs.field()
+    qk_norm: Norm | None = None
+    rotary_dim: int = 0
+    """How many of each head's leading values are rotated."""
+
+    gated: bool = False
+    page_size: int = attrs.field(default=16, validator=positive)
+    max_context: int = attrs.field(default=4096, validator=positive)
+
+    @scale.default
+    def _inverse_root(self) -> float:
+        return float(max(self.head_dim, 1) ** -0.5)
+
+    def __attrs_post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise ArchfitError(f"{self.heads} heads cannot share {self.kv_heads} KV heads evenly")
+        if self.rotary_dim % 2 or not 0 <= self.rotary_dim <= self.head_dim:
+            raise ArchfitError(f"cannot rotate {self.rotary_dim} of {self.head_dim} head values")
+
+    @property
+    def page_bytes(self) -> int:
+        return 2 * self.kv_heads * self.page_size * self.head_dim * self.dtype.itemsize
+
+    def plain(self) -> "AttentionRequest":
+        """The cache write and the attention alone."""
+        return attrs.evolve(self, qk_norm=None, rotary_dim=0, gated=False)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class AttentionWeights:
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+    frequencies: Tensor | None = None
+    """float32 [rotary_dim / 2], in radians per position, with any rope scaling applied."""
+
+    def check(self, request: AttentionRequest, device: torch.device) -> None:
+        gain = (request.head_dim,) if request.qk_norm else None
+        pairs = (request.rotary_dim // 2,) if request.rotary_dim else None
+        require_tensors(device, None, q_norm=(self.q_norm, gain), k_norm=(self.k_norm, gain))
+        require_tensors(device, torch.float32, frequencies=(self.frequencies, pairs))
+
+    def plain(self) -> "AttentionWeights":
+        return AttentionWeights()
+
+
+@attrs.frozen(eq=False)
+class KVCache:
+    """Two contiguous tensors [pages, kv_heads, page_size, head_dim].
+
+    Places that no token was written to hold anything, NaN included.
+    """
+
+    keys: Tensor
+    values: Tensor
+
+    @classmethod
+    def allocate(cls, request: AttentionRequest, pages: int, device: torch.device | str) -> Self:
+        shape = (2, pages, request.kv_heads, request.page_size, request.head_dim)
+        return cls(*torch.empty(shape, dtype=request.dtype, device=device))
+
+
+class Attention(Protocol):
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, cache: KVCache, batch: Batch
+    ) -> Tensor:
+        """q and gate are [rows, heads, head_dim]; k and v are [rows, kv_heads, head_dim].
+
+        Each is a view whose last stride is 1. The result is contiguous, shaped like q, and zero
+        in padded rows.
+        """
+
+
+def wrap_attention(
+    plain: Attention, request: AttentionRequest, weights: AttentionWeights, ops: LayerOps
+) -> Attention:
+    """Make the whole operation out of a backend that serves `request.plain()`."""
+
+    def prepare(x: Tensor, gain: Tensor | None, batch: Batch) -> Tensor:
+        if request.qk_norm is not None and gain is not None:
+            x = ops.norm(x, gain, request.qk_norm)
+        if weights.frequencies is not None:
+            x = ops.rotary(x, batch.positions, weights.frequencies)
+        return x
+
+    def attention(
+        q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, cache: KVCache, batch: Batch
+    ) -> Tensor:
+        q, k = prepare(q, weights.q_norm, batch), prepare(k, weights.k_norm, batch)
+        out = plain(q, k, v, None, cache, batch)
+        return out if gate is None else ops.gate(out, gate)
+
+    return attention
+
+
+@attrs.frozen
+class ReferenceAttention:
+    """Serves `request.plain()`, one sequence at a time."""
+
+    request: AttentionRequest
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, cache: KVCache, batch: Batch
+    ) -> Tensor:
+        size = self.request.page_size
+        out = q.new_zeros(q.shape)
+        for span, rows in batch.real_spans():
+            end = span.start + span.count
+            pages = torch.tensor(span.pages[: -(-end // size)], device=q.device)
+            new = torch.arange(span.start, end, device=q.device)
+            place = (pages[new // size], slice(None), new % size)
+            cache.keys[place], cache.values[place] = k[rows], v[rows]
+            keys, values = (
+                pool[pages].transpose(0, 1).flatten(1, 2)[None, :, :end].float()
+                for pool in (cache.keys, cache.values)
+            )
+            blocks = (tensor.split(_QUERY_BLOCK) for tensor in (out[rows], q[rows], new))
+            for result, queries, positions in zip(*blocks, strict=True):
+                attended = F.scaled_dot_product_attention(
+                    queries.transpose(0, 1)[None].float(),
+                    keys,
+                    values,
+                    attn_mask=torch.arange(end, device=q.device) <= positions[:, None],
+                    scale=self.request.scale,
+                    enable_gqa=True,
+                )
+                result.copy_(attended[0].transpose(0, 1))
+        return out
+
+
+def reference_attention_workspace(request: AttentionRequest) -> int:
+    """A block's scores and their softmax, keys and values per query head, and q in float32."""
+    scores = 3 * min(request.max_rows, _QUERY_BLOCK) * request.max_context
+    vectors = 4 * (request.max_context + request.max_rows) * request.head_dim
+    return 4 * request.heads * (scores + vectors)

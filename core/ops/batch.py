@@ -1,0 +1,126 @@
+"""The metadata of one step: whose the packed tokens are, and where their state lies."""
+
+from collections.abc import Sequence
+from itertools import accumulate, takewhile
+from typing import Self
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from core.errors import ArchfitError
+
+
+@attrs.frozen(kw_only=True)
+class Span:
+    """One sequence's share of a step."""
+
+    start: int
+    """Tokens already in its caches. At 0, whatever its slot and pages hold is ignored."""
+
+    count: int
+    """Tokens in this step, which may be none."""
+
+    slot: int
+    """Its row of every recurrent state. -1 marks padding, which writes no state."""
+
+    pages: Sequence[int] = ()
+    """Its KV pages in order, enough for `start + count` tokens."""
+
+
+PADDING = Span(start=0, count=1, slot=-1)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Batch:
+    """Spans as int32 tensors on the device, built once per step and shared by all layers.
+
+    The sequences that lead with one token each are the decodes: sequence i of them is row i.
+    A backend that reads only the tensors can be captured, because a replay changes their
+    contents and nothing else. `spans` is the host's copy, for backends that cannot.
+    """
+
+    offsets: Tensor
+    """[sequences + 1]: sequence i is rows offsets[i] to offsets[i + 1]."""
+
+    starts: Tensor
+    """[sequences]"""
+
+    slots: Tensor
+    """[sequences]"""
+
+    positions: Tensor
+    """[rows]: each token's place in its sequence, or -1 for padding."""
+
+    pages: Tensor
+    """[sequences, width], filled up with -1."""
+
+    spans: tuple[Span, ...]
+    decodes: int
+    longest: int
+    """The largest count."""
+
+    _storage: Tensor
+
+    @classmethod
+    def pack(cls, spans: Sequence[Span], device: torch.device | str, width: int = 0) -> Self:
+        """Upload `spans` in one copy. The page table is at least `width` wide."""
+        decodes = sum(1 for _ in takewhile(lambda span: span.count == 1, spans))
+        if any(span.slot < 0 for span in spans[decodes:]):
+            raise ArchfitError("padding must be among the one-token spans that lead a batch")
+        width = max(width, 1, *(len(span.pages) for span in spans))
+        host, sections = _lay_out(spans, width, pinned=torch.device(device).type == "cuda")
+        storage = host.to(device, non_blocking=True)
+        offsets, starts, slots, positions, pages = (storage[section] for section in sections)
+        return cls(
+            offsets=offsets,
+            starts=starts,
+            slots=slots,
+            positions=positions,
+            pages=pages.view(len(spans), width),
+            spans=tuple(spans),
+            decodes=decodes,
+            longest=max((span.count for span in spans), default=0),
+            storage=storage,
+        )
+
+    def refill(self, spans: Sequence[Span]) -> None:
+        """Overwrite the tensors in place, before a graph that captured them is replayed."""
+        if [span.count for span in spans] != [span.count for span in self.spans]:
+            raise ArchfitError("a batch can be refilled only with spans of the same counts")
+        host, _ = _lay_out(spans, self.pages.shape[1], pinned=self._storage.is_cuda)
+        self._storage.copy_(host, non_blocking=True)
+
+    def real_spans(self) -> list[tuple[Span, slice]]:
+        """Each span that is neither padding nor empty, with its rows."""
+        ends = accumulate(span.count for span in self.spans)
+        return [
+            (span, slice(end - span.count, end))
+            for span, end in zip(self.spans, ends, strict=True)
+            if span.slot >= 0 and span.count
+        ]
+
+
+def _lay_out(spans: Sequence[Span], width: int, pinned: bool) -> tuple[Tensor, list[slice]]:
+    """The five tensors end to end in host memory, and where each one lies."""
+    table = np.full((len(spans), width), -1, dtype=np.int32)
+    positions: list[int] = []
+    for row, span in zip(table, spans, strict=True):
+        row[: len(span.pages)] = span.pages
+        positions += range(span.start, span.start + span.count) if span.slot >= 0 else [-1]
+    parts = (
+        np.array([0, *accumulate(span.count for span in spans)]),
+        np.array([span.start for span in spans]),
+        np.array([span.slot for span in spans]),
+        np.array(positions),
+        table.ravel(),
+    )
+    # Every part starts on 16 bytes: Triton compiles a kernel anew for each alignment it meets.
+    *firsts, size = accumulate((-(-part.size // 4) * 4 for part in parts), initial=0)
+    sections = [slice(first, first + part.size) for first, part in zip(firsts, parts, strict=True)]
+    host = torch.empty(size, dtype=torch.int32, pin_memory=pinned)
+    words = host.numpy()
+    for section, part in zip(sections, parts, strict=True):
+        words[section] = part
+    return host, sections

@@ -1,0 +1,69 @@
+"""The glue between the big operations, and what core wraps a backend that fuses nothing in."""
+
+from typing import Protocol
+
+import attrs
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from core.ops.request import Request
+
+
+@attrs.frozen
+class Norm:
+    """RMS norm over the last axis: x / sqrt(mean(x^2) + eps) * (offset + weight)."""
+
+    eps: float
+    offset: float = 0.0
+
+
+@attrs.frozen(kw_only=True)
+class LayerOpsRequest(Request):
+    op = "layer_ops"
+
+
+class LayerOps(Protocol):
+    """Each method computes in float32, rounds once and returns a new, contiguous tensor.
+
+    Inputs are [rows, width] or [rows, heads, width], with any strides but the last, which is 1.
+    """
+
+    def norm(self, x: Tensor, weight: Tensor, norm: Norm) -> Tensor: ...
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        """silu(gate) * up, where x is [rows, gate | up]."""
+
+    def add(self, y: Tensor, bias: Tensor | None, alpha: float, residual: Tensor | None) -> Tensor:
+        """residual + alpha * (y + bias), where y is [rows, width]."""
+
+    def rotary(self, x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
+        """With n frequencies, turn each head's pair (i, i + n) by position * frequencies[i]."""
+
+    def gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """x * sigmoid(gate). The gate's last axis may have length 1."""
+
+
+class ReferenceLayerOps:
+    def norm(self, x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
+        wide = x.float()
+        scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)
+        return (wide * scale * (weight.float() + norm.offset)).to(x.dtype).contiguous()
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        gate, up = x.float().chunk(2, dim=-1)
+        return (F.silu(gate) * up).to(x.dtype)
+
+    def add(self, y: Tensor, bias: Tensor | None, alpha: float, residual: Tensor | None) -> Tensor:
+        total = (y.float() if bias is None else y.float() + bias) * alpha
+        return (total if residual is None else total + residual).to(y.dtype)
+
+    def rotary(self, x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
+        angles = positions[:, None, None] * frequencies
+        cos, sin = angles.cos(), angles.sin()
+        n = len(frequencies)
+        low, high, rest = x.float().split([n, n, x.shape[-1] - 2 * n], dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(x.dtype)
+
+    def gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return (x.float() * torch.sigmoid(gate.float())).to(x.dtype).contiguous()

@@ -1,0 +1,120 @@
+"""Finding plugins and collecting their backends, one at a time so that faults have owners."""
+
+from collections import defaultdict
+from importlib import metadata
+from typing import Any
+
+import attrs
+import pluggy
+from packaging.utils import canonicalize_name
+from stevedore import ExtensionManager
+
+from core import hookspecs
+from core.backend import API_VERSION, Backend
+from core.errors import ArchfitError, summarize
+from core.selection import reference
+
+GROUP = "archfit.backends"
+
+
+@attrs.frozen
+class Offer:
+    plugin: str
+    op: str
+    backend: Backend
+
+    @property
+    def name(self) -> str:
+        return f"{self.plugin}.{self.backend.name}"
+
+
+@attrs.frozen
+class Plugin:
+    name: str
+    origin: str
+    """Its distribution, and where that is installed."""
+
+    offers: tuple[Offer, ...] = ()
+    error: str | None = None
+    """Why it offers nothing."""
+
+
+def discover() -> list[Plugin]:
+    """The built-in plugin and every installed one, broken ones included."""
+    plugins = [Plugin(reference.NAME, "built in", _collect(reference.NAME, reference))]
+    for name, claims in sorted(_entry_points().items()):
+        origins = [origin for origin, _ in claims]
+        if name == reference.NAME:
+            origins.append("the built-in plugin")
+        for origin, entry_point in claims:
+            try:
+                if len(origins) > 1:  # picking one would make the plan depend on sys.path's order
+                    raise ArchfitError(f"duplicate name, claimed by {' and '.join(origins)}")
+                plugins.append(Plugin(name, origin, _collect(name, _Importer(entry_point).module)))
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:  # a plugin may even call sys.exit()
+                text = str(error) if isinstance(error, ArchfitError) else summarize(error)
+                plugins.append(Plugin(name, origin, error=text))
+    return plugins
+
+
+def _entry_points() -> dict[str, list[tuple[str, metadata.EntryPoint]]]:
+    """By name, with their origins.
+
+    `metadata.entry_points` reads only a distribution's first copy on sys.path, so a stale
+    egg-info could hide a plugin. Here every copy counts, but none twice.
+    """
+    claims: dict[str, dict[str, tuple[str, metadata.EntryPoint]]] = defaultdict(dict)
+    for distribution in metadata.distributions():
+        try:
+            if GROUP not in (distribution.read_text("entry_points.txt") or ""):
+                continue
+            entry_points = distribution.entry_points.select(group=GROUP)
+            project, version = distribution.name, distribution.version
+        except (ValueError, TypeError, KeyError):  # damaged metadata names no plugin to blame
+            continue
+        origin = f"{project} {version} in {distribution.locate_file('')}"
+        for entry in entry_points:
+            claims[entry.name].setdefault(canonicalize_name(str(project)), (origin, entry))
+    return {name: list(projects.values()) for name, projects in claims.items()}
+
+
+class _Importer(ExtensionManager[Any]):
+    """Imports one entry point, past stevedore's caches, which can miss a reinstall."""
+
+    def __init__(self, entry_point: metadata.EntryPoint) -> None:
+        def reraise(_manager: object, _entry_point: object, error: BaseException) -> None:
+            raise error
+
+        self._entry_point = entry_point
+        super().__init__(GROUP, on_load_failure_callback=reraise)
+        self.module = self.extensions[0].plugin
+
+    def list_entry_points(self) -> list[metadata.EntryPoint]:
+        return [self._entry_point]
+
+
+def _collect(name: str, module: object) -> tuple[Offer, ...]:
+    if (version := getattr(module, "ARCHFIT_API", None)) != API_VERSION:
+        raise ArchfitError(
+            f"its ARCHFIT_API is {version!r}, but this archfit has plugin API version {API_VERSION}"
+        )
+    # A manager of its own: whatever a failure leaves half registered goes away with it.
+    manager = pluggy.PluginManager(hookspecs.PROJECT)
+    manager.add_hookspecs(hookspecs)
+    manager.register(module, name)
+    manager.check_pending()
+
+    offers: dict[tuple[str, str], Offer] = {}
+    for op in hookspecs.OPS:
+        for result in getattr(manager.hook, op)():
+            for backend in [result] if isinstance(result, Backend) else result:
+                if not isinstance(backend, Backend):
+                    raise ArchfitError(f"its {op} hook gave {backend!r}, not a core.Backend")
+                if (op, backend.name) in offers:
+                    raise ArchfitError(f"its {op} hook gave the duplicate name {backend.name!r}")
+                offers[op, backend.name] = Offer(name, op, backend)
+    if not offers:
+        raise ArchfitError("it offers no backend; are its hooks marked with @core.hookimpl?")
+    return tuple(offers.values())

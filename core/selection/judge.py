@@ -1,0 +1,90 @@
+"""Verdicts: every reason why a backend cannot serve a request, from its declaration alone."""
+
+from collections.abc import Iterator, Mapping
+from importlib import metadata
+
+import attrs
+import torch
+
+from core.backend import Backend
+from core.device import Device
+from core.errors import summarize
+from core.ops import AttentionRequest, GemmRequest, LoadRequest, Request
+from core.units import format_bytes, format_dtype
+
+
+@attrs.frozen(kw_only=True)
+class Setting:
+    """What a verdict depends on besides the backend and the request."""
+
+    device: Device
+    cuda_graphs: bool
+    installed: Mapping[str, str | None]
+    """The versions of the distributions that backends require."""
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def as_served(backend: Backend, request: Request) -> Request:
+    """The request that the backend gets to see."""
+    if isinstance(request, GemmRequest | AttentionRequest) and not backend.fused:
+        return request.plain()
+    return request
+
+
+def objections(backend: Backend, request: Request, setting: Setting) -> list[str]:
+    reasons = [
+        *_against_device(backend, setting),
+        *_against_request(backend, request, setting),
+    ]
+    served = as_served(backend, request)
+    try:
+        reasons += map(str, backend.limits(served, setting.device))
+        if not reasons:
+            int(backend.workspace(served, setting.device))  # so that planning can count on it
+    except (Exception, SystemExit) as error:
+        reasons.append(f"its declaration failed with {summarize(error)}")
+    return reasons
+
+
+def _against_device(backend: Backend, setting: Setting) -> Iterator[str]:
+    device = setting.device
+    if not any(target.reaches(device) for target in backend.targets):
+        yield f"needs {' or '.join(map(str, backend.targets))}, not {device.arch}"
+    for target in backend.excluded:
+        if target.reaches(device):
+            yield f"excludes {target}"
+    if device.is_gpu and backend.shared_memory > device.shared_memory:
+        yield (
+            f"needs {format_bytes(backend.shared_memory)} of shared memory, "
+            f"and the device has {format_bytes(device.shared_memory)}"
+        )
+    for requirement in backend.requires:
+        version = setting.installed[requirement.name]
+        if requirement.marker and not requirement.marker.evaluate():
+            continue
+        if version is None:
+            yield f"needs {requirement}, which is not installed"
+        elif not requirement.specifier.contains(version, prereleases=True):
+            yield f"needs {requirement}, not {version}"
+
+
+def _against_request(backend: Backend, request: Request, setting: Setting) -> Iterator[str]:
+    if request.dtype not in backend.dtypes:
+        dtypes = " or ".join(map(format_dtype, backend.dtypes))
+        yield f"takes {dtypes}, not {format_dtype(request.dtype)}"
+    if request.dtype == torch.bfloat16 and not setting.device.has_bfloat16:
+        yield f"{setting.device.arch} has no bfloat16"
+    if request.weight_format not in (None, *backend.formats):
+        yield f"takes {' or '.join(backend.formats)} weights, not {request.weight_format}"
+    if isinstance(request, LoadRequest):  # it runs before any step
+        return
+    if backend.max_rows is not None and request.max_rows > backend.max_rows:
+        yield f"takes a batch of at most {backend.max_rows} rows, not {request.max_rows}"
+    if setting.cuda_graphs and not backend.capturable:
+        yield "cannot be captured in a CUDA graph"

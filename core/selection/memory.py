@@ -1,0 +1,125 @@
+"""The memory plan: what a model needs, how many sequences fit, and how large the KV pool gets."""
+
+from collections.abc import Mapping
+
+import attrs
+
+from core.device import Device
+from core.errors import ArchfitError
+from core.model.layers import Model, layers_of
+from core.ops import GemmRequest
+from core.units import MiB, format_bytes
+
+DEFAULT_MAX_BATCH = 32
+SAMPLING_ROWS = 8
+"""Rows that the sampler sorts at a time."""
+
+_SAMPLING_BYTES_PER_LOGIT = 48
+_CONTEXT_BYTES = 768 * MiB  # with cuBLAS and our kernels loaded; about 0.6 GiB on an H200
+_RESERVE_BYTES = 256 * MiB  # for the allocator's rounding and cuBLAS's workspaces
+_GRAPH_BYTES = 8 * MiB  # the driver's copy of one graph, and the graph's share of their pool
+
+
+@attrs.frozen(kw_only=True)
+class MemoryPlan:
+    available_bytes: int
+    parts: Mapping[str, int] = attrs.field(factory=dict)
+    """What must fit, by name. Its KV cache is that of one full context."""
+
+    max_batch: int = 0
+    kv_pages: int = 0
+    spare_kv_bytes: int = 0
+    """What the KV pool takes beyond one context."""
+
+    graph_sizes: tuple[int, ...] = ()
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.parts.get("weights", 0)
+
+    @property
+    def needed_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def planned_bytes(self) -> int:
+        """The most that the engine will hold."""
+        return self.needed_bytes + self.spare_kv_bytes
+
+
+def plan_memory(
+    model: Model,
+    device: Device,
+    available: int,
+    max_batch: int | None,
+    workspace: int,
+    cuda_graphs: bool,
+) -> MemoryPlan:
+    """`workspace` is the largest that a chosen backend declares; calls never overlap."""
+    page_bytes, slot_bytes = model.page_bytes, model.slot_bytes
+    logits = model.vocabulary * model.dtype.itemsize
+    fixed = {
+        "weights": sum(parameter.nbytes for parameter in model.parameters),
+        "KV cache": model.context_pages * page_bytes,
+        "activations": _activation_bytes(model) + workspace,
+    }
+
+    def plan(batch: int) -> MemoryPlan:
+        sizes = _graph_sizes(batch) if cuda_graphs else ()
+        parts = fixed | {
+            "recurrent state": batch * slot_bytes,
+            "graphs": sum(_GRAPH_BYTES + size * logits for size in sizes),
+            "CUDA context": _CONTEXT_BYTES if device.is_gpu else 0,
+            "reserve": _RESERVE_BYTES,
+        }
+        spare = (batch - 1) * model.context_pages
+        if page_bytes:
+            spare = min(spare, max(0, available - sum(parts.values())) // page_bytes)
+        return MemoryPlan(
+            available_bytes=available,
+            parts=parts,
+            max_batch=batch,
+            kv_pages=model.context_pages + spare,
+            spare_kv_bytes=spare * page_bytes,
+            graph_sizes=sizes,
+        )
+
+    most = min(max_batch or DEFAULT_MAX_BATCH, model.max_step_tokens)  # each one decodes a row
+    for batch in range(most, most - 1 if max_batch else 0, -1):
+        if (memory := plan(batch)).needed_bytes <= available:
+            return memory
+    advice = (
+        "The weights alone are too large."
+        if memory.weight_bytes > available
+        else "A smaller max_batch, max_context or max_step_tokens needs less."
+    )
+    raise ArchfitError(
+        f"{model.repository.name} does not fit on {device}: it needs "
+        f"{format_bytes(memory.needed_bytes)} ({itemize(memory)}) at max_batch={batch}, "
+        f"and {format_bytes(available)} are available. {advice}"
+    )
+
+
+def itemize(memory: MemoryPlan) -> str:
+    return ", ".join(f"{name} {format_bytes(size)}" for name, size in memory.parts.items() if size)
+
+
+def _graph_sizes(max_batch: int) -> tuple[int, ...]:
+    """The batch sizes to capture. A step is padded up to the next one."""
+    return (*(size for size in (1, 2, 4) if size < max_batch), *range(8, max_batch, 8), max_batch)
+
+
+def _activation_bytes(model: Model) -> int:
+    """The widest block's inputs and outputs in a full step, and the logits and their sampling."""
+    widest = max(
+        sum(
+            layer.request.in_features + layer.request.out_features
+            for layer in layers_of(block)
+            if isinstance(layer.request, GemmRequest)
+        )
+        for block in model.blocks
+    )
+    # Doubled, since torch's allocator keeps freed blocks and steps come in all sizes.
+    step = 2 * model.max_step_tokens * widest * model.dtype.itemsize
+    logits = model.head.request.max_rows * model.vocabulary * (model.dtype.itemsize + 4)
+    return step + logits + SAMPLING_ROWS * model.vocabulary * _SAMPLING_BYTES_PER_LOGIT

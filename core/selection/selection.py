@@ -1,0 +1,97 @@
+"""The outcome of selecting: what was chosen and why, and the way to build it."""
+
+import contextlib
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, overload
+
+import attrs
+import torch
+
+from core import ops
+from core.device import Device
+from core.errors import ArchfitError, summarize
+from core.model.layers import Model
+from core.ops.attention import wrap_attention
+from core.ops.gemm import wrap_gemm
+from core.selection import report
+from core.selection.choose import Choice
+from core.selection.discovery import Plugin
+from core.selection.judge import as_served
+from core.selection.memory import MemoryPlan
+
+_WEIGHTS: dict[str, Any] = {
+    "gemm": ops.GemmWeights,
+    "attention": ops.AttentionWeights,
+    "recurrence": ops.RecurrenceWeights,
+    "moe": ops.MoeWeights,
+}
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class Selection:
+    device: Device
+    cuda_graphs: bool
+    """Whether graphs are wanted, and everything chosen can be captured."""
+
+    choices: Mapping[ops.Request, Choice]
+    memory: MemoryPlan
+    model: Model | None
+    broken_plugins: tuple[Plugin, ...]
+    notes: tuple[str, ...]
+
+    @overload
+    def build(self, request: ops.GemmRequest, weights: ops.GemmWeights) -> ops.Gemm: ...
+    @overload
+    def build(
+        self, request: ops.AttentionRequest, weights: ops.AttentionWeights
+    ) -> ops.Attention: ...
+    @overload
+    def build(
+        self, request: ops.RecurrenceRequest, weights: ops.RecurrenceWeights
+    ) -> ops.Recurrence: ...
+    @overload
+    def build(self, request: ops.MoeRequest, weights: ops.MoeWeights) -> ops.Moe: ...
+    @overload
+    def build(self, request: ops.LayerOpsRequest) -> ops.LayerOps: ...
+    @overload
+    def build(self, request: ops.LoadRequest) -> ops.Load: ...
+    def build(self, request: ops.Request, weights: Any = None) -> Any:
+        """Hand weights that are on the device to the request's winner, and return its operation."""
+        if request not in self.choices:
+            raise ArchfitError(f"{request} is not among the requests that were selected for")
+        device = self.device.torch_device
+        if record := _WEIGHTS.get(request.op):
+            if not isinstance(weights, record):
+                raise ArchfitError(f"{request.op} takes {record.__name__}, not {type(weights)}")
+            weights.check(request, device)
+        winner = self.choices[request].winner
+        served, build = as_served(winner.backend, request), winner.backend.build
+        try:
+            builder = pkgutil.resolve_name(build) if isinstance(build, str) else build
+            with torch.cuda.device(device) if self.device.is_gpu else contextlib.nullcontext():
+                built = builder(
+                    served, weights if served is request else weights.plain(), self.device
+                )
+        except (ArchfitError, torch.OutOfMemoryError):
+            raise
+        except (Exception, SystemExit) as error:
+            problem = f"{winner.name} failed to build {request}: {summarize(error)}"
+            raise ArchfitError(problem) from error
+        if served is request:
+            return built
+        wrap: Any = wrap_gemm if request.op == "gemm" else wrap_attention
+        return wrap(built, request, weights, self.build(glue_for(request)))
+
+    def to_dict(self) -> dict[str, Any]:
+        return report.as_dict(self)
+
+    def __str__(self) -> str:
+        return report.as_text(self.to_dict())
+
+    __repr__ = __str__
+
+
+def glue_for(request: ops.Request) -> ops.LayerOpsRequest:
+    """The layer ops that go with a request."""
+    return ops.LayerOpsRequest(dtype=request.dtype, max_rows=request.max_rows)
