@@ -1,0 +1,79 @@
+"""The fused GEMM: our kernels for the few rows of a decode step, and cuBLAS for more."""
+
+import torch
+import triton
+from torch import Tensor
+
+from archfit_dense.gemm_kernels import gemv_kernel, skinny_kernel
+from archfit_dense.layer_ops import TritonLayerOps
+from archfit_dense.tiles import SKINNY_ROWS, gemv_tile, skinny_tile
+from core import Device
+from core.ops import GemmRequest, GemmWeights, Norm
+
+
+class FusedGemm:
+    def __init__(self, request: GemmRequest, weights: GemmWeights, device: Device) -> None:
+        self._request = request
+        self._weight = weights.weight.values
+        self._gain, self._bias = weights.norm, weights.bias
+        self._norm = request.norm or Norm(0.0)
+        self._alpha = float(request.alpha)
+        self._width = request.out_features // 2 if request.swiglu else request.out_features
+        self._ops = TritonLayerOps(device)
+        self._pdl = device.has_dependent_launch
+        self._gemv_tile = gemv_tile(request, device)
+        self._skinny_tiles = {rows: skinny_tile(request, device, rows) for rows in SKINNY_ROWS}
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if len(x) == 1:
+            return self._gemv(x, residual)
+        if self._gain is not None:
+            # Fused, every program would norm every row again. Apart, the prefetch hides it.
+            x = self._ops.norm(x, self._gain, self._norm)
+        if 0 < len(x) <= SKINNY_ROWS[-1]:
+            return self._skinny(x, residual)
+        y = torch.mm(x, self._weight.T)
+        if (
+            self._width < y.shape[1]
+            or self._alpha != 1
+            or self._bias is not None
+            or residual is not None
+        ):
+            return self._finish(y[:, None], residual)
+        return y
+
+    def _gemv(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        tile, (outputs, inputs) = self._gemv_tile, self._weight.shape
+        out = x.new_empty((1, self._width))
+        gemv_kernel[(triton.cdiv(outputs, tile.n),)](
+            out, x, self._weight, self._gain, float(self._norm.eps), float(self._norm.offset),
+            self._bias, self._alpha, residual,
+            outputs, inputs, self._request.swiglu, tile.n, tile.k, tile.ahead, self._pdl,
+            tile.early, tile.pre, tile.limit, tile.evict,
+            num_warps=tile.warps, launch_pdl=self._pdl,
+        )  # fmt: skip
+        return out
+
+    def _skinny(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        rows, (outputs, inputs) = len(x), self._weight.shape
+        block_m = max(triton.next_power_of_2(rows), SKINNY_ROWS[0])
+        tile = self._skinny_tiles[block_m]
+        whole = tile.parts == 1
+        if whole:
+            out = x.new_empty((rows, self._width))
+        else:
+            out = x.new_empty((rows, tile.parts, outputs), dtype=torch.float32)
+        skinny_kernel[triton.cdiv(outputs, tile.n), tile.parts](
+            out, x, x.stride(0), rows, self._weight,
+            self._bias, self._alpha, residual, 0 if residual is None else residual.stride(0),
+            outputs, inputs, self._request.swiglu and whole, tile.parts,
+            block_m, tile.n, tile.k, tile.ahead, self._pdl, tile.early, tile.evict,
+            num_warps=tile.warps, num_stages=tile.stages, launch_pdl=self._pdl,
+        )  # fmt: skip
+        return out if whole else self._finish(out, residual)
+
+    def _finish(self, parts: Tensor, residual: Tensor | None) -> Tensor:
+        request = self._request
+        return self._ops.epilogue(
+            parts, request.dtype, self._bias, self._alpha, residual, request.swiglu
+        )

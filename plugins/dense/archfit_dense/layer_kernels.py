@@ -1,0 +1,111 @@
+"""Row-wise kernels. They are short, so each lets its successor launch before it starts itself."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+Ptr = Int = Float = Tile = tl.tensor
+
+
+@triton.jit
+def _take_turn(PDL: tl.constexpr) -> None:
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def _head(x: Ptr, row_stride: Int, head_stride: Int) -> Ptr:
+    """Where this program's head starts, on a grid of (rows, heads)."""
+    return x + tl.program_id(0).to(tl.int64) * row_stride + tl.program_id(1) * head_stride
+
+
+@triton.jit
+def _store_head(out: Ptr, y: Tile, WIDTH: tl.constexpr) -> None:
+    i = tl.arange(0, y.shape[0])
+    tl.store(_head(out, tl.num_programs(1) * WIDTH, WIDTH) + i, y, i < WIDTH)
+
+
+@triton.jit
+def norm_kernel(
+    out: Ptr, x: Ptr, row_stride: Int, head_stride: Int, gain: Ptr, eps: Float, offset: Float,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    _take_turn(PDL)
+    i = tl.arange(0, BLOCK)
+    values = tl.load(_head(x, row_stride, head_stride) + i, i < WIDTH, 0).to(tl.float32)
+    gains = tl.load(gain + i, i < WIDTH, 0).to(tl.float32) + offset
+    _store_head(out, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains, WIDTH)
+
+
+@triton.jit
+def rotary_kernel(
+    out: Ptr, x: Ptr, row_stride: Int, head_stride: Int, positions: Ptr, frequencies: Ptr,
+    PAIRS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    _take_turn(PDL)
+    i = tl.arange(0, BLOCK)
+    head = _head(x, row_stride, head_stride)
+    turned = i < 2 * PAIRS  # the others get the angle 0
+    values = tl.load(head + i, i < WIDTH, 0).to(tl.float32)
+    partners = tl.load(head + (i + PAIRS) % (2 * PAIRS), turned, 0).to(tl.float32)
+    angles = tl.load(positions + tl.program_id(0)) * tl.load(frequencies + i % PAIRS, turned, 0)
+    y = values * tl.cos(angles) + tl.where(i < PAIRS, -partners, partners) * tl.sin(angles)
+    _store_head(out, y, WIDTH)
+
+
+@triton.jit
+def gate_kernel(
+    out: Ptr, x: Ptr, row_stride: Int, head_stride: Int,
+    gate: Ptr, gate_row_stride: Int, gate_head_stride: Int, GATE_STEP: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    _take_turn(PDL)
+    i = tl.arange(0, BLOCK)
+    values = tl.load(_head(x, row_stride, head_stride) + i, i < WIDTH).to(tl.float32)
+    gates = tl.load(_head(gate, gate_row_stride, gate_head_stride) + i * GATE_STEP, i < WIDTH)
+    _store_head(out, values * tl.sigmoid(gates.to(tl.float32)), WIDTH)
+
+
+@triton.jit
+def finish(
+    out: Ptr, y: Tile, up: Tile, row: Tile, column: Tile, live: Tile,
+    bias: Ptr, alpha: Float, residual: Ptr, residual_stride: Int, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Apply a GEMM's epilogue to float32 sums and store them. With `up`, y is the SwiGLU gate."""
+    if bias is not None:
+        y += tl.load(bias + column, column < WIDTH).to(tl.float32)
+    if up is not None:
+        if bias is not None:
+            up += tl.load(bias + WIDTH + column, column < WIDTH).to(tl.float32)
+        y *= tl.sigmoid(y) * up
+    y *= alpha
+    if residual is not None:
+        y += tl.load(residual + row * residual_stride + column, live).to(tl.float32)
+    tl.store(out + row * WIDTH + column, y, live)
+
+
+@triton.jit
+def _sum_parts(first: Ptr, live: Tile, part_stride: Int, PARTS: tl.constexpr) -> Tile:
+    total = tl.load(first, live).to(tl.float32)
+    for part in tl.static_range(1, PARTS):
+        total += tl.load(first + part * part_stride, live)
+    return total
+
+
+@triton.jit
+def epilogue_kernel(
+    out: Ptr, parts: Ptr, row_stride: Int, part_stride: Int,
+    bias: Ptr, alpha: Float, residual: Ptr, residual_stride: Int,
+    PARTS: tl.constexpr, SWIGLU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Add up a product's partial sums [rows, PARTS, outputs] in a fixed order, and finish it."""
+    _take_turn(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = column < WIDTH
+    first = parts + row * row_stride + column
+    y = _sum_parts(first, live, part_stride, PARTS)
+    up = _sum_parts(first + WIDTH, live, part_stride, PARTS) if SWIGLU else None
+    finish(out, y, up, row, column, live, bias, alpha, residual, residual_stride, WIDTH)

@@ -1,0 +1,73 @@
+"""The layer ops, one launch each."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from archfit_dense.layer_kernels import epilogue_kernel, gate_kernel, norm_kernel, rotary_kernel
+from core import Device
+from core.ops import LayerOps, LayerOpsRequest, Norm
+
+_EPILOGUE_BLOCK = 1024
+
+
+def build(request: LayerOpsRequest, weights: None, device: Device) -> LayerOps:
+    return TritonLayerOps(device)
+
+
+class TritonLayerOps:
+    def __init__(self, device: Device) -> None:
+        pdl = device.has_dependent_launch
+        self._launch = {"PDL": pdl, "launch_pdl": pdl}
+
+    def norm(self, x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
+        return self._per_head(norm_kernel, x, weight, float(norm.eps), float(norm.offset))
+
+    def rotary(self, x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
+        return self._per_head(rotary_kernel, x, positions, frequencies, len(frequencies))
+
+    def gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return self._per_head(gate_kernel, x, gate, *_strides(gate), int(gate.shape[-1] > 1))
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        return self.epilogue(x[:, None], x.dtype, None, 1.0, None, swiglu=True)
+
+    def add(self, y: Tensor, bias: Tensor | None, alpha: float, residual: Tensor | None) -> Tensor:
+        return self.epilogue(y[:, None], y.dtype, bias, alpha, residual, swiglu=False)
+
+    def epilogue(
+        self,
+        parts: Tensor,
+        dtype: torch.dtype,
+        bias: Tensor | None,
+        alpha: float,
+        residual: Tensor | None,
+        swiglu: bool,
+    ) -> Tensor:
+        """Finish a product that is given as partial sums [rows, parts, outputs]."""
+        rows, count, outputs = parts.shape
+        width = outputs // 2 if swiglu else outputs
+        out = parts.new_empty((rows, width), dtype=dtype)
+        epilogue_kernel[rows, triton.cdiv(width, _EPILOGUE_BLOCK)](
+            out, parts, parts.stride(0), parts.stride(1),
+            bias, float(alpha), residual, 0 if residual is None else residual.stride(0),
+            count, swiglu, width, _EPILOGUE_BLOCK, **self._launch,
+        )  # fmt: skip
+        return out
+
+    def _per_head(self, kernel: Any, x: Tensor, *arguments: object) -> Tensor:
+        out = x.new_empty(x.shape)
+        width = x.shape[-1]
+        block = triton.next_power_of_2(width)
+        kernel[len(x), x.shape[1] if x.dim() == 3 else 1](
+            out, x, *_strides(x), *arguments, width, block,
+            num_warps=min(max(block // 256, 1), 16), **self._launch,
+        )  # fmt: skip
+        return out
+
+
+def _strides(x: Tensor) -> tuple[int, int]:
+    """From row to row, and from head to head."""
+    return x.stride(0), x.stride(1) if x.dim() == 3 else 0

@@ -1,0 +1,178 @@
+"""Chunked prefill of sequences of any lengths, in four launches.
+
+In a chunk with memory S before it, let G be the running sum of the log decays and
+E[i, j] = exp(G[i] - G[j]) for j <= i, else 0. The tokens' corrections N then solve a triangular
+system, and only the last two lines wait for the chunk before:
+
+    A = strictly_lower(beta * K K' * E)        W = inverse(I + A) diag(beta)        P = Q K' * E
+    N = W (V - exp(G) K S')                    O = exp(G) Q S' + P N
+    S <- exp(G[last]) S + N' (exp(G[last] - G) K)
+
+Every exponent is at most 0. The grid's last axis counts sequences from `first` on.
+"""
+
+import triton
+import triton.language as tl
+
+from archfit_gdn.formulas import Float, Int, Ptr, Tile, gated_norm, log_decay, silu, unit
+
+
+@triton.jit
+def _rows(offsets: Ptr, sequence: Int) -> tuple[Int, Int]:
+    """A sequence's first row, and how many it has."""
+    begin = tl.load(offsets + sequence)
+    return begin.to(tl.int64), tl.load(offsets + sequence + 1) - begin
+
+
+@triton.jit
+def _load_qk(
+    rows: Tile, live: Tile, key_head: Int,
+    HK: tl.constexpr, DK: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> tuple[Tile, Tile]:  # fmt: skip
+    dk = tl.arange(0, BLOCK_K)[None, :]
+    q = rows + key_head * DK + dk
+    return tl.load(q, live & (dk < DK), 0), tl.load(q + HK * DK, live & (dk < DK), 0)
+
+
+@triton.jit(do_not_specialize=["first"])
+def convolve_kernel(
+    mixed: Ptr, qkv: Ptr, qkv_stride: Int, rings: Ptr, taps: Ptr,
+    offsets: Ptr, slots: Ptr, starts: Ptr, first: Int,
+    HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, TAPS: tl.constexpr,
+    TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Convolution, SiLU and the q/k norm. Grid: (token block, head of q, k or v, sequence)."""
+    CHANNELS: tl.constexpr = 2 * HK * DK + HV * DV
+    head, sequence = tl.program_id(1), first + tl.program_id(2)
+    begin, count = _rows(offsets, sequence)
+    if tl.program_id(0) * TOKENS >= count:
+        return
+    start = tl.load(starts + sequence)
+    d = tl.arange(0, BLOCK)[None, :]
+    channel = tl.where(head < 2 * HK, head * DK, 2 * HK * DK + (head - 2 * HK) * DV) + d
+    live = d < tl.where(head < 2 * HK, DK, DV)
+    raw = qkv + begin * qkv_stride + channel
+    ring = rings + tl.load(slots + sequence).to(tl.int64) * TAPS * CHANNELS + channel
+
+    t = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    total = tl.zeros((TOKENS, BLOCK), tl.float32)
+    for back in tl.static_range(TAPS):
+        s = t - back
+        new = tl.load(raw + s.to(tl.int64) * qkv_stride, live & (s >= 0) & (t < count), 0)
+        kept = live & (s < 0) & (start + s >= 0)
+        old = tl.load(ring + (start + s + TAPS) % TAPS * CHANNELS, kept, 0)
+        tap = tl.load(taps + (TAPS - 1 - back) * CHANNELS + channel, live, 0)
+        total += (new + old).to(tl.float32) * tap
+    y = silu(total)
+    if head < 2 * HK:
+        y = unit(y) * tl.where(head < HK, DK**-0.5, 1.0)
+    tl.store(mixed + (begin + t) * CHANNELS + channel, y, live & (t < count))
+
+    if tl.program_id(0) == 0:  # the only block that reads the ring, so it may move the ring on
+        tl.debug_barrier()
+        last = count - 1 - t
+        keep = live & (t < TAPS) & (last >= 0)
+        newest = tl.load(raw + last.to(tl.int64) * qkv_stride, keep)
+        tl.store(ring + (start + last) % TAPS * CHANNELS, newest, keep)
+
+
+@triton.jit
+def _invert_unit_lower(below: Tile, CHUNK: tl.constexpr) -> Tile:
+    """inverse(I + below), by doubling the size of the diagonal blocks that are already inverted.
+
+    inverse([[X, 0], [C, Y]]) has -inverse(Y) C inverse(X) in its corner. That is forward
+    substitution by blocks, so it is as stable, but runs on tensor cores.
+    """
+    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    inverse = tl.where(i == j, 1.0, 0.0) - tl.where((i ^ j) == 1, below, 0)
+    tl.static_assert(CHUNK == 1 << 6)
+    for level in tl.static_range(1, 6):
+        corners = tl.where((i ^ j) >> level == 1, below, 0)
+        inverse -= tl.dot(tl.dot(inverse, corners), inverse)
+    return inverse
+
+
+@triton.jit(do_not_specialize=["first"])
+def solve_kernel(
+    matrices: Ptr, decays: Ptr, mixed: Ptr, b: Ptr, b_stride: Int, a: Ptr, a_stride: Int,
+    a_log: Ptr, dt_bias: Ptr, offsets: Ptr, first: Int,
+    HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
+    CHUNK: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """W and P into [rows, HV, 2, CHUNK], and G. Grid: (chunk, value head, sequence)."""
+    head = tl.program_id(1)
+    begin, count = _rows(offsets, first + tl.program_id(2))
+    if tl.program_id(0) * CHUNK >= count:
+        return
+    i = tl.arange(0, CHUNK)
+    live = tl.program_id(0) * CHUNK + i < count
+    row = begin + tl.program_id(0) * CHUNK + i
+    beta = tl.sigmoid(tl.load(b + row * b_stride + head, live, 0).to(tl.float32))
+    steps = log_decay(tl.load(a + row * a_stride + head, live, 0), head, a_log, dt_bias)
+    g = tl.cumsum(tl.where(live, steps, 0))
+    tl.store(decays + row * HV + head, g, live)
+
+    rows = mixed + row[:, None] * (2 * HK * DK + HV * DV)
+    q, k = _load_qk(rows, live[:, None], head // (HV // HK), HK, DK, BLOCK_K)
+    fade = tl.exp(tl.where(i[:, None] >= i[None, :], g[:, None] - g[None, :], -float("inf")))
+    w = matrices + (row[:, None] * HV + head) * 2 * CHUNK + i[None, :]
+    tl.store(w + CHUNK, tl.dot(q, k.T) * fade, live[:, None])
+    below = tl.where(i[:, None] > i[None, :], beta[:, None] * tl.dot(k, k.T) * fade, 0)
+    tl.store(w, _invert_unit_lower(below, CHUNK) * beta[None, :], live[:, None])
+
+
+@triton.jit(do_not_specialize=["first"])
+def scan_kernel(
+    out: Ptr, mixed: Ptr, matrices: Ptr, decays: Ptr, memories: Ptr,
+    offsets: Ptr, slots: Ptr, starts: Ptr, first: Int,
+    HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
+    CHUNK: tl.constexpr, BLOCK_K: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """N, O and S, chunk after chunk. Grid: (rows of the memory, value head, sequence)."""
+    head, sequence = tl.program_id(1), first + tl.program_id(2)
+    begin, count = _rows(offsets, sequence)
+    if count == 0:
+        return
+    dtype: tl.constexpr = mixed.dtype.element_ty
+    dk = tl.arange(0, BLOCK_K)[:, None]
+    dv = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
+    cells = memories + (tl.load(slots + sequence).to(tl.int64) * HV + head) * DV * DK + dv * DK + dk
+    in_memory = (dk < DK) & (dv < DV)
+    state = tl.load(cells, in_memory & (tl.load(starts + sequence) > 0), 0)  # S', key axis first
+
+    i = tl.arange(0, CHUNK)
+    for done in range(0, count, CHUNK):
+        live = (done + i < count)[:, None]
+        row = (begin + done + i)[:, None]
+        rows = mixed + row * (2 * HK * DK + HV * DV)
+        q, k = _load_qk(rows, live, head // (HV // HK), HK, DK, BLOCK_K)
+        v = tl.load(rows + 2 * HK * DK + head * DV + dv, live & (dv < DV), 0)
+        matrix = matrices + (row * HV + head) * 2 * CHUNK + i[None, :]
+        w, p = tl.load(matrix, live, 0), tl.load(matrix + CHUNK, live, 0)
+        g_last = tl.load(decays + (begin + tl.minimum(done + CHUNK, count) - 1) * HV + head)
+        g = tl.load(decays + row * HV + head, live, 0)
+
+        narrow = state.to(dtype)
+        n = tl.dot(w, (v - tl.exp(g) * tl.dot(k, narrow)).to(dtype))
+        o = tl.dot(p, n.to(dtype), tl.exp(g) * tl.dot(q, narrow))
+        tl.store(out + (row * HV + head) * DV + dv, o, live & (dv < DV))
+        faded = n * tl.exp(tl.minimum(g_last - g, 0))
+        state = tl.dot(k.T, faded.to(dtype), state * tl.exp(g_last))
+    tl.store(cells, state, in_memory)
+
+
+@triton.jit(do_not_specialize=["first"])
+def norm_kernel(
+    out: Ptr, z: Ptr, z_stride: Int, gain: Ptr, eps: Float, first: Int,
+    HV: tl.constexpr, DV: tl.constexpr, HEADS: tl.constexpr, BLOCK_V: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gated norm, in place. Grid: (row from `first` on, block of heads)."""
+    row = (first + tl.program_id(0)).to(tl.int64)
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    dv = tl.arange(0, BLOCK_V)[None, :]
+    live = (head < HV) & (dv < DV)
+    place = out + (row * HV + head) * DV + dv
+    read = tl.load(place, live, 0).to(tl.float32)
+    gates = tl.load(z + row * z_stride + head * DV + dv, live)
+    mean_square = tl.sum(read * read, 1, keep_dims=True) / DV
+    tl.store(place, gated_norm(read, mean_square, gates, tl.load(gain + dv, dv < DV), eps), live)

@@ -1,0 +1,62 @@
+"""Tile choice and what follows from it, as pure functions of the shape and the device."""
+
+from collections.abc import Iterator
+
+import attrs
+
+from core import Device
+from core.ops import RecurrenceRequest
+
+CHUNK = 64
+"""Tokens that prefill solves for at once."""
+
+CONV_TOKENS = 16
+"""Tokens per program of the prefill convolution, which no window may be longer than."""
+
+MAX_HEAD_DIM = 256
+SHARED_MEMORY = 96 * 1024
+
+
+@attrs.frozen
+class Tiles:
+    key: int
+    value: int
+    """The head widths, padded for tensor cores."""
+
+    decode_rows: int
+    """Rows of a head's memory that the decode step holds in registers at a time."""
+
+    decode_warps: int
+    scan_rows: int
+    """Rows of a head's memory per program of the prefill scan."""
+
+    scan_stages: int
+
+
+def choose_tiles(request: RecurrenceRequest, device: Device) -> Tiles:
+    key, value = (max(16, 1 << (d - 1).bit_length()) for d in (request.key_dim, request.value_dim))
+    decode_rows = min(value, 128 * 128 // key)
+    stage_bytes = CHUNK * (2 * key + 2 * CHUNK + 32) * request.dtype.itemsize
+    return Tiles(
+        key=key,
+        value=value,
+        decode_rows=decode_rows,
+        decode_warps=max(1, decode_rows * key // 2048),
+        scan_rows=min(value, 32),
+        scan_stages=2 if 2.5 * stage_bytes <= device.shared_memory else 1,
+    )
+
+
+def limits(request: RecurrenceRequest, device: Device) -> Iterator[str]:
+    if (widest := max(request.key_dim, request.value_dim)) > MAX_HEAD_DIM:
+        yield f"takes heads up to {MAX_HEAD_DIM} wide, not {widest}"
+    if request.conv_width > CONV_TOKENS:
+        yield f"takes convolutions up to {CONV_TOKENS} wide, not {request.conv_width}"
+
+
+def workspace(request: RecurrenceRequest, device: Device) -> int:
+    """Prefill's convolved rows, and per value head two chunk matrices and the log decay."""
+    size = request.dtype.itemsize
+    return request.max_rows * (
+        request.channels * size + request.value_heads * (2 * CHUNK * size + 4)
+    )

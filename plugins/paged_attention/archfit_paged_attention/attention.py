@@ -1,0 +1,80 @@
+"""The launcher: a batch's decodes take the split kernels, and its other sequences the prefill."""
+
+import torch
+import triton
+from torch import Tensor
+
+from archfit_paged_attention.decode_kernels import join_kernel, split_kernel
+from archfit_paged_attention.prefill_kernels import attend_kernel, prepare_kernel
+from archfit_paged_attention.tiles import decode_splits, decode_tile, padded, prefill_tile
+from core import Device
+from core.ops import AttentionRequest, AttentionWeights, Batch, KVCache, Norm
+
+Arguments = tuple[object, ...]
+
+
+class PagedAttention:
+    def __init__(
+        self, request: AttentionRequest, weights: AttentionWeights, device: Device
+    ) -> None:
+        norm = request.qk_norm or Norm(0.0)
+        self._request, self._device = request, device
+        self._shape = (request.heads, request.kv_heads, request.page_size, request.head_dim)
+        self._block = padded(request.head_dim)
+        self._intake = (
+            weights.q_norm, weights.k_norm, float(norm.eps), float(norm.offset), weights.frequencies
+        )  # fmt: skip
+        self._decode_tile = decode_tile(request, device)
+        self._prefill_tile = prefill_tile(request, device)
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, cache: KVCache, batch: Batch
+    ) -> Tensor:
+        out = q.new_empty(q.shape)
+        qkv = (*_strided(q), *_strided(k), *_strided(v))
+        paged = (cache.keys, cache.values, batch.pages, batch.pages.stride(0))
+        if batch.decodes:
+            self._decode(out, qkv, _strided(gate), paged, batch)
+        if len(q) > batch.decodes:
+            self._prefill(out, qkv, _strided(gate), paged, batch)
+        return out
+
+    def _decode(
+        self, out: Tensor, qkv: Arguments, gate: Arguments, paged: Arguments, batch: Batch
+    ) -> None:
+        request, tile, pdl = self._request, self._decode_tile, self._device.has_dependent_launch
+        splits = decode_splits(request, self._device, batch.decodes)
+        masses = out.new_empty((batch.decodes, request.heads, splits), dtype=torch.float32)
+        parts = masses.new_empty((*masses.shape, request.head_dim))
+        split_kernel[batch.decodes, request.kv_heads, splits](
+            parts, masses, *qkv, *paged, batch.positions, *self._intake, float(request.scale),
+            *self._shape, request.rotary_dim // 2, self._block, tile.queries, tile.keys, pdl,
+            num_warps=tile.warps, num_stages=tile.stages, launch_pdl=pdl,
+        )  # fmt: skip
+        join_kernel[batch.decodes, request.heads](
+            out, parts, masses, *gate, batch.positions,
+            splits, request.head_dim, self._block, tile.keys, pdl, launch_pdl=pdl,
+        )  # fmt: skip
+
+    def _prefill(
+        self, out: Tensor, qkv: Arguments, gate: Arguments, paged: Arguments, batch: Batch
+    ) -> None:
+        request, tile = self._request, self._prefill_tile
+        sequences = len(batch.slots) - batch.decodes
+        where = (batch.offsets, batch.starts, batch.decodes)
+        group = triton.next_power_of_2(request.heads // request.kv_heads)
+        prepare_kernel[batch.longest, request.kv_heads, sequences](
+            out, *qkv, *paged, *where, *self._intake,
+            *self._shape, request.rotary_dim // 2, self._block, group,
+            num_warps=max(1, group * self._block // 1024),
+        )  # fmt: skip
+        attend_kernel[request.heads, triton.cdiv(batch.longest, tile.queries), sequences](
+            out, *gate, *paged, *where, float(request.scale),
+            *self._shape, self._block, tile.queries, tile.keys,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+
+
+def _strided(heads: Tensor | None) -> Arguments:
+    """A [rows, heads, head_dim] view as kernels take it: with its row and head strides."""
+    return (None, 0, 0) if heads is None else (heads, heads.stride(0), heads.stride(1))

@@ -1,0 +1,67 @@
+"""Many tokens per sequence: all of them enter the cache, and then their queries sweep it.
+
+The grid's last axis counts sequences from `first` on. Between the two launches `out` holds the
+prepared queries.
+"""
+
+import triton
+import triton.language as tl
+
+from archfit_paged_attention.steps import Float, Int, Ptr, append, gated, norm_and_rotate, sweep
+
+
+@triton.jit(do_not_specialize=["table_stride", "first"])
+def prepare_kernel(
+    out: Ptr, q: Ptr, q_row: Int, q_head: Int,
+    k: Ptr, k_row: Int, k_head: Int, v: Ptr, v_row: Int, v_head: Int,
+    keys: Ptr, values: Ptr, table: Ptr, table_stride: Int, offsets: Ptr, starts: Ptr, first: Int,
+    q_gain: Ptr, k_gain: Ptr, eps: Float, offset: Float, frequencies: Ptr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
+    PAIRS: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_GROUP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Grid: (token, KV head, sequence)."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    token, kv_head, sequence = tl.program_id(0), tl.program_id(1), first + tl.program_id(2)
+    row = tl.load(offsets + sequence).to(tl.int64) + token
+    if row >= tl.load(offsets + sequence + 1):
+        return
+    position = tl.load(starts + sequence) + token
+    member, d = tl.arange(0, BLOCK_GROUP)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    head = kv_head * GROUP + member
+    queries = norm_and_rotate(
+        q + row * q_row + head * q_head, member < GROUP,
+        q_gain, eps, offset, frequencies, position, DIM, PAIRS, BLOCK_D,
+    )  # fmt: skip
+    append(
+        keys, values, table + sequence * table_stride, position, kv_head,
+        k + row * k_row + kv_head * k_head, v + row * v_row + kv_head * v_head,
+        k_gain, eps, offset, frequencies, KV_HEADS, PAGE, DIM, PAIRS, BLOCK_D,
+    )  # fmt: skip
+    tl.store(out + (row * HEADS + head) * DIM + d, queries, (member < GROUP) & (d < DIM))
+
+
+@triton.jit(do_not_specialize=["table_stride", "first"])
+def attend_kernel(
+    out: Ptr, gate: Ptr, gate_row: Int, gate_head: Int,
+    keys: Ptr, values: Ptr, table: Ptr, table_stride: Int, offsets: Ptr, starts: Ptr, first: Int,
+    scale: Float,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    """Grid: (head, query block, sequence). Late queries see the most keys, so they start first."""
+    head, sequence = tl.program_id(0), first + tl.program_id(2)
+    done = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_M
+    begin = tl.load(offsets + sequence)
+    count = tl.load(offsets + sequence + 1) - begin
+    if done >= count:
+        return
+    start = tl.load(starts + sequence)
+    token, d = done + tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    row, live = (begin + token).to(tl.int64), (token < count) & (d < DIM)
+    place = out + (row * HEADS + head) * DIM + d
+    y, _ = sweep(
+        tl.load(place, live, 0), start + token, keys, values, table + sequence * table_stride,
+        0, start + tl.minimum(done + BLOCK_M, count), head // (HEADS // KV_HEADS), scale,
+        KV_HEADS, PAGE, DIM, BLOCK_N,
+    )  # fmt: skip
+    tl.store(place, gated(y, gate, row * gate_row + head * gate_head + d, live), live)

@@ -1,0 +1,91 @@
+"""What decode and prefill both do: take in a token, sweep the cache, and gate the result."""
+
+import triton
+import triton.language as tl
+
+Ptr = Int = Float = Tile = tl.tensor
+
+
+@triton.jit
+def norm_and_rotate(
+    heads: Tile, live: Tile, gain: Ptr, eps: Float, offset: Float, frequencies: Ptr, position: Int,
+    DIM: tl.constexpr, PAIRS: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """Load the heads that a column of pointers leads to, as float32 [heads, BLOCK_D]."""
+    d = tl.arange(0, BLOCK_D)[None, :]
+    x = tl.load(heads + d, live & (d < DIM), 0).to(tl.float32)
+    if gain is not None:
+        scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
+        x *= scale * (tl.load(gain + d, d < DIM, 0).to(tl.float32) + offset)
+    if PAIRS:
+        # Loading each value's partner again costs less than moving it between threads.
+        turned = d < 2 * PAIRS  # the others get the angle 0
+        other = (d + PAIRS) % (2 * PAIRS)
+        partner = tl.load(heads + other, live & turned, 0).to(tl.float32)
+        if gain is not None:
+            partner *= scale * (tl.load(gain + other).to(tl.float32) + offset)
+        angle = position * tl.load(frequencies + d % PAIRS, turned, 0)
+        x = x * tl.cos(angle) + tl.where(d < PAIRS, -partner, partner) * tl.sin(angle)
+    return x
+
+
+@triton.jit
+def _places(
+    pages: Ptr, position: Tile, live: Tile, kv_head: Int,
+    KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """Where a sequence's positions lie in a cache [pages, KV_HEADS, PAGE, DIM]."""
+    page = tl.load(pages + position // PAGE, live, 0).to(tl.int64)
+    return ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * DIM
+
+
+@triton.jit
+def append(
+    keys: Ptr, values: Ptr, pages: Ptr, position: Int, kv_head: Int, k: Ptr, v: Ptr,
+    gain: Ptr, eps: Float, offset: Float, frequencies: Ptr,
+    KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write one token's key and value of one head to the cache."""
+    d = tl.arange(0, BLOCK_D)[None, :]
+    place = _places(pages, position, True, kv_head, KV_HEADS, PAGE, DIM) + d
+    value = tl.load(v + d, d < DIM)
+    key = norm_and_rotate(k, True, gain, eps, offset, frequencies, position, DIM, PAIRS, BLOCK_D)
+    tl.store(keys + place, key, d < DIM)
+    tl.store(values + place, value, d < DIM)
+
+
+@triton.jit
+def sweep(
+    q: Tile, last: Tile, keys: Ptr, values: Ptr, pages: Ptr, begin: Int, end: Int, kv_head: Int,
+    scale: Float, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tuple[Tile, Tile]:  # fmt: skip
+    """Online softmax of q over positions `begin` to `end`, each query seeing up to its `last`.
+
+    Returns the attended values, and the base-2 logarithm of each softmax's denominator.
+    """
+    d = tl.arange(0, q.shape[1])[None, :]
+    best = tl.full((q.shape[0],), -float("inf"), tl.float32)
+    mass = tl.zeros((q.shape[0],), tl.float32)
+    total = tl.zeros(q.shape, tl.float32)
+    for first in range(begin, end, BLOCK_N):
+        position = first + tl.arange(0, BLOCK_N)
+        place = _places(pages, position, position < end, kv_head, KV_HEADS, PAGE, DIM)[:, None] + d
+        written = (position < end)[:, None] & (d < DIM)
+        scores = tl.dot(q, tl.load(keys + place, written, 0).T) * (scale * 1.4426950408889634)
+        scores = tl.where(position[None, :] <= last, scores, -float("inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        shares, kept = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
+        v = tl.load(values + place, written, 0)
+        total = tl.dot(shares.to(v.dtype), v, total * kept[:, None])
+        mass = mass * kept + tl.sum(shares, 1)
+        best = new_best
+    return total / mass[:, None], best + tl.log2(mass)
+
+
+@triton.jit
+def gated(y: Tile, gate: Ptr, place: Tile, live: Tile) -> Tile:
+    if gate is not None:
+        y *= tl.sigmoid(tl.load(gate + place, live, 0).to(tl.float32))
+    return y

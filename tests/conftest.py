@@ -1,0 +1,30 @@
+import functools
+import shutil
+
+import pytest
+
+from support.models import write_checkpoint
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """family -> (a tiny checkpoint's folder, its transformers model)"""
+
+    @functools.cache
+    def make(family):
+        folder = tmp_path_factory.mktemp(family)
+        return folder, write_checkpoint(family, folder)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def hybrid(tiny):
+    """A checkpoint with both KV pages and recurrent state."""
+    return tiny("qwen3_5_text")[0]
+
+
+@pytest.fixture
+def editable(tiny, tmp_path):
+    """A copy of a checkpoint that a test may change."""
+    return shutil.copytree(tiny("qwen3")[0], tmp_path / "a model")

@@ -1,0 +1,129 @@
+"""Tiny random checkpoints written by transformers, which is also their oracle."""
+
+import json
+
+import torch
+
+_BASE = {
+    "vocab_size": 200,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+_HYBRID = {
+    "head_dim": 64,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LINEAR_ROPE = {"rope_type": "linear", "factor": 3.0, "rope_theta": 500.0}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+CONFIGS = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": _LLAMA3_ROPE},
+    "mistral": {"head_dim": 48, "sliding_window": 256, "rope_parameters": _LINEAR_ROPE},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 64},
+    "qwen3_moe": _EXPERTS | {"norm_topk_prob": False, "mlp_only_layers": [0]},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 48},
+    "granitemoe": {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.7,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 6.0,
+        "tie_word_embeddings": True,
+    },
+}
+# The shape of Qwen3.5-4B.
+FOUR_B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 2560,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "tie_word_embeddings": True,
+}
+
+
+def write_checkpoint(family, folder):
+    """Gives the transformers model that was saved."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(family, **_BASE | CONFIGS[family])
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    generator = torch.Generator().manual_seed(1)
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        # Nothing stays at a neutral 0 or 1, where leaving it out would not show.
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.dim() > 1:
+            parameter.copy_(noise * parameter.shape[-1] ** -0.5)
+        elif name.endswith("A_log"):
+            parameter.copy_(noise - 2)
+        else:
+            parameter.add_(noise * 0.3)
+    model.save_pretrained(folder)
+    return model
+
+
+def write_config(folder, values):
+    (folder / "config.json").write_text(json.dumps(values))
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def oracle_logits(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens], device=model.device)).logits[0].float()
+
+
+def random_tokens(count, seed=0, vocabulary=200):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(vocabulary, (count,), generator=generator).tolist()
+
+
+def stepwise_logits(llm, prompts, prefilled):
+    """Each prompt's logits from position `prefilled` - 1 on, by teacher-forced decode steps."""
+    from core.engine.pool import Sequence
+
+    engine = llm._engine
+    sequences = [Sequence(prompt[:prefilled], limit=len(prompt) + 1) for prompt in prompts]
+    rows = {sequence: [] for sequence in sequences}
+    with engine._call(sequences) as scheduler, engine._turn(scheduler) as runner:
+        while step := scheduler.next_step():
+            for index, logits in zip(step.due, runner.next_logits(step), strict=True):
+                sequence = step.sequences[index]
+                rows[sequence].append(logits.float().cpu())
+                prompt = prompts[sequences.index(sequence)]
+                if len(sequence.tokens) < len(prompt):
+                    sequence.tokens.append(prompt[len(sequence.tokens)])
+                else:
+                    sequence.finish_reason = "length"
+                    engine.pool.release(sequence)
+    return [torch.stack(logits) for logits in rows.values()]

@@ -1,0 +1,226 @@
+"""Batching, chunking, preemption, interruption, threads and graphs."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import core
+from core.engine.pool import Pool
+from core.engine.runner import Runner
+from support.models import random_tokens, stepwise_logits
+
+PROMPTS = [random_tokens(length, seed) for seed, length in enumerate([1, 40, 7, 33, 2, 50, 16])]
+NEW = 30
+SAMPLED = {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "seed": 7}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def tokens_of(completions):
+    return [completion.token_ids for completion in completions]
+
+
+def with_least_pool(folder, **keywords):
+    """An engine whose KV pool holds one context and no more."""
+    keywords |= {"max_batch": 4, "max_context": 96}
+    needed = core.select_backends(folder, **keywords).memory.needed_bytes
+    llm = core.LLM(folder, memory_limit=needed, **keywords)
+    assert llm.selection.memory.kv_pages == 6
+    return llm
+
+
+def assert_all_returned(llm):
+    llm.logits([0])  # leases go back when the next call takes its turn
+    pool, memory = llm._engine.pool, llm.selection.memory
+    (last,) = pool.leases.values()
+    assert sorted(pool.free_pages + last.pages) == list(range(memory.kv_pages))
+    assert sorted([*pool.free_slots, last.slot]) == list(range(memory.max_batch))
+
+
+def fail_at(monkeypatch, owner, method, call, error):
+    """Raise once, just after the method's `call`th call has done its work."""
+    original, calls = getattr(owner, method), iter(range(1, 10**6))
+
+    def failing(*args, **kwargs):
+        result = original(*args, **kwargs)
+        if next(calls) == call:
+            raise error
+        return result
+
+    monkeypatch.setattr(owner, method, failing)
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    return {"device": request.param, "dtype": "float32"}
+
+
+@pytest.fixture(scope="module")
+def alone(hybrid, device):
+    """Each prompt's tokens when it has the engine to itself: greedy, and sampled."""
+    with core.LLM(hybrid, **device) as llm:
+        return [
+            [llm.generate([prompt], NEW, **sampling)[0].token_ids for prompt in PROMPTS]
+            for sampling in ({}, SAMPLED)
+        ]
+
+
+@pytest.mark.parametrize(
+    "limits", [{}, {"max_batch": 3}, {"max_step_tokens": 13}, {"max_step_tokens": 2}], ids=str
+)
+def test_a_crowd_and_chunks_change_no_token(hybrid, device, alone, limits):
+    with core.LLM(hybrid, **device, **limits) as llm:
+        assert tokens_of(llm.generate(PROMPTS, NEW)) == alone[0]
+        assert tokens_of(llm.generate(PROMPTS, NEW, **SAMPLED)) == alone[1]
+        assert_all_returned(llm)
+
+
+@pytest.mark.parametrize("max_step_tokens", [2048, 9])
+def test_preemption_changes_no_token(hybrid, device, alone, monkeypatch, max_step_tokens):
+    preempted, release = [], Pool.release
+
+    def watch(pool, sequence):
+        preempted.extend([] if sequence.finish_reason else [sequence])
+        release(pool, sequence)
+
+    with with_least_pool(hybrid, max_step_tokens=max_step_tokens, **device) as llm:
+        monkeypatch.setattr(Pool, "release", watch)
+        assert tokens_of(llm.generate(PROMPTS, NEW)) == alone[0]
+        assert tokens_of(llm.generate(PROMPTS, NEW, **SAMPLED)) == alone[1]
+        assert preempted
+        assert_all_returned(llm)
+
+
+def test_stops_in_a_crowd(hybrid, device, alone):
+    stops = {tokens[5 + index] for index, tokens in enumerate(alone[0][:4])}
+    with core.LLM(hybrid, max_batch=4, **device) as llm:
+        llm._tokenizer.stop_tokens = frozenset(stops)
+        for completion, whole in zip(llm.generate(PROMPTS, NEW), alone[0], strict=True):
+            end = next((i + 1 for i, token in enumerate(whole) if token in stops), None)
+            assert completion.token_ids == whole[:end]
+            assert completion.finish_reason == ("stop" if end else "length")
+        assert_all_returned(llm)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "call", "error", "seen"),
+    [
+        (Runner, "launch", 5, KeyboardInterrupt(), KeyboardInterrupt),
+        (Pool, "reserve", 3, KeyboardInterrupt(), KeyboardInterrupt),
+        (Pool, "release", 1, KeyboardInterrupt(), KeyboardInterrupt),
+        (Runner, "next_logits", 2, torch.OutOfMemoryError("no room"), core.ArchfitError),
+    ],
+)
+def test_the_call_after_a_failure_is_like_a_fresh_engines(
+    hybrid, device, alone, monkeypatch, owner, method, call, error, seen
+):
+    with with_least_pool(hybrid, **device) as llm:
+        fail_at(monkeypatch, owner, method, call, error)
+        with pytest.raises(seen):
+            llm.generate(PROMPTS, NEW)
+        assert_all_returned(llm)
+        assert tokens_of(llm.generate(PROMPTS, NEW)) == alone[0]
+
+
+@pytest.mark.parametrize("max_batch", [1, 4])
+def test_a_paused_stream_blocks_nothing_and_goes_on(hybrid, device, alone, max_batch):
+    with core.LLM(hybrid, max_batch=max_batch, **device) as llm:
+        stream = llm.stream(PROMPTS[1], NEW)
+        pieces = [next(stream) for _ in range(4)]
+        with ThreadPoolExecutor(1) as other_thread:
+            assert tokens_of(other_thread.submit(llm.generate, PROMPTS, NEW).result()) == alone[0]
+        pieces += stream
+        assert tokens_of(pieces) == [[token] for token in alone[0][1]]
+        assert [piece.finish_reason for piece in pieces] == [None] * (NEW - 1) + ["length"]
+
+
+def test_an_abandoned_stream_returns_what_it_held(hybrid, device, alone):
+    with with_least_pool(hybrid, **device) as llm:
+        stream = llm.stream(PROMPTS[5], NEW)
+        next(stream)
+        del stream
+        assert_all_returned(llm)
+        assert tokens_of(llm.generate(PROMPTS, NEW)) == alone[0]
+
+
+def test_threads_take_turns(hybrid, device, alone):
+    def work(index):
+        if index % 2:
+            return [piece.token_ids[0] for piece in llm.stream(PROMPTS[index], NEW)]
+        return llm.generate([PROMPTS[index]], NEW)[0].token_ids
+
+    with with_least_pool(hybrid, **device) as llm, ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(work, range(len(PROMPTS)))) == alone[0]
+
+
+def test_generation_ends_with_the_context(hybrid):
+    with core.LLM(hybrid, device="cpu", max_context=20) as llm:
+        (completion,) = llm.generate([PROMPTS[6]], 100)
+    assert (len(completion.token_ids), completion.finish_reason) == (4, "length")
+
+
+def test_close_frees_the_weights_and_ends_the_engine(hybrid):
+    llm = core.LLM(hybrid, device="cpu")
+    stream = llm.stream([1, 2], 5)
+    next(stream)
+    embedding = weakref.ref(llm._engine._runner._network._embedding)
+    llm.close()
+    llm.close()
+    assert embedding() is None
+    for use in (lambda: llm.generate([[1]]), lambda: llm.logits([1]), lambda: next(stream)):
+        with pytest.raises(core.ArchfitError, match="closed"):
+            use()
+
+
+@pytest.mark.gpu
+def test_close_gives_gpu_memory_back(hybrid):
+    def cycle():
+        with core.LLM(hybrid) as llm:
+            llm.generate(PROMPTS, 4)
+            held = torch.cuda.memory_reserved()
+        return llm, held
+
+    cycle()  # cuBLAS keeps a workspace from its first use on
+    gc.collect()
+    before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    _still_referenced, held = cycle()
+    assert held > before[1]
+    assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == before
+
+
+@pytest.mark.gpu
+def test_graph_replay_equals_eager_bit_for_bit(hybrid):
+    # They finish one by one, so that every batch size from 19 down is decoded.
+    prompts = [random_tokens(20 + 2 * index, index) for index in range(19)]
+
+    def run(cuda_graphs):
+        with core.LLM(hybrid, cuda_graphs=cuda_graphs) as llm:
+            assert (llm._engine._runner._graphs is not None) == cuda_graphs
+            logits = torch.cat(stepwise_logits(llm, prompts, 15))
+            return logits, tokens_of(llm.generate(PROMPTS, NEW)), llm.generate(PROMPTS, **SAMPLED)
+
+    replayed, eager = run(True), run(False)
+    assert torch.equal(replayed[0], eager[0])
+    assert replayed[1:] == eager[1:]
+
+
+@pytest.mark.gpu
+def test_a_real_out_of_memory_error_leaves_graphs_usable(hybrid):
+    prompts = [random_tokens(250, seed) for seed in range(8)]
+    with core.LLM(hybrid) as llm:
+        expected = llm.generate(prompts, 5)
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(1e-6)
+        ballast = []
+        try:
+            with pytest.raises(torch.OutOfMemoryError):  # use up what is cached
+                ballast.extend(torch.empty(2**16, device="cuda") for _ in range(10**6))
+            with pytest.raises(core.ArchfitError, match="ran out of memory"):
+                llm.generate(prompts, 5)
+        finally:
+            ballast.clear()
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        assert_all_returned(llm)
+        assert llm.generate(prompts, 5) == expected

@@ -1,0 +1,111 @@
+"""Logits and greedy tokens against transformers and the acceptance data."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import core
+from support import SHARED, needs_shared, relative_error
+from support.models import CONFIGS, oracle_logits, random_tokens, stepwise_logits
+
+UNQUANTIZED = ["llama-bf16", "qwen3-bf16", "qwen3_5-bf16", "qwen3_5_moe-bf16", "qwen3_moe-bf16"]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def acceptance(name):
+    """The folder, its tokens, their logits, and the bfloat16 noise floor."""
+    expected = SHARED / "checkpoints" / "expected" / name
+    tensors = load_file(f"{expected}.safetensors")
+    floor = json.loads(expected.with_name(f"{name}.json").read_text())["bf16_floor"]
+    return SHARED / "checkpoints" / name, tensors["input_ids"][0].tolist(), tensors["logits"], floor
+
+
+def plugins_in_use(llm):
+    choices = llm.selection.to_dict()["choices"]
+    return {c["plugin"] for c in choices if c["op"] in ("gemm", "attention", "recurrence")}
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_each_family_matches_transformers(tiny, family):
+    folder, oracle = tiny(family)
+    tokens = random_tokens(90)
+    expected = oracle_logits(oracle, tokens)
+    with core.LLM(folder, device="cpu") as llm:
+        logits = llm.logits(tokens)
+        assert (logits.dtype, logits.is_inference()) == (torch.float32, False)
+        assert relative_error(logits, expected) < 1e-5
+        assert relative_error(stepwise_logits(llm, [tokens], 80)[0], expected[79:]) < 1e-5
+
+
+@needs_shared
+@pytest.mark.parametrize("name", UNQUANTIZED)
+def test_acceptance_checkpoints_in_float32(name):
+    folder, tokens, expected, _ = acceptance(name)
+    with core.LLM(folder, device="cpu") as llm:
+        assert relative_error(llm.logits(tokens), expected) < 1e-4
+
+
+@needs_shared
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", UNQUANTIZED)
+def test_acceptance_checkpoints_through_the_plugins(name, record_property):
+    folder, tokens, expected, floor = acceptance(name)
+    with core.LLM(folder, max_batch=4) as llm:
+        assert "reference" not in plugins_in_use(llm)
+        assert llm.selection.cuda_graphs == ("moe" not in name)
+        errors = [
+            relative_error(logits, expected)
+            for logits in (
+                llm.logits(tokens),
+                stepwise_logits(llm, [tokens], 1)[0],
+                stepwise_logits(llm, [tokens] * 3, 1)[2],
+            )
+        ]
+    record_property(
+        "prefill, decode and batched decode over the floor", [e / floor for e in errors]
+    )
+    assert max(errors) < 2 * floor
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", CONFIGS)
+def test_each_family_in_float16_through_the_plugins(tiny, family):
+    folder, oracle = tiny(family)
+    tokens = random_tokens(90)
+    expected = oracle_logits(oracle, tokens)
+    with core.LLM(folder, dtype="float16", max_batch=1) as llm:
+        assert "reference" not in plugins_in_use(llm)
+        for logits in (llm.logits(tokens), stepwise_logits(llm, [tokens], 1)[0]):
+            # The median, since a near tie between experts may fall the other way in a row or two.
+            errors = [relative_error(*pair) for pair in zip(logits, expected, strict=True)]
+            assert torch.tensor(errors).median() < 6e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("force", [None, "reference"])
+def test_float32_on_a_gpu(tiny, force):
+    folder, oracle = tiny("qwen3_5_moe_text")
+    tokens = random_tokens(90)
+    with core.LLM(folder, dtype="float32", force=force) as llm:
+        assert relative_error(llm.logits(tokens), oracle_logits(oracle, tokens)) < 1e-4
+
+
+@pytest.mark.hub
+def test_smollm2_matches_transformers():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    chat = [{"role": "user", "content": "Name three planets, and one in 日本語."}]
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    prompt = tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    )
+    oracle = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    whole = oracle.generate(**prompt, max_new_tokens=24, do_sample=False)[0].tolist()
+    reply = whole[prompt["input_ids"].shape[1] :]
+    with core.LLM(SMOL, device="cpu", dtype="float32") as llm:
+        (completion,) = llm.generate([chat], 24)
+        assert completion.token_ids == reply
+        assert completion.text == tokenizer.decode(reply, skip_special_tokens=True)
+        assert relative_error(llm.logits(whole), oracle_logits(oracle, whole)) < 1e-4
