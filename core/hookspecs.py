@@ -1,4 +1,8 @@
-"""The hooks. Each returns a plugin's backends for one operation, and does nothing else."""
+"""The hooks. Each returns a plugin's backends for one operation, and does nothing else.
+
+They are not named after the bare operation because plugins name submodules so, and importing a
+submodule replaces its namesake in the package.
+"""
 
 from collections.abc import Iterable
 
@@ -14,30 +18,30 @@ hookimpl = pluggy.HookimplMarker(PROJECT)
 
 
 @hookspec
-def load() -> Iterable[Backend]:  # type: ignore[empty-body]
+def load_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
     """Backends that build (LoadRequest, None) into a `Load`."""
 
 
 @hookspec
-def gemm() -> Iterable[Backend]:  # type: ignore[empty-body]
+def gemm_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
     """Backends that build (GemmRequest, GemmWeights) into a `Gemm`."""
 
 
 @hookspec
-def attention() -> Iterable[Backend]:  # type: ignore[empty-body]
+def attention_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
     """Backends that build (AttentionRequest, AttentionWeights) into an `Attention`."""
 
 
 @hookspec
-def recurrence() -> Iterable[Backend]:  # type: ignore[empty-body]
+def recurrence_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
     """Backends that build (RecurrenceRequest, RecurrenceWeights) into a `Recurrence`."""
 
 
 @hookspec
-def moe() -> Iterable[Backend]:  # type: ignore[empty-body]
+def moe_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
     """Backends that build (MoeRequest, MoeWeights) into a `Moe`."""
 
 
 @hookspec
-def layer_ops() -> Iterable[Backend]:  # type: ignore[empty-body]
+def layer_ops_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
     """Backends that build (LayerOpsRequest, None) into `LayerOps`."""

@@ -76,7 +76,7 @@ def bench(
     **keywords: Any,
 ) -> None:
     """Measure a config's shape with random weights. Only the config is read."""
-    from core.engine.bench import bench as measure
+    from core.cli.bench.measure import measure
 
     if batch > DEFAULT_MAX_BATCH and keywords["max_batch"] is None:
         keywords["max_batch"] = batch

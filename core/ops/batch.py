@@ -38,7 +38,8 @@ class Batch:
 
     The sequences that lead with one token each are the decodes: sequence i of them is row i.
     A backend that reads only the tensors can be captured, because a replay changes their
-    contents and nothing else. `spans` is the host's copy, for backends that cannot.
+    contents and nothing else. `spans` is the host's copy, for backends that cannot. No kernel
+    writes the tensors, so one may read them before it waits for the kernel ahead of it.
     """
 
     offsets: Tensor

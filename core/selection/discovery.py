@@ -108,12 +108,16 @@ def _collect(name: str, module: object) -> tuple[Offer, ...]:
 
     offers: dict[tuple[str, str], Offer] = {}
     for op in hookspecs.OPS:
-        for result in getattr(manager.hook, op)():
+        for result in getattr(manager.hook, f"{op}_backends")():
             for backend in [result] if isinstance(result, Backend) else result:
                 if not isinstance(backend, Backend):
-                    raise ArchfitError(f"its {op} hook gave {backend!r}, not a core.Backend")
+                    raise ArchfitError(
+                        f"its {op}_backends hook gave {backend!r}, not a core.Backend"
+                    )
                 if (op, backend.name) in offers:
-                    raise ArchfitError(f"its {op} hook gave the duplicate name {backend.name!r}")
+                    raise ArchfitError(
+                        f"its {op}_backends hook gave the duplicate name {backend.name!r}"
+                    )
                 offers[op, backend.name] = Offer(name, op, backend)
     if not offers:
         raise ArchfitError("it offers no backend; are its hooks marked with @core.hookimpl?")

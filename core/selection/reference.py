@@ -43,12 +43,12 @@ def _offer(
 
 
 @hookimpl
-def load() -> list[Backend]:
+def load_backends() -> list[Backend]:
     return _offer(lambda request, weights: reference_load, False, lambda request: STAGING_BYTES)
 
 
 @hookimpl
-def gemm() -> list[Backend]:
+def gemm_backends() -> list[Backend]:
     return _offer(
         lambda request, weights: wrap_gemm(reference_product(weights), request, weights, _OPS),
         capturable=True,
@@ -57,7 +57,7 @@ def gemm() -> list[Backend]:
 
 
 @hookimpl
-def attention() -> list[Backend]:
+def attention_backends() -> list[Backend]:
     return _offer(
         lambda request, weights: wrap_attention(
             ReferenceAttention(request), request, weights, _OPS
@@ -68,15 +68,15 @@ def attention() -> list[Backend]:
 
 
 @hookimpl
-def recurrence() -> list[Backend]:
+def recurrence_backends() -> list[Backend]:
     return _offer(ReferenceRecurrence, capturable=False, workspace=reference_recurrence_workspace)
 
 
 @hookimpl
-def moe() -> list[Backend]:
+def moe_backends() -> list[Backend]:
     return _offer(reference_moe, capturable=False, workspace=reference_moe_workspace)
 
 
 @hookimpl
-def layer_ops() -> list[Backend]:
+def layer_ops_backends() -> list[Backend]:
     return _offer(lambda request, weights: _OPS, capturable=True)

@@ -31,7 +31,7 @@ class RecurrenceContract:
     def build(self, request, weights):
         raise NotImplementedError
 
-    def check(self, request, spans, weights=None, inputs=None):
+    def check(self, request, spans, weights=None, inputs=None, roundings=1):
         """One step from a random state, against the float32 reference. Gives both states."""
         weights = weights or recurrence_weights(request)
         inputs = inputs or recurrence_inputs(request, sum(span.count for span in spans))
@@ -40,7 +40,7 @@ class RecurrenceContract:
         found = self.build(request, weights)(*inputs, after, batch)
         expected = reference(widen(request), widen(weights))(*map(widen, inputs), wide, batch)
 
-        tolerance = TOLERANCE[request.dtype]
+        tolerance = TOLERANCE[request.dtype] * roundings**0.5
         for span, rows in batch.real_spans():
             assert relative_error(found[rows], expected[rows]) < tolerance
             assert relative_error(after.memory[span.slot], wide.memory[span.slot]) < tolerance
@@ -131,4 +131,4 @@ class RecurrenceContract:
     def test_g6_large_grids(self, dtype, blocks):
         for count in (1, 2):
             spans = [Span(start=4, count=count, slot=slot) for slot in range(blocks)]
-            self.check(small(dtype, value_heads=1), spans)
+            self.check(small(dtype, value_heads=1, key_dim=128, value_dim=128), spans)

@@ -7,7 +7,7 @@ ARCHFIT_API = 1
 
 
 @hookimpl
-def gemm() -> list[Backend]:
+def gemm_backends() -> list[Backend]:
     return [
         Backend(
             name="fused",
@@ -35,7 +35,7 @@ def gemm() -> list[Backend]:
 
 
 @hookimpl
-def layer_ops() -> list[Backend]:
+def layer_ops_backends() -> list[Backend]:
     return [
         Backend(
             name="triton",

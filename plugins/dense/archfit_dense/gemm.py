@@ -13,32 +13,26 @@ from core.ops import GemmRequest, GemmWeights, Norm
 
 class FusedGemm:
     def __init__(self, request: GemmRequest, weights: GemmWeights, device: Device) -> None:
-        self._request = request
-        self._weight = weights.weight.values
-        self._gain, self._bias = weights.norm, weights.bias
+        self._weight, self._gain, self._bias = weights.weight.values, weights.norm, weights.bias
         self._norm = request.norm or Norm(0.0)
-        self._alpha = float(request.alpha)
+        self._swiglu, self._alpha = request.swiglu, float(request.alpha)
+        self._has_epilogue = request.swiglu or request.bias or request.alpha != 1
         self._width = request.out_features // 2 if request.swiglu else request.out_features
         self._ops = TritonLayerOps(device)
         self._pdl = device.has_dependent_launch
-        self._gemv_tile = gemv_tile(request, device)
+        self._gemv_tile = gemv_tile(request)
         self._skinny_tiles = {rows: skinny_tile(request, device, rows) for rows in SKINNY_ROWS}
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if len(x) == 1:
             return self._gemv(x, residual)
         if self._gain is not None:
-            # Fused, every program would norm every row again. Apart, the prefetch hides it.
+            # Fused, every program would norm every row again, which costs more than a launch.
             x = self._ops.norm(x, self._gain, self._norm)
         if 0 < len(x) <= SKINNY_ROWS[-1]:
             return self._skinny(x, residual)
         y = torch.mm(x, self._weight.T)
-        if (
-            self._width < y.shape[1]
-            or self._alpha != 1
-            or self._bias is not None
-            or residual is not None
-        ):
+        if self._has_epilogue or residual is not None:
             return self._finish(y[:, None], residual)
         return y
 
@@ -48,8 +42,7 @@ class FusedGemm:
         gemv_kernel[(triton.cdiv(outputs, tile.n),)](
             out, x, self._weight, self._gain, float(self._norm.eps), float(self._norm.offset),
             self._bias, self._alpha, residual,
-            outputs, inputs, self._request.swiglu, tile.n, tile.k, tile.ahead, self._pdl,
-            tile.early, tile.pre, tile.limit, tile.evict,
+            outputs, inputs, self._swiglu, tile.n, tile.k, tile.ahead, self._pdl,
             num_warps=tile.warps, launch_pdl=self._pdl,
         )  # fmt: skip
         return out
@@ -63,17 +56,15 @@ class FusedGemm:
             out = x.new_empty((rows, self._width))
         else:
             out = x.new_empty((rows, tile.parts, outputs), dtype=torch.float32)
-        skinny_kernel[triton.cdiv(outputs, tile.n), tile.parts](
+        skinny_kernel[triton.cdiv(outputs, tile.share), tile.parts](
             out, x, x.stride(0), rows, self._weight,
             self._bias, self._alpha, residual, 0 if residual is None else residual.stride(0),
-            outputs, inputs, self._request.swiglu and whole, tile.parts,
-            block_m, tile.n, tile.k, tile.ahead, self._pdl, tile.early, tile.evict,
-            num_warps=tile.warps, num_stages=tile.stages, launch_pdl=self._pdl,
+            outputs, inputs, self._swiglu and whole, tile.parts,
+            tile.share, block_m, tile.n, tile.k, self._pdl, tile.rot,
+            num_stages=tile.stages, launch_pdl=self._pdl,
         )  # fmt: skip
         return out if whole else self._finish(out, residual)
 
     def _finish(self, parts: Tensor, residual: Tensor | None) -> Tensor:
-        request = self._request
-        return self._ops.epilogue(
-            parts, request.dtype, self._bias, self._alpha, residual, request.swiglu
-        )
+        dtype = self._weight.dtype
+        return self._ops.epilogue(parts, dtype, self._bias, self._alpha, residual, self._swiglu)

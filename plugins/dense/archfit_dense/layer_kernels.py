@@ -4,7 +4,10 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-Ptr = Int = Float = Tile = tl.tensor
+Ptr = tl.tensor
+Int = tl.tensor
+Float = tl.tensor
+Tile = tl.tensor
 
 
 @triton.jit
@@ -31,10 +34,11 @@ def norm_kernel(
     out: Ptr, x: Ptr, row_stride: Int, head_stride: Int, gain: Ptr, eps: Float, offset: Float,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    _take_turn(PDL)
     i = tl.arange(0, BLOCK)
+    gains = tl.load(gain + i, i < WIDTH, 0)
+    _take_turn(PDL)
     values = tl.load(_head(x, row_stride, head_stride) + i, i < WIDTH, 0).to(tl.float32)
-    gains = tl.load(gain + i, i < WIDTH, 0).to(tl.float32) + offset
+    gains = gains.to(tl.float32) + offset
     _store_head(out, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains, WIDTH)
 
 

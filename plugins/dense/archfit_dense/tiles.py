@@ -1,4 +1,4 @@
-"""Tile choice, as pure functions of the shape and the device."""
+"""Tile choice, as pure functions of the shape and the device. The sizes were swept on an H200."""
 
 import attrs
 
@@ -6,36 +6,61 @@ from core import Device
 from core.ops import GemmRequest
 
 SKINNY_ROWS = (16, 32, 64)
+"""The row counts that the tensor-core kernel is compiled for. Beyond them cuBLAS is as fast."""
+
 SHARED_MEMORY = 96 * 1024
 
+_MAX_PARTS = 8
 
-@attrs.frozen
-class Tile:
-    n: int
+
+@attrs.frozen(kw_only=True)
+class GemvTile:
+    n: int = 4
     k: int
-    warps: int = 4
-    stages: int = 1
-    parts: int = 1
-    ahead: int = 0
-    early: bool = False
-    pre: bool = False
-    limit: int = 1 << 30
-    evict: str = ""
+    warps: int
+    ahead: int = 4
+    """Tiles that are loaded before the wait, at 16 registers a thread each."""
 
 
-def gemv_tile(request: GemmRequest, device: Device) -> Tile:
-    return Tile(
-        4,
-        1024,
-        ahead=2 * request.in_features
-        if device.has_dependent_launch and request.in_features % 8 == 0
-        else 0,
-    )
+@attrs.frozen(kw_only=True)
+class SkinnyTile:
+    n: int = 64
+    k: int = 128
+    share: int
+    """How many of the tile's n rows a program really takes."""
+
+    parts: int
+    """Programs that share those rows, each taking a part of K."""
+
+    stages: int
+    rot: int = 0
 
 
-def skinny_tile(request: GemmRequest, device: Device, rows: int) -> Tile:
-    return Tile(64, 128, stages=4, parts=4 if request.out_features < 4096 else 1)
+def gemv_tile(request: GemmRequest) -> GemvTile:
+    k = min(max(1 << (request.in_features - 1).bit_length(), 256), 1024)
+    return GemvTile(k=k, warps=k // 256)
+
+
+def skinny_tile(request: GemmRequest, device: Device, rows: int) -> SkinnyTile:
+    """Give every multiprocessor the same load: the kernel takes as long as the busiest one."""
+    tile = SkinnyTile(share=0, parts=1, stages=0)
+    outputs, multiprocessors = request.out_features, device.multiprocessors
+    tiles = _divide_up(outputs, tile.n)
+    parts = max(1, min(multiprocessors // tiles, request.in_features // (4 * tile.k), _MAX_PARTS))
+    load = _divide_up(tiles * parts, multiprocessors)
+    share = 4 * _divide_up(outputs, 4 * (load * multiprocessors // parts))
+    stage_bytes = (tile.n + rows) * tile.k * request.dtype.itemsize
+    stages = min(max(device.shared_memory // (load * stage_bytes), 3), 6)
+    return attrs.evolve(tile, share=max(share, 16), parts=parts, stages=stages)
 
 
 def workspace(request: GemmRequest, device: Device) -> int:
-    return 0
+    """The normed input, and the product before its epilogue: whole, or in float32 parts."""
+    rows, size = request.max_rows, request.dtype.itemsize
+    parts = skinny_tile(request, device, SKINNY_ROWS[-1]).parts
+    product = max(rows * size, min(rows, SKINNY_ROWS[-1]) * parts * 4 if parts > 1 else 0)
+    return rows * request.in_features * size + product * request.out_features
+
+
+def _divide_up(total: int, size: int) -> int:
+    return -(-total // size)

@@ -7,7 +7,7 @@ ARCHFIT_API = 1
 
 
 @hookimpl
-def recurrence() -> list[Backend]:
+def recurrence_backends() -> list[Backend]:
     return [
         Backend(
             name="packed",

@@ -34,12 +34,12 @@ def decode_kernel(
 ) -> None:  # fmt: skip
     """Grid: (sequence x value head). A program has a whole head, as the gated norm needs it."""
     CHANNELS: tl.constexpr = 2 * HK * DK + HV * DV
-    if PDL:
-        gdc_launch_dependents()
-        gdc_wait()
     sequence, head = (tl.program_id(0) // HV).to(tl.int64), tl.program_id(0) % HV
     slot = tl.load(slots + sequence).to(tl.int64)
     position = tl.load(starts + sequence)
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()
     real = slot >= 0  # padding reads zeros, writes no state, and so puts out zeros
     raw = qkv + sequence * qkv_stride
     ring = rings + slot * TAPS * CHANNELS

@@ -5,7 +5,10 @@ import triton.language as tl
 
 from core import ops
 
-Ptr = Int = Float = Tile = tl.tensor
+Ptr = tl.tensor
+Int = tl.tensor
+Float = tl.tensor
+Tile = tl.tensor
 
 _L2_EPS = tl.constexpr(ops.L2_EPS)
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from archfit_gdn.decode_kernel import decode_kernel
 from archfit_gdn.prefill_kernels import convolve_kernel, norm_kernel, scan_kernel, solve_kernel
-from archfit_gdn.tiles import CHUNK, CONV_TOKENS, choose_tiles
+from archfit_gdn.tiles import CHUNK, CONV_TOKENS, choose_tiles, decode_tile
 from core import Device
 from core.ops import Batch, RecurrenceRequest, RecurrenceWeights, RecurrentState
 
@@ -17,13 +17,12 @@ class GatedDeltaNet:
     def __init__(
         self, request: RecurrenceRequest, weights: RecurrenceWeights, device: Device
     ) -> None:
-        self._request = request
+        self._device = device
         self._shape = (request.key_heads, request.value_heads, request.key_dim, request.value_dim)
         self._taps = weights.conv.T.contiguous()  # [tap, channel], so that loads coalesce
         self._decay = (weights.a_log, weights.dt_bias)
         self._norm = (weights.norm, float(request.eps))
         self._tiles = choose_tiles(request, device)
-        self._pdl = device.has_dependent_launch
 
     def __call__(
         self, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, state: RecurrentState, batch: Batch
@@ -31,13 +30,15 @@ class GatedDeltaNet:
         out = z.new_empty(z.shape)
         gates = (b, b.stride(0), a, a.stride(0))
         if batch.decodes:
-            tiles = self._tiles
-            decode_kernel[(batch.decodes * self._request.value_heads,)](
+            tiles, heads = self._tiles, self._shape[1]
+            pdl = self._device.has_dependent_launch
+            rows, warps = decode_tile(tiles, self._device, heads, batch.decodes)
+            decode_kernel[(batch.decodes * heads,)](
                 out, qkv, qkv.stride(0), z, z.stride(0), *gates,
                 state.conv, state.memory, batch.slots, batch.starts,
                 self._taps, *self._decay, *self._norm,
-                *self._shape, len(self._taps), tiles.key, tiles.value, tiles.decode_rows, self._pdl,
-                num_warps=tiles.decode_warps, launch_pdl=self._pdl,
+                *self._shape, len(self._taps), tiles.key, tiles.value, rows, pdl,
+                num_warps=warps, launch_pdl=pdl,
             )  # fmt: skip
         if len(qkv) > batch.decodes:
             self._prefill(out, qkv, z, gates, state, batch)

@@ -23,10 +23,6 @@ class Tiles:
     value: int
     """The head widths, padded for tensor cores."""
 
-    decode_rows: int
-    """Rows of a head's memory that the decode step holds in registers at a time."""
-
-    decode_warps: int
     scan_rows: int
     """Rows of a head's memory per program of the prefill scan."""
 
@@ -35,16 +31,25 @@ class Tiles:
 
 def choose_tiles(request: RecurrenceRequest, device: Device) -> Tiles:
     key, value = (max(16, 1 << (d - 1).bit_length()) for d in (request.key_dim, request.value_dim))
-    decode_rows = min(value, 128 * 128 // key)
     stage_bytes = CHUNK * (2 * key + 2 * CHUNK + 32) * request.dtype.itemsize
     return Tiles(
         key=key,
         value=value,
-        decode_rows=decode_rows,
-        decode_warps=max(1, decode_rows * key // 2048),
         scan_rows=min(value, 32),
         scan_stages=2 if 2.5 * stage_bytes <= device.shared_memory else 1,
     )
+
+
+def decode_tile(tiles: Tiles, device: Device, heads: int, sequences: int) -> tuple[int, int]:
+    """Rows of a head's memory that a decode program holds at a time, and its warps.
+
+    A few programs are bound by latency, so each loads much at once. Many are bound by bandwidth,
+    and small ones overlap their loads and stores better. The count is rounded up first: a batch
+    then rounds alike with and without a graph's padding.
+    """
+    few = heads << (sequences - 1).bit_length() <= 2 * device.multiprocessors
+    rows = min(max((8192 if few else 2048) // tiles.key, tiles.value // 8), tiles.value)
+    return rows, min(max(rows * tiles.key // 512, 1), 8)
 
 
 def limits(request: RecurrenceRequest, device: Device) -> Iterator[str]:

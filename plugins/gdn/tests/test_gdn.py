@@ -4,12 +4,12 @@ import torch
 pytest.importorskip("triton")
 
 from archfit_gdn.recurrence import GatedDeltaNet
-from archfit_gdn.tiles import limits
+from archfit_gdn.tiles import CHUNK, limits
 from core.ops import PADDING, Batch, Span
 from support.compiling import CARDS, shared_memory_by_kernel
 from support.inputs import recurrence_inputs, recurrence_weights
 from support.recurrence_contract import RecurrenceContract, random_state, small
-from support.rig import DEVICE, HALF, WHERE
+from support.rig import DEVICE, HALF, ON_GPU, WHERE
 
 MIXED = [
     Span(start=0, count=1, slot=4),
@@ -37,13 +37,19 @@ class TestPacked(RecurrenceContract):
     def test_a_mixed_batch_matches_the_reference(self, dtype, shape):
         self.check(small(dtype, **SHAPES[shape]), MIXED)
 
+    @pytest.mark.parametrize("sequences", [1, 150 if ON_GPU else 5])
+    def test_decode_with_the_tiles_for_few_and_for_many(self, dtype, sequences):
+        spans = [Span(start=slot, count=1, slot=slot) for slot in range(sequences)]
+        self.check(small(dtype, **SHAPES["qwen3.5"]), spans)
+
     def test_repeated_keys_do_not_upset_the_triangular_solve(self, dtype):
         request = small(dtype)
         inputs = recurrence_inputs(request, 128)
         inputs[0][:, :64] = inputs[0][0, :64].clone()  # one q and one k throughout
         inputs[2].fill_(4)  # beta near 1
         inputs[3].fill_(-8)  # hardly any decay
-        self.check(request, [Span(start=0, count=128, slot=0)], inputs=inputs)
+        # Each token now undoes the one before it, while all of a chunk's roundings stay.
+        self.check(request, [Span(start=0, count=128, slot=0)], inputs=inputs, roundings=CHUNK)
 
 
 def test_sixteen_bit_rounding_stays_small():

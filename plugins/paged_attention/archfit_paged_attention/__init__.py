@@ -7,7 +7,7 @@ ARCHFIT_API = 1
 
 
 @hookimpl
-def attention() -> list[Backend]:
+def attention_backends() -> list[Backend]:
     return [
         Backend(
             name="flash",

@@ -24,7 +24,7 @@ class PagedAttention:
         self._intake = (
             weights.q_norm, weights.k_norm, float(norm.eps), float(norm.offset), weights.frequencies
         )  # fmt: skip
-        self._decode_tile = decode_tile(request, device)
+        self._decode_tile = decode_tile(request)
         self._prefill_tile = prefill_tile(request, device)
 
     def __call__(

@@ -25,11 +25,11 @@ def split_kernel(
 ) -> None:  # fmt: skip
     """Grid: (sequence, KV head, part). The program whose part ends with the new token writes it."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
+    row, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    position = tl.load(positions + row)
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
-    row, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
-    position = tl.load(positions + row)
     size = _part_size(position + 1, tl.num_programs(2), BLOCK_N)
     begin = split * size
     if begin > position:  # an empty part, or padding
@@ -68,11 +68,11 @@ def join_kernel(
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Weigh a head's parts by their softmax masses. Grid: (sequence, head)."""
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    length = tl.load(positions + row) + 1
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    length = tl.load(positions + row) + 1
     index = row * tl.num_programs(1) + head
     split, d = tl.arange(0, SPLITS), tl.arange(0, BLOCK_D)
     used = split * _part_size(length, SPLITS, BLOCK_N) < length

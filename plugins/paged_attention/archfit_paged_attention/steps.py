@@ -3,7 +3,10 @@
 import triton
 import triton.language as tl
 
-Ptr = Int = Float = Tile = tl.tensor
+Ptr = tl.tensor
+Int = tl.tensor
+Float = tl.tensor
+Tile = tl.tensor
 
 
 @triton.jit

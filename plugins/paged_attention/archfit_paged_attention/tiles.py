@@ -12,7 +12,6 @@ MAX_GROUP = 64
 SHARED_MEMORY = 96 * 1024
 
 _MAX_SPLITS = 64
-_PROGRAMS_PER_SM = 2
 
 
 @attrs.frozen
@@ -28,17 +27,18 @@ def padded(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
 
 
-def decode_tile(request: AttentionRequest, device: Device) -> Tile:
+def decode_tile(request: AttentionRequest) -> Tile:
     """Its queries are the heads that share one KV head."""
-    keys = min(64, 8192 // padded(request.head_dim))
-    return Tile(padded(request.heads // request.kv_heads), keys, warps=4, stages=3)
+    group, dim = padded(request.heads // request.kv_heads), padded(request.head_dim)
+    return Tile(group, 64 if group * dim <= 4096 else 32, warps=8 if dim > 128 else 4, stages=2)
 
 
 def prefill_tile(request: AttentionRequest, device: Device) -> Tile:
-    dim = padded(request.head_dim)
+    if request.head_dim <= 128:
+        return Tile(64, 64, warps=4, stages=2)
     if device.shared_memory >= 200 * 1024:
-        return Tile(128, 64, warps=8, stages=2 if dim > 128 else 3)
-    return Tile(64, 32 if dim > 128 else 64, warps=4, stages=2)
+        return Tile(128, 64, warps=8, stages=2)
+    return Tile(64, 32, warps=4, stages=2)
 
 
 def decode_splits(request: AttentionRequest, device: Device, sequences: int) -> int:
@@ -47,8 +47,13 @@ def decode_splits(request: AttentionRequest, device: Device, sequences: int) -> 
     The count is rounded up first: a batch then rounds alike with and without a graph's padding.
     """
     programs = (1 << (sequences - 1).bit_length()) * request.kv_heads
-    wanted = max(1, _PROGRAMS_PER_SM * device.multiprocessors // programs)
+    wanted = max(1, _full_grid(request, device) // programs)
     return min(1 << (wanted.bit_length() - 1), _MAX_SPLITS)
+
+
+def _full_grid(request: AttentionRequest, device: Device) -> int:
+    """About as many decode programs as the card runs at once."""
+    return device.multiprocessors * (2 if request.head_dim > 128 else 4)
 
 
 def limits(request: AttentionRequest, device: Device) -> Iterator[str]:
@@ -60,5 +65,5 @@ def limits(request: AttentionRequest, device: Device) -> Iterator[str]:
 
 def workspace(request: AttentionRequest, device: Device) -> int:
     """Decode's partial results in float32, were every row a sequence."""
-    parts = max(request.max_rows, _PROGRAMS_PER_SM * device.multiprocessors // request.kv_heads)
+    parts = max(request.max_rows, _full_grid(request, device) // request.kv_heads)
     return 4 * parts * request.heads * (request.head_dim + 1)

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 
 from core.checkpoint.random import random_weights
+from core.cli.bench.roofline import read_bandwidth, step_bytes
 from core.engine.engine import Engine
 from core.engine.pool import Sequence
 from core.engine.sampling import Sampling
 from core.engine.scheduler import Step
 from core.errors import ArchfitError, require_count
-from core.model.layers import Model, MoeBlock
+from core.model.layers import Model
 from core.selection.selection import Selection
-from core.units import GiB
 
 FORMAT_VERSION = 1
 
 
-def bench(
+def measure(
     selection: Selection, batch: int, input_tokens: int, output_tokens: int, repeats: int
 ) -> dict[str, Any]:
     """Each figure is the median over `repeats` runs, after one run that compiles."""
@@ -37,7 +37,7 @@ def bench(
             f"{length} tokens in and out are past the context of {model.max_context}"
         )
 
-    bandwidth = read_bandwidth(device, selection.memory.available_bytes // 4)
+    bandwidth, reader = read_bandwidth(device, selection.memory.available_bytes // 4)
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
@@ -58,6 +58,7 @@ def bench(
         "output_tokens": output_tokens,
         **figures,
         "read_bytes_per_s": bandwidth,
+        "read_by": reader,
         "roofline_share": roofline / figures["time_per_token_s"],
         "peak_bytes": peak,
         "plan": selection.to_dict(),
@@ -93,38 +94,6 @@ def _run(engine: Engine, model: Model, prompts: list[list[int]], length: int) ->
             step_bytes(model, [span.start + 1 for span in step.spans]) for step, _ in full
         ),
     }
-
-
-def step_bytes(model: Model, contexts: list[int]) -> float:
-    """What a decode step must move: weights and KV once, recurrent state in and out."""
-    weights: float = sum(parameter.nbytes for parameter in model.parameters)
-    if model.head.parameters["weight"] is not model.embedding:
-        weights -= model.embedding.nbytes * (1 - len(contexts) / model.vocabulary)
-    for block in model.blocks:
-        if isinstance(block, MoeBlock):  # the experts that uniform routing is expected to miss
-            request = block.experts.request
-            idle = (1 - request.top_k / request.experts) ** len(contexts)
-            weights -= idle * sum(bank.nbytes for bank in block.experts.parameters.values())
-    kv = sum(contexts) * model.page_bytes / model.page_size
-    return weights + kv + 2 * len(contexts) * model.slot_bytes
-
-
-def read_bandwidth(device: torch.device, at_most: int) -> float:
-    """Bytes per second of the fastest of several reductions over far more than any cache."""
-    size = min(4 * GiB if device.type == "cuda" else GiB // 2, at_most)
-    width = 4096
-    data = torch.rand(size // (4 * width), width, dtype=torch.float32, device=device)
-    vector = data[0].clone()
-    readers = (data.sum, lambda: data.sum(1), lambda: data.amax(1), lambda: data @ vector)
-    passes = 10 if device.type == "cuda" else 1  # to drown the cost of one launch and one wait
-
-    def seconds(reader: Any) -> float:
-        start = time.perf_counter()
-        results = [reader() for _ in range(passes)]
-        results[-1].view(-1)[0].item()
-        return (time.perf_counter() - start) / passes
-
-    return data.nbytes / min(seconds(reader) for reader in readers for _ in range(5))
 
 
 def peak_memory(device: torch.device) -> int:

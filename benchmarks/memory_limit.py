@@ -1,0 +1,44 @@
+"""Serve a ragged load under a memory limit, and compare the measured peak with the plan's.
+
+python benchmarks/memory_limit.py CONFIG_FOLDER [LIMIT]
+"""
+
+import random
+import sys
+
+import core
+from core.checkpoint.random import random_weights
+from core.cli.bench.measure import peak_memory
+from core.engine.engine import Engine
+from core.engine.pool import Sequence
+from core.engine.sampling import Sampling
+from core.units import format_bytes
+
+REQUESTS = 96
+
+
+def main(folder: str, limit: str = "11GiB") -> int:
+    selection = core.select_backends(folder, memory_limit=limit)
+    model, memory, device = selection.model, selection.memory, selection.device.torch_device
+    assert model is not None
+    engine = Engine(selection, model, random_weights(device))
+    lengths = random.Random(0)
+    for sampling in (Sampling(), Sampling(temperature=1.0, top_p=0.9)):
+        sequences = [Sequence([1] * (model.max_context - 8), model.max_context)]
+        for _ in range(REQUESTS):
+            prompt = lengths.choices(range(model.vocabulary), k=int(3000 ** lengths.random()))
+            sequences.append(Sequence(prompt, len(prompt) + lengths.randint(1, 128)))
+        for _ in engine.generate(sequences, sampling):
+            pass
+    peak = peak_memory(device)
+    print(
+        f"{selection.device}, limit {limit}, max_batch {memory.max_batch}, graphs "
+        f"{selection.cuda_graphs}: peak {format_bytes(peak)}; the plan needs "
+        f"{format_bytes(memory.needed_bytes)}, and {format_bytes(memory.planned_bytes)} "
+        "with its whole KV pool"
+    )
+    return 0 if peak <= memory.planned_bytes else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,21 @@
+"""Time the first `select_backends` call of a process, imports and CUDA's start-up aside.
+
+python benchmarks/selection_time.py [MODEL]
+"""
+
+import sys
+import time
+
+import torch
+
+import core
+
+if torch.cuda.is_available():
+    from cuda.bindings import driver  # noqa: F401
+
+    torch.cuda.mem_get_info()
+
+start = time.perf_counter()
+selection = core.select_backends(*sys.argv[1:])
+milliseconds = (time.perf_counter() - start) * 1e3
+print(f"{selection.device}: {milliseconds:.0f} ms; Triton imported: {'triton' in sys.modules}")

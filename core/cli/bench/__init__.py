@@ -1,0 +1,1 @@
+"""What `archfit bench` measures."""

@@ -1,0 +1,50 @@
+"""The least time that a decode step can take: its bytes over the device's read bandwidth."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from core.model.layers import Model, MoeBlock
+from core.selection.judge import installed_version
+from core.units import GiB
+
+
+def step_bytes(model: Model, contexts: list[int]) -> float:
+    """What a decode step must move: weights and KV once, recurrent state in and out."""
+    weights: float = sum(parameter.nbytes for parameter in model.parameters)
+    if model.head.parameters["weight"] is not model.embedding:
+        weights -= model.embedding.nbytes * (1 - len(contexts) / model.vocabulary)
+    for block in model.blocks:
+        if isinstance(block, MoeBlock):  # the experts that uniform routing is expected to miss
+            request = block.experts.request
+            idle = (1 - request.top_k / request.experts) ** len(contexts)
+            weights -= idle * sum(bank.nbytes for bank in block.experts.parameters.values())
+    kv = sum(contexts) * model.page_bytes / model.page_size
+    return weights + kv + 2 * len(contexts) * model.slot_bytes
+
+
+def read_bandwidth(device: torch.device, at_most: int) -> tuple[float, str]:
+    """Bytes per second, and the name of the fastest reader of far more than any cache holds."""
+    on_gpu = device.type == "cuda"
+    size, width = min(4 * GiB if on_gpu else GiB // 2, at_most), 4096
+    data = torch.rand(size // (4 * width), width, dtype=torch.float32, device=device)
+    readers: dict[str, Callable[[], Tensor]] = {
+        "torch.sum": lambda: data.sum(1),
+        "torch.mv": lambda: data @ data[0],
+    }
+    if on_gpu and installed_version("triton"):  # torch's reductions flatter a share by some 4%
+        from core.cli.bench.read_kernel import sum_rows
+
+        readers["Triton kernel"] = lambda: sum_rows(data)
+    passes = 20 if on_gpu else 1  # to drown the cost of one launch and one wait
+
+    def seconds(reader: Callable[[], Tensor]) -> float:
+        start = time.perf_counter()
+        results = [reader() for _ in range(passes)]
+        results[-1][0].item()
+        return (time.perf_counter() - start) / passes
+
+    best, name = min((seconds(read), name) for name, read in readers.items() for _ in range(5))
+    return data.nbytes / best, name
