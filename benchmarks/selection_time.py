@@ -11,8 +11,6 @@ import torch
 import core
 
 if torch.cuda.is_available():
-    from cuda.bindings import driver  # noqa: F401
-
     torch.cuda.mem_get_info()
 
 start = time.perf_counter()

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from support.fake_plugins import install
 from support.models import write_checkpoint
 
 
@@ -28,3 +29,15 @@ def hybrid(tiny):
 def editable(tiny, tmp_path):
     """A copy of a checkpoint that a test may change."""
     return shutil.copytree(tiny("qwen3")[0], tmp_path / "a model")
+
+
+@pytest.fixture
+def plug(tmp_path, monkeypatch):
+    """Installs a plugin for this test alone, and gives the folder that it is in."""
+
+    def plug(name, source, project=None, folder="site"):
+        install(tmp_path / folder, name, source, project)
+        monkeypatch.syspath_prepend(tmp_path / folder)
+        return tmp_path / folder
+
+    return plug

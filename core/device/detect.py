@@ -1,15 +1,19 @@
 """Finding out what this machine has."""
 
 import re
-import sys
 from typing import Any
 
 import psutil
 import torch
 
 from core.device.device import Device
-from core.errors import ArchfitError, summarize
+from core.errors import ArchfitError
 from core.units import MiB
+
+try:
+    from cuda.bindings import driver as cuda
+except ImportError:  # as on a Mac
+    cuda = None
 
 _BARE_CONTEXT_BYTES = 256 * MiB
 """Credited back to the free memory: a plan counts the context, which exists by the time we ask."""
@@ -45,7 +49,7 @@ def _detect_cpu() -> Device:
 
 
 def _detect_gpu(index: int | None) -> Device:
-    cuda = _start_driver()
+    _start_driver()
     count = _call(cuda.cuDeviceGetCount)
     if not torch.cuda.is_available():
         raise ArchfitError(f"there is a GPU, but torch {torch.__version__} cannot use it")
@@ -78,24 +82,20 @@ def _detect_gpu(index: int | None) -> Device:
     )
 
 
-def _start_driver() -> Any:
-    try:
-        from cuda.bindings import driver
-    except ImportError as error:
+def _start_driver() -> None:
+    if cuda is None:
         kind = ArchfitError if torch.cuda.is_available() else _NoDriverError
         raise kind(
-            f"cuda-python, which finds GPUs, cannot be imported ({summarize(error)}); "
-            f"try {sys.executable} -m pip install cuda-bindings"
-        ) from error
+            "finding a GPU takes cuda-python, which cannot be imported: install cuda-bindings"
+        )
     try:
-        (status,) = driver.cuInit(0)
+        (status,) = cuda.cuInit(0)
     except RuntimeError as error:  # there is no libcuda to load
         raise _NoDriverError("no NVIDIA driver was found") from error
     if status.name == "CUDA_ERROR_NO_DEVICE":
         raise _NoDriverError("the NVIDIA driver sees no GPU")
     if status:
         raise ArchfitError(f"the NVIDIA driver does not start: {status.name}")
-    return driver
 
 
 def _call(function: Any, *arguments: Any) -> Any:

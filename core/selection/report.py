@@ -72,7 +72,7 @@ def as_text(plan: dict[str, Any]) -> str:
         lines += [
             "model   {name}, {dtype}, up to {max_batch} x {max_context} tokens".format(**model),
             "memory  needs {needed_bytes} of {available_bytes}: ".format(**sizes) + parts,
-            f"        {sizes['planned_bytes']} with the whole KV pool of {model['kv_tokens']} tokens",
+            f"        {sizes['planned_bytes']} with the KV pool of {model['kv_tokens']} tokens",
         ]
     lines += ["", *_choice_lines(plan["choices"])]
     remarks = [f"broken plugin {p['name']}: {p['error']}" for p in plan["broken_plugins"]]

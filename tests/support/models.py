@@ -2,6 +2,7 @@
 
 import json
 
+import tokenizers
 import torch
 
 _BASE = {
@@ -92,6 +93,16 @@ def write_checkpoint(family, folder):
 def write_config(folder, values):
     (folder / "config.json").write_text(json.dumps(values))
     return folder
+
+
+def write_tokenizer(folder):
+    """Token 7 is the word "w7", with its leading space as SentencePiece models have it."""
+    vocabulary = {f"\u2581w{index}": index for index in range(_BASE["vocab_size"])}
+    codec = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "\u2581w0"))
+    codec.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    codec.decoder = tokenizers.decoders.Metaspace()
+    codec.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text("{}")
 
 
 def edit_json(path, **changes):

@@ -1,4 +1,4 @@
-"""What any recurrence must do, the reference included. G1 to G6 are field cases of other engines."""
+"""What any recurrence must do, the reference included. G1 to G6 are faults seen elsewhere."""
 
 import attrs
 import pytest

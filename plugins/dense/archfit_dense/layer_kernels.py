@@ -1,13 +1,15 @@
 """Row-wise kernels. They are short, so each lets its successor launch before it starts itself."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-Ptr = tl.tensor
-Int = tl.tensor
-Float = tl.tensor
-Tile = tl.tensor
+Ptr: TypeAlias = tl.tensor
+Int: TypeAlias = tl.tensor
+Float: TypeAlias = tl.tensor
+Tile: TypeAlias = tl.tensor
 
 
 @triton.jit

@@ -1,14 +1,16 @@
 """The layer's pointwise formulas in float32, shared by decode and prefill."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 from core import ops
 
-Ptr = tl.tensor
-Int = tl.tensor
-Float = tl.tensor
-Tile = tl.tensor
+Ptr: TypeAlias = tl.tensor
+Int: TypeAlias = tl.tensor
+Float: TypeAlias = tl.tensor
+Tile: TypeAlias = tl.tensor
 
 _L2_EPS = tl.constexpr(ops.L2_EPS)
 

@@ -1,12 +1,14 @@
 """What decode and prefill both do: take in a token, sweep the cache, and gate the result."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
-Ptr = tl.tensor
-Int = tl.tensor
-Float = tl.tensor
-Tile = tl.tensor
+Ptr: TypeAlias = tl.tensor
+Int: TypeAlias = tl.tensor
+Float: TypeAlias = tl.tensor
+Tile: TypeAlias = tl.tensor
 
 
 @triton.jit

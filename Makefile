@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: install demo test lint
+
+install: $(VENV)/.installed
+
+demo: install
+	$(BIN)/archfit plan $(DEMO_MODEL)
+	$(BIN)/archfit generate $(DEMO_MODEL)
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/.installed: pyproject.toml $(addsuffix /pyproject.toml,$(PLUGINS)) | $(BIN)/pip
+	$(BIN)/python -m pip install -e '.[dev]' $(addprefix -e ./,$(PLUGINS))
+	touch $@
+
+$(BIN)/pip:
+	@command -v "$(PYTHON)" >/dev/null || { \
+	    echo "error: $(PYTHON) was not found. Install Python 3.11 or later, or run make PYTHON=..." >&2; exit 1; }
+	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	    echo "error: archfit needs Python 3.11 or later, and $(PYTHON) is $$("$(PYTHON)" -V 2>&1). Run make PYTHON=..." >&2; exit 1; }
+	"$(PYTHON)" -m venv $(VENV)

@@ -1,0 +1,131 @@
+"""Every mistake gets an ArchfitError that names its cause."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import core
+from support.models import edit_json
+
+
+@pytest.fixture(scope="module")
+def llm(hybrid):
+    with core.LLM(hybrid, device="cpu", max_context=32) as llm:
+        yield llm
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ([], "is empty"),
+        ("", "is empty"),
+        ([1] * 33, "33 tokens, which is past the context of 32"),
+        ([1, 200], "token id 200, which is out of range"),
+        ([-1, 5], "token id -1, which is out of range"),
+        ([1.5], "no integer"),
+        ("text", "no tokenizer.json"),
+        (None, "not NoneType"),
+        ([{"role": "user", "content": "hi"}], "no chat template"),
+    ],
+)
+def test_a_bad_prompt_leaves_the_engine_usable(llm, prompt, message):
+    expected = llm.generate([[1, 2]], 3)
+    for call in (lambda p: llm.generate([[1, 2], p]), llm.stream, llm.logits):
+        with pytest.raises(core.ArchfitError, match=message):
+            call(prompt)
+    assert llm.generate([[1, 2]], 3) == expected
+
+
+def test_a_prompt_that_fills_the_context_has_logits_but_no_completion(llm):
+    assert llm.logits([1] * 32).shape == (32, 200)
+    with pytest.raises(core.ArchfitError, match=r"prompt 0 .* leaves no room"):
+        llm.generate([[1] * 32])
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{"max_new_tokens": 0}, {"temperature": -1}, {"top_p": 0}, {"top_k": -2}, {"seed": "x"}],
+    ids=str,
+)
+def test_a_bad_sampling_keyword_is_named(llm, keywords):
+    with pytest.raises(core.ArchfitError, match=next(iter(keywords))):
+        llm.generate([[1]], **keywords)
+
+
+def test_prompts_come_in_many_containers(llm):
+    expected = llm.generate([[1, 2]], 3)
+    for prompts in ([1, 2], [(1, 2)], torch.tensor([[1, 2]]), [np.array([1, 2])], iter([[1, 2]])):
+        assert llm.generate(prompts, 3) == expected
+    assert llm.generate([]) == []
+
+
+def test_a_missing_folder(tmp_path):
+    for model in (tmp_path / "gone", str(tmp_path / "gone"), "./gone"):
+        with pytest.raises(core.ArchfitError, match=r"gone' does not exist"):
+            core.LLM(model)
+    with pytest.raises(core.ArchfitError, match=r"has no config\.json"):
+        core.LLM(tmp_path)
+
+
+def test_a_name_that_is_neither_a_folder_nor_on_the_hub(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(core.ArchfitError, match="'models/gone' does not exist, and the hub"):
+        core.LLM("models/gone")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "family 'mamba' is not supported"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": "128"}, "hidden_size must be a whole number"),
+        ({"num_hidden_layers": 10**9}, "the limit is 1024"),
+        ({"num_key_value_heads": 3}, "4 heads cannot share 3"),
+        ({"hidden_act": "gelu"}, "'gelu' is not supported"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope type 'yarn'"),
+        ({"use_sliding_window": True, "sliding_window": 64}, "max_context to 64"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ({"intermediate_size": 64}, r"gate_proj.weight has shape \[192, 128\]"),
+        ({"attention_bias": True}, "lacks the tensor layers.0.self_attn.q_proj.bias"),
+        ({"num_hidden_layers": 1, "layer_types": None}, "no place, such as layers.1"),
+    ],
+)
+def test_a_bad_config(editable, changes, message):
+    edit_json(editable / "config.json", **changes)
+    with pytest.raises(core.ArchfitError, match=message):
+        core.LLM(editable, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("config.json", lambda data: data[:-9], "cannot be read as JSON"),
+        ("model.safetensors", lambda data: data[:-9], "not a whole safetensors file"),
+        ("model.safetensors", lambda data: b"version 1", "not a whole safetensors file"),
+    ],
+)
+def test_a_damaged_file(editable, name, damage, message):
+    (editable / name).write_bytes(damage((editable / name).read_bytes()))
+    with pytest.raises(core.ArchfitError, match=f"{name}.*{message}"):
+        core.LLM(editable, device="cpu")
+
+
+def test_shards_old_spellings_and_a_bom_give_the_same_logits(editable):
+    expected = core.LLM(editable, device="cpu").logits([1, 2, 3])
+    tensors = load_file(editable / "model.safetensors") | {"mtp.fc.weight": torch.zeros(2)}
+    shards = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(tensors)}
+    for shard in set(shards.values()):
+        save_file({k: v for k, v in tensors.items() if shards[k] == shard}, editable / shard)
+    (editable / "model.safetensors").unlink()
+    (editable / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    config = json.loads((editable / "config.json").read_text())
+    config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "rope_scaling": None}
+    (editable / "config.json").write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
+    assert torch.equal(core.LLM(editable, device="cpu").logits([1, 2, 3]), expected)
+
+    (editable / "part-1.safetensors").unlink()
+    with pytest.raises(core.ArchfitError, match=r"no part-1\.safetensors"):
+        core.LLM(editable, device="cpu")

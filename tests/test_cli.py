@@ -1,0 +1,95 @@
+import json
+import logging
+import subprocess
+import sys
+
+import pytest
+
+import core
+from core.cli import main
+from support import ROOT
+from support.fake_plugins import offering
+from support.models import write_tokenizer
+
+
+@pytest.fixture
+def archfit(monkeypatch, capsys):
+    """Runs the command, and gives its exit status, its output and its error output."""
+    log = logging.getLogger("archfit")
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["archfit", *map(str, arguments)])
+        monkeypatch.setattr(log, "handlers", [])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as caught:
+            main()
+        log.setLevel(logging.NOTSET)
+        return caught.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_plan_as_text_and_as_json(archfit, hybrid):
+    options = ["--device", "cpu", "--max-batch", 3, "--memory-limit", "1GiB", "--dtype", "bf16"]
+    status, out, _ = archfit("plan", hybrid, *options)
+    assert status == 0
+    assert "not gdn.packed: needs sm_80 or later, not cpu" in out
+    assert "2 x linear_attn\n" in out
+    plan = json.loads(archfit("plan", hybrid, *options, "--json", "--force", "moe=reference")[1])
+    keywords = {"device": "cpu", "max_batch": 3, "memory_limit": 2**30, "dtype": "bfloat16"}
+    assert plan == core.select_backends(hybrid, **keywords).to_dict()
+
+
+def test_plugins_lists_the_working_and_the_broken(archfit, plug):
+    plug("bad", "raise SystemExit('no licence')")
+    plug("good", offering("backend(capturable=False)"))
+    status, out, _ = archfit("plugins")
+    assert status == 0
+    assert "broken: SystemExit: no licence" in out
+    assert "needs a CPU or sm_70 or later; run on nothing; not capturable; priority 1000" in out
+
+
+def test_generate_streams_the_reply_and_reports_its_rate(archfit, editable):
+    write_tokenizer(editable)
+    (editable / "chat_template.jinja").write_text("w1 {{ messages[0].content }} w3")
+    command = ["generate", editable, "--device", "cpu", "--prompt", "w2", "--max-new-tokens", 5]
+    chat, raw = core.LLM(editable, device="cpu").generate([[1, 2, 3], [2]], 5)
+    status, out, err = archfit(*command)
+    assert (status, out) == (0, f"{chat.text}\n")
+    assert "5 tokens on CPU" in err
+    assert "tokens/s" in err
+    assert archfit(*command, "--no-chat")[1] == f"{raw.text}\n"
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bench_needs_only_a_config(archfit, editable, device):
+    (editable / "model.safetensors").unlink()
+    sizes = ["--batch", 3, "--input-tokens", 20, "--output-tokens", 6, "--repeats", 1]
+    result = json.loads(archfit("bench", editable, *sizes, "--device", device, "--json")[1])
+    assert (result["decode_batch"], result["decode_steps"]) == (3, 5)
+    moved = result["bytes_per_step"] / result["time_per_token_s"]
+    assert result["roofline_share"] == pytest.approx(moved / result["read_bytes_per_s"])
+    assert result["peak_bytes"] > result["plan"]["memory"]["weight_bytes"]
+    assert "roofline" in archfit("bench", editable, *sizes, "--device", device)[1]
+
+
+def test_an_error_is_one_message_and_status_2(archfit, tmp_path):
+    status, out, err = archfit("generate", tmp_path / "gone")
+    assert (status, out) == (2, "")
+    assert err == f"error: the model folder '{tmp_path / 'gone'}' does not exist\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [(None, "was not found"), ('[ "$1" = -V ] && echo Python 3.9.1; exit 1', "is Python 3.9.1")],
+)
+def test_make_names_a_missing_or_old_python(tmp_path, script, message):
+    python = tmp_path / "python"
+    if script:
+        python.write_text(f"#!/bin/sh\n{script}\n")
+        python.chmod(0o755)
+    command = ["make", "install", f"PYTHON={python}", f"VENV={tmp_path / 'venv'}"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode != 0
+    assert message in done.stderr
+    assert "Python 3.11 or later" in done.stderr

@@ -1,0 +1,66 @@
+"""The memory plan."""
+
+import pytest
+
+import core
+from core.cli.bench.roofline import step_bytes
+from support import SHARED, described_gpu, needs_shared
+from support.models import FOUR_B, write_config
+
+GiB = 2**30
+
+
+@pytest.fixture
+def plan(tmp_path):
+    folder = write_config(tmp_path, FOUR_B)
+    return lambda **keywords: core.select_backends(folder, device=described_gpu(), **keywords)
+
+
+def test_the_4b_shape_fits_11_gib_with_default_settings(plan):
+    selection = plan(memory_limit="11GiB")
+    memory = selection.memory
+    assert selection.cuda_graphs
+    assert memory.weight_bytes / GiB == pytest.approx(7.83, abs=0.005)
+    assert memory.parts["KV cache"] == 4096 * 32 * 1024
+    assert memory.parts["recurrent state"] == memory.max_batch * 49.5 * 2**20
+    assert memory.needed_bytes <= memory.planned_bytes <= memory.available_bytes == 11 * GiB
+
+
+def test_max_batch_is_the_largest_that_fits(plan):
+    batch = plan(memory_limit=10 * GiB).memory.max_batch
+    assert 1 < batch < 32
+    with pytest.raises(
+        core.ArchfitError, match=r"needs 10\.\d+ GiB.*10\.00 GiB.*smaller max_batch"
+    ):
+        plan(memory_limit=10 * GiB, max_batch=batch + 1)
+    with pytest.raises(core.ArchfitError, match="weights alone"):
+        plan(memory_limit="7 GB")
+
+
+def test_the_pool_stops_at_a_context_per_sequence(plan):
+    assert plan().to_dict()["model"]["kv_tokens"] == 32 * 4096
+    assert plan(max_batch=3, max_context=160).to_dict()["model"]["kv_tokens"] == 3 * 160
+
+
+def test_a_decode_steps_bytes(plan):
+    selection = plan()
+    state = 2 * 49.5 * 2**20
+    expected = selection.memory.weight_bytes + (1000 + 24) * 32 * 1024 + 2 * state
+    assert step_bytes(selection.model, [1000, 24]) == expected
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "gib"),
+    [
+        ("Llama-3.1-8B", 14.96),
+        ("Qwen3-30B-A3B", 56.87),
+        ("Qwen3.5-0.8B", 1.40),
+        ("Qwen3.5-4B-TextOnly", 7.83),
+        ("Qwen3.5-27B", 50.09),
+        ("Qwen3.5-35B-A3B", 64.56),
+    ],
+)
+def test_weights_of_published_configs(name, gib):
+    selection = core.select_backends(SHARED / "configs" / name, device=described_gpu(gib=140))
+    assert selection.memory.weight_bytes / GiB == pytest.approx(gib, abs=0.01)
