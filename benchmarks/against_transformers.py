@@ -49,7 +49,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> int:
         f"archfit {len(tokens) / our_time:.1f} tokens/s, "
         f"transformers {len(tokens) / their_time:.1f} tokens/s: {their_time / our_time:.2f}x"
     )
-    return 0 if same and error < 1e-4 else 1
+    return 0 if same and error < 1e-4 and our_time <= their_time else 1
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -6,6 +6,7 @@ python benchmarks/selection_time.py [MODEL]
 import sys
 import time
 
+import huggingface_hub.file_download  # noqa: F401 - core imports it only for a hub id
 import torch
 
 import core

@@ -30,21 +30,25 @@ class Priority(enum.IntEnum):
     """Uses instructions that only its targets have."""
 
 
-def _several(values: Iterable[str] | str) -> tuple[str, ...]:
-    return (values,) if isinstance(values, str) else tuple(values)
+def _listed(items: Iterable[Any]) -> Iterable[Any]:
+    """A lone string is a list of one."""
+    return [items] if isinstance(items, str) else items
 
 
-def _targets(texts: Iterable[Target | str] | str) -> tuple[Target, ...]:
-    items = (texts,) if isinstance(texts, str) else texts
-    return tuple(item if isinstance(item, Target) else Target.parse(item) for item in items)
+def _names(items: Iterable[str]) -> tuple[str, ...]:
+    return tuple(map(str, _listed(items)))
 
 
-def _dtypes(dtypes: Iterable[torch.dtype | str]) -> tuple[torch.dtype, ...]:
-    return tuple(map(parse_dtype, dtypes))
+def _targets(items: Iterable[Target | str]) -> tuple[Target, ...]:
+    return tuple(t if isinstance(t, Target) else Target.parse(str(t)) for t in _listed(items))
 
 
-def _requirements(texts: Iterable[Requirement | str] | str) -> tuple[Requirement, ...]:
-    return tuple(Requirement(str(text)) for text in ((texts,) if isinstance(texts, str) else texts))
+def _dtypes(items: Iterable[torch.dtype | str]) -> tuple[torch.dtype, ...]:
+    return tuple(map(parse_dtype, _listed(items)))
+
+
+def _requirements(items: Iterable[Requirement | str]) -> tuple[Requirement, ...]:
+    return tuple(Requirement(str(item)) for item in _listed(items))
 
 
 @attrs.frozen(kw_only=True)
@@ -58,19 +62,21 @@ class Backend:
     priority: int = attrs.field(validator=validators.instance_of(int))
     targets: tuple[Target, ...] = attrs.field(converter=_targets)
     excluded: tuple[Target, ...] = attrs.field(default=(), converter=_targets)
-    tested_on: tuple[str, ...] = attrs.field(default=(), converter=_several)
+    tested_on: tuple[str, ...] = attrs.field(default=(), converter=_names)
     """The architectures that it has been run on, such as "sm_90"."""
 
-    capturable: bool
+    capturable: bool = attrs.field(validator=validators.instance_of(bool))
     """Whether it can be captured in a CUDA graph, and replayed with other inputs."""
 
     dtypes: tuple[torch.dtype, ...] = attrs.field(converter=_dtypes)
-    formats: tuple[str, ...] = attrs.field(default=("dense",), converter=_several)
-    fused: bool = False
+    formats: tuple[str, ...] = attrs.field(default=("dense",), converter=_names)
+    fused: bool = attrs.field(default=False, validator=validators.instance_of(bool))
     """For GEMM and attention. Unless set, it gets `request.plain()` and core adds the rest."""
 
-    max_rows: int | None = None
-    shared_memory: int = 0
+    max_rows: int | None = attrs.field(
+        default=None, validator=validators.optional(validators.instance_of(int))
+    )
+    shared_memory: int = attrs.field(default=0, validator=validators.instance_of(int))
     """Bytes per block that the device must offer."""
 
     requires: tuple[Requirement, ...] = attrs.field(default=(), converter=_requirements)

@@ -1,5 +1,7 @@
 """The errors that users see."""
 
+from numbers import Integral
+
 import torch
 
 
@@ -11,10 +13,11 @@ class OutOfMemoryError(ArchfitError, torch.OutOfMemoryError):
     """The device ran out of memory, although the plan fitted when it was made."""
 
 
-def require_count(name: str, value: object, least: int = 1) -> None:
+def require_count(name: str, value: object, least: int = 1) -> int:
     """Refuse anything but a whole number of at least `least`."""
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise ArchfitError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
 
 
 def summarize(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """Every mistake gets an ArchfitError that names its cause."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import core
-from support.models import edit_json
+from support import described_gpu
+from support.models import FOUR_B, edit_json, write_config
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +61,7 @@ def test_prompts_come_in_many_containers(llm):
     expected = llm.generate([[1, 2]], 3)
     for prompts in ([1, 2], [(1, 2)], torch.tensor([[1, 2]]), [np.array([1, 2])], iter([[1, 2]])):
         assert llm.generate(prompts, 3) == expected
+    assert llm.generate([[1, 2]], np.int64(3), temperature=np.float32(0)) == expected
     assert llm.generate([]) == []
 
 
@@ -87,6 +90,9 @@ def test_a_name_that_is_neither_a_folder_nor_on_the_hub(monkeypatch):
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope type 'yarn'"),
         ({"use_sliding_window": True, "sliding_window": 64}, "max_context to 64"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, "disagree"),
+        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({"intermediate_size": 64}, r"gate_proj.weight has shape \[192, 128\]"),
         ({"attention_bias": True}, "lacks the tensor layers.0.self_attn.q_proj.bias"),
@@ -111,6 +117,40 @@ def test_a_damaged_file(editable, name, damage, message):
     (editable / name).write_bytes(damage((editable / name).read_bytes()))
     with pytest.raises(core.ArchfitError, match=f"{name}.*{message}"):
         core.LLM(editable, device="cpu")
+
+
+def test_mistrals_window_is_4096_when_absent_and_none_when_null(tmp_path):
+    config = FOUR_B | {"model_type": "mistral", "num_hidden_layers": 1}
+    with pytest.raises(core.ArchfitError, match="max_context to 4096"):
+        core.select_backends(
+            write_config(tmp_path, config), device=described_gpu(), max_context=5000
+        )
+    folder = write_config(tmp_path, config | {"sliding_window": None})
+    assert core.select_backends(folder, device=described_gpu(), max_context=5000).choices
+
+
+def test_a_tied_head_may_be_stored_as_well(editable):
+    tensors = load_file(editable / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    (editable / "model.safetensors").unlink()
+    save_file(tensors, editable / "model.safetensors")
+    expected = core.LLM(editable, device="cpu").logits([1, 2])
+    edit_json(editable / "config.json", tie_word_embeddings=True)
+    assert torch.equal(core.LLM(editable, device="cpu").logits([1, 2]), expected)
+
+
+def test_a_cached_hub_model_works_offline_and_says_what_it_may_lack(
+    editable, tmp_path, monkeypatch, caplog
+):
+    cached, commit = tmp_path / "hub" / "models--some--model", "a" * 40
+    shutil.copytree(editable, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    expected = core.LLM(editable, device="cpu").generate([[1]], 3)
+    assert core.LLM("some/model", device="cpu").generate([[1]], 3) == expected
+    assert "no tokenizer.json in the cache, and the hub failed" in caplog.text
 
 
 def test_shards_old_spellings_and_a_bom_give_the_same_logits(editable):

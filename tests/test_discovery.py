@@ -23,6 +23,7 @@ BROKEN = {
     "exiting hook": (offering("exit(1)"), "SystemExit"),
     "not a backend": (offering("'fast'"), "not a core.Backend"),
     "bad target": (offering("backend(targets=['hopper'])"), "'hopper' is not a target"),
+    "mistyped limit": (offering("backend(max_rows='64')"), "max_rows"),
     "twin backends": (offering("backend()", "backend()"), "duplicate name 'fast'"),
     "nothing": (HEADER, "offers no backend"),
 }

@@ -1,6 +1,7 @@
 """Batching, chunking, preemption, interruption, threads and graphs."""
 
 import gc
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import core
+from core.engine.engine import Engine
 from core.engine.pool import Pool
 from core.engine.runner import Runner
 from support.models import random_tokens, stepwise_logits
@@ -15,7 +17,7 @@ from support.models import random_tokens, stepwise_logits
 PROMPTS = [random_tokens(length, seed) for seed, length in enumerate([1, 40, 7, 33, 2, 50, 16])]
 NEW = 30
 SAMPLED = {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "seed": 7}
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", "cpu-ahead", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def tokens_of(completions):
@@ -32,11 +34,11 @@ def with_least_pool(folder, **keywords):
 
 
 def assert_all_returned(llm):
-    llm.logits([0])  # leases go back when the next call takes its turn
+    llm._engine.take_turn(lambda runner: None)  # which tidies up only after a call was cut short
     pool, memory = llm._engine.pool, llm.selection.memory
-    (last,) = pool.leases.values()
-    assert sorted(pool.free_pages + last.pages) == list(range(memory.kv_pages))
-    assert sorted([*pool.free_slots, last.slot]) == list(range(memory.max_batch))
+    assert not pool.leases
+    assert sorted(pool.free_pages) == list(range(memory.kv_pages))
+    assert sorted(pool.free_slots) == list(range(memory.max_batch))
 
 
 def fail_at(monkeypatch, owner, method, call, error):
@@ -54,7 +56,17 @@ def fail_at(monkeypatch, owner, method, call, error):
 
 @pytest.fixture(scope="module", params=DEVICES)
 def device(request):
-    return {"device": request.param, "dtype": "float32"}
+    """Keywords for float32 on each device. The CPU can also run ahead as a GPU does."""
+    start = Engine.__init__
+
+    def start_ahead(engine, *arguments):
+        start(engine, *arguments)
+        engine.runs_ahead = True
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "cpu-ahead":
+            patch.setattr(Engine, "__init__", start_ahead)
+        yield {"device": request.param.removesuffix("-ahead"), "dtype": "float32"}
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +167,42 @@ def test_threads_take_turns(hybrid, device, alone):
         assert list(threads.map(work, range(len(PROMPTS)))) == alone[0]
 
 
+def test_streams_without_room_wait_instead_of_preempting_each_other(hybrid, monkeypatch):
+    rows, launch = [], Runner.launch
+
+    def count(runner, step, *arguments):
+        rows.extend(span.count for span in step.spans)
+        return launch(runner, step, *arguments)
+
+    def read(_):
+        return [(piece.token_ids, time.sleep(0.001)) for piece in llm.stream(PROMPTS[5], NEW)]
+
+    monkeypatch.setattr(Runner, "launch", count)
+    monkeypatch.setattr("core.engine.llm._STREAM_PATIENCE", 600)
+    with core.LLM(hybrid, device="cpu", max_batch=1) as llm, ThreadPoolExecutor(3) as threads:
+        first, *others = threads.map(read, range(3))
+    assert others == [first, first]
+    assert sum(rows) == 3 * (len(PROMPTS[5]) + NEW - 1)
+
+
+def test_a_stream_left_unread_in_another_thread_gives_way(hybrid, monkeypatch):
+    monkeypatch.setattr("core.engine.llm._STREAM_PATIENCE", 0.05)
+    with core.LLM(hybrid, device="cpu", max_batch=1) as llm, ThreadPoolExecutor(1) as other_thread:
+        paused = llm.stream(PROMPTS[1], 5)
+        first = other_thread.submit(next, paused).result()
+        assert list(llm.stream(PROMPTS[1], 5)) == [first, *paused]
+
+
+def test_the_callers_torch_settings_change_nothing(hybrid):
+    def run():
+        with core.LLM(hybrid, device="cpu") as llm:
+            return llm.logits(PROMPTS[2]).tolist(), llm.generate(PROMPTS[2], 4, **SAMPLED)
+
+    expected = run()
+    with torch.device("meta"), torch.autocast("cpu"):
+        assert run() == expected
+
+
 def test_generation_ends_with_the_context(hybrid):
     with core.LLM(hybrid, device="cpu", max_context=20) as llm:
         (completion,) = llm.generate([PROMPTS[6]], 100)
@@ -204,6 +252,28 @@ def test_graph_replay_equals_eager_bit_for_bit(hybrid):
     replayed, eager = run(True), run(False)
     assert torch.equal(replayed[0], eager[0])
     assert replayed[1:] == eager[1:]
+
+
+@pytest.mark.gpu
+def test_graphs_equal_eager_through_preemption_stops_and_interruptions(hybrid, monkeypatch):
+    def run(cuda_graphs, disturb):
+        with with_least_pool(hybrid, cuda_graphs=cuda_graphs) as llm:
+            llm._tokenizer.stop_tokens = frozenset(range(0, 200, 40))
+            if disturb:
+                paused = llm.stream(PROMPTS[1], NEW, ignore_eos=True)
+                next(paused), next(paused)
+                with monkeypatch.context() as patch:
+                    fail_at(patch, Runner, "launch", 5, KeyboardInterrupt())
+                    with pytest.raises(KeyboardInterrupt):
+                        llm.generate(PROMPTS, NEW)
+            completions = llm.generate(PROMPTS, NEW, **SAMPLED)
+            assert_all_returned(llm)
+            return completions
+
+    fresh = run(cuda_graphs=True, disturb=False)
+    assert {completion.finish_reason for completion in fresh} == {"stop", "length"}
+    assert run(cuda_graphs=True, disturb=True) == fresh
+    assert run(cuda_graphs=False, disturb=True) == fresh
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import attrs
 import pytest
 import torch
 
@@ -74,6 +75,22 @@ def test_every_reason_is_kept(plug):
 def test_a_declaration_that_raises_is_a_rejection(plug, field):
     plug("buggy", offering(f"backend({field}=lambda request, device: 1 / 0)"))
     assert "ZeroDivisionError" in reasons(choice_for())["buggy.fast"][0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is installed only on Linux")
+def test_without_a_c_compiler_triton_backends_stand_back(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    choice = choice_for(device=attrs.evolve(RTX_5070, index=0))
+    assert choice["backend"] == "dense.cublas"
+    assert "C compiler" in reasons(choice)["dense.fused"][0]
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_fails_at_its_first_launch_is_an_archfit_error(plug, hybrid):
+    plug("late", offering("backend(build=lambda *_: lambda x, residual=None: 1 / 0)"))
+    with pytest.raises(core.ArchfitError, match=r"failed to start \(ZeroDivisionError"):
+        core.LLM(hybrid)
 
 
 def test_priority_wins_and_ties_go_by_name(plug):
@@ -204,6 +221,7 @@ def test_building_checks_the_weights_and_names_a_failing_backend(plug):
         ({"max_context": "long"}, "max_context"),
         ({"memory_limit": "lots"}, "memory_limit"),
         ({"device": "cpu", "cuda_graphs": True}, "needs a GPU"),
+        ({"cuda_graphs": "false"}, "cuda_graphs must be"),
         ({"force": {"matmul": "dense"}}, "the operations are"),
         ({"requests": ["gemm"]}, "core.ops requests"),
     ],
@@ -220,12 +238,13 @@ def run_python(code):
 
 
 def test_selecting_imports_neither_triton_nor_the_engine(hybrid):
-    assert run_python(f"""
+    imported = run_python(f"""
 import sys, core
 core.select_backends()
 core.select_backends({str(hybrid)!r})
 print([name for name in ("triton", "core.engine", "transformers") if name in sys.modules])
-""") == "[]"
+""")
+    assert imported == "[]"
 
 
 def test_the_cpu_needs_neither_triton_nor_cuda_python(hybrid):

@@ -1,14 +1,15 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub."""
 
 import json
+import logging
 import os
 import re
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from core.errors import ArchfitError, summarize
 
+_log = logging.getLogger("archfit")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -58,34 +59,38 @@ class HubRepository(Repository):
             ) from error
         super().__init__(name, Path(config).parent)
         self._revision = self.folder.name  # so that all files belong to the config's commit
-        self._unreachable: str | None = None
+        self._failure: str | None = None
+        self._reachable = True
 
     def find(self, name: str) -> Path | None:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-        if (path := super().find(name)) or name not in self._listing:
-            return path
-        try:
-            return Path(hf_hub_download(self.name, name, revision=self._revision))
-        except Exception as error:
-            problem = f"downloading {name} of {self.name} failed: {summarize(error)}"
-            raise ArchfitError(problem) from error
+        cached = try_to_load_from_cache(self.name, name, revision=self._revision)
+        if cached is not None:  # a path, or the cache's note that there is no such file
+            return Path(cached) if isinstance(cached, str) else None
+        if self._reachable:
+            try:
+                return Path(hf_hub_download(self.name, name, revision=self._revision))
+            except Exception as error:
+                if (status := _http_status(error)) == 404:
+                    return None
+                self._failure, self._reachable = summarize(error), status is not None
+        # Many files are optional, and a cached model must work without a network.
+        _log.warning("%s", f"{self.lacks(name)}; going on as if there were none")
+        return None
 
     def lacks(self, what: str) -> ArchfitError:
-        if self._unreachable is None:
+        if self._failure is None:
             return super().lacks(what)
-        return super().lacks(f"{what} in the cache, and the hub failed: {self._unreachable}")
+        return super().lacks(f"{what} in the cache, and the hub failed ({self._failure})")
 
-    @cached_property
-    def _listing(self) -> list[str]:
-        """Empty without a network, where the cache is all there is."""
-        from huggingface_hub import list_repo_files
 
-        try:
-            return list_repo_files(self.name, revision=self._revision)
-        except Exception as error:
-            self._unreachable = summarize(error)
-            return []
+def _http_status(error: BaseException | None) -> int | None:
+    """Of the response behind an error. A mirror's bare 404 comes wrapped in a vaguer one."""
+    if error is None:
+        return None
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status or _http_status(error.__cause__)
 
 
 def open_repository(model: str | os.PathLike[str]) -> Repository:

@@ -18,14 +18,16 @@ from core.ops import Load, Transfer
 
 _INDEX = "model.safetensors.index.json"
 _PREFIX = re.compile(r"^((model|language_model)\.)+")
-# Vision towers, draft heads, rotary tables, and a tied head that was stored all the same.
-_UNNEEDED = re.compile(r"(visual|mtp)\..*|.*rotary_emb\.inv_freq|lm_head\.weight")
+# Vision towers, draft heads and rotary tables.
+_UNNEEDED = re.compile(r"(visual|mtp)\..*|.*rotary_emb\.inv_freq")
+_HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 @attrs.frozen
 class _Entry:
     file: Path
+    key: str
     offset: int
     dtype: str
     shape: tuple[int, ...]
@@ -47,6 +49,13 @@ class CheckpointTensors:
             for part in parameter.parts(self._entries.__contains__):
                 self._entry(part)
                 unused.discard(part.name)
+        if _HEAD in unused:  # tied, and stored all the same
+            unused.remove(_HEAD)
+            if not _same_values(self._entries[_HEAD], self._entries[_EMBEDDING]):
+                raise ArchfitError(
+                    f"{self._name} has tie_word_embeddings set, but its {_HEAD} differs from "
+                    "the embedding; to use that head, set it to false in config.json"
+                )
         if strays := sorted(name for name in unused if not _UNNEEDED.fullmatch(name)):
             raise ArchfitError(
                 f"{self._name} has {len(strays)} tensor(s) that its config gives no place, "
@@ -79,6 +88,13 @@ class CheckpointTensors:
         return entry
 
 
+def _same_values(left: _Entry, right: _Entry) -> bool:
+    with safe_open(left.file, "pt") as ours, safe_open(right.file, "pt") as theirs:
+        a, b = ours.get_slice(left.key), theirs.get_slice(right.key)
+        blocks = (slice(row, row + 1024) for row in range(0, right.shape[0], 1024))
+        return left.shape == right.shape and all(torch.equal(a[rows], b[rows]) for rows in blocks)
+
+
 def _shards(repository: Repository) -> Iterator[Path]:
     if single := repository.find("model.safetensors"):
         yield single
@@ -100,7 +116,7 @@ def _shards(repository: Repository) -> Iterator[Path]:
 def _read_header(file: Path) -> Iterator[tuple[str, _Entry]]:
     try:
         # The library checks the header against the file, but does not tell offsets.
-        with safe_open(file, framework="numpy"), file.open("rb") as raw:  # type: ignore[no-untyped-call, unused-ignore]
+        with safe_open(file, framework="numpy"), file.open("rb") as raw:
             size = int.from_bytes(raw.read(8), "little")
             header = json.loads(raw.read(size))
     except (OSError, SafetensorError) as error:
@@ -108,4 +124,4 @@ def _read_header(file: Path) -> Iterator[tuple[str, _Entry]]:
     header.pop("__metadata__", None)
     for name, info in header.items():
         offset = 8 + size + info["data_offsets"][0]
-        yield _PREFIX.sub("", name), _Entry(file, offset, info["dtype"], tuple(info["shape"]))
+        yield _PREFIX.sub("", name), _Entry(file, name, offset, info["dtype"], tuple(info["shape"]))

@@ -1,9 +1,20 @@
 """The facts about a device that selection depends on."""
 
+from collections.abc import Sequence
+
 import attrs
 import torch
 
-from core.errors import ArchfitError
+from core.errors import ArchfitError, require_count
+
+
+def _capability(value: Sequence[int] | None) -> tuple[int, int] | None:
+    match value:
+        case None:
+            return None
+        case [int(major), int(minor)]:
+            return major, minor
+    raise ArchfitError(f"a capability is a pair such as (9, 0), not {value!r}")
 
 
 @attrs.frozen(kw_only=True)
@@ -11,15 +22,15 @@ class Device:
     """A detected device, or one described by hand to plan for it."""
 
     name: str
-    capability: tuple[int, int] | None
+    capability: tuple[int, int] | None = attrs.field(converter=_capability)
     """(9, 0) for Hopper; None for a CPU."""
 
     total_bytes: int
     available_bytes: int = attrs.field()
     """What a model may take, its CUDA context included."""
 
-    multiprocessors: int = 1
-    shared_memory: int = 48 * 1024
+    multiprocessors: int = 0
+    shared_memory: int = 0
     """Bytes that one block can opt in to."""
 
     unified_memory: bool = False
@@ -29,6 +40,10 @@ class Device:
     @available_bytes.default
     def _all_of_it(self) -> int:
         return self.total_bytes
+
+    def __attrs_post_init__(self) -> None:
+        for name in ("multiprocessors", "shared_memory") if self.is_gpu else ():
+            require_count(f"a GPU's {name}", getattr(self, name))
 
     @property
     def is_gpu(self) -> bool:

@@ -1,9 +1,10 @@
 """The loop that turns token ids into more token ids, and the turns that callers take at it."""
 
 import contextlib
-import gc
 import threading
-from collections.abc import Generator, Iterator
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,10 @@ from core.errors import ArchfitError, OutOfMemoryError, summarize
 from core.model.layers import Model
 from core.selection.selection import Selection
 
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.005
+
 
 class Engine:
     def __init__(self, selection: Selection, model: Model, read: Read) -> None:
@@ -24,55 +29,82 @@ class Engine:
         """Taken for each step. A caller that holds it for longer has the engine to itself."""
 
         self.pool = Pool(selection.memory.max_batch, selection.memory.kv_pages, model.page_size)
-        self._model, self._device = model, selection.device.torch_device
-        self._on_gpu = selection.device.is_gpu
-        self._last_caller: Scheduler | None = None
-        with self._on_device():
-            self._runner: Runner | None = Runner(selection, model, read)
-        if self._on_gpu:
-            self._warm_up(selection.memory.max_batch)
+        self.runs_ahead = selection.device.is_gpu
+        """Whether a decode is queued before the last one's tokens are read."""
 
-    def generate(self, sequences: list[Sequence], sampling: Sampling) -> Generator[Step]:
+        self._model, self._device = model, selection.device.torch_device
+        self._stream = torch.cuda.default_stream(self._device) if selection.device.is_gpu else None
+        self._needs_sweep = False
+        try:
+            self._runner: Runner | None = self._on_device(Runner, selection, model, read)
+            if selection.device.is_gpu:
+                self._warm_up(selection.memory.max_batch)
+        except ArchfitError:
+            raise
+        except Exception as error:  # kernels compile at their first launch
+            raise ArchfitError(
+                f"the chosen backends failed to start ({summarize(error)}); the plan shows "
+                'which they are, and force="reference" does without them'
+            ) from error
+
+    def generate(
+        self, sequences: list[Sequence], sampling: Sampling, patience: float = 0
+    ) -> Generator[Step]:
         """Extend the sequences until each has finished. Yields every step once it has landed."""
+        scheduler = Scheduler(self.pool, sequences, self._model.max_step_tokens, patience)
         flight: Flight | None = None
-        with self._call(sequences) as scheduler:
-            while True:
-                with self._turn(scheduler) as runner:
-                    if flight is None:
-                        if (step := scheduler.next_step()) is None:
-                            return
-                        flight = runner.launch(step, sampling)
-                    # Queue the next decode first, so that the GPU never waits for the host.
-                    ahead = None
-                    if self._on_gpu and (step := scheduler.step_after(flight.step)):
-                        ahead = runner.launch(step, sampling, flight.tokens)
-                    self._land(flight, sampling)
-                yield flight.step
-                flight = ahead
+
+        def advance(runner: Runner) -> Step | None:
+            nonlocal flight
+            if flight is None:
+                if (step := scheduler.next_step()) is None:
+                    return None
+                flight = runner.launch(step, sampling)
+            landing, flight = flight, None
+            if self.runs_ahead and (step := scheduler.step_after(landing.step)):
+                flight = runner.launch(step, sampling, landing.tokens)
+            self._land(landing, sampling)
+            return landing.step
+
+        with self._call(sequences):
+            while (landed := self.take_turn(advance)) or scheduler.is_waiting:
+                if landed:
+                    yield landed
+                else:
+                    time.sleep(_POLL_SECONDS)
 
     def logits(self, tokens: list[int]) -> Tensor:
         """float32 [tokens, vocabulary], on the CPU."""
         out = torch.empty(len(tokens), self._model.vocabulary, dtype=torch.float32, device="cpu")
-        done = 0
         sequence = Sequence(tokens, limit=len(tokens))
-        with self._call([sequence]) as scheduler, self._turn(scheduler) as runner:
+        scheduler = Scheduler(self.pool, [sequence], self._model.max_step_tokens)
+
+        def fill(runner: Runner) -> None:
+            done = 0
             while done < len(tokens) and (step := scheduler.next_step()):
                 for logits in runner.all_logits(step):
                     out[done : done + len(logits)] = logits
                     done += len(logits)
+            self.pool.release(sequence)
+
+        with self._call([sequence]):
+            self.take_turn(fill)
         return out
+
+    def take_turn(self, work: Callable[[Runner], T]) -> T:
+        with self.lock:
+            if self._runner is None:
+                raise ArchfitError("this LLM has been closed")
+            if self._needs_sweep:
+                self._needs_sweep = False
+                self.pool.sweep()
+            return self._on_device(work, self._runner)
 
     def close(self) -> None:
         with self.lock:
             runner, self._runner = self._runner, None
-            if runner is None:
-                return
-            if self._on_gpu:
-                torch.cuda.synchronize(self._device)
-            runner.close()
-            gc.collect()
-            if self._on_gpu:
-                torch.cuda.empty_cache()
+            if runner is not None:
+                runner.close()
 
     def _land(self, flight: Flight, sampling: Sampling) -> None:
         for index, token in zip(flight.step.due, flight.land(), strict=True):
@@ -96,40 +128,28 @@ class Engine:
             pass
 
     @contextlib.contextmanager
-    def _call(self, sequences: list[Sequence]) -> Iterator[Scheduler]:
-        """However a call ends, its sequences end with it."""
+    def _call(self, sequences: list[Sequence]) -> Iterator[None]:
+        """A call that is cut short takes its sequences with it."""
         try:
-            yield Scheduler(self.pool, sequences, self._model.max_step_tokens)
-        finally:
-            # The garbage collector may run this in any thread, in the middle of another call's
-            # step. So it only marks them, and the next caller's sweep takes their leases back.
+            yield
+        except BaseException:
+            # The garbage collector may get here in any thread, in the middle of another call's
+            # step. So this only marks them, and the next turn takes their leases back.
             for sequence in sequences:
                 sequence.finish_reason = sequence.finish_reason or "abandoned"
+            self._needs_sweep = True
+            raise
 
-    @contextlib.contextmanager
-    def _turn(self, caller: Scheduler) -> Iterator[Runner]:
-        with self.lock:
-            if self._runner is None:
-                raise ArchfitError("this LLM has been closed")
-            if caller is not self._last_caller:
-                self._last_caller = None
-                self.pool.sweep()
-                self._last_caller = caller
-            with self._on_device():
-                yield self._runner
-
-    @contextlib.contextmanager
-    def _on_device(self) -> Iterator[None]:
+    def _on_device(self, work: Callable[..., T], *arguments: object) -> T:
         """One stream for every caller, which orders a page's last use before its next."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.inference_mode())
-            if self._on_gpu:
-                stack.enter_context(torch.cuda.device(self._device))
-                stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(self._device)))
-            try:
-                yield
-            except torch.OutOfMemoryError as error:
-                raise OutOfMemoryError(
-                    f"{self._device} ran out of memory; if other programs share it, set "
-                    f"memory_limit to what they leave ({summarize(error)})"
-                ) from error
+        stream = (
+            contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+        )
+        try:
+            with stream, torch.inference_mode(), torch.autocast(self._device.type, enabled=False):
+                return work(*arguments)
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemoryError(
+                f"{self._device} ran out of memory; if other programs share it, set "
+                f"memory_limit to what they leave ({summarize(error)})"
+            ) from error

@@ -12,7 +12,8 @@ from torch import Tensor
 from core.engine.network import Network
 from core.ops import PADDING, Batch, Span
 
-_capturing = threading.Lock()  # engines share a device's capture stream
+CAPTURE_LOCK = threading.Lock()
+"""Held while capturing, and for what would break a capture, such as waiting for the device."""
 
 
 @attrs.frozen
@@ -30,8 +31,8 @@ class DecodeGraphs:
         self._sizes = sizes
         self._graphs: dict[int, _Graph] = {}
         pool, stream = torch.cuda.graph_pool_handle(), _capture_stream(device)
-        torch.cuda.synchronize(device)
-        with _capturing, torch.cuda.stream(stream):
+        with CAPTURE_LOCK, torch.cuda.stream(stream):
+            torch.cuda.synchronize(device)
             for size in reversed(sizes):  # the smaller ones fit into the largest one's memory
                 tokens = torch.zeros(size, dtype=torch.int64, device=device)
                 batch = Batch.pack([PADDING] * size, device, context_pages)
@@ -40,7 +41,7 @@ class DecodeGraphs:
                 with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                     logits = network.head(network(tokens, batch))
                 self._graphs[size] = _Graph(graph, tokens, batch, logits)
-        torch.cuda.synchronize(device)
+            torch.cuda.synchronize(device)
 
     def __call__(self, tokens: Tensor, spans: Sequence[Span]) -> Tensor:
         """The logits, which the next replay overwrites."""

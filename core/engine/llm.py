@@ -17,6 +17,12 @@ from core.engine.sampling import Sampling
 from core.errors import ArchfitError, require_count
 from core.selection.select import select_backends
 
+_STREAM_PATIENCE = 2.0
+"""Seconds for which a stream that finds no room waits on another thread's unread one.
+
+Two streams that took each other's place at once would compute their prompts for every token.
+"""
+
 
 @attrs.frozen
 class Completion:
@@ -92,7 +98,8 @@ class LLM:
 
         def pieces() -> Generator[Completion]:  # apart, so that bad input is refused at the call
             text, shown = TextStream(self._tokenizer, sequence.tokens), len(sequence.tokens)
-            with contextlib.closing(self._engine.generate([sequence], sampling)) as steps:
+            steps = self._engine.generate([sequence], sampling, _STREAM_PATIENCE)
+            with contextlib.closing(steps):
                 for _ in steps:
                     if len(sequence.tokens) > shown:
                         yield _news(sequence, shown, text)
@@ -121,12 +128,11 @@ class LLM:
         return Sampling(temperature=temperature, top_k=top_k or 0, top_p=top_p, stop_tokens=stops)
 
     def _sequence(self, prompt: Prompt, new_tokens: int, seed: int | None, name: str) -> Sequence:
-        require_count("max_new_tokens", new_tokens)
-        if seed is not None:
-            require_count("seed", seed, least=0)
+        new_tokens = require_count("max_new_tokens", new_tokens)
+        seed = secrets.randbits(64) if seed is None else require_count("seed", seed, least=0)
         tokens = to_tokens(prompt, self._tokenizer, self._model, 1, name)
         limit = min(len(tokens) + new_tokens, self._model.max_context)
-        return Sequence(tokens, limit, secrets.randbits(64) if seed is None else seed)
+        return Sequence(tokens, limit, seed)
 
 
 def _news(sequence: Sequence, start: int, text: TextStream) -> Completion:

@@ -22,6 +22,9 @@ class Lease:
     cached: int = 0
     """How many of the sequence's tokens have been sent into the caches."""
 
+    last_use: tuple[int, float] = (0, 0.0)
+    """By which thread, and when."""
+
 
 class Pool:
     """The leases are the truth, and the free lists follow from them.

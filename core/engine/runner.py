@@ -1,5 +1,6 @@
 """Running one step on the device, without waiting for it."""
 
+import gc
 from collections.abc import Iterator
 from itertools import accumulate
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from core.checkpoint.parameters import Read
-from core.engine.graphs import DecodeGraphs
+from core.engine.graphs import CAPTURE_LOCK, DecodeGraphs
 from core.engine.network import Network
 from core.engine.sampling import Sampling, draw
 from core.engine.scheduler import Step
@@ -74,8 +75,14 @@ class Runner:
 
     def close(self) -> None:
         """Let go of all device memory, even if a traceback still holds on to these objects."""
-        self._graphs = None
-        vars(self._network).clear()
+        with CAPTURE_LOCK:
+            if self._on_gpu:
+                torch.cuda.synchronize(self._device)
+            self._graphs = None
+            vars(self._network).clear()
+            gc.collect()
+            if self._on_gpu:
+                torch.cuda.empty_cache()
 
     def _upload(self, values: list[int] | list[float], dtype: torch.dtype = torch.int64) -> Tensor:
         host = torch.tensor(values, dtype=dtype, device="cpu")

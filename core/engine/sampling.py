@@ -2,6 +2,7 @@
 
 import math
 import random
+from numbers import Real
 
 import attrs
 import torch
@@ -19,9 +20,9 @@ class Sampling:
     stop_tokens: frozenset[int] = frozenset()
 
     def __attrs_post_init__(self) -> None:
-        if not (isinstance(self.temperature, int | float) and 0 <= self.temperature < math.inf):
+        if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
             raise ArchfitError(f"temperature must be 0 or more, not {self.temperature!r}")
-        if not (isinstance(self.top_p, int | float) and 0 < self.top_p <= 1):
+        if not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
             raise ArchfitError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
         require_count("top_k", self.top_k, least=0)
 

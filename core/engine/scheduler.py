@@ -1,5 +1,7 @@
 """Continuous batching for the sequences of one call: who goes into the next step, and how far."""
 
+import threading
+import time
 from collections import deque
 from collections.abc import Iterable
 
@@ -31,13 +33,20 @@ class Step:
 class Scheduler:
     """First come, first served. The pool holds a full context, so the oldest always gets on."""
 
-    def __init__(self, pool: Pool, sequences: Iterable[Sequence], max_step_tokens: int) -> None:
-        self._pool, self._max_step_tokens = pool, max_step_tokens
+    def __init__(
+        self, pool: Pool, sequences: Iterable[Sequence], max_step_tokens: int, patience: float = 0
+    ) -> None:
+        """It takes no lease that another thread has used in the last `patience` seconds."""
+        self._pool, self._max_step_tokens, self._patience = pool, max_step_tokens, patience
         self._waiting = deque(sequences)
         self._running: list[Sequence] = []  # oldest first
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
+
     def next_step(self) -> Step | None:
-        """None once every sequence has finished."""
+        """None once every sequence has finished, or while all wait for another thread's."""
         for sequence in self._running:  # the oldest first, so that they take from the youngest
             if sequence in self._pool.leases:
                 self._grow(sequence)
@@ -81,6 +90,7 @@ class Scheduler:
         lease = self._pool.leases[sequence]
         span = Span(start=lease.cached, count=count, slot=lease.slot, pages=tuple(lease.pages))
         lease.cached += count
+        lease.last_use = (threading.get_ident(), time.monotonic())
         return span
 
     def _grow(self, sequence: Sequence) -> None:
@@ -103,7 +113,11 @@ class Scheduler:
 
     def _evict_stranger(self) -> bool:
         """Take the lease of another call's sequence: a stream that is not being read just now."""
-        strangers = self._pool.leases.keys() - self._running
-        if strangers:
-            self._pool.release(next(s for s in self._pool.leases if s in strangers))
-        return bool(strangers)
+        ours = set(self._running)
+        for sequence, lease in self._pool.leases.items():
+            thread, when = lease.last_use
+            idle = thread == threading.get_ident() or time.monotonic() - when >= self._patience
+            if idle and sequence not in ours:
+                self._pool.release(sequence)
+                return True
+        return False

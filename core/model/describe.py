@@ -69,7 +69,9 @@ def _refuse_unsupported(
             raise config.refusal(f"{key} {activation!r} is not supported; silu is")
     if family.always_windowed or config.flag("use_sliding_window", False):
         # A window that holds the whole context changes nothing.
-        window = config.count("sliding_window", max_context)
+        # A null means no window, and no key at all means transformers' default.
+        absent = "sliding_window" not in config.values
+        window = config.count("sliding_window", 4096 if absent else max_context)
         if window < max_context:
             raise config.refusal(
                 f"a sliding window is not supported; set max_context to {window} or less"

@@ -10,12 +10,16 @@ from core.checkpoint.config import Config
 def rotary_frequencies(config: Config, head_dim: int, default_share: float) -> tuple[float, ...]:
     """Radians per position for each rotated pair of a head, in float32 as models were trained."""
     rope = config.section(config.spelling("rope_scaling", "rope_parameters"))
-    inner = config.section("rope_parameters")
+    if "rope_parameters" in config and config.section("rope_parameters").values != rope.values:
+        raise config.refusal("rope_scaling and rope_parameters disagree; keep one of them")
 
     def setting(key: str, default: float) -> float:
-        return rope.number(key, inner.number(key, config.number(key, default)))
+        return rope.number(key, config.number(key, default))
 
-    dim = int(head_dim * setting("partial_rotary_factor", default_share))
+    share = setting("partial_rotary_factor", default_share)
+    if default_share == 1 != share:  # transformers would ignore it
+        raise config.refusal(f"partial_rotary_factor {share} is not supported in this family")
+    dim = int(head_dim * share)
     if dim % 2 or not 0 < dim <= head_dim:
         raise config.refusal(f"cannot rotate {dim} of a head's {head_dim} values")
     exponents = torch.arange(0, dim, 2, dtype=torch.float32, device="cpu") / dim

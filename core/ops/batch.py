@@ -120,7 +120,7 @@ def _lay_out(spans: Sequence[Span], width: int, pinned: bool) -> tuple[Tensor, l
     # Every part starts on 16 bytes: Triton compiles a kernel anew for each alignment it meets.
     *firsts, size = accumulate((-(-part.size // 4) * 4 for part in parts), initial=0)
     sections = [slice(first, first + part.size) for first, part in zip(firsts, parts, strict=True)]
-    host = torch.empty(size, dtype=torch.int32, pin_memory=pinned)
+    host = torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=pinned)
     words = host.numpy()
     for section, part in zip(sections, parts, strict=True):
         words[section] = part

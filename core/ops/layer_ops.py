@@ -29,7 +29,8 @@ class LayerOps(Protocol):
     Inputs are [rows, width] or [rows, heads, width], with any strides but the last, which is 1.
     """
 
-    def norm(self, x: Tensor, weight: Tensor, norm: Norm) -> Tensor: ...
+    def norm(self, x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
+        """Like any weight, this one may be read before the kernel ahead has ended."""
 
     def swiglu(self, x: Tensor) -> Tensor:
         """silu(gate) * up, where x is [rows, gate | up]."""

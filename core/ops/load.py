@@ -38,7 +38,7 @@ class Load(Protocol):
 
 def reference_load(transfers: Sequence[Transfer]) -> None:
     """Read and copy, through one small buffer."""
-    staging = torch.empty(STAGING_BYTES, dtype=torch.uint8)
+    staging = torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu")
     for transfer in transfers:
         itemsize = transfer.dtype.itemsize
         with transfer.file.open("rb") as file:

@@ -1,10 +1,10 @@
 """Verdicts: every reason why a backend cannot serve a request, from its declaration alone."""
 
 from collections.abc import Iterator, Mapping
-from importlib import metadata
 
 import attrs
 import torch
+from packaging.requirements import Requirement
 
 from core.backend import Backend
 from core.device import Device
@@ -19,15 +19,8 @@ class Setting:
 
     device: Device
     cuda_graphs: bool
-    installed: Mapping[str, str | None]
-    """The versions of the distributions that backends require."""
-
-
-def installed_version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
+    shortfalls: Mapping[Requirement, tuple[str, ...]]
+    """Why the environment does not meet each requirement that a backend has, if it does not."""
 
 
 def as_served(backend: Backend, request: Request) -> Request:
@@ -44,7 +37,8 @@ def objections(backend: Backend, request: Request, setting: Setting) -> list[str
     ]
     served = as_served(backend, request)
     try:
-        reasons += map(str, backend.limits(served, setting.device))
+        broken = backend.limits(served, setting.device) or ()
+        reasons += [broken] if isinstance(broken, str) else map(str, broken)
         if not reasons:
             int(backend.workspace(served, setting.device))  # so that planning can count on it
     except (Exception, SystemExit) as error:
@@ -65,13 +59,7 @@ def _against_device(backend: Backend, setting: Setting) -> Iterator[str]:
             f"and the device has {format_bytes(device.shared_memory)}"
         )
     for requirement in backend.requires:
-        version = setting.installed[requirement.name]
-        if requirement.marker and not requirement.marker.evaluate():
-            continue
-        if version is None:
-            yield f"needs {requirement}, which is not installed"
-        elif not requirement.specifier.contains(version, prereleases=True):
-            yield f"needs {requirement}, not {version}"
+        yield from setting.shortfalls[requirement]
 
 
 def _against_request(backend: Backend, request: Request, setting: Setting) -> Iterator[str]:

@@ -16,9 +16,10 @@ from core.model.layers import Model
 from core.selection import reference
 from core.selection.choose import Candidates, Choice, NoBackendError
 from core.selection.discovery import discover
-from core.selection.judge import Setting, as_served, installed_version
+from core.selection.judge import Setting, as_served
 from core.selection.memory import DEFAULT_MAX_BATCH, MemoryPlan, plan_memory
 from core.selection.selection import Selection, glue_for
+from core.selection.toolchain import shortfalls
 from core.units import parse_bytes, parse_dtype
 
 _log = logging.getLogger("archfit")
@@ -45,10 +46,11 @@ def select_backends(
     The layers are those of `model` (a folder or a hub id; only its config is read), or
     `requests`, or else a typical one of each operation. docs/usage.md explains the keywords.
     """
-    require_count("max_context", max_context)
-    require_count("max_step_tokens", max_step_tokens)
-    if max_batch is not None:
-        require_count("max_batch", max_batch)
+    max_context = require_count("max_context", max_context)
+    max_step_tokens = require_count("max_step_tokens", max_step_tokens)
+    max_batch = None if max_batch is None else require_count("max_batch", max_batch)
+    if cuda_graphs not in (None, True, False):
+        raise ArchfitError(f"cuda_graphs must be True, False or None, not {cuda_graphs!r}")
     if model is not None and requests is not None:
         raise ArchfitError("give a model or requests, not both")
     device, notes = resolve_device(device)
@@ -146,11 +148,11 @@ def _choose_all(
     notes: list[str],
 ) -> tuple[dict[ops.Request, Choice], bool]:
     """The choices, and whether they were made for graphs. One eager layer makes a step eager."""
-    required = {need.name for offer in candidates.offers for need in offer.backend.requires}
-    installed = {name: installed_version(name) for name in required}
+    required = {need for offer in candidates.offers for need in offer.backend.requires}
+    unmet = {need: tuple(shortfalls(need, device)) for need in required}
 
     def attempt(graphs: bool) -> dict[ops.Request, Choice]:
-        setting = Setting(device=device, cuda_graphs=graphs, installed=installed)
+        setting = Setting(device=device, cuda_graphs=graphs, shortfalls=unmet)
         choices = {r: candidates.choose(r, layers, setting) for r, layers in demand.items()}
         for request, choice in list(choices.items()):
             glue = glue_for(request)

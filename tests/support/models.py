@@ -5,6 +5,9 @@ import json
 import tokenizers
 import torch
 
+from core.engine.pool import Sequence
+from core.engine.scheduler import Scheduler
+
 _BASE = {
     "vocab_size": 200,
     "hidden_size": 128,
@@ -121,12 +124,12 @@ def random_tokens(count, seed=0, vocabulary=200):
 
 def stepwise_logits(llm, prompts, prefilled):
     """Each prompt's logits from position `prefilled` - 1 on, by teacher-forced decode steps."""
-    from core.engine.pool import Sequence
-
     engine = llm._engine
     sequences = [Sequence(prompt[:prefilled], limit=len(prompt) + 1) for prompt in prompts]
     rows = {sequence: [] for sequence in sequences}
-    with engine._call(sequences) as scheduler, engine._turn(scheduler) as runner:
+    scheduler = Scheduler(engine.pool, sequences, llm.selection.model.max_step_tokens)
+
+    def run(runner):
         while step := scheduler.next_step():
             for index, logits in zip(step.due, runner.next_logits(step), strict=True):
                 sequence = step.sequences[index]
@@ -137,4 +140,6 @@ def stepwise_logits(llm, prompts, prefilled):
                 else:
                     sequence.finish_reason = "length"
                     engine.pool.release(sequence)
+
+    engine.take_turn(run)
     return [torch.stack(logits) for logits in rows.values()]

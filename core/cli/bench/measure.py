@@ -37,7 +37,7 @@ def measure(
             f"{length} tokens in and out are past the context of {model.max_context}"
         )
 
-    bandwidth, reader = read_bandwidth(device, selection.memory.available_bytes // 4)
+    bandwidth, reader = read_bandwidth(selection.device, selection.memory.available_bytes // 4)
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)

@@ -4,10 +4,12 @@ import time
 from collections.abc import Callable
 
 import torch
+from packaging.requirements import Requirement
 from torch import Tensor
 
+from core.device import Device
 from core.model.layers import Model, MoeBlock
-from core.selection.judge import installed_version
+from core.selection.toolchain import shortfalls
 from core.units import GiB
 
 
@@ -25,16 +27,17 @@ def step_bytes(model: Model, contexts: list[int]) -> float:
     return weights + kv + 2 * len(contexts) * model.slot_bytes
 
 
-def read_bandwidth(device: torch.device, at_most: int) -> tuple[float, str]:
+def read_bandwidth(device: Device, at_most: int) -> tuple[float, str]:
     """Bytes per second, and the name of the fastest reader of far more than any cache holds."""
-    on_gpu = device.type == "cuda"
+    on_gpu = device.is_gpu
     size, width = min(4 * GiB if on_gpu else GiB // 2, at_most), 4096
-    data = torch.rand(size // (4 * width), width, dtype=torch.float32, device=device)
+    data = torch.rand(size // (4 * width), width, dtype=torch.float32, device=device.torch_device)
     readers: dict[str, Callable[[], Tensor]] = {
         "torch.sum": lambda: data.sum(1),
         "torch.mv": lambda: data @ data[0],
     }
-    if on_gpu and installed_version("triton"):  # torch's reductions flatter a share by some 4%
+    # Alone, torch's reductions would flatter a share by some 4%.
+    if on_gpu and not any(shortfalls(Requirement("triton"), device)):
         from core.cli.bench.read_kernel import sum_rows
 
         readers["Triton kernel"] = lambda: sum_rows(data)
