@@ -60,7 +60,7 @@ class FusedGemm:
             out, x, x.stride(0), rows, self._weight,
             self._bias, self._alpha, residual, 0 if residual is None else residual.stride(0),
             outputs, inputs, self._swiglu and whole, tile.parts,
-            tile.share, block_m, tile.n, tile.k, self._pdl, tile.rot,
+            tile.share, block_m, tile.n, tile.k, self._pdl,
             num_stages=tile.stages, launch_pdl=self._pdl,
         )  # fmt: skip
         return out if whole else self._finish(out, residual)

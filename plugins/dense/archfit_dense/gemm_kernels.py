@@ -89,7 +89,7 @@ def skinny_kernel(
     bias: Ptr, alpha: Float, residual: Ptr, residual_stride: Int,
     N: tl.constexpr, K: tl.constexpr, SWIGLU: tl.constexpr, PARTS: tl.constexpr,
     SHARE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    PDL: tl.constexpr, ROT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Up to BLOCK_M rows on tensor cores, against SHARE rows of the weight as the left operand.
 
@@ -104,9 +104,8 @@ def skinny_kernel(
         gdc_launch_dependents()
 
     sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for turn in range(STEPS):
-        step = tl.program_id(1) * STEPS + ((turn + ROT * tl.program_id(0)) % STEPS if ROT else turn)
-        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    for step in range(STEPS):
+        k = (tl.program_id(1) * STEPS + step) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         inside = EVEN | (k < K)
         values = tl.load(x + m[:, None] * x_stride + k, (m[:, None] < rows) & inside, 0)
         sums = tl.dot(tl.load(weight + n * K + k, mine & inside, 0), values.T, sums)

@@ -6,7 +6,7 @@ from core import Device
 from core.ops import GemmRequest
 
 SKINNY_ROWS = (16, 32, 64)
-"""The row counts that the tensor-core kernel is compiled for. Beyond them cuBLAS is as fast."""
+"""The row counts that the tensor-core kernel is compiled for. More rows go to cuBLAS."""
 
 SHARED_MEMORY = 96 * 1024
 
@@ -33,7 +33,6 @@ class SkinnyTile:
     """Programs that share those rows, each taking a part of K."""
 
     stages: int
-    rot: int = 0
 
 
 def gemv_tile(request: GemmRequest) -> GemvTile:
