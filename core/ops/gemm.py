@@ -91,14 +91,14 @@ def wrap_gemm(plain: Gemm, request: GemmRequest, weights: GemmWeights, ops: Laye
 
 def reference_product(weights: GemmWeights) -> Gemm:
     values = weights.weight.values
-    if values.device.type != "cpu" or values.dtype != torch.float32:
-        return lambda x, residual=None: F.linear(x, values)
+    return lambda x, residual=None: linear(x, values)
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T"""
+    if not x.is_cpu or x.dtype != torch.float32 or len(x) > _FEW_ROWS:
+        return F.linear(x, weight)
     # MKL can leave a product of few rows to one thread, but it does share out a batch of them.
-    slabs = values.unflatten(0, (math.gcd(len(values), 32), -1)).mT
-
-    def product(x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if len(x) > _FEW_ROWS:
-            return F.linear(x, values)
-        return torch.bmm(x.expand(len(slabs), -1, -1), slabs).transpose(0, 1).flatten(1)
-
-    return product
+    count = math.gcd(len(weight), 32)
+    slabs = weight.view(count, -1, weight.shape[1]).mT
+    return torch.bmm(x.expand(count, -1, -1), slabs).transpose(0, 1).flatten(1)

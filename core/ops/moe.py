@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import attrs
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from core.errors import ArchfitError
+from core.ops.gemm import linear
 from core.ops.layer_ops import ReferenceLayerOps
 from core.ops.request import Request, positive
 from core.ops.weights import DenseWeight, require_tensors
@@ -89,8 +89,8 @@ def _run_experts(banks: Banks, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor
     for expert in set(ids.flatten().tolist()):
         if 0 <= expert < len(down):
             rows, ranks = torch.where(ids == expert)
-            inner = ReferenceLayerOps().swiglu(F.linear(x[rows], gate_up[expert]))
-            outputs[rows, ranks] = F.linear(inner, down[expert])
+            inner = ReferenceLayerOps().swiglu(linear(x[rows], gate_up[expert]))
+            outputs[rows, ranks] = linear(inner, down[expert])
     return (outputs * shares[..., None]).sum(1).to(x.dtype)
 
 
