@@ -17,5 +17,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def clean_slate():
     torch.manual_seed(0)
+    yield
+    torch.cuda.empty_cache()  # a few tests take 8 GiB
