@@ -15,7 +15,7 @@ SAMPLING_ROWS = 8
 """Rows that the sampler sorts at a time."""
 
 _SAMPLING_BYTES_PER_LOGIT = 48
-_CONTEXT_BYTES = 768 * MiB  # with cuBLAS and our kernels loaded; about 0.6 GiB on an H200
+_CONTEXT_BYTES = 768 * MiB  # with cuBLAS and our kernels loaded
 _RESERVE_BYTES = 256 * MiB  # for the allocator's rounding and cuBLAS's workspaces
 _GRAPH_BYTES = 8 * MiB  # the driver's copy of one graph, and the graph's share of their pool
 

@@ -1,6 +1,5 @@
 """A kernel that does little but read."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,6 +13,5 @@ def _sum_rows(sums: tl.tensor, data: tl.tensor, WIDTH: tl.constexpr) -> None:
 
 def sum_rows(data: Tensor) -> Tensor:
     sums = data.new_empty(len(data))
-    with torch.cuda.device(data.device):
-        _sum_rows[(len(data),)](sums, data, data.shape[1])
+    _sum_rows[(len(data),)](sums, data, data.shape[1])
     return sums

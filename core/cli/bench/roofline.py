@@ -1,5 +1,6 @@
 """The least time that a decode step can take: its bytes over the device's read bandwidth."""
 
+import contextlib
 import time
 from collections.abc import Callable
 
@@ -36,18 +37,28 @@ def read_bandwidth(device: Device, at_most: int) -> tuple[float, str]:
         "torch.sum": lambda: data.sum(1),
         "torch.mv": lambda: data @ data[0],
     }
-    # Alone, torch's reductions would flatter a share by some 4%.
+    # Alone, torch's reductions would flatter a share by some 5%.
     if on_gpu and not any(shortfalls(Requirement("triton"), device)):
         from core.cli.bench.read_kernel import sum_rows
 
         readers["Triton kernel"] = lambda: sum_rows(data)
-    passes = 20 if on_gpu else 1  # to drown the cost of one launch and one wait
-
-    def seconds(reader: Callable[[], Tensor]) -> float:
-        start = time.perf_counter()
-        results = [reader() for _ in range(passes)]
-        results[-1][0].item()
-        return (time.perf_counter() - start) / passes
-
-    best, name = min((seconds(read), name) for name, read in readers.items() for _ in range(5))
+    seconds = _gpu_seconds if on_gpu else _cpu_seconds
+    with torch.cuda.device(data.device) if on_gpu else contextlib.nullcontext():
+        best, name = min((seconds(read), name) for name, read in readers.items() for _ in range(20))
     return data.nbytes / best, name
+
+
+def _cpu_seconds(read: Callable[[], Tensor]) -> float:
+    start = time.perf_counter()
+    read()
+    return time.perf_counter() - start
+
+
+def _gpu_seconds(read: Callable[[], Tensor]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    read()  # keeps the GPU busy while the timed pass is launched
+    start.record()
+    read()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
