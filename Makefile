@@ -13,7 +13,7 @@ demo: install
 	$(BIN)/archfit generate $(DEMO_MODEL)
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2
 
 lint: install
 	$(BIN)/ruff check .
@@ -21,8 +21,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# builds.py names the torch that runs on this machine's GPUs and driver.
 $(VENV)/.installed: pyproject.toml $(addsuffix /pyproject.toml,$(PLUGINS)) | $(BIN)/pip
-	$(BIN)/python -m pip install -e '.[dev]' $(addprefix -e ./,$(PLUGINS))
+	torch=$$($(BIN)/python -I core/device/builds.py) && \
+	    $(BIN)/python -m pip install $${torch:+"$$torch"} -e '.[dev]' $(addprefix -e ./,$(PLUGINS))
 	touch $@
 
 $(BIN)/pip:

@@ -1,7 +1,7 @@
 """A backend's declaration: everything that the selector may know without importing a kernel."""
 
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -51,6 +51,21 @@ def _requirements(items: Iterable[Requirement | str]) -> tuple[Requirement, ...]
     return tuple(Requirement(str(item)) for item in _listed(items))
 
 
+def _requirements_by_target(
+    items: Mapping[str, Iterable[str]] | Iterable[tuple[Target, Iterable[Requirement]]],
+) -> tuple[tuple[Target, tuple[Requirement, ...]], ...]:
+    table: dict[Any, Any] = dict(items)
+    return tuple(zip(_targets(table), map(_requirements, table.values()), strict=True))
+
+
+def _code(items: Iterable[str] | None) -> tuple[str, ...] | None:
+    if items is None:
+        return None
+    for name in (names := _names(items)):
+        Target.of_code(name)
+    return names
+
+
 @attrs.frozen(kw_only=True)
 class Backend:
     name: str = attrs.field(validator=validators.matches_re(r"\w+"))
@@ -62,6 +77,9 @@ class Backend:
     priority: int = attrs.field(validator=validators.instance_of(int))
     targets: tuple[Target, ...] = attrs.field(converter=_targets)
     excluded: tuple[Target, ...] = attrs.field(default=(), converter=_targets)
+    compiled_for: tuple[str, ...] | None = attrs.field(default=None, converter=_code)
+    """If it ships compiled, what this install holds: binaries as "sm_80", PTX as "compute_80"."""
+
     tested_on: tuple[str, ...] = attrs.field(default=(), converter=_names)
     """The architectures that it has been run on, such as "sm_90"."""
 
@@ -70,6 +88,9 @@ class Backend:
 
     dtypes: tuple[torch.dtype, ...] = attrs.field(converter=_dtypes)
     formats: tuple[str, ...] = attrs.field(default=("dense",), converter=_names)
+    quantizes_inputs: bool = attrs.field(default=False, validator=validators.instance_of(bool))
+    """Whether it rounds activations to the weights' format, which it is then checked against."""
+
     fused: bool = attrs.field(default=False, validator=validators.instance_of(bool))
     """For GEMM and attention. Unless set, it gets `request.plain()` and core adds the rest."""
 
@@ -81,6 +102,11 @@ class Backend:
 
     requires: tuple[Requirement, ...] = attrs.field(default=(), converter=_requirements)
     """Distributions as pip spells them, such as "triton>=3.6"."""
+
+    requires_on: tuple[tuple[Target, tuple[Requirement, ...]], ...] = attrs.field(
+        default=(), converter=_requirements_by_target
+    )
+    """Further ones on some targets only, such as {"sm_121a": ["triton>=3.8"]}."""
 
     limits: Callable[[Any, Device], Iterable[str]] = lambda request, device: ()
     """(request, device) -> a reason for each of its own limits that the request breaks."""

@@ -1,11 +1,13 @@
 """The tensors that a model needs, in terms of the ones that a checkpoint stores."""
 
-import math
 from collections.abc import Callable
 
 import attrs
 import torch
 from torch import Tensor
+
+from core.ops.matrix import Field
+from core.ops.weights import Weight
 
 
 @attrs.frozen
@@ -14,27 +16,54 @@ class Stored:
     """Without the prefix that a writer puts before the language model."""
 
     shape: tuple[int, ...]
+    dtype: torch.dtype | None = None
+    """None is any plain float."""
+
+    convert: Callable[[Tensor], Tensor] | None = None
+    """From the writer's layout to ours, if they differ."""
+
+
+Parts = Callable[[Callable[[str], bool]], list[Stored]]
+"""Given a test of whether a name is stored, since writers split some tensors differently."""
 
 
 @attrs.frozen(eq=False)
 class Parameter:
     """A tensor that is made by laying stored ones end to end, which is all that fusing takes."""
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    parts: Callable[[Callable[[str], bool]], list[Stored]]
-    """Given a test of whether a name is stored, since writers split some tensors differently."""
+    field: Field
+    parts: Parts
 
     @classmethod
     def stored_as(cls, dtype: torch.dtype, *parts: Stored) -> "Parameter":
         """The parts joined along their first axis."""
         shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-        return cls(shape, dtype, lambda is_stored: list(parts))
+        bound = 1.7 * shape[-1] ** -0.5 if len(shape) > 1 else 0.85
+        return cls(Field(shape, dtype, (-bound, bound)), lambda is_stored: list(parts))
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.field.nbytes
 
 
 Read = Callable[[Parameter], Tensor]
 """A source of weights: gives a parameter's values on the device."""
+
+
+@attrs.frozen
+class Matrix:
+    """A weight record, as a parameter for each of its tensors."""
+
+    record: type[Weight]
+    parameters: dict[str, Parameter]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.parameters.values())
+
+    def read(self, read: Read) -> Weight:
+        tensors = {name: read(parameter) for name, parameter in self.parameters.items()}
+        if "input_scale" in tensors:
+            # Fused projections each store one for their common input. The largest clips nothing.
+            tensors["input_scale"] = tensors["input_scale"].amax(-1)
+        return self.record(**tensors)

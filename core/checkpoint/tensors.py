@@ -12,16 +12,20 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from core.checkpoint.parameters import Parameter, Stored
+from core.checkpoint.quantization.names import PREFIX
 from core.checkpoint.repository import Repository
 from core.errors import ArchfitError
 from core.ops import Load, Transfer
 
 _INDEX = "model.safetensors.index.json"
-_PREFIX = re.compile(r"^((model|language_model)\.)+")
-# Vision towers, draft heads and rotary tables.
-_UNNEEDED = re.compile(r"(visual|mtp)\..*|.*rotary_emb\.inv_freq")
+# Vision towers, draft heads, rotary tables, and the scales of what stays unquantized.
+_UNNEEDED = re.compile(
+    r"(visual|mtp)\..*|.*rotary_emb\.inv_freq"
+    r"|.*\.(weight_shape|input_scale|input_global_scale|[kv]_scale)"
+)
 _HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
-_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_DTYPES = _FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "I32": torch.int32, "U8": torch.uint8}
 
 
 @attrs.frozen
@@ -31,6 +35,9 @@ class _Entry:
     offset: int
     dtype: str
     shape: tuple[int, ...]
+
+    def transfer(self, into: Tensor) -> Transfer:
+        return Transfer(file=self.file, offset=self.offset, dtype=_DTYPES[self.dtype], into=into)
 
 
 class CheckpointTensors:
@@ -63,24 +70,33 @@ class CheckpointTensors:
             )
 
     def read(self, parameter: Parameter) -> Tensor:
-        tensor = torch.empty(parameter.shape, dtype=parameter.dtype, device=self._device)
-        entries = [self._entry(part) for part in parameter.parts(self._entries.__contains__)]
-        views = tensor.view(-1).split([math.prod(entry.shape) for entry in entries])
-        self._load(
-            [
-                Transfer(file=e.file, offset=e.offset, dtype=_DTYPES[e.dtype], into=view)
-                for e, view in zip(entries, views, strict=True)
-            ]
-        )
+        field = parameter.field
+        tensor = torch.empty(field.shape, dtype=field.dtype, device=self._device)
+        rest, direct = tensor.view(-1), []
+        for part in parameter.parts(self._entries.__contains__):
+            entry = self._entry(part)
+            if part.convert is None:
+                view, rest = rest.tensor_split([math.prod(part.shape)])
+                direct.append(entry.transfer(view))
+            else:  # one at a time, so that little memory is taken besides
+                stored = torch.empty(part.shape, dtype=_DTYPES[entry.dtype], device=self._device)
+                self._load([entry.transfer(stored)])
+                values = part.convert(stored)
+                view, rest = rest.tensor_split([values.numel()])
+                view.view(values.shape).copy_(values)
+        if direct:
+            self._load(direct)
         return tensor
 
     def _entry(self, part: Stored) -> _Entry:
         entry = self._entries.get(part.name)
         if entry is None:
             raise ArchfitError(f"{self._name} lacks the tensor {part.name}")
-        if entry.dtype not in _DTYPES:
+        if part.dtype is None and entry.dtype not in _FLOATS:
             raise ArchfitError(f"{entry.file}: {part.name} is {entry.dtype}, not a plain float")
-        if entry.shape != part.shape:
+        if part.dtype not in (None, _DTYPES.get(entry.dtype)):
+            raise ArchfitError(f"{entry.file}: {part.name} is {entry.dtype}, not {part.dtype}")
+        if entry.shape != part.shape and (entry.shape, part.shape) != ((1,), ()):
             raise ArchfitError(
                 f"{entry.file}: {part.name} has shape {list(entry.shape)}, "
                 f"but the config calls for {list(part.shape)}"
@@ -124,4 +140,4 @@ def _read_header(file: Path) -> Iterator[tuple[str, _Entry]]:
     header.pop("__metadata__", None)
     for name, info in header.items():
         offset = 8 + size + info["data_offsets"][0]
-        yield _PREFIX.sub("", name), _Entry(file, name, offset, info["dtype"], tuple(info["shape"]))
+        yield PREFIX.sub("", name), _Entry(file, name, offset, info["dtype"], tuple(info["shape"]))

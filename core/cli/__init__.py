@@ -5,7 +5,8 @@ import sys
 
 import typer
 
-from core.cli import commands
+from core.cli import commands, machine
+from core.cli.options import with_selection_options
 from core.errors import ArchfitError
 
 app = typer.Typer(
@@ -14,7 +15,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (commands.plan, commands.generate, commands.bench, commands.plugins):
+for command in (
+    with_selection_options(commands.plan),
+    with_selection_options(commands.generate),
+    with_selection_options(commands.bench),
+    with_selection_options(machine.check, without=["verify"]),
+    machine.devices,
+    machine.plugins,
+):
     app.command()(command)
 
 

@@ -1,4 +1,4 @@
-"""What each command does."""
+"""The commands that take a model."""
 
 import json
 import logging
@@ -9,15 +9,13 @@ from typing import Annotated, Any
 import typer
 
 import core
-from core.cli.options import Json, with_selection_options
-from core.selection.discovery import discover
+from core.cli.options import Json
 from core.selection.memory import DEFAULT_MAX_BATCH
 from core.units import format_bytes
 
 Model = Annotated[str, typer.Argument(help="A checkpoint's folder or hub id.")]
 
 
-@with_selection_options
 def plan(
     model: Annotated[str | None, typer.Argument(help="Only its config is read.")] = None,
     as_json: Json = False,
@@ -29,7 +27,6 @@ def plan(
     print(json.dumps(selection.to_dict(), indent=2) if as_json else selection)
 
 
-@with_selection_options
 def generate(
     model: Model,
     prompt: Annotated[str, typer.Option(help="What to ask.")] = "What is a GPU, in two sentences?",
@@ -65,7 +62,6 @@ def generate(
     print(", ".join(facts), file=sys.stderr)
 
 
-@with_selection_options
 def bench(
     model: Model,
     batch: Annotated[int, typer.Option(min=1, help="Prompts, all sent at once.")] = 1,
@@ -99,21 +95,3 @@ def bench(
         f"planned {format_bytes(selection.memory.planned_bytes)}",
     }
     print("\n".join(f"{name:<13}{value}" for name, value in rows.items()))
-
-
-def plugins() -> None:
-    """List the installed plugins and what their backends declare."""
-    for plugin in discover():
-        print(f"{plugin.name} ({plugin.origin})")
-        if plugin.error:
-            print(f"  broken: {plugin.error}")
-        for offer in plugin.offers:
-            backend = offer.backend
-            facts = [
-                f"needs {' or '.join(map(str, backend.targets))}",
-                *(f"excludes {target}" for target in backend.excluded),
-                f"run on {', '.join(backend.tested_on) or 'nothing'}",
-                "capturable" if backend.capturable else "not capturable",
-                f"priority {backend.priority:d}",
-            ]
-            print(f"  {offer.op:<11}{offer.name:<23} {'; '.join(facts)}")

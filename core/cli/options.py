@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
 import typer
@@ -11,20 +11,23 @@ from core.errors import ArchfitError
 from core.selection.select import select_backends
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
-    "device": (str | None, "cpu or cuda:N. Default: the GPU, if there is one."),
+    "device": (str | None, "cpu, cuda:N, a profile or a device file. Default: the GPU, if any."),
     "dtype": (str | None, "float32, bfloat16 or float16."),
     "max_batch": (int | None, "Sequences at a time. Default: as many as fit, up to 32."),
     "max_context": (int, "Tokens in one sequence."),
     "max_step_tokens": (int, "Tokens in one step. Longer prompts are split."),
     "memory_limit": (str | None, "The most device memory to take, such as 11GiB."),
     "cuda_graphs": (bool | None, "Insist on CUDA graphs, or do without. Default: if possible."),
+    "verify": (str, "Try winners first: auto (if untested on this card), always or never."),
     "force": (list[str] | None, "OP=NAME, a plugin or backend for one operation; or NAME for all."),
 }
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def with_selection_options(command: Callable[..., None]) -> Callable[..., None]:
+def with_selection_options(
+    command: Callable[..., None], without: Collection[str] = ()
+) -> Callable[..., None]:
     """Show a command's `**keywords` to typer as the options above, with the API's defaults."""
     api = inspect.signature(select_backends).parameters
     shared = [
@@ -32,6 +35,7 @@ def with_selection_options(command: Callable[..., None]) -> Callable[..., None]:
             annotation=Annotated[kind, typer.Option(help=text, rich_help_panel="Selection")]
         )
         for name, (kind, text) in _OPTIONS.items()
+        if name not in without
     ]
     *own, _keywords = inspect.signature(command).parameters.values()
 

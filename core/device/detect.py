@@ -1,12 +1,13 @@
 """Finding out what this machine has."""
 
-import re
 from typing import Any
 
+import attrs
 import psutil
 import torch
 
 from core.device.device import Device
+from core.device.runtime import obstacle
 from core.errors import ArchfitError
 from core.units import MiB
 
@@ -19,43 +20,32 @@ _BARE_CONTEXT_BYTES = 256 * MiB
 """Credited back to the free memory: a plan counts the context, which exists by the time we ask."""
 
 
-class _NoDriverError(ArchfitError):
-    """This machine shows no sign of an NVIDIA GPU."""
+class NoGpuError(ArchfitError):
+    """There is no GPU to be had, so the CPU is the natural choice."""
+
+    def __init__(self, message: str, is_surprising: bool = True) -> None:
+        super().__init__(message)
+        self.is_surprising = is_surprising
+        """Whether the machine shows signs of one."""
 
 
-def resolve_device(device: Device | torch.device | str | None) -> tuple[Device, list[str]]:
-    """The device that was asked for, and notes. None is the current GPU if it works, or the CPU."""
-    if isinstance(device, Device):
-        return device, []
-    if device is None:
-        try:
-            return _detect_gpu(None), []
-        except _NoDriverError:
-            return _detect_cpu(), []
-        except ArchfitError as error:
-            return _detect_cpu(), [f"running on the CPU: {error}"]
-    if str(device) == "cpu":
-        return _detect_cpu(), []
-    if match := re.fullmatch(r"cuda(?::(\d+))?", str(device)):
-        return _detect_gpu(int(match[1]) if match[1] else None), []
-    raise ArchfitError(f'device must be "cpu", "cuda", "cuda:N" or a core.Device, not {device!r}')
+class _DriverError(ArchfitError):
+    pass
 
 
-def _detect_cpu() -> Device:
+def detect_cpu() -> Device:
     memory = psutil.virtual_memory()
     return Device(
         name="CPU", capability=None, total_bytes=memory.total, available_bytes=memory.available
     )
 
 
-def _detect_gpu(index: int | None) -> Device:
+def detect_gpu(index: int | None) -> tuple[Device, list[str]]:
+    """The GPU with that ordinal, or else torch's current one, and notes about it."""
     _start_driver()
-    count = _call(cuda.cuDeviceGetCount)
-    if not torch.cuda.is_available():
-        raise ArchfitError(f"there is a GPU, but torch {torch.__version__} cannot use it")
     if index is None:
         index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    if index >= count:
+    if index >= (count := _call(cuda.cuDeviceGetCount)):
         raise ArchfitError(f"there is no cuda:{index}: this machine has {count} GPU(s)")
     handle = _call(cuda.cuDeviceGet, index)
 
@@ -63,43 +53,82 @@ def _detect_gpu(index: int | None) -> Device:
         which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(_call(cuda.cuDeviceGetAttribute, which, handle))
 
-    # The primary context is the one that torch uses, so it stays retained.
-    _call(cuda.cuCtxPushCurrent, _call(cuda.cuDevicePrimaryCtxRetain, handle))
-    try:
-        free, total = _call(cuda.cuMemGetInfo)
-    finally:
-        _call(cuda.cuCtxPopCurrent)
-    reusable = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
-    return Device(
+    host = psutil.virtual_memory()
+    device = Device(
         name=_call(cuda.cuDeviceGetName, 256, handle).split(b"\0")[0].decode(),
         capability=(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
-        total_bytes=total,
-        available_bytes=min(total, free + reusable + _BARE_CONTEXT_BYTES),
+        total_bytes=host.total,
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
         shared_memory=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        # Pageable access is no guide: discrete cards can have it, and Orin lacks it.
         unified_memory=bool(attribute("INTEGRATED")),
         index=index,
     )
+    if problem := obstacle(device, driver_version() // 1000):
+        # A torch without CUDA was probably chosen for being small.
+        raise ArchfitError(problem) if torch.version.cuda else NoGpuError(problem)
+
+    notes: list[str] = []
+    if device.unified_memory:  # CUDA's own figure counts the page cache as used
+        total, free = host.total, host.available - device.host_reserve_bytes
+    else:
+        total, free = _discrete_memory(handle, host.total, notes)
+    reusable = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+    available = max(0, min(total, free + reusable))
+    return attrs.evolve(device, total_bytes=total, available_bytes=available), notes
+
+
+def driver_version() -> int:
+    """The newest CUDA that the driver runs: 12080 for 12.8."""
+    return int(_call(cuda.cuDriverGetVersion))
+
+
+def _discrete_memory(handle: Any, stand_in: int, notes: list[str]) -> tuple[int, int]:
+    """Total and free bytes."""
+    try:
+        # The primary context is the one that torch uses, so it stays retained.
+        _call(cuda.cuCtxPushCurrent, _call(cuda.cuDevicePrimaryCtxRetain, handle))
+        try:
+            free, total = _call(cuda.cuMemGetInfo)
+        finally:
+            _call(cuda.cuCtxPopCurrent)
+    except _DriverError as error:
+        try:
+            total, assumed = _call(cuda.cuDeviceTotalMem, handle), "all of it is"
+        except _DriverError:
+            total, assumed = stand_in, "as much as the host has is"
+        if "OUT_OF_MEMORY" in str(error):
+            notes.append("the GPU is too full for a CUDA context")
+            return total, 0
+        notes.append(
+            f"the GPU's free memory is unknown ({error}), so the plan assumes that {assumed} "
+            "free; memory_limit sets a figure"
+        )
+        return total, total
+    return total, free + _BARE_CONTEXT_BYTES
 
 
 def _start_driver() -> None:
     if cuda is None:
-        kind = ArchfitError if torch.cuda.is_available() else _NoDriverError
-        raise kind(
-            "finding a GPU takes cuda-python, which cannot be imported: install cuda-bindings"
+        raise NoGpuError(
+            "finding a GPU takes cuda-python, which cannot be imported: install cuda-bindings",
+            is_surprising=torch.cuda.is_available(),
         )
     try:
         (status,) = cuda.cuInit(0)
     except RuntimeError as error:  # there is no libcuda to load
-        raise _NoDriverError("no NVIDIA driver was found") from error
+        raise NoGpuError("no NVIDIA driver was found", is_surprising=False) from error
     if status.name == "CUDA_ERROR_NO_DEVICE":
-        raise _NoDriverError("the NVIDIA driver sees no GPU")
+        raise NoGpuError("the NVIDIA driver sees no GPU", is_surprising=False)
     if status:
-        raise ArchfitError(f"the NVIDIA driver does not start: {status.name}")
+        raise NoGpuError(f"the NVIDIA driver does not start: {status.name}")
 
 
 def _call(function: Any, *arguments: Any) -> Any:
-    status, *results = function(*arguments)
+    try:
+        status, *results = function(*arguments)
+    except RuntimeError as error:  # the driver lacks the function
+        raise _DriverError(f"the NVIDIA driver failed in {function.__name__}: {error}") from error
     if status:
-        raise ArchfitError(f"the NVIDIA driver refused {function.__name__}: {status.name}")
+        raise _DriverError(f"the NVIDIA driver refused {function.__name__}: {status.name}")
     return results[0] if len(results) == 1 else results

@@ -6,13 +6,14 @@ import attrs
 import torch
 
 from core.errors import ArchfitError, require_count
+from core.units import GiB
 
 
 def _capability(value: Sequence[int] | None) -> tuple[int, int] | None:
     match value:
         case None:
             return None
-        case [int(major), int(minor)]:
+        case [int(major), int(minor)] if major > 0 and 0 <= minor <= 9:
             return major, minor
     raise ArchfitError(f"a capability is a pair such as (9, 0), not {value!r}")
 
@@ -26,28 +27,46 @@ class Device:
     """(9, 0) for Hopper; None for a CPU."""
 
     total_bytes: int
-    available_bytes: int = attrs.field()
-    """What a model may take, its CUDA context included."""
-
     multiprocessors: int = 0
     shared_memory: int = 0
     """Bytes that one block can opt in to."""
 
     unified_memory: bool = False
+    """Whether the GPU is integrated, so that it and the host draw on one pool."""
+
+    available_bytes: int = attrs.field()
+    """What a model may take, its CUDA context included."""
+
     index: int | None = None
     """The CUDA ordinal of a GPU in this machine. A GPU without one is only a description."""
 
     @available_bytes.default
     def _all_of_it(self) -> int:
-        return self.total_bytes
+        return max(0, require_count("total_bytes", self.total_bytes) - self.host_reserve_bytes)
 
     def __attrs_post_init__(self) -> None:
+        require_count("total_bytes", self.total_bytes)
+        require_count("available_bytes", self.available_bytes, least=0)
+        if self.available_bytes > self.total_bytes:
+            raise ArchfitError("available_bytes cannot be above total_bytes")
+        if self.unified_memory not in (True, False):
+            raise ArchfitError(f"unified_memory must be true or false, not {self.unified_memory!r}")
         for name in ("multiprocessors", "shared_memory") if self.is_gpu else ():
             require_count(f"a GPU's {name}", getattr(self, name))
 
     @property
     def is_gpu(self) -> bool:
         return self.capability is not None
+
+    @property
+    def is_here(self) -> bool:
+        """False for a profile or any other description, which can only be planned for."""
+        return not self.is_gpu or self.index is not None
+
+    @property
+    def host_reserve_bytes(self) -> int:
+        """What a plan leaves to the host of a pool that it shares: a sixteenth, or else 1 GiB."""
+        return max(self.total_bytes // 16, GiB) if self.unified_memory else 0
 
     @property
     def arch(self) -> str:

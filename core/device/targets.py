@@ -25,6 +25,17 @@ class Target:
             raise ArchfitError(f"{text!r} is not a target such as sm_80, sm_90a, sm_120f or cpu")
         return cls((int(match[1]), int(match[2])), match[3])
 
+    @classmethod
+    def of_code(cls, text: str) -> Self:
+        """What compiled code runs on: PTX such as "compute_80", or a binary such as "sm_80".
+
+        Unlike its source, a plain binary stays within its major version.
+        """
+        target = cls.parse(text.replace("compute_", "sm_"))
+        return (
+            target if target.suffix or not text.startswith("sm_") else cls(target.capability, "f")
+        )
+
     def reaches(self, device: Device) -> bool:
         ours, theirs = self.capability, device.capability
         if ours is None or theirs is None or self.suffix == "a":

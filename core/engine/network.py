@@ -1,20 +1,22 @@
 """A described model with its weights loaded, its backends built and its caches allocated."""
 
-from collections.abc import Callable
-from typing import assert_never
+from collections.abc import Callable, Sequence
+from typing import Any, assert_never
 
 import torch
 from torch import Tensor
 
 from core import ops
-from core.checkpoint.parameters import Parameter, Read
+from core.checkpoint.parameters import Matrix, Read
 from core.model.layers import (
     AttentionBlock,
     Block,
     Layer,
+    Linear,
     MlpBlock,
     Model,
     MoeBlock,
+    Projections,
     RecurrenceBlock,
 )
 from core.selection.selection import Selection, glue_for
@@ -55,34 +57,46 @@ class _Builder:
             case RecurrenceBlock():
                 return self._recurrence(block)
             case MlpBlock():
-                up, down = self.gemm(block.up), self.gemm(block.down)
+                up, down = self._gate_up(block.up), self.gemm(block.down)
                 return lambda x, batch: down(up(x), x)
             case MoeBlock():
                 return self._moe(block)
         assert_never(block)
 
-    def gemm(self, layer: Layer[ops.GemmRequest]) -> ops.Gemm:
-        tensors = self._tensors(layer.parameters)
-        weight = ops.DenseWeight(tensors.pop("weight"))
-        return self._selection.build(layer.request, ops.GemmWeights(weight, **tensors))
+    def gemm(self, layer: Linear) -> ops.Gemm:
+        return self._selection.build(layer.request, ops.GemmWeights(**self._weights(layer)))
 
-    def _tensors(self, parameters: dict[str, Parameter]) -> dict[str, Tensor]:
-        return {field: self._read(parameter) for field, parameter in parameters.items()}
+    def _weights(self, layer: Layer[ops.Request]) -> dict[str, Any]:
+        return {
+            field: weight.read(self._read) if isinstance(weight, Matrix) else self._read(weight)
+            for field, weight in layer.weights.items()
+        }
+
+    def _projections(self, layers: Projections) -> Callable[[Tensor], Sequence[Tensor]]:
+        """Gives each projection's output as a view."""
+        runs = [(self.gemm(layer), layer.widths) for layer in layers]
+        return lambda x: [part for gemm, widths in runs for part in gemm(x).split(widths, dim=1)]
+
+    def _gate_up(self, layers: Projections) -> Callable[[Tensor], Tensor]:
+        if layers[0].request.swiglu:
+            return self.gemm(layers[0])
+        project, glue = self._projections(layers), self._glue(layers[0])
+        return lambda x: glue.swiglu(torch.cat(list(project(x)), dim=1))
+
+    def _glue(self, layer: Layer[ops.Request]) -> ops.LayerOps:
+        return self._selection.build(glue_for(layer.request))
 
     def _attention(self, block: AttentionBlock) -> Forward:
         request = block.mix.request
-        project, out = self.gemm(block.project), self.gemm(block.out)
+        project, out = self._projections(block.project), self.gemm(block.out)
         frequencies = torch.tensor(block.frequencies, dtype=torch.float32, device=self._device)
-        weights = ops.AttentionWeights(
-            **self._tensors(block.mix.parameters), frequencies=frequencies
-        )
+        weights = ops.AttentionWeights(**self._weights(block.mix), frequencies=frequencies)
         attend = self._selection.build(request, weights)
         cache = ops.KVCache.allocate(request, self._selection.memory.kv_pages, self._device)
         gated, dim = request.gated, request.head_dim
-        heads = [request.heads * (1 + gated), request.kv_heads, request.kv_heads]
 
         def forward(x: Tensor, batch: ops.Batch) -> Tensor:
-            q, k, v = project(x).unflatten(1, (-1, dim)).split(heads, dim=1)
+            q, k, v = (part.unflatten(1, (-1, dim)) for part in project(x))
             q, gate = (q[:, 0::2], q[:, 1::2]) if gated else (q, None)
             return out(attend(q, k, v, gate, cache, batch).flatten(1), x)
 
@@ -90,34 +104,31 @@ class _Builder:
 
     def _recurrence(self, block: RecurrenceBlock) -> Forward:
         request = block.mix.request
-        project, out = self.gemm(block.project), self.gemm(block.out)
-        weights = ops.RecurrenceWeights(**self._tensors(block.mix.parameters))
+        project, out = self._projections(block.project), self.gemm(block.out)
+        weights = ops.RecurrenceWeights(**self._weights(block.mix))
         recur = self._selection.build(request, weights)
         state = ops.RecurrentState.allocate(request, self._selection.memory.max_batch, self._device)
-        heads = request.value_heads
-        widths = [request.channels, heads * request.value_dim, heads, heads]
 
         def forward(x: Tensor, batch: ops.Batch) -> Tensor:
-            qkv, z, b, a = project(x).split(widths, dim=1)
+            qkv, z, b, a = project(x)
             return out(recur(qkv, z, b, a, state, batch), x)
 
         return forward
 
     def _moe(self, block: MoeBlock) -> Forward:
-        request = block.experts.request
-        glue = self._selection.build(glue_for(request))
-        gain, router = self._read(block.gain), self.gemm(block.router)
-        banks = {k: ops.DenseWeight(v) for k, v in self._tensors(block.experts.parameters).items()}
-        experts = self._selection.build(request, ops.MoeWeights(**banks))
-        shared = block.shared and (self.gemm(block.shared.up), self.gemm(block.shared.down))
+        glue, gain = self._glue(block.experts), self._read(block.gain)
+        router = self._projections(block.router)
+        banks = ops.MoeWeights(**self._weights(block.experts))
+        experts = self._selection.build(block.experts.request, banks)
+        shared = block.shared and (self._gate_up(block.shared.up), self.gemm(block.shared.down))
 
         def forward(x: Tensor, batch: ops.Batch) -> Tensor:
             normed = glue.norm(x, gain, block.norm)
-            logits, shared_gate = router(normed).tensor_split([request.experts], dim=1)
+            logits, *shared_gate = router(normed)
             x = glue.add(experts(normed, logits), None, block.alpha, x)
             if shared:
                 up, down = shared
-                x = glue.add(glue.gate(down(up(normed)), shared_gate), None, block.alpha, x)
+                x = glue.add(glue.gate(down(up(normed)), shared_gate[0]), None, block.alpha, x)
             return x
 
         return forward

@@ -1,26 +1,48 @@
 """One block's requests and tensor names, read off a config."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import attrs
 import torch
 
 from core.checkpoint.config import Config
-from core.checkpoint.parameters import Parameter, Stored
+from core.checkpoint.parameters import Matrix, Parameter, Stored
+from core.checkpoint.quantization import DENSE, Quantization, Scheme
+from core.errors import ArchfitError
 from core.model.families import Family
-from core.model.layers import AttentionBlock, Layer, MlpBlock, MoeBlock, RecurrenceBlock
+from core.model.layers import (
+    AttentionBlock,
+    Layer,
+    Linear,
+    MlpBlock,
+    MoeBlock,
+    Projections,
+    RecurrenceBlock,
+)
+from core.model.matrices import Piece, bank, fuse
 from core.model.rope import rotary_frequencies
 from core.ops import AttentionRequest, GemmRequest, MoeRequest, Norm, RecurrenceRequest
 
 PAGE_SIZE = 16
 
+_EXPERT_PARTS = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
+
 
 class BlockReader:
     def __init__(
-        self, config: Config, family: Family, dtype: torch.dtype, max_context: int, max_rows: int
+        self,
+        config: Config,
+        family: Family,
+        quantization: Quantization,
+        dtype: torch.dtype,
+        max_context: int,
+        max_rows: int,
     ) -> None:
+        self._quantization = quantization
         self._config, self._family, self._dtype = config, family, dtype
         self._max_context = max_context
         self._common: dict[str, Any] = {"dtype": dtype, "max_rows": max_rows}
@@ -38,7 +60,7 @@ class BlockReader:
         bias = self._config.flag("attention_bias", False)
         gains = ("q_norm", "k_norm") if request.qk_norm else ()
         return AttentionBlock(
-            project=self.projection(
+            project=self.projections(
                 name,
                 {"q_proj": width * (1 + request.gated), "k_proj": kv_width, "v_proj": kv_width},
                 norm=f"{layer}.input_layernorm",
@@ -66,10 +88,11 @@ class BlockReader:
         )
         channels, heads = request.channels, request.value_heads
         width = heads * request.value_dim
-        conv = Stored(f"{name}.conv1d.weight", (channels, 1, request.conv_width))
-        parameters = {
+        taps = Stored(f"{name}.conv1d.weight", (channels, 1, request.conv_width))
+        conv = Parameter.stored_as(self._dtype, taps)
+        parameters: dict[str, Parameter | Matrix] = {
             "conv": attrs.evolve(
-                Parameter.stored_as(self._dtype, conv), shape=(channels, request.conv_width)
+                conv, field=attrs.evolve(conv.field, shape=(channels, request.conv_width))
             ),
             # These two go through an exponential, and some checkpoints store them wide.
             "a_log": Parameter.stored_as(torch.float32, Stored(f"{name}.A_log", (heads,))),
@@ -83,7 +106,7 @@ class BlockReader:
             "in_proj_a": heads,
         }
         return RecurrenceBlock(
-            project=self.projection(name, parts, norm=f"{layer}.input_layernorm"),
+            project=self.projections(name, parts, norm=f"{layer}.input_layernorm"),
             mix=Layer(name, request, parameters),
             out=self._output(name, "out_proj", width),
         )
@@ -98,103 +121,128 @@ class BlockReader:
 
     def moe(self, layer: str) -> MoeBlock:
         config, family = self._config, self._family
-        request = MoeRequest(
-            hidden=self.hidden,
-            intermediate=config.count(
-                "intermediate_size" if family.granite else "moe_intermediate_size"
-            ),
-            experts=config.count(config.spelling("num_experts", "num_local_experts")),
-            top_k=config.count("num_experts_per_tok"),
-            renormalize=family.renormalize or config.flag("norm_topk_prob", False),
-            **self._common,
-        )
         name = f"{layer}.block_sparse_moe" if family.granite else f"{layer}.mlp"
-        router = {"router.layer" if family.granite else "gate": request.experts}
+        experts = self._experts(name)
+        router = {"router.layer" if family.granite else "gate": experts.request.experts}
         shared = None
         if family.shared_expert:
             expert, inner = f"{name}.shared_expert", config.count("shared_expert_intermediate_size")
-            down = self.projection(expert, {"down_proj": self.hidden}, inputs=inner)
+            (down,) = self.projections(expert, {"down_proj": self.hidden}, inputs=inner)
             shared = MlpBlock(self._gate_up(expert, inner), down)
             router["shared_expert_gate"] = 1
         return MoeBlock(
             norm=self._norm,
             gain=self._vector(f"{layer}.post_attention_layernorm.weight", self.hidden),
-            router=self.projection(name, router),
-            experts=Layer(f"{name}.experts", request, self._banks(name, request)),
+            router=self.projections(name, router, only_if_listed=True),
+            experts=experts,
             shared=shared,
             alpha=self._alpha,
         )
 
-    def projection(
+    def projections(
         self,
         module: str,
         parts: dict[str, int],
         inputs: int | None = None,
         norm: str | None = None,
+        only_if_listed: bool = False,
         **fusion: Any,
-    ) -> Layer[GemmRequest]:
-        """One GEMM for all `parts`, which are projections in `module` with their output widths."""
-        inputs = inputs or self.hidden
-        request = GemmRequest(
-            in_features=inputs,
-            out_features=sum(parts.values()),
-            norm=self._norm if norm else None,
-            **self._common | fusion,
-        )
+    ) -> Projections:
+        """`parts` are projections in `module` with their output widths."""
         prefix = f"{module}." if module else ""
+        pieces = [
+            (prefix + part, outputs, self._quantization.scheme_of(prefix + part, only_if_listed))
+            for part, outputs in parts.items()
+        ]
+        runs = [list(run) for _, run in groupby(pieces, key=lambda piece: piece[2])]
+        if len(runs) > 1:
+            fusion.pop("swiglu", None)
+        return tuple(self._linear(prefix, run, inputs or self.hidden, norm, fusion) for run in runs)
 
-        def joined(suffix: str, *shape: int) -> Parameter:
-            stored = (Stored(f"{prefix}{part}.{suffix}", (n, *shape)) for part, n in parts.items())
-            return Parameter.stored_as(self._dtype, *stored)
-
-        parameters = {"weight": joined("weight", inputs)}
+    def _linear(
+        self,
+        prefix: str,
+        pieces: list[Piece],
+        inputs: int,
+        norm: str | None,
+        fusion: dict[str, Any],
+    ) -> Linear:
+        modules, widths, schemes = zip(*pieces, strict=True)
+        name = prefix + "+".join(module.removeprefix(prefix) for module in modules)
+        with self._blaming(name):
+            request = GemmRequest(
+                in_features=inputs,
+                out_features=sum(widths),
+                norm=self._norm if norm else None,
+                **self._common | schemes[0].keywords | fusion,
+            )
+        weights: dict[str, Parameter | Matrix] = {"weight": fuse(request, pieces, inputs)}
         if request.bias:
-            parameters["bias"] = joined("bias")
+            biases = (Stored(f"{module}.bias", (outputs,)) for module, outputs, _ in pieces)
+            weights["bias"] = Parameter.stored_as(self._dtype, *biases)
         if norm:
-            parameters["norm"] = self._vector(f"{norm}.weight", inputs)
-        return Layer(prefix + "+".join(parts), request, parameters)
+            weights["norm"] = self._vector(f"{norm}.weight", inputs)
+        return Linear(name, request, weights, widths)
 
-    def _gate_up(self, module: str, inner: int, **fusion: Any) -> Layer[GemmRequest]:
-        return self.projection(
+    def _gate_up(self, module: str, inner: int, **fusion: Any) -> Projections:
+        return self.projections(
             module, {"gate_proj": inner, "up_proj": inner}, swiglu=True, **fusion
         )
 
-    def _output(
-        self, module: str, part: str, inputs: int, bias: bool = False
-    ) -> Layer[GemmRequest]:
-        return self.projection(
+    def _output(self, module: str, part: str, inputs: int, bias: bool = False) -> Linear:
+        return self.projections(
             module, {part: self.hidden}, inputs, bias=bias, residual=True, alpha=self._alpha
-        )
+        )[0]
 
     def _vector(self, name: str, size: int) -> Parameter:
         return Parameter.stored_as(self._dtype, Stored(name, (size,)))
 
-    def _banks(self, module: str, request: MoeRequest) -> dict[str, Parameter]:
-        """Writers store a bank either whole, or projection by projection for each expert."""
-
-        def bank(whole: str, parts: tuple[str, ...], outputs: int, inputs: int) -> Parameter:
-            shape = (request.experts, len(parts) * outputs, inputs)
-
-            def stored(is_stored: Callable[[str], bool]) -> list[Stored]:
-                if not is_stored(f"{module}.experts.0.{parts[0]}.weight"):
-                    return [Stored(f"{module}.{whole}", shape)]
-                return [
-                    Stored(f"{module}.experts.{expert}.{part}.weight", (outputs, inputs))
-                    for expert in range(request.experts)
-                    for part in parts
-                ]
-
-            return Parameter(shape, self._dtype, stored)
-
-        gate_up, down = (
+    def _experts(self, module: str) -> Layer[MoeRequest]:
+        config, granite, name = self._config, self._family.granite, f"{module}.experts"
+        count = config.count(config.spelling("num_experts", "num_local_experts"))
+        inner = config.count("intermediate_size" if granite else "moe_intermediate_size")
+        top_k = config.count("num_experts_per_tok")
+        renormalize = self._family.renormalize or config.flag("norm_topk_prob", False)
+        with self._blaming(name):
+            scheme = DENSE if granite else self._experts_scheme(name, count)
+            request = MoeRequest(
+                hidden=self.hidden,
+                intermediate=inner,
+                experts=count,
+                top_k=top_k,
+                renormalize=renormalize,
+                **self._common | scheme.keywords,
+            )
+        wholes = (
             ("input_linear.weight", "output_linear.weight")
-            if self._family.granite
+            if granite
             else ("experts.gate_up_proj", "experts.down_proj")
         )
-        return {
-            "gate_up": bank(gate_up, ("gate_proj", "up_proj"), request.intermediate, self.hidden),
-            "down": bank(down, ("down_proj",), self.hidden, request.intermediate),
+        banks: dict[str, Parameter | Matrix] = {
+            key: bank(request, shape, name, _EXPERT_PARTS[key], scheme, f"{module}.{whole}")
+            for (key, shape), whole in zip(request.bank_shapes.items(), wholes, strict=True)
         }
+        return Layer(name, request, banks)
+
+    def _experts_scheme(self, module: str, count: int) -> Scheme:
+        telling = (
+            f"{module}.{expert}.{part}"
+            for expert in self._quantization.telling_experts(count)
+            for parts in _EXPERT_PARTS.values()
+            for part in parts
+        )
+        names = {self._quantization.scheme_of(name): name for name in telling}
+        if len(names) > 1:
+            found = " and ".join(f"{scheme.format} in {name}" for scheme, name in names.items())
+            raise ArchfitError(f"one layer's experts must be stored alike, not as {found}")
+        return next(iter(names))
+
+    @contextlib.contextmanager
+    def _blaming(self, layer: str) -> Iterator[None]:
+        try:
+            yield
+        except ArchfitError as error:
+            raise self._config.refusal(f"{layer}: {error}") from error
 
     @cached_property
     def _attention(self) -> tuple[AttentionRequest, tuple[float, ...]]:

@@ -4,11 +4,13 @@ import attrs
 import torch
 
 from core.checkpoint.config import Config
-from core.checkpoint.parameters import Parameter, Stored
+from core.checkpoint.parameters import Matrix, Parameter, Stored
+from core.checkpoint.quantization import DENSE, read_quantization
 from core.checkpoint.repository import Repository
 from core.model.blocks import PAGE_SIZE, BlockReader
 from core.model.families import Family, family_of
 from core.model.layers import Block, Model
+from core.ops import DenseWeight
 
 _MAX_LAYERS = 1024
 
@@ -23,8 +25,11 @@ def describe(
 ) -> Model:
     family = family_of(config)
     max_context = min(max_context, config.count("max_position_embeddings", max_context))
-    _refuse_unsupported(repository, config, family, max_context)
-    reader = BlockReader(config, family, dtype, max_context, max_step_tokens)
+    _refuse_unsupported(config, family, max_context)
+    quantization = read_quantization(repository, config)
+    if quantization.scheme_of("embed_tokens", only_if_listed=True) != DENSE:
+        raise config.refusal("a quantized embedding is not supported")
+    reader = BlockReader(config, family, quantization, dtype, max_context, max_step_tokens)
 
     blocks: list[Block] = []
     for index, kind in enumerate(_layer_types(config, family)):
@@ -36,15 +41,18 @@ def describe(
     vocabulary = config.count("vocab_size")
     shape = (vocabulary, reader.hidden)
     embedding = Parameter.stored_as(dtype, Stored("embed_tokens.weight", shape))
-    head = reader.projection(
+    tied = config.flag("tie_word_embeddings", False)
+    (head,) = reader.projections(
         "",
         {"lm_head": vocabulary},
         norm="norm",
+        only_if_listed=tied,
         alpha=1 / reader.multiplier("logits_scaling"),
         max_rows=head_rows,
     )
-    if config.flag("tie_word_embeddings", False):
-        head = attrs.evolve(head, parameters=head.parameters | {"weight": embedding})
+    if tied and head.request.format == "dense":  # quantized, it has tensors of its own
+        shared = Matrix(DenseWeight, {"values": embedding})
+        head = attrs.evolve(head, weights=head.weights | {"weight": shared})
     return Model(
         repository=repository,
         dtype=dtype,
@@ -55,15 +63,11 @@ def describe(
         embedding_scale=reader.multiplier("embedding_multiplier"),
         blocks=tuple(blocks),
         head=head,
+        notes=quantization.notes,
     )
 
 
-def _refuse_unsupported(
-    repository: Repository, config: Config, family: Family, max_context: int
-) -> None:
-    if "quantization_config" in config or (repository.folder / "hf_quant_config.json").exists():
-        method = config.section("quantization_config").text("quant_method", "modelopt")
-        raise config.refusal(f"quantized checkpoints ({method}) are not supported")
+def _refuse_unsupported(config: Config, family: Family, max_context: int) -> None:
     for key in ("hidden_act", "output_gate_type"):
         if (activation := config.text(key, "silu")) not in ("silu", "swish"):
             raise config.refusal(f"{key} {activation!r} is not supported; silu is")

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import attrs
 import torch
 
-from core.checkpoint.parameters import Parameter
+from core.checkpoint.parameters import Matrix, Parameter
 from core.checkpoint.repository import Repository
 from core.ops import AttentionRequest, GemmRequest, MoeRequest, Norm, RecurrenceRequest, Request
 
@@ -17,40 +17,57 @@ R = TypeVar("R", bound=Request, covariant=True)
 class Layer(Generic[R]):
     name: str
     request: R
-    parameters: dict[str, Parameter]
+    weights: dict[str, Parameter | Matrix]
     """By their field in the operation's weights record."""
+
+    @property
+    def parameters(self) -> Iterator[Parameter]:
+        for weight in self.weights.values():
+            yield from weight.parameters.values() if isinstance(weight, Matrix) else [weight]
+
+
+@attrs.frozen
+class Linear(Layer[GemmRequest]):
+    widths: tuple[int, ...]
+    """The outputs of each projection that is fused into it."""
+
+
+Projections = tuple[Linear, ...]
+"""Projections of one input, in order: one GEMM, unless their formats differ."""
 
 
 @attrs.frozen
 class AttentionBlock:
-    project: Layer[GemmRequest]
+    project: Projections
     """To [q | k | v]. In a gated block, each head of q is followed by its gate."""
 
     mix: Layer[AttentionRequest]
-    out: Layer[GemmRequest]
+    out: Linear
     frequencies: tuple[float, ...]
 
 
 @attrs.frozen
 class RecurrenceBlock:
-    project: Layer[GemmRequest]
+    project: Projections
     """To [qkv | z | b | a]."""
 
     mix: Layer[RecurrenceRequest]
-    out: Layer[GemmRequest]
+    out: Linear
 
 
 @attrs.frozen
 class MlpBlock:
-    up: Layer[GemmRequest]
-    down: Layer[GemmRequest]
+    up: Projections
+    """To [gate | up]. If that is one GEMM, the activation is part of it."""
+
+    down: Linear
 
 
 @attrs.frozen
 class MoeBlock:
     norm: Norm
     gain: Parameter
-    router: Layer[GemmRequest]
+    router: Projections
     """To the experts' logits, followed by the shared expert's gate if there is one."""
 
     experts: Layer[MoeRequest]
@@ -63,11 +80,12 @@ Block = AttentionBlock | RecurrenceBlock | MlpBlock | MoeBlock
 
 
 def layers_of(block: Block) -> Iterator[Layer[Request]]:
-    for part in attrs.astuple(block, recurse=False):
-        if isinstance(part, Layer):
-            yield part
-        elif isinstance(part, MlpBlock):
-            yield from layers_of(part)
+    for member in attrs.astuple(block, recurse=False):
+        for part in member if isinstance(member, tuple) else [member]:
+            if isinstance(part, Layer):
+                yield part
+            elif isinstance(part, MlpBlock):
+                yield from layers_of(part)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -80,11 +98,13 @@ class Model:
     embedding: Parameter
     embedding_scale: float
     blocks: tuple[Block, ...]
-    head: Layer[GemmRequest]
+    head: Linear
+    notes: tuple[str, ...]
+    """What the checkpoint asks for and does not get."""
 
     @property
     def vocabulary(self) -> int:
-        return self.embedding.shape[0]
+        return self.embedding.field.shape[0]
 
     @property
     def layers(self) -> list[Layer[Request]]:
@@ -94,7 +114,7 @@ class Model:
     def parameters(self) -> list[Parameter]:
         """Each one once, so a tied head adds nothing."""
         gains = [block.gain for block in self.blocks if isinstance(block, MoeBlock)]
-        others = [p for layer in self.layers for p in layer.parameters.values()]
+        others = [p for layer in self.layers for p in layer.parameters]
         return list(dict.fromkeys([self.embedding, *gains, *others]))
 
     @property

@@ -14,7 +14,7 @@ from core.ops.recurrence import (
     RecurrentState,
 )
 from core.ops.request import Request
-from core.ops.weights import DenseWeight
+from core.ops.weights import DenseWeight, Fp8Weight, Int4Weight, Nvfp4Weight
 
 __all__ = [
     "L2_EPS",
@@ -24,9 +24,11 @@ __all__ = [
     "AttentionWeights",
     "Batch",
     "DenseWeight",
+    "Fp8Weight",
     "Gemm",
     "GemmRequest",
     "GemmWeights",
+    "Int4Weight",
     "KVCache",
     "LayerOps",
     "LayerOpsRequest",
@@ -36,6 +38,7 @@ __all__ = [
     "MoeRequest",
     "MoeWeights",
     "Norm",
+    "Nvfp4Weight",
     "Recurrence",
     "RecurrenceRequest",
     "RecurrenceWeights",

@@ -1,7 +1,7 @@
 """A projection, with the norm before it and the activation or residual after it."""
 
 import math
-from typing import Protocol
+from typing import Generic, Protocol
 
 import attrs
 import torch
@@ -10,14 +10,16 @@ from torch import Tensor
 
 from core.errors import ArchfitError
 from core.ops.layer_ops import LayerOps, Norm
-from core.ops.request import Request, positive
-from core.ops.weights import DenseWeight, require_tensors
+from core.ops.matrix import MatrixRequest
+from core.ops.request import positive
+from core.ops.weights import DenseWeight, Fp8Weight, Nvfp4Weight, W, Weight, require_tensors
 
 _FEW_ROWS = 32
+_SLAB_VALUES = 2**22  # weights that the reference dequantizes at a time
 
 
 @attrs.frozen(kw_only=True)
-class GemmRequest(Request):
+class GemmRequest(MatrixRequest):
     """y = norm(x) @ weight.T, then either swiglu(y) or residual + alpha * (y + bias)."""
 
     op = "gemm"
@@ -26,7 +28,6 @@ class GemmRequest(Request):
     out_features: int = attrs.field(validator=positive)
     """Rows of the weight. With `swiglu` they are [gate | up], and the result is half as wide."""
 
-    format: str = "dense"
     norm: Norm | None = None
     swiglu: bool = False
     """Applied to y + bias."""
@@ -38,12 +39,9 @@ class GemmRequest(Request):
     alpha: float = 1.0
 
     def __attrs_post_init__(self) -> None:
+        self.require_whole_groups(self.in_features)
         if self.swiglu and (self.residual or self.alpha != 1 or self.out_features % 2):
             raise ArchfitError("swiglu takes an even out_features, and neither residual nor alpha")
-
-    @property
-    def weight_format(self) -> str:
-        return self.format
 
     def plain(self) -> "GemmRequest":
         """The product alone."""
@@ -51,14 +49,14 @@ class GemmRequest(Request):
 
 
 @attrs.frozen(eq=False)
-class GemmWeights:
-    weight: DenseWeight
+class GemmWeights(Generic[W]):
+    weight: W
     norm: Tensor | None = None
     bias: Tensor | None = None
 
     def check(self, request: GemmRequest, device: torch.device) -> None:
         outputs, inputs = request.out_features, request.in_features
-        require_tensors(device, request.dtype, weight=(self.weight.values, (outputs, inputs)))
+        request.require_weight("weight", self.weight, device, outputs, inputs)
         require_tensors(
             device,
             None,
@@ -66,7 +64,7 @@ class GemmWeights:
             bias=(self.bias, (outputs,) if request.bias else None),
         )
 
-    def plain(self) -> "GemmWeights":
+    def plain(self) -> "GemmWeights[W]":
         return GemmWeights(self.weight)
 
 
@@ -75,7 +73,7 @@ class Gemm(Protocol):
         """x is [rows, in_features]. Rows may be strided; no argument is changed."""
 
 
-def wrap_gemm(plain: Gemm, request: GemmRequest, weights: GemmWeights, ops: LayerOps) -> Gemm:
+def wrap_gemm(plain: Gemm, request: GemmRequest, weights: GemmWeights[W], ops: LayerOps) -> Gemm:
     """Make the whole operation out of a backend that serves `request.plain()`."""
     norm, gain, bias, alpha = request.norm, weights.norm, weights.bias, request.alpha
     swiglu, shifts = request.swiglu, bias is not None or alpha != 1
@@ -89,13 +87,34 @@ def wrap_gemm(plain: Gemm, request: GemmRequest, weights: GemmWeights, ops: Laye
     return gemm
 
 
-def reference_product(weights: GemmWeights) -> Gemm:
-    values = weights.weight.values
-    return lambda x, residual=None: linear(x, values)
+def linear(x: Tensor, weight: Weight, round_inputs: bool = False) -> Tensor:
+    """x @ weight.T, for a weight that stays as it is stored."""
+    if isinstance(weight, DenseWeight) and weight.values.dtype == x.dtype:
+        return _product(x, weight.values)
+    seen = x
+    if round_inputs and isinstance(weight, Fp8Weight | Nvfp4Weight):
+        seen = weight.round_inputs(x)
+    rows = len(weight.values if isinstance(weight, DenseWeight | Fp8Weight) else weight.codes)
+    out = x.new_empty((len(x), rows))
+    step = max(1, _SLAB_VALUES // x.shape[1])
+    for first in range(0, rows, step):
+        slab = slice(first, first + step)
+        out[:, slab] = _product(seen, weight.dequantize(slab).to(seen.dtype))
+    return out
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T"""
+def linear_workspace(request: MatrixRequest, inputs: int) -> int:
+    """A slab in its stages of decoding, and those of the input if it may be rounded."""
+    slab = 0 if request.format == "dense" else 16 * _SLAB_VALUES
+    return slab + 24 * request.max_rows * inputs * request.quantized_inputs
+
+
+def reference_gemm_workspace(request: GemmRequest) -> int:
+    widest = max(request.in_features, request.out_features)
+    return 8 * request.max_rows * widest + linear_workspace(request, request.in_features)
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
     if not x.is_cpu or x.dtype != torch.float32 or len(x) > _FEW_ROWS:
         return F.linear(x, weight)
     # MKL can leave a product of few rows to one thread, but it does share out a batch of them.

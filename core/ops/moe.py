@@ -1,22 +1,24 @@
 """A mixture of SwiGLU experts, kept in banks: tensors whose first axis is the expert."""
 
 from collections.abc import Callable
+from typing import Generic
 
 import attrs
 import torch
 from torch import Tensor
 
 from core.errors import ArchfitError
-from core.ops.gemm import linear
+from core.ops.gemm import linear, linear_workspace
 from core.ops.layer_ops import ReferenceLayerOps
-from core.ops.request import Request, positive
-from core.ops.weights import DenseWeight, require_tensors
+from core.ops.matrix import MatrixRequest
+from core.ops.request import positive
+from core.ops.weights import W, Weight, tensors_of
 
 Banks = tuple[Tensor, ...]
 
 
 @attrs.frozen(kw_only=True)
-class MoeRequest(Request):
+class MoeRequest(MatrixRequest):
     op = "moe"
 
     hidden: int = attrs.field(validator=positive)
@@ -26,30 +28,28 @@ class MoeRequest(Request):
     renormalize: bool = True
     """Whether the chosen experts' probabilities are scaled to add up to 1."""
 
-    format: str = "dense"
-
     def __attrs_post_init__(self) -> None:
+        self.require_whole_groups(self.hidden)
+        self.require_whole_groups(self.intermediate)
         if self.top_k > self.experts:
             raise ArchfitError(f"cannot route a token to {self.top_k} of {self.experts} experts")
 
     @property
-    def weight_format(self) -> str:
-        return self.format
+    def bank_shapes(self) -> dict[str, tuple[int, int, int]]:
+        return {
+            "gate_up": (self.experts, 2 * self.intermediate, self.hidden),
+            "down": (self.experts, self.hidden, self.intermediate),
+        }
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class MoeWeights:
-    gate_up: DenseWeight
-    down: DenseWeight
+class MoeWeights(Generic[W]):
+    gate_up: W
+    down: W
 
     def check(self, request: MoeRequest, device: torch.device) -> None:
-        experts, hidden, inner = request.experts, request.hidden, request.intermediate
-        require_tensors(
-            device,
-            request.dtype,
-            gate_up=(self.gate_up.values, (experts, 2 * inner, hidden)),
-            down=(self.down.values, (experts, hidden, inner)),
-        )
+        for name, shape in request.bank_shapes.items():
+            request.require_weight(name, getattr(self, name), device, *shape)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -72,28 +72,36 @@ class Moe:
         return self.run(self.banks, x, *self.route(logits))
 
 
-def reference_moe(request: MoeRequest, weights: MoeWeights) -> Moe:
+def reference_moe(request: MoeRequest, weights: MoeWeights[W], round_inputs: bool = False) -> Moe:
+    record, names = type(weights.down), list(tensors_of(weights.down))
+
+    def matrix(banks: Banks, expert: int) -> Weight:
+        return record(**{name: bank[expert] for name, bank in zip(names, banks, strict=True)})
+
     def route(logits: Tensor) -> tuple[Tensor, Tensor]:
         # A stable sort gives a tie to the lower id, which topk does not promise.
         ranked = logits.float().softmax(-1).sort(dim=-1, descending=True, stable=True)
         ids, shares = ranked.indices[:, : request.top_k], ranked.values[:, : request.top_k]
         return ids.int(), shares / shares.sum(-1, keepdim=True) if request.renormalize else shares
 
-    return Moe(banks=(weights.gate_up.values, weights.down.values), route=route, run=_run_experts)
+    def run(banks: Banks, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+        gate_up, down = banks[: len(names)], banks[len(names) :]
+        # Summing by rank, and not by expert, keeps the banks' order out of the rounding.
+        outputs = x.new_zeros((*ids.shape, x.shape[1]))
+        for expert in set(ids.flatten().tolist()):
+            if 0 <= expert < len(down[0]):
+                rows, ranks = torch.where(ids == expert)
+                inner = linear(x[rows], matrix(gate_up, expert), round_inputs)
+                inner = ReferenceLayerOps().swiglu(inner)
+                outputs[rows, ranks] = linear(inner, matrix(down, expert), round_inputs)
+        return (outputs * shares[..., None]).sum(1).to(x.dtype)
 
-
-def _run_experts(banks: Banks, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
-    gate_up, down = banks
-    # Summing by rank, and not by expert, keeps the banks' order out of the rounding.
-    outputs = x.new_zeros((*ids.shape, x.shape[1]))
-    for expert in set(ids.flatten().tolist()):
-        if 0 <= expert < len(down):
-            rows, ranks = torch.where(ids == expert)
-            inner = ReferenceLayerOps().swiglu(linear(x[rows], gate_up[expert]))
-            outputs[rows, ranks] = linear(inner, down[expert])
-    return (outputs * shares[..., None]).sum(1).to(x.dtype)
+    banks = (*tensors_of(weights.gate_up).values(), *tensors_of(weights.down).values())
+    return Moe(banks=banks, route=route, run=run)
 
 
 def reference_moe_workspace(request: MoeRequest) -> int:
     """Every route's output twice over, and one expert's inner values for all rows."""
-    return 4 * request.max_rows * (2 * request.top_k * request.hidden + 6 * request.intermediate)
+    hidden, inner = request.hidden, request.intermediate
+    values = request.max_rows * (2 * request.top_k * hidden + 6 * inner)
+    return 4 * values + linear_workspace(request, max(hidden, inner))

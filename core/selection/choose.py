@@ -8,8 +8,9 @@ import attrs
 from core.errors import ArchfitError
 from core.hookspecs import OPS
 from core.ops import Request
-from core.selection.discovery import Offer, Plugin
-from core.selection.judge import Setting, objections
+from core.selection.discovery import Offer, Plugin, not_found
+from core.selection.judge import Setting, objections, takes_format
+from core.selection.verification import Verifier
 
 
 @attrs.frozen
@@ -25,6 +26,11 @@ class Choice:
     winner: Offer
     why: str
     rejected: tuple[Rejection, ...]
+    able: tuple[Offer, ...]
+    """The winner and those that it outranked."""
+
+    verification: str | None = None
+    """"tested", "verified", "pending" or "skipped". None for a reference."""
 
 
 class NoBackendError(ArchfitError):
@@ -48,7 +54,7 @@ class Candidates:
         if isinstance(force, str):
             forced = {offer.op: force for offer in offers if _answers_to(offer, force)}
             if not forced:
-                raise _not_found(f"cannot force {force!r}", plugins)
+                raise not_found(f"cannot force {force!r}", plugins)
             return cls(tuple(offers), forced)
         if not isinstance(force, Mapping | None):
             raise ArchfitError(f"force must be a name, or map operations to names, not {force!r}")
@@ -56,33 +62,35 @@ class Candidates:
             if op not in OPS:
                 raise ArchfitError(f"cannot force {op!r}: the operations are {', '.join(OPS)}")
             if not any(offer.op == op and _answers_to(offer, name) for offer in offers):
-                raise _not_found(f"cannot force {name!r} for {op}", plugins)
+                raise not_found(f"cannot force {name!r} for {op}", plugins)
         return cls(tuple(offers), force or {})
 
-    def choose(self, request: Request, layers: Sequence[str], setting: Setting) -> Choice:
-        verdicts = [
-            Rejection(offer, tuple(objections(offer.backend, request, setting)))
-            for offer in self.offers
-            if offer.op == request.op
-        ]
+    def choose(
+        self, request: Request, layers: Sequence[str], setting: Setting, verifier: Verifier
+    ) -> Choice:
+        def judge(offer: Offer) -> Rejection:
+            reasons = objections(offer.backend, request, setting)
+            reasons += verifier.failures(offer, request, setting.cuda_graphs)
+            return Rejection(offer, tuple(reasons))
+
+        verdicts = [judge(offer) for offer in self.offers if offer.op == request.op]
         name = self.forced.get(request.op)
         forced = [
             verdict
             for verdict in verdicts
-            if _answers_to(verdict.offer, name)
-            and request.weight_format in (None, *verdict.offer.backend.formats)
+            if _answers_to(verdict.offer, name) and takes_format(verdict.offer.backend, request)
         ]
         running = forced or verdicts
-        winner = next((verdict.offer for verdict in running if not verdict.reasons), None)
-        if winner is None:
+        able = tuple(verdict.offer for verdict in running if not verdict.reasons)
+        if not able:
             who = f"{name} was forced, but cannot" if forced else "no backend can"
             raise NoBackendError(f"on {setting.device}, {who} run", request, running)
 
+        winner = able[0]
         if forced:
             why, lost = "forced", f"{winner.name} was forced"
         else:
-            alone = sum(not verdict.reasons for verdict in verdicts) == 1
-            why = f"the {'only' if alone else 'highest-priority'} backend that can run it"
+            why = f"the {'only' if len(able) == 1 else 'highest-priority'} backend that can run it"
             lost = f"outranked by {winner.name}"
         rejected = tuple(
             Rejection(verdict.offer, verdict.reasons or (lost,))
@@ -90,18 +98,14 @@ class Candidates:
             if verdict.offer is not winner
         )
         return Choice(
-            request=request, layers=tuple(layers), winner=winner, why=why, rejected=rejected
+            request=request,
+            layers=tuple(layers),
+            winner=winner,
+            why=why,
+            rejected=rejected,
+            able=able,
         )
 
 
 def _answers_to(offer: Offer, name: str | None) -> bool:
     return name in (offer.plugin, offer.name)
-
-
-def _not_found(problem: str, plugins: Sequence[Plugin]) -> ArchfitError:
-    def holdings(plugin: Plugin) -> str:
-        offers = ", ".join(f"{offer.name} ({offer.op})" for offer in plugin.offers)
-        return offers or f"broken: {plugin.error}"
-
-    lines = [f"  {plugin.name} ({plugin.origin}): {holdings(plugin)}" for plugin in plugins]
-    return ArchfitError("\n".join([f"{problem}. These plugins were found:", *lines]))

@@ -1,6 +1,8 @@
 """Finding plugins and collecting their backends, one at a time so that faults have owners."""
 
+import pkgutil
 from collections import defaultdict
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
@@ -11,7 +13,9 @@ from stevedore import ExtensionManager
 
 from core import hookspecs
 from core.backend import API_VERSION, Backend
+from core.device import Device
 from core.errors import ArchfitError, summarize
+from core.ops import Request
 from core.selection import reference
 
 GROUP = "archfit.backends"
@@ -22,10 +26,18 @@ class Offer:
     plugin: str
     op: str
     backend: Backend
+    entry_point: metadata.EntryPoint | None
+    """None for a built-in one."""
 
     @property
     def name(self) -> str:
         return f"{self.plugin}.{self.backend.name}"
+
+    def build(self, request: Request, weights: Any, device: Device) -> Any:
+        """Imports the kernels."""
+        build = self.backend.build
+        builder = pkgutil.resolve_name(build) if isinstance(build, str) else build
+        return builder(request, weights, device)
 
 
 @attrs.frozen
@@ -39,10 +51,12 @@ class Plugin:
     """Why it offers nothing."""
 
 
-def discover() -> list[Plugin]:
-    """The built-in plugin and every installed one, broken ones included."""
+def discover(only: str | None = None) -> list[Plugin]:
+    """The built-in plugin and every installed one or `only` one, broken ones included."""
     plugins = [Plugin(reference.NAME, "built in", _collect(reference.NAME, reference))]
     for name, claims in sorted(_entry_points().items()):
+        if only not in (None, name):
+            continue
         origins = [origin for origin, _ in claims]
         if name == reference.NAME:
             origins.append("the built-in plugin")
@@ -50,13 +64,31 @@ def discover() -> list[Plugin]:
             try:
                 if len(origins) > 1:  # picking one would make the plan depend on sys.path's order
                     raise ArchfitError(f"duplicate name, claimed by {' and '.join(origins)}")
-                plugins.append(Plugin(name, origin, _collect(name, _Importer(entry_point).module)))
+                offers = _collect(name, _Importer(entry_point).module, entry_point)
+                plugins.append(Plugin(name, origin, offers))
             except KeyboardInterrupt:
                 raise
             except BaseException as error:  # a plugin may even call sys.exit()
                 text = str(error) if isinstance(error, ArchfitError) else summarize(error)
                 plugins.append(Plugin(name, origin, error=text))
     return plugins
+
+
+def find_offers(backend: str) -> list[Offer]:
+    """Those called "plugin.variant", of which each operation can have one."""
+    plugins = discover(only=backend.rpartition(".")[0])
+    if offers := [offer for plugin in plugins for offer in plugin.offers if offer.name == backend]:
+        return offers
+    raise not_found(f"there is no backend {backend!r}", discover())
+
+
+def not_found(problem: str, plugins: Sequence[Plugin]) -> ArchfitError:
+    def holdings(plugin: Plugin) -> str:
+        offers = ", ".join(f"{offer.name} ({offer.op})" for offer in plugin.offers)
+        return offers or f"broken: {plugin.error}"
+
+    lines = [f"  {plugin.name} ({plugin.origin}): {holdings(plugin)}" for plugin in plugins]
+    return ArchfitError("\n".join([f"{problem}. These plugins were found:", *lines]))
 
 
 def _entry_points() -> dict[str, list[tuple[str, metadata.EntryPoint]]]:
@@ -95,7 +127,9 @@ class _Importer(ExtensionManager[Any]):
         return [self._entry_point]
 
 
-def _collect(name: str, module: object) -> tuple[Offer, ...]:
+def _collect(
+    name: str, module: object, entry_point: metadata.EntryPoint | None = None
+) -> tuple[Offer, ...]:
     if (version := getattr(module, "ARCHFIT_API", None)) != API_VERSION:
         raise ArchfitError(
             f"its ARCHFIT_API is {version!r}, but this archfit has plugin API version {API_VERSION}"
@@ -118,7 +152,7 @@ def _collect(name: str, module: object) -> tuple[Offer, ...]:
                     raise ArchfitError(
                         f"its {op}_backends hook gave the duplicate name {backend.name!r}"
                     )
-                offers[op, backend.name] = Offer(name, op, backend)
+                offers[op, backend.name] = Offer(name, op, backend, entry_point)
     if not offers:
         raise ArchfitError("it offers no backend; are its hooks marked with @core.hookimpl?")
     return tuple(offers.values())

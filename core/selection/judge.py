@@ -7,9 +7,11 @@ import torch
 from packaging.requirements import Requirement
 
 from core.backend import Backend
-from core.device import Device
+from core.device import Device, Target
 from core.errors import summarize
 from core.ops import AttentionRequest, GemmRequest, LoadRequest, Request
+from core.ops.matrix import MatrixRequest
+from core.selection.toolchain import needs
 from core.units import format_bytes, format_dtype
 
 
@@ -20,7 +22,7 @@ class Setting:
     device: Device
     cuda_graphs: bool
     shortfalls: Mapping[Requirement, tuple[str, ...]]
-    """Why the environment does not meet each requirement that a backend has, if it does not."""
+    """Why the environment does not meet each requirement that it does not meet."""
 
 
 def as_served(backend: Backend, request: Request) -> Request:
@@ -28,6 +30,10 @@ def as_served(backend: Backend, request: Request) -> Request:
     if isinstance(request, GemmRequest | AttentionRequest) and not backend.fused:
         return request.plain()
     return request
+
+
+def takes_format(backend: Backend, request: Request) -> bool:
+    return request.weight_format in (None, *backend.formats)
 
 
 def objections(backend: Backend, request: Request, setting: Setting) -> list[str]:
@@ -50,6 +56,10 @@ def _against_device(backend: Backend, setting: Setting) -> Iterator[str]:
     device = setting.device
     if not any(target.reaches(device) for target in backend.targets):
         yield f"needs {' or '.join(map(str, backend.targets))}, not {device.arch}"
+    elif (code := backend.compiled_for) is not None and not any(
+        Target.of_code(name).reaches(device) for name in code
+    ):
+        yield f"was compiled for {', '.join(code) or 'nothing'}, which {device.arch} cannot run"
     for target in backend.excluded:
         if target.reaches(device):
             yield f"excludes {target}"
@@ -58,8 +68,9 @@ def _against_device(backend: Backend, setting: Setting) -> Iterator[str]:
             f"needs {format_bytes(backend.shared_memory)} of shared memory, "
             f"and the device has {format_bytes(device.shared_memory)}"
         )
-    for requirement in backend.requires:
-        yield from setting.shortfalls[requirement]
+    for need in needs(backend, device):
+        where = "" if need in backend.requires else f"on {device.arch} "
+        yield from (where + shortfall for shortfall in setting.shortfalls.get(need, ()))
 
 
 def _against_request(backend: Backend, request: Request, setting: Setting) -> Iterator[str]:
@@ -68,8 +79,10 @@ def _against_request(backend: Backend, request: Request, setting: Setting) -> It
         yield f"takes {dtypes}, not {format_dtype(request.dtype)}"
     if request.dtype == torch.bfloat16 and not setting.device.has_bfloat16:
         yield f"{setting.device.arch} has no bfloat16"
-    if request.weight_format not in (None, *backend.formats):
+    if not takes_format(backend, request):
         yield f"takes {' or '.join(backend.formats)} weights, not {request.weight_format}"
+    elif isinstance(request, MatrixRequest) and backend.quantizes_inputs > request.quantized_inputs:
+        yield "quantizes its inputs, which these weights have no scale for"
     if isinstance(request, LoadRequest):  # it runs before any step
         return
     if backend.max_rows is not None and request.max_rows > backend.max_rows:

@@ -1,6 +1,6 @@
 """The memory plan: what a model needs, how many sequences fit, and how large the KV pool gets."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import attrs
 
@@ -15,6 +15,7 @@ SAMPLING_ROWS = 8
 """Rows that the sampler sorts at a time."""
 
 _SAMPLING_BYTES_PER_LOGIT = 48
+_FOUR_BIT_BYTES = 4.5 / 8  # with the scales
 _CONTEXT_BYTES = 768 * MiB  # with cuBLAS and our kernels loaded
 _RESERVE_BYTES = 256 * MiB  # for the allocator's rounding and cuBLAS's workspaces
 _GRAPH_BYTES = 8 * MiB  # the driver's copy of one graph, and the graph's share of their pool
@@ -88,19 +89,55 @@ def plan_memory(
     for batch in range(most, most - 1 if max_batch else 0, -1):
         if (memory := plan(batch)).needed_bytes <= available:
             return memory
-    advice = (
-        "The weights alone are too large."
-        if memory.weight_bytes > available
-        else "A smaller max_batch, max_context or max_step_tokens needs less."
-    )
+    fitting = next((n for n in range(batch - 1, 0, -1) if plan(n).needed_bytes <= available), 0)
     raise ArchfitError(
         f"{model.repository.name} does not fit on {device}: it needs "
-        f"{format_bytes(memory.needed_bytes)} ({itemize(memory)}) at max_batch={batch}, "
-        f"and {format_bytes(available)} are available. {advice}"
+        f"{format_bytes(memory.needed_bytes)} ({_itemize(memory)}) at max_batch={batch}, "
+        f"and {format_bytes(available)} are available{describe_pool(device)}. "
+        + " ".join(_advice(model, device, memory, fitting))
     )
 
 
-def itemize(memory: MemoryPlan) -> str:
+def describe_pool(device: Device) -> str:
+    if not device.unified_memory:
+        return ""
+    return f" (unified, after {format_bytes(device.host_reserve_bytes)} for the host)"
+
+
+def _advice(model: Model, device: Device, memory: MemoryPlan, fitting: int) -> Iterator[str]:
+    """What would help. `fitting` is the largest batch that fits, or 0."""
+    available, weights = memory.available_bytes, memory.weight_bytes
+    adjustable = sum(memory.parts[part] for part in ("KV cache", "activations"))
+    if fitting:
+        yield f"A smaller max_batch helps: up to {fitting} fits."
+    elif memory.needed_bytes - adjustable < available:
+        yield "A smaller max_context shrinks the KV cache, and max_step_tokens the activations."
+    else:
+        yield "The weights alone leave no room."
+        shrinkable = sum(
+            parameter.nbytes
+            for layer in model.layers[:-1]
+            if layer.request.weight_format == "dense"
+            for parameter in layer.parameters
+        )
+        smaller = weights - shrinkable * (1 - _FOUR_BIT_BYTES / model.dtype.itemsize)
+        if model.dtype.itemsize > 2 and shrinkable:
+            yield "A 16-bit dtype halves them."
+        if memory.needed_bytes - weights + smaller <= available:
+            yield f"A 4-bit checkpoint, with about {format_bytes(smaller)} of them, would fit."
+        else:
+            yield "It takes a device with more memory."
+    if available < device.available_bytes >= memory.needed_bytes:
+        yield f"It fits without memory_limit, in {format_bytes(device.available_bytes)}."
+    elif (
+        device.total_bytes - device.host_reserve_bytes
+        >= memory.needed_bytes
+        > (device.available_bytes)
+    ):
+        yield "It fits if what else uses that memory is closed."
+
+
+def _itemize(memory: MemoryPlan) -> str:
     return ", ".join(f"{name} {format_bytes(size)}" for name, size in memory.parts.items() if size)
 
 

@@ -3,15 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
+import attrs
+from torch import Tensor
+
 from core.backend import Backend, Priority
 from core.device import Device
 from core.hookspecs import hookimpl
+from core.ops import Gemm, GemmRequest, GemmWeights
 from core.ops.attention import ReferenceAttention, reference_attention_workspace, wrap_attention
-from core.ops.gemm import reference_product, wrap_gemm
+from core.ops.gemm import linear, reference_gemm_workspace, wrap_gemm
 from core.ops.layer_ops import ReferenceLayerOps
 from core.ops.load import STAGING_BYTES, reference_load
+from core.ops.matrix import RECORDS
 from core.ops.moe import reference_moe, reference_moe_workspace
 from core.ops.recurrence import ReferenceRecurrence, reference_recurrence_workspace
+from core.ops.weights import W
 
 ARCHFIT_API = 1
 NAME = "reference"
@@ -42,6 +48,31 @@ def _offer(
     ]
 
 
+def _offer_matrices(
+    build: Callable[[Any, Any, bool], Any], capturable: bool, workspace: Callable[[Any], int]
+) -> list[Backend]:
+    """Every format with exact activations; and with rounded ones, which only forcing selects."""
+    (exact,) = _offer(
+        lambda request, weights: build(request, weights, False), capturable, workspace
+    )
+    emulated = attrs.evolve(
+        exact,
+        name="emulated",
+        build=lambda request, weights, device: build(request, weights, True),
+        priority=Priority.REFERENCE - 1,
+        formats=["fp8", "nvfp4"],
+        quantizes_inputs=True,
+    )
+    return [attrs.evolve(exact, formats=list(RECORDS)), emulated]
+
+
+def _gemm(request: GemmRequest, weights: GemmWeights[W], round_inputs: bool) -> Gemm:
+    def product(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return linear(x, weights.weight, round_inputs)
+
+    return wrap_gemm(product, request, weights, _OPS)
+
+
 @hookimpl
 def load_backends() -> list[Backend]:
     return _offer(lambda request, weights: reference_load, False, lambda request: STAGING_BYTES)
@@ -49,11 +80,7 @@ def load_backends() -> list[Backend]:
 
 @hookimpl
 def gemm_backends() -> list[Backend]:
-    return _offer(
-        lambda request, weights: wrap_gemm(reference_product(weights), request, weights, _OPS),
-        capturable=True,
-        workspace=lambda r: 8 * r.max_rows * max(r.in_features, r.out_features),
-    )
+    return _offer_matrices(_gemm, capturable=True, workspace=reference_gemm_workspace)
 
 
 @hookimpl
@@ -74,7 +101,7 @@ def recurrence_backends() -> list[Backend]:
 
 @hookimpl
 def moe_backends() -> list[Backend]:
-    return _offer(reference_moe, capturable=False, workspace=reference_moe_workspace)
+    return _offer_matrices(reference_moe, capturable=False, workspace=reference_moe_workspace)
 
 
 @hookimpl

@@ -1,9 +1,14 @@
-"""A selection as plain data, and that data as text."""
+"""A selection as plain data, and as text."""
 
 import re
+import textwrap
 from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from core.selection.judge import takes_format
+from core.selection.memory import describe_pool
+from core.selection.toolchain import shopping_list
 from core.units import format_bytes, format_dtype
 
 if TYPE_CHECKING:
@@ -11,6 +16,14 @@ if TYPE_CHECKING:
     from core.selection.selection import Selection
 
 FORMAT_VERSION = 1
+
+_WIDTH = 100
+_TRUST = {
+    "tested": "tested on {arch}",
+    "verified": "verified here",
+    "pending": "to be verified on first use",
+    "skipped": "not verified",
+}
 
 
 def as_dict(selection: "Selection") -> dict[str, Any]:
@@ -37,8 +50,10 @@ def as_dict(selection: "Selection") -> dict[str, Any]:
             "needed_bytes": memory.needed_bytes,
             "planned_bytes": memory.planned_bytes,
             "available_bytes": memory.available_bytes,
+            "host_reserve_bytes": device.host_reserve_bytes,
             "parts": dict(memory.parts),
         },
+        "toolchain": shopping_list((c.winner.backend for c in selection.choices.values()), device),
         "choices": [_choice(choice) for choice in selection.choices.values()],
         "broken_plugins": [{"name": p.name, "error": p.error} for p in selection.broken_plugins],
         "notes": list(selection.notes),
@@ -55,6 +70,7 @@ def _choice(choice: "Choice") -> dict[str, Any]:
         "backend": choice.winner.name,
         "placement": "resident" if choice.request.op == "moe" else None,
         "why": choice.why,
+        "verification": choice.verification,
         "rejected": [
             {"plugin": r.offer.plugin, "backend": r.offer.name, "reasons": list(r.reasons)}
             for r in choice.rejected
@@ -62,36 +78,64 @@ def _choice(choice: "Choice") -> dict[str, Any]:
     }
 
 
-def as_text(plan: dict[str, Any]) -> str:
-    device, model, memory = plan["device"], plan["model"], plan["memory"]
-    graphs = "on" if plan["cuda_graphs"] else "off"
-    lines = [f"device  {device['name']} ({device['arch']}), CUDA graphs {graphs}"]
+def as_text(selection: "Selection") -> str:
+    plan, device = as_dict(selection), selection.device
+    model, memory = plan["model"], plan["memory"]
+    lines = _entry("device", f"{device}, CUDA graphs {'on' if selection.cuda_graphs else 'off'}")
     if model:
         sizes = {key: format_bytes(value) for key, value in memory.items() if key != "parts"}
-        parts = ", ".join(f"{name} {format_bytes(n)}" for name, n in memory["parts"].items() if n)
-        lines += [
-            "model   {name}, {dtype}, up to {max_batch} x {max_context} tokens".format(**model),
-            "memory  needs {needed_bytes} of {available_bytes}: ".format(**sizes) + parts,
-            f"        {sizes['planned_bytes']} with the KV pool of {model['kv_tokens']} tokens",
-        ]
-    lines += ["", *_choice_lines(plan["choices"])]
+        parts = _listing(f"{name} {format_bytes(n)}" for name, n in memory["parts"].items() if n)
+        shape = "{name}, {dtype}, up to {max_batch} x {max_context} tokens".format(**model)
+        lines += _entry("model", shape)
+        lines += _entry(
+            "memory",
+            "needs {needed_bytes} of {available_bytes}".format(**sizes) + describe_pool(device),
+            parts,
+            f"{sizes['planned_bytes']} with the KV pool of {model['kv_tokens']} tokens",
+        )
+    if not device.is_here:
+        lines += _entry("toolchain", plan["toolchain"][0], _listing(plan["toolchain"][1:]))
+    lines += ["", *_choice_lines(selection)]
     remarks = [f"broken plugin {p['name']}: {p['error']}" for p in plan["broken_plugins"]]
     remarks += [f"note: {note}" for note in plan["notes"]]
     return "\n".join([*lines, "", *remarks]).rstrip()
 
 
-def _choice_lines(choices: list[dict[str, Any]]) -> list[str]:
+def _choice_lines(selection: "Selection") -> list[str]:
     """One entry for all the requests that came to the same verdicts."""
     groups: dict[tuple[str, ...], list[str]] = {}
-    for choice in choices:
-        entry = (
-            f"{choice['op']:<11}{choice['format'] or '':<7}{choice['backend']}: {choice['why']}",
-            *(f"not {r['backend']}: {'; '.join(r['reasons'])}" for r in choice["rejected"]),
-        )
-        groups.setdefault(entry, []).extend(choice["layers"])
+    for choice in selection.choices.values():
+        request = choice.request
+        trust = _TRUST.get(choice.verification or "", "").format(arch=selection.device.arch)
+        remarks = [remark for remark in (choice.why * (choice.why == "forced"), trust) if remark]
+        title = choice.winner.name + (f" ({', '.join(remarks)})" if remarks else "")
+        key = (f"{request.op} {request.weight_format or ''}", title, *_losers(choice))
+        groups.setdefault(key, []).extend(choice.layers)
     lines = []
-    for (title, *rejections), layers in groups.items():
+    for (label, title, *losers), layers in groups.items():
         kinds = Counter(re.sub(r"^layers\.\d+\.", "", layer) for layer in layers)
-        served = [f"{count} x {kind}" for kind, count in kinds.items()]
-        lines += [title, *(" " * 20 + detail for detail in served + rejections)]
+        served = _listing(f"{count} x {kind}" for kind, count in kinds.items())
+        lines += _entry(label, title, served, *losers)
     return lines
+
+
+def _losers(choice: "Choice") -> list[str]:
+    """Those with the same reasons share a line."""
+    names: dict[str, list[str]] = {}
+    for rejection in choice.rejected:
+        takes = takes_format(rejection.offer.backend, choice.request)
+        reasons = "; ".join(rejection.reasons) if takes else "for other weight formats"
+        names.setdefault(reasons, []).append(rejection.offer.name)
+    return [f"not {', '.join(group)}: {reasons}" for reasons, group in names.items()]
+
+
+def _listing(items: Iterable[str]) -> str:
+    """With spaces inside an item that no line breaks at."""
+    return ", ".join(item.replace(" ", "\xa0") for item in items)
+
+
+def _entry(label: str, first: str, *details: str) -> list[str]:
+    indent = " " * 14
+    wrapper = textwrap.TextWrapper(_WIDTH, indent, indent, break_long_words=False)
+    wrapped = (line for detail in details for line in wrapper.wrap(detail))
+    return [f"{label:<12}{first}", *(line.replace("\xa0", " ") for line in wrapped)]

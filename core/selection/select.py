@@ -2,84 +2,114 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
+import attrs
 import torch
 
 from core import ops
 from core.checkpoint.config import Config
 from core.checkpoint.repository import open_repository
-from core.device import Device, resolve_device
+from core.device import Device, DeviceLike, resolve_device
 from core.errors import ArchfitError, require_count
 from core.model.describe import describe
-from core.model.layers import Model
+from core.selection import notes as remarks
 from core.selection import reference
 from core.selection.choose import Candidates, Choice, NoBackendError
+from core.selection.demand import Demand, hand_made_demand, model_demand, typical_requests
 from core.selection.discovery import discover
 from core.selection.judge import Setting, as_served
 from core.selection.memory import DEFAULT_MAX_BATCH, MemoryPlan, plan_memory
 from core.selection.selection import Selection, glue_for
-from core.selection.toolchain import shortfalls
+from core.selection.toolchain import needs, shortfalls
+from core.selection.verification import Verifier
 from core.units import parse_bytes, parse_dtype
 
 _log = logging.getLogger("archfit")
+_VERIFY_MODES = ("auto", "always", "never")
 
-Demand = dict[ops.Request, list[str]]
-"""Each distinct request, with the names of the layers that make it."""
+Choices = dict[ops.Request, Choice]
 
 
 def select_backends(
     model: str | os.PathLike[str] | None = None,
     *,
     requests: Iterable[ops.Request] | None = None,
-    device: Device | torch.device | str | None = None,
+    device: DeviceLike = None,
     dtype: torch.dtype | str | None = None,
     max_batch: int | None = None,
     max_context: int = 4096,
     max_step_tokens: int = 2048,
     memory_limit: int | str | None = None,
     cuda_graphs: bool | None = None,
+    verify: str | bool = "auto",
     force: Mapping[str, str] | str | None = None,
 ) -> Selection:
     """Choose, for every layer, the best installed backend that can run on the device.
 
     The layers are those of `model` (a folder or a hub id; only its config is read), or
-    `requests`, or else a typical one of each operation. docs/usage.md explains the keywords.
+    `requests`, or else a typical one of each operation and weight format. docs/usage.md explains
+    the keywords.
     """
     max_context = require_count("max_context", max_context)
     max_step_tokens = require_count("max_step_tokens", max_step_tokens)
     max_batch = None if max_batch is None else require_count("max_batch", max_batch)
     if cuda_graphs not in (None, True, False):
         raise ArchfitError(f"cuda_graphs must be True, False or None, not {cuda_graphs!r}")
+    if isinstance(verify, bool):
+        verify = "always" if verify else "never"
+    if verify not in _VERIFY_MODES:
+        raise ArchfitError(f"verify must be one of {', '.join(_VERIFY_MODES)}, not {verify!r}")
     if model is not None and requests is not None:
         raise ArchfitError("give a model or requests, not both")
     device, notes = resolve_device(device)
+    if cuda_graphs and not device.is_gpu:
+        raise ArchfitError("cuda_graphs=True needs a GPU, and the device is the CPU")
     available = device.available_bytes
     if memory_limit is not None:
         available = min(available, parse_bytes("memory_limit", memory_limit))
 
-    described = None
+    described, most_sequences = None, batch_ceiling(max_batch)
     if model is not None:
         repository = open_repository(model)
         config = Config.read(repository)
         dtype = _pick_dtype(dtype, config, device, notes)
-        head_rows = min(max(max_batch or 0, DEFAULT_MAX_BATCH), max_step_tokens)
+        head_rows = min(most_sequences, max_step_tokens)
         described = describe(repository, config, dtype, max_context, max_step_tokens, head_rows)
-        demand = _model_demand(described)
+        demand = model_demand(described)
+        notes += described.notes
+    elif requests is not None:
+        demand = hand_made_demand(requests)
     else:
-        if requests is None:
-            requests = _typical_requests(_pick_dtype(dtype, None, device, notes), max_step_tokens)
-        demand = _hand_made_demand(requests)
+        dtype = _pick_dtype(dtype, None, device, notes)
+        demand = hand_made_demand(typical_requests(dtype, max_step_tokens))
 
     plugins = discover()
     candidates = Candidates.among(plugins, force)
-    choices, graphs = _choose_all(candidates, demand, device, cuda_graphs, notes)
-    notes += _fallbacks(choices.values()) if device.is_gpu else ()
+    verifier = Verifier(device, most_sequences)
+    # Another machine's packages are unknown, so its plan lists what it will need.
+    here = candidates.offers if device.is_here else ()
+    required = {need for offer in here for need in needs(offer.backend, device)}
+    setting = Setting(
+        device=device,
+        cuda_graphs=False,
+        shortfalls={need: tuple(shortfalls(need, device)) for need in required},
+    )
+    while True:  # every turn but the last strikes a winner out
+        choices, graphs = _choose_all(candidates, demand, setting, verifier, cuda_graphs)
+        memory = MemoryPlan(available_bytes=available)
+        if described is not None:  # first, so that nobody waits for a model that does not fit
+            workspace = max(_workspace(choice, device) for choice in choices.values())
+            memory = plan_memory(described, device, available, max_batch, workspace, graphs)
+        choices = _verify(choices, verifier, verify, device, graphs)
+        if not any(verifier.failures(c.winner, c.request, graphs) for c in choices.values()):
+            break
 
-    memory = MemoryPlan(available_bytes=available)
-    if described is not None:
-        workspace = max(_workspace(choice, device) for choice in choices.values())
-        memory = plan_memory(described, device, available, max_batch, workspace, graphs)
+    notes += remarks.failed_trials(verifier)
+    if device.is_gpu and cuda_graphs is None and not graphs:
+        notes.append(remarks.eager_backends(choices.values(), verifier))
+    notes += remarks.fallbacks(choices.values()) if device.is_gpu else ()
+    notes += remarks.exact_activations(choices.values()) if described else ()
     broken = tuple(plugin for plugin in plugins if plugin.error)
     for remark in [f"broken plugin {plugin.name}: {plugin.error}" for plugin in broken] + notes:
         _log.warning("%s", remark)
@@ -94,99 +124,75 @@ def select_backends(
     )
 
 
+def batch_ceiling(max_batch: int | None) -> int:
+    """The sequences that requests and verdicts allow for, whatever the free memory admits."""
+    return max(max_batch or 0, DEFAULT_MAX_BATCH)
+
+
 def _pick_dtype(
     wanted: torch.dtype | str | None, config: Config | None, device: Device, notes: list[str]
 ) -> torch.dtype:
     if wanted is not None:
+        if parse_dtype(wanted) == torch.bfloat16 and not device.has_bfloat16:
+            raise ArchfitError(f"{device.arch} has no bfloat16: use float16, which is its default")
         return parse_dtype(wanted)
     if not device.is_gpu:
         return torch.float32
-    if config and config.text(config.spelling("dtype", "torch_dtype"), "") == "float16":
+    stored = config.text(config.spelling("dtype", "torch_dtype"), "") if config else ""
+    if stored == "float16":
         return torch.float16
     if not device.has_bfloat16:
-        notes.append(f"running in float16: {device.arch} has no bfloat16")
+        cast = f", so the {stored} weights are converted and must stay below 65,504" * bool(stored)
+        notes.append(f"running in float16: {device.arch} has no bfloat16{cast}")
         return torch.float16
     return torch.bfloat16
-
-
-def _model_demand(model: Model) -> Demand:
-    demand: Demand = {}
-    for layer in model.layers:
-        demand.setdefault(layer.request, []).append(layer.name)
-    demand[ops.LayerOpsRequest(dtype=model.dtype, max_rows=model.max_step_tokens)] = []
-    demand[ops.LoadRequest(dtype=model.dtype)] = []
-    return demand
-
-
-def _hand_made_demand(requests: Iterable[ops.Request]) -> Demand:
-    listed = list(requests) if isinstance(requests, Iterable) else None
-    if listed is None or not all(isinstance(request, ops.Request) for request in listed):
-        raise ArchfitError(f"requests must be a list of core.ops requests, not {requests!r}")
-    return {request: [] for request in listed}
-
-
-def _typical_requests(dtype: torch.dtype, rows: int) -> list[ops.Request]:
-    return [
-        ops.GemmRequest(dtype=dtype, max_rows=rows, in_features=4096, out_features=4096),
-        ops.AttentionRequest(dtype=dtype, max_rows=rows, heads=32, kv_heads=8, head_dim=128),
-        ops.RecurrenceRequest(
-            dtype=dtype, max_rows=rows, key_heads=16, value_heads=32, key_dim=128, value_dim=128
-        ),
-        ops.MoeRequest(
-            dtype=dtype, max_rows=rows, hidden=2048, intermediate=768, experts=128, top_k=8
-        ),
-        ops.LayerOpsRequest(dtype=dtype, max_rows=rows),
-        ops.LoadRequest(dtype=dtype),
-    ]
 
 
 def _choose_all(
     candidates: Candidates,
     demand: Demand,
-    device: Device,
+    setting: Setting,
+    verifier: Verifier,
     cuda_graphs: bool | None,
-    notes: list[str],
-) -> tuple[dict[ops.Request, Choice], bool]:
+) -> tuple[Choices, bool]:
     """The choices, and whether they were made for graphs. One eager layer makes a step eager."""
-    required = {need for offer in candidates.offers for need in offer.backend.requires}
-    unmet = {need: tuple(shortfalls(need, device)) for need in required}
 
-    def attempt(graphs: bool) -> dict[ops.Request, Choice]:
-        setting = Setting(device=device, cuda_graphs=graphs, shortfalls=unmet)
-        choices = {r: candidates.choose(r, layers, setting) for r, layers in demand.items()}
+    def attempt(graphs: bool) -> tuple[Choices, bool]:
+        ours = attrs.evolve(setting, cuda_graphs=graphs)
+        choices = {r: candidates.choose(r, names, ours, verifier) for r, names in demand.items()}
         for request, choice in list(choices.items()):
             glue = glue_for(request)
             if as_served(choice.winner.backend, request) is not request and glue not in choices:
-                choices[glue] = candidates.choose(glue, [], setting)
-        return choices
+                choices[glue] = candidates.choose(glue, [], ours, verifier)
+        return choices, graphs
 
-    if cuda_graphs and not device.is_gpu:
-        raise ArchfitError("cuda_graphs=True needs a GPU, and the device is the CPU")
-    if cuda_graphs is not None or not device.is_gpu:
-        return attempt(bool(cuda_graphs)), bool(cuda_graphs)
+    if cuda_graphs is not None or not setting.device.is_gpu:
+        return attempt(bool(cuda_graphs))
     try:
-        return attempt(graphs=True), True
+        return attempt(graphs=True)
     except NoBackendError:
-        choices = attempt(graphs=False)
-    eager = {
-        f"{choice.winner.name} ({request.op})"
-        for request, choice in choices.items()
-        if not choice.winner.backend.capturable and request.op != "load"
-    }
-    notes.append(f"running without CUDA graphs: {', '.join(sorted(eager))} cannot be captured")
-    return choices, False
+        return attempt(graphs=False)
 
 
-def _fallbacks(choices: Iterable[Choice]) -> Iterator[str]:
-    """A line for each operation that a GPU leaves to its reference. Loading is not one."""
-    causes: dict[str, dict[str, None]] = {}
-    for choice in choices:
-        op = choice.request.op
-        if choice.winner.plugin == reference.NAME and op != "load" and choice.why != "forced":
-            reasons = [f"{r.offer.name} {'; '.join(r.reasons)}" for r in choice.rejected]
-            causes.setdefault(op, {}).update(dict.fromkeys(reasons or ["no plugin offers it"]))
-    for op, found in causes.items():
-        yield f"{op} falls back to the slow reference backend: {'; '.join(found)}"
+def _verify(
+    choices: Choices, verifier: Verifier, mode: str, device: Device, graphs: bool
+) -> Choices:
+    """Try the winners that need it, and mark what each one is trusted on if it passes."""
+
+    def basis(choice: Choice) -> str | None:
+        if choice.winner.plugin == reference.NAME:  # it is what the others are held to
+            return None
+        if mode != "always" and device.arch in choice.winner.backend.tested_on:
+            return "tested"
+        return "skipped" if mode == "never" else "verified" if device.is_here else "pending"
+
+    marked = {r: attrs.evolve(choice, verification=basis(choice)) for r, choice in choices.items()}
+    if device.is_here and mode != "never":
+        # A failure that `archfit check` found counts against a tested backend too.
+        for status, act in (("tested", verifier.recall), ("verified", verifier.settle)):
+            due = [choice for choice in marked.values() if choice.verification == status]
+            act([task for c in due for task in verifier.tasks(c.winner, c.request, graphs)])
+    return marked
 
 
 def _workspace(choice: Choice, device: Device) -> int:

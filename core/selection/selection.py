@@ -1,7 +1,6 @@
 """The outcome of selecting: what was chosen and why, and the way to build it."""
 
 import contextlib
-import pkgutil
 from collections.abc import Mapping
 from typing import Any, overload
 
@@ -14,6 +13,7 @@ from core.errors import ArchfitError, summarize
 from core.model.layers import Model
 from core.ops.attention import wrap_attention
 from core.ops.gemm import wrap_gemm
+from core.ops.weights import Weight
 from core.selection import report
 from core.selection.choose import Choice
 from core.selection.discovery import Plugin
@@ -41,7 +41,7 @@ class Selection:
     notes: tuple[str, ...]
 
     @overload
-    def build(self, request: ops.GemmRequest, weights: ops.GemmWeights) -> ops.Gemm: ...
+    def build(self, request: ops.GemmRequest, weights: ops.GemmWeights[Weight]) -> ops.Gemm: ...
     @overload
     def build(
         self, request: ops.AttentionRequest, weights: ops.AttentionWeights
@@ -51,7 +51,7 @@ class Selection:
         self, request: ops.RecurrenceRequest, weights: ops.RecurrenceWeights
     ) -> ops.Recurrence: ...
     @overload
-    def build(self, request: ops.MoeRequest, weights: ops.MoeWeights) -> ops.Moe: ...
+    def build(self, request: ops.MoeRequest, weights: ops.MoeWeights[Weight]) -> ops.Moe: ...
     @overload
     def build(self, request: ops.LayerOpsRequest) -> ops.LayerOps: ...
     @overload
@@ -66,11 +66,10 @@ class Selection:
                 raise ArchfitError(f"{request.op} takes {record.__name__}, not {type(weights)}")
             weights.check(request, device)
         winner = self.choices[request].winner
-        served, build = as_served(winner.backend, request), winner.backend.build
+        served = as_served(winner.backend, request)
         try:
-            builder = pkgutil.resolve_name(build) if isinstance(build, str) else build
             with torch.cuda.device(device) if self.device.is_gpu else contextlib.nullcontext():
-                built = builder(
+                built = winner.build(
                     served, weights if served is request else weights.plain(), self.device
                 )
         except (ArchfitError, torch.OutOfMemoryError):
@@ -87,7 +86,7 @@ class Selection:
         return report.as_dict(self)
 
     def __str__(self) -> str:
-        return report.as_text(self.to_dict())
+        return report.as_text(self)
 
     __repr__ = __str__
 

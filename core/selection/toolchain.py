@@ -1,15 +1,36 @@
-"""Whether this Python environment meets a backend's requirements."""
+"""What a backend needs installed, and whether this Python environment has it."""
 
 import os
 import shutil
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
+from core.backend import Backend
 from core.device import Device
+from core.device.builds import builds_for, special_build
+
+_TRITON_ASSEMBLES = {"sm_103": "triton>=3.6", "sm_110": "triton>=3.7", "sm_121": "triton>=3.6"}
+"""The first releases whose bundled assembler knows these architectures."""
+
+
+def needs(backend: Backend, device: Device) -> list[Requirement]:
+    found = list(backend.requires)
+    for target, requirements in backend.requires_on:
+        found += requirements if target.reaches(device) else ()
+    found = [need for need in found if not need.marker or need.marker.evaluate()]
+    own_assembler = device.is_here and os.environ.get("TRITON_PTXAS_BLACKWELL_PATH")
+    if any(map(is_triton, found)) and device.arch in _TRITON_ASSEMBLES and not own_assembler:
+        found.append(Requirement(_TRITON_ASSEMBLES[device.arch]))
+    return list(dict.fromkeys(found))
+
+
+def is_triton(requirement: Requirement) -> bool:
+    return canonicalize_name(requirement.name) == "triton"
 
 
 def installed_version(distribution: str) -> str | None:
@@ -20,16 +41,29 @@ def installed_version(distribution: str) -> str | None:
 
 
 def shortfalls(requirement: Requirement, device: Device) -> Iterator[str]:
-    if requirement.marker and not requirement.marker.evaluate():
-        return
     version = installed_version(requirement.name)
     if version is None:
         yield f"needs {requirement}, which is not installed"
     elif not requirement.specifier.contains(version, prereleases=True):
         yield f"needs {requirement}, not {version}"
-    elif requirement.name == "triton" and device.index is not None:
+    elif is_triton(requirement) and device.index is not None:
         # Triton builds a C extension before its first launch.
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
             yield "needs a C compiler for Triton: install gcc, or set CC"
         if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
             yield "needs Python.h for Triton: install Python's development headers"
+
+
+def shopping_list(backends: Iterable[Backend], device: Device) -> list[str]:
+    """All that a machine with this device must have to run the backends."""
+    merged: dict[str, Requirement] = {}
+    for need in (need for backend in backends for need in needs(backend, device)):
+        name = canonicalize_name(need.name)
+        merged.setdefault(name, Requirement(name)).specifier &= need.specifier
+    items = sorted(map(str, merged.values()))
+    if "triton" in merged:
+        items.append("a C compiler and Python's headers")
+    if device.capability is not None:
+        builds = builds_for(device.capability)
+        items.insert(0, str(builds[0]) if builds else special_build(device.capability))
+    return items

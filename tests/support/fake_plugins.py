@@ -16,7 +16,7 @@ def product(request, weights, device):
 def backend(name="fast", **changes):
     declared = dict(
         build=product, priority=1000, targets=["cpu", "sm_70"], capturable=True,
-        dtypes=["float32", "bfloat16", "float16"],
+        dtypes=["float32", "bfloat16", "float16"], tested_on=["cpu", "sm_90"],
     )
     return core.Backend(name=name, **declared | changes)
 """

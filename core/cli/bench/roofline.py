@@ -17,13 +17,13 @@ from core.units import GiB
 def step_bytes(model: Model, contexts: list[int]) -> float:
     """What a decode step must move: weights and KV once, recurrent state in and out."""
     weights: float = sum(parameter.nbytes for parameter in model.parameters)
-    if model.head.parameters["weight"] is not model.embedding:
+    if model.embedding not in model.head.parameters:
         weights -= model.embedding.nbytes * (1 - len(contexts) / model.vocabulary)
     for block in model.blocks:
         if isinstance(block, MoeBlock):  # the experts that uniform routing is expected to miss
             request = block.experts.request
             idle = (1 - request.top_k / request.experts) ** len(contexts)
-            weights -= idle * sum(bank.nbytes for bank in block.experts.parameters.values())
+            weights -= idle * sum(bank.nbytes for bank in block.experts.parameters)
     kv = sum(contexts) * model.page_bytes / model.page_size
     return weights + kv + 2 * len(contexts) * model.slot_bytes
 

@@ -1,26 +1,18 @@
+"""G3 and G6 are faults seen in other engines. The kit's cases cover G1, G2, G4 and G5."""
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-from archfit_gdn.recurrence import GatedDeltaNet
 from archfit_gdn.tiles import CHUNK, limits
-from core.ops import PADDING, Batch, Span
-from support.compiling import CARDS, shared_memory_by_kernel
-from support.inputs import recurrence_inputs, recurrence_weights
-from support.recurrence_contract import RecurrenceContract, random_state, small
-from support.rig import DEVICE, HALF, ON_GPU, WHERE
+from core import testing
+from core.ops import Batch, RecurrenceRequest, RecurrentState, Span
+from support import described_gpu
+from support.rig import DTYPES, HALF, ON_GPU, WHERE, has_gpu_memory, trial
 
-MIXED = [
-    Span(start=0, count=1, slot=4),
-    PADDING,
-    Span(start=2, count=1, slot=0),
-    Span(start=77, count=1, slot=1),
-    Span(start=0, count=70, slot=3),
-    Span(start=9, count=1, slot=5),
-    Span(start=130, count=17, slot=2),
-]
 SHAPES = {
+    "small": {"key_heads": 1, "value_heads": 2, "key_dim": 32, "value_dim": 16},
     "qwen3.5": {"key_heads": 1, "value_heads": 2, "key_dim": 128, "value_dim": 128},
     "three-to-one": {"key_heads": 2, "value_heads": 6, "key_dim": 32, "value_dim": 64},
     "odd": {"key_heads": 3, "value_heads": 3, "key_dim": 24, "value_dim": 40, "conv_width": 3},
@@ -29,51 +21,78 @@ SHAPES = {
 }
 
 
-class TestPacked(RecurrenceContract):
-    def build(self, request, weights):
-        return GatedDeltaNet(request, weights, DEVICE)
-
-    @pytest.mark.parametrize("shape", SHAPES)
-    def test_a_mixed_batch_matches_the_reference(self, dtype, shape):
-        self.check(small(dtype, **SHAPES[shape]), MIXED)
-
-    @pytest.mark.parametrize("sequences", [1, 150 if ON_GPU else 5])
-    def test_decode_with_the_tiles_for_few_and_for_many(self, dtype, sequences):
-        spans = [Span(start=slot, count=1, slot=slot) for slot in range(sequences)]
-        self.check(small(dtype, **SHAPES["qwen3.5"]), spans)
-
-    def test_repeated_keys_do_not_upset_the_triangular_solve(self, dtype):
-        request = small(dtype)
-        inputs = recurrence_inputs(request, 128)
-        inputs[0][:, :64] = inputs[0][0, :64].clone()  # one q and one k throughout
-        inputs[2].fill_(4)  # beta near 1
-        inputs[3].fill_(-8)  # hardly any decay
-        # Each token now undoes the one before it, while all of a chunk's roundings stay.
-        self.check(request, [Span(start=0, count=128, slot=0)], inputs=inputs, roundings=CHUNK)
+def request(shape, dtype, **changes):
+    return RecurrenceRequest(dtype=dtype, max_rows=256, **SHAPES[shape] | changes)
 
 
-def test_sixteen_bit_rounding_stays_small():
-    TestPacked().check(small(HALF), MIXED)
+# The interpreter is slow, so there one shape takes every call of the kit, and the others one.
+REQUESTS = [request(shape, dtype) for shape in SHAPES for dtype in DTYPES if ON_GPU]
+REQUESTS = REQUESTS or [request("small", dtype) for dtype in ("bfloat16", "float16")]
+COMPILED = [request(shape, "bfloat16") for shape in ("qwen3.5", "widest")]
+
+
+@pytest.mark.parametrize("case", testing.cases("gdn.packed", REQUESTS, compiled=COMPILED), ids=str)
+def test_contract(case):
+    case.run()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_mixed_batch_matches_the_reference(shape):
+    packed = trial("gdn.packed", request(shape, "bfloat16"))
+    shares = [(0, 1), None, (2, 1), (77, 1), (0, 70), (9, 1), (130, 17)]
+    packed.check([packed.exercise.call("a mixed batch", shares)])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("sequences", [1, 150 if ON_GPU else 5])
+def test_decode_with_the_tiles_for_few_and_for_many(dtype, sequences):
+    packed = trial("gdn.packed", request("qwen3.5", dtype))
+    packed.check(packed.exercise.step(sequences))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_repeated_keys_do_not_upset_the_triangular_solve(dtype):
+    packed = trial("gdn.packed", request("small", dtype))
+    call = packed.exercise.call("repeated keys", [(0, 128)])
+    qkv, _, b, a, *_ = arguments = call.draw()
+    qkv[:, :64] = qkv[0, :64].clone()  # one q and one k throughout
+    b.fill_(4)  # beta near 1
+    a.fill_(-8)  # hardly any decay
+    # Each token now undoes the one before it, while all of a chunk's roundings stay.
+    packed.check_call(call, arguments, roundings=CHUNK)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 70])
+def test_g3_a_slot_past_two_to_the_31_elements(count):
+    if not has_gpu_memory(gib=10):
+        pytest.skip("needs 10 GiB of GPU memory")
+    wide = request("qwen3.5", HALF, key_heads=16, value_heads=32)
+    packed = trial("gdn.packed", wide)
+    inputs = packed.exercise.arguments([(7, count)])[:4]
+    state = RecurrentState.allocate(wide, 4097, WHERE)
+    for pool in (state.conv, state.memory):
+        pool[4096] = pool[0].normal_(std=0.2)
+    low, high = (
+        packed.op(*inputs, state, Batch.pack([Span(start=7, count=count, slot=slot)], WHERE))
+        for slot in (0, 4096)
+    )
+    assert torch.equal(low, high)
+    assert torch.equal(state.memory[0], state.memory[4096])
+    assert torch.equal(state.conv[0], state.conv[4096])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("blocks", [1023, 1024, 1100])
+def test_g6_large_grids(dtype, blocks):
+    shape = SHAPES["qwen3.5"] | {"value_heads": 1}
+    packed = trial("gdn.packed", RecurrenceRequest(dtype=dtype, max_rows=2 * blocks, **shape))
+    packed.check(packed.exercise.call("a large grid", [(4, count)] * blocks) for count in (1, 2))
 
 
 def test_limits_name_what_is_too_wide():
-    request = small(HALF, key_dim=512, conv_width=17)
-    assert list(limits(request, DEVICE)) == [
+    assert list(limits(request("small", HALF, key_dim=512, conv_width=17), described_gpu())) == [
         "takes heads up to 256 wide, not 512",
         "takes convolutions up to 16 wide, not 17",
     ]
-
-
-def launch_everything(device):
-    for shape in ("qwen3.5", "widest"):
-        request = small(torch.bfloat16, **SHAPES[shape])
-        inputs = recurrence_inputs(request, sum(span.count for span in MIXED))
-        recur = GatedDeltaNet(request, recurrence_weights(request), device)
-        recur(*inputs, random_state(request, 6), Batch.pack(MIXED, WHERE))
-
-
-@pytest.mark.parametrize("capability", CARDS, ids=str)
-def test_kernels_compile_and_fit_shared_memory(capability):
-    needs = shared_memory_by_kernel(__file__, capability)
-    assert len(needs) == 5
-    assert max(needs.values()) <= CARDS[capability], needs

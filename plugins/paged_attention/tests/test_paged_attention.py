@@ -3,14 +3,14 @@ import torch
 
 pytest.importorskip("triton")
 
-from archfit_paged_attention.attention import PagedAttention
 from archfit_paged_attention.tiles import limits
-from core.ops import PADDING, AttentionRequest, Batch, KVCache, Norm, Span
-from support import relative_error, same_bits
-from support.compiling import CARDS, shared_memory_by_kernel
-from support.inputs import attention_inputs, attention_weights
-from support.rig import DEVICE, DTYPES, HALF, TOLERANCE, WHERE, reference, widen
+from core import testing
+from core.ops import AttentionRequest, Batch, KVCache, Norm, Span
+from core.testing.exercises import Call
+from support import described_gpu
+from support.rig import DTYPES, HALF, ON_GPU, WHERE, has_gpu_memory, trial
 
+FLASH = "paged_attention.flash"
 FUSED = {"qk_norm": Norm(1e-6, 1.0), "gated": True}
 SHAPES = {
     "qwen3.5": {"heads": 4, "kv_heads": 1, "head_dim": 256, "rotary_dim": 64, **FUSED},
@@ -23,50 +23,31 @@ LARGEST = {"heads": 64, "kv_heads": 1, "head_dim": 256, "rotary_dim": 256, **FUS
 # As (start, count), with None for padding.
 MIXED = [(0, 1), None, (16, 1), (299, 1), (0, 70), (5, 0), (63, 1), (100, 133)]
 
+# The interpreter is slow, so there one shape takes every call of the kit, and the others one.
+REQUESTS = [
+    AttentionRequest(dtype=dtype, **shape)
+    for shape in (SHAPES.values() if ON_GPU else [SHAPES["odd"]])
+    for dtype in DTYPES
+]
+COMPILED = [
+    AttentionRequest(dtype="bfloat16", max_rows=40, **shape)
+    for shape in (SHAPES["qwen3.5"], SHAPES["llama"], LARGEST)
+]
 
-def scatter(request, shares):
-    """Spans on shuffled pages, and a cache that is NaN wherever no token has been."""
-    size = request.page_size
-    needs = [-(-sum(share or ()) // size) for share in shares]
-    order = torch.randperm(sum(needs) + 2).tolist()
-    cache = KVCache.allocate(request, len(order), WHERE)
-    cache.keys.fill_(torch.nan)
-    cache.values.fill_(torch.nan)
-    spans = []
-    for slot, (share, need) in enumerate(zip(shares, needs, strict=True)):
-        if share is None:
-            spans.append(PADDING)
-            continue
-        start, count = share
-        pages = [order.pop() for _ in range(need)]
-        spans.append(Span(start=start, count=count, slot=slot, pages=pages))
-        past = torch.arange(start)
-        for pool in (cache.keys, cache.values):
-            place = (torch.tensor(pages)[past // size], slice(None), past % size)
-            pool[place] = torch.randn_like(pool[place])
-    return Batch.pack(spans, WHERE), cache
+
+@pytest.mark.parametrize("case", testing.cases(FLASH, REQUESTS, compiled=COMPILED), ids=str)
+def test_contract(case):
+    case.run()
 
 
 def check(request, shares):
-    batch, cache = scatter(request, shares)
-    weights, wide = attention_weights(request), widen(cache)
-    inputs = attention_inputs(request, len(batch.positions))
-    found = PagedAttention(request, weights, DEVICE)(*inputs, cache, batch)
-    expected = reference(widen(request), widen(weights))(*map(widen, inputs), wide, batch)
-
-    tolerance = TOLERANCE[request.dtype]
-    for _, rows in batch.real_spans():
-        assert relative_error(found[rows], expected[rows]) < tolerance
-    assert not found[batch.positions < 0].any()
-    assert same_bits(cache.values.float().nan_to_num(), wide.values.nan_to_num())
-    assert torch.equal(cache.keys.isnan(), wide.keys.isnan())
-    assert relative_error(cache.keys.nan_to_num(), wide.keys.nan_to_num()) < tolerance
+    flash = trial(FLASH, request)
+    flash.check([Call(f"{len(shares)} sequences", lambda: flash.exercise.arguments(shares))])
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_mixed_batch_matches_the_reference(dtype, shape):
-    check(AttentionRequest(dtype=dtype, **SHAPES[shape]), MIXED)
+def test_a_mixed_batch_matches_the_reference(shape):
+    check(AttentionRequest(dtype="bfloat16", **SHAPES[shape]), MIXED)
 
 
 @pytest.mark.parametrize("start", [0, 1, 31, 32, 63, 64, 127, 128, 700])
@@ -88,39 +69,22 @@ def test_long_contexts_and_many_sequences():
 @pytest.mark.gpu
 @pytest.mark.parametrize("count", [1, 40])
 def test_pages_past_two_to_the_31_elements(count):
-    request = AttentionRequest(dtype=HALF, **SHAPES["llama"])
-    if torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() < 10 * 2**30:
+    if not has_gpu_memory(gib=10):
         pytest.skip("needs 10 GiB of GPU memory")
+    request = AttentionRequest(dtype=HALF, **SHAPES["llama"])
     far = 2**31 // (2 * 16 * 128)
     cache = KVCache.allocate(request, far + 3, WHERE)
-    attend = PagedAttention(request, attention_weights(request), DEVICE)
-    inputs = attention_inputs(request, count)
-    low, high = (
-        attend(*inputs, cache, Batch.pack([Span(start=0, count=count, slot=0, pages=pages)], WHERE))
-        for pages in (range(3), range(far, far + 3))
-    )
+    flash = trial(FLASH, request)
+    inputs = flash.exercise.arguments([(0, count)])[:4]
+    spans = (Span(start=0, count=count, slot=0, pages=range(at, at + 3)) for at in (0, far))
+    low, high = (flash.op(*inputs, cache, Batch.pack([span], WHERE)) for span in spans)
     assert torch.equal(low, high)
     assert torch.equal(cache.keys[0, :, 0], cache.keys[far, :, 0])
 
 
 def test_limits_name_what_is_too_large():
     request = AttentionRequest(dtype=HALF, heads=65, kv_heads=1, head_dim=512)
-    assert list(limits(request, DEVICE)) == [
+    assert list(limits(request, described_gpu())) == [
         "takes heads up to 256 wide, not 512",
         "takes up to 64 query heads per KV head, not 65",
     ]
-
-
-def launch_everything(device):
-    for shape in (SHAPES["qwen3.5"], SHAPES["llama"], LARGEST):
-        request = AttentionRequest(dtype=torch.bfloat16, **shape)
-        batch, cache = scatter(request, [(3, 1), (0, 2)])
-        attend = PagedAttention(request, attention_weights(request), device)
-        attend(*attention_inputs(request, 3), cache, batch)
-
-
-@pytest.mark.parametrize("capability", CARDS, ids=str)
-def test_kernels_compile_and_fit_shared_memory(capability):
-    needs = shared_memory_by_kernel(__file__, capability)
-    assert len(needs) == 4
-    assert max(needs.values()) <= CARDS[capability], needs

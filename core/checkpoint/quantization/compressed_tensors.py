@@ -1,0 +1,89 @@
+"""compressed-tensors, as llmcompressor writes it: groups of targets, each with its format."""
+
+import torch
+from torch import Tensor
+
+from core.checkpoint.config import Config
+from core.checkpoint.parameters import Stored
+from core.checkpoint.quantization import floats
+from core.checkpoint.quantization.names import Modules
+from core.checkpoint.quantization.scheme import DENSE, Quantization, Scheme, kv_cache_note
+from core.ops.weights import NVFP4_BLOCK, nibbles
+
+
+def read(settings: Config) -> Quantization:
+    if settings.section("transform_config").values:
+        raise settings.refusal("a transform_config (rotated weights) is not supported")
+    if (sparse := settings.section("sparsity_config").text("format", "dense")) != "dense":
+        raise settings.refusal(f"the sparse format {sparse!r} is not supported")
+    default, targets = DENSE, []
+    notes = [kv_cache_note("a kv_cache_scheme")] if "kv_cache_scheme" in settings else []
+    groups = settings.section("config_groups")
+    for group in map(groups.section, groups.values):
+        scheme = _scheme(group, group.text("format", settings.text("format", "")))
+        listed = group.items("targets", str)
+        if classes := [name for name in listed if name[:1].isupper() and name != "Linear"]:
+            raise group.refusal(f"quantizing {classes[0]} modules is not supported; Linear is")
+        if "Linear" in listed:
+            default = scheme
+        targets.append((Modules(listed, group), scheme))
+    return Quantization(
+        default=default,
+        targets=tuple(targets),
+        ignored=Modules(settings.items("ignore", str), settings),
+        notes=tuple(notes),
+    )
+
+
+def _scheme(group: Config, layout: str) -> Scheme:
+    weights, inputs = group.section("weights"), group.section("input_activations")
+    if "output_activations" in group:
+        raise group.refusal("quantized output_activations are not supported")
+    if weights.values.get("actorder") not in (None, False, "weight", "static"):
+        raise weights.refusal("activation reordering (actorder) is not supported")
+    kind, strategy = _kind(weights), weights.text("strategy", "group")
+    symmetric, inputs_kind = weights.flag("symmetric", True), inputs.values and _kind(inputs)
+    match layout, kind, strategy:
+        case "pack-quantized", "int4", "group" | "channel" if not inputs_kind:
+            whole_row = strategy == "channel" or weights.values.get("group_size") == -1
+            return _int4(None if whole_row else weights.count("group_size"), not symmetric)
+        case "nvfp4-pack-quantized", "float4", "tensor_group" if (
+            symmetric and weights.count("group_size") == NVFP4_BLOCK
+        ):
+            names = ("weight_packed", "weight_global_scale", "input_global_scale")
+            return floats.nvfp4(inputs_kind == kind, *names, inverted=True)
+        case "float-quantized" | "naive-quantized", "float8", "tensor" | "channel" if symmetric:
+            static = inputs_kind == kind and not inputs.values.get("dynamic")
+            return floats.fp8(static, per_row=strategy == "channel")
+    activations = f" and {inputs_kind} activations" if inputs_kind else ""
+    raise group.refusal(
+        f"the format {layout!r} with {kind} weights by {strategy}{activations} is not supported; "
+        "pack-quantized int4, nvfp4-pack-quantized, and float-quantized by tensor or channel are"
+    )
+
+
+def _kind(values: Config) -> str:
+    return f"{values.text('type', 'int')}{values.count('num_bits')}"
+
+
+def _int4(group: int | None, zero_points: bool) -> Scheme:
+    """Words pack eight inputs in plain order, so their bytes are already ours."""
+
+    def spell(module: str, outputs: int, inputs: int) -> dict[str, Stored]:
+        groups = inputs // (group or inputs)
+        words, zero_words = (outputs, -(-inputs // 8)), (-(-outputs // 8), groups)
+
+        def codes(stored: Tensor) -> Tensor:
+            return stored.view(torch.uint8)[:, : inputs // 2]
+
+        def zeros(stored: Tensor) -> Tensor:  # these words pack eight outputs
+            values = torch.unflatten(nibbles(stored.view(torch.uint8)), 1, (groups, 8))
+            return values.mT.flatten(0, 1)[:outputs]
+
+        return {
+            "codes": Stored(f"{module}.weight_packed", words, torch.int32, codes),
+            "scales": Stored(f"{module}.weight_scale", (outputs, groups)),
+            "zeros": Stored(f"{module}.weight_zero_point", zero_words, torch.int32, zeros),
+        }
+
+    return Scheme(format="int4", group_size=group, zero_points=zero_points, spell=spell)

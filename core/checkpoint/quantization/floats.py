@@ -1,0 +1,47 @@
+"""FP8 and NVFP4 tensors, whose layout ModelOpt and compressed-tensors share."""
+
+import torch
+from torch import Tensor
+
+from core.checkpoint.parameters import Stored
+from core.checkpoint.quantization.scheme import Scheme
+from core.ops.weights import NVFP4_BLOCK
+
+
+def fp8(quantized_inputs: bool, per_row: bool = False) -> Scheme:
+    def spell(module: str, outputs: int, inputs: int) -> dict[str, Stored]:
+        scale = f"{module}.weight_scale"
+        return {
+            "values": Stored(f"{module}.weight", (outputs, inputs), torch.float8_e4m3fn),
+            "scales": Stored(scale, (outputs, 1)) if per_row else _scalar(scale, outputs),
+            "input_scale": _scalar(f"{module}.input_scale", 1),
+        }
+
+    return Scheme(format="fp8", quantized_inputs=quantized_inputs, spell=spell)
+
+
+def nvfp4(
+    quantized_inputs: bool, codes: str, scale: str, input_scale: str, inverted: bool
+) -> Scheme:
+    """Takes the writer's names, and whether it stores the global scales' reciprocals."""
+
+    def spell(module: str, outputs: int, inputs: int) -> dict[str, Stored]:
+        blocks = (outputs, inputs // NVFP4_BLOCK)
+        return {
+            "codes": Stored(f"{module}.{codes}", (outputs, inputs // 2), torch.uint8),
+            "block_scales": Stored(f"{module}.weight_scale", blocks, torch.float8_e4m3fn),
+            "scales": _scalar(f"{module}.{scale}", outputs, inverted),
+            "input_scale": _scalar(f"{module}.{input_scale}", 1, inverted),
+        }
+
+    return Scheme(format="nvfp4", quantized_inputs=quantized_inputs, spell=spell)
+
+
+def _scalar(name: str, copies: int, inverted: bool = False) -> Stored:
+    def convert(stored: Tensor) -> Tensor:
+        value = stored.float()
+        if inverted:  # an expert that calibration never reached can have a 0 here
+            value = torch.where(value == 0, 0, value.reciprocal())
+        return value.expand(copies)
+
+    return Stored(name, (), convert=convert)

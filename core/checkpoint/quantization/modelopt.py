@@ -1,0 +1,73 @@
+"""NVIDIA ModelOpt: one algorithm for the model or one per layer, in either of two files."""
+
+from collections import defaultdict
+
+from core.checkpoint.config import Config
+from core.checkpoint.quantization import floats
+from core.checkpoint.quantization.names import Modules
+from core.checkpoint.quantization.scheme import Quantization, Scheme, kv_cache_note
+from core.checkpoint.repository import Repository
+from core.ops.weights import NVFP4_BLOCK
+
+_SIDE_FILE = "hf_quant_config.json"
+_NVFP4_NAMES = ("weight", "weight_scale_2", "input_scale")
+_SCHEMES = {
+    "FP8": floats.fp8(quantized_inputs=True),
+    "NVFP4": floats.nvfp4(True, *_NVFP4_NAMES, inverted=False),
+    "W4A16_NVFP4": floats.nvfp4(False, *_NVFP4_NAMES, inverted=False),
+}
+
+
+def read_side_file(repository: Repository) -> Config | None:
+    values = repository.read_json(_SIDE_FILE)
+    return None if values is None else Config(values, f"the {_SIDE_FILE} of {repository.name}")
+
+
+def read(settings: Config, side_file: Config | None) -> Quantization:
+    """`config_groups` is passed over: it cannot tell weight-only NVFP4 from the other."""
+    sources = [
+        file.section("quantization") if "quantization" in file else file
+        for file in (settings, side_file)
+        if file is not None and file.values
+    ] or [settings]
+
+    def having(*keys: str) -> list[Config]:
+        return [source for source in sources if any(key in source for key in keys)]
+
+    first, *others = having("quant_algo") or sources
+    algorithm = first.text("quant_algo")
+    for other in others:
+        if (rival := other.text("quant_algo")) != algorithm:
+            raise first.refusal(f"quant_algo is {algorithm}, but {rival} in {other.origin}")
+    lists = ("ignore", "exclude_modules")
+    ignored = [name for source in sources for key in lists for name in source.items(key, str)]
+    notes = [kv_cache_note(s.text("kv_cache_quant_algo")) for s in having("kv_cache_quant_algo")]
+    notes += [kv_cache_note("a kv_cache_scheme") for _ in having("kv_cache_scheme")]
+
+    if algorithm != "MIXED_PRECISION":
+        return Quantization(
+            default=_scheme(first),
+            ignored=Modules(ignored if having(*lists) else ["lm_head"], first),
+            notes=tuple(notes[:1]),
+        )
+    layers = (having("quantized_layers") or sources)[0].section("quantized_layers")
+    if not layers.values:
+        raise first.refusal("MIXED_PRECISION without a quantized_layers map is not supported")
+    names: dict[Scheme, list[str]] = defaultdict(list)
+    for name in layers.values:
+        names[_scheme(layers.section(name))].append(name)
+    return Quantization(
+        targets=tuple((Modules(listed, layers), scheme) for scheme, listed in names.items()),
+        ignored=Modules(ignored, first),
+        notes=tuple(notes[:1]),
+    )
+
+
+def _scheme(settings: Config) -> Scheme:
+    if (algorithm := settings.text("quant_algo")) not in _SCHEMES:
+        known = ", ".join(_SCHEMES)
+        raise settings.refusal(f"the quant_algo {algorithm!r} is not supported; these are: {known}")
+    scheme = _SCHEMES[algorithm]
+    if scheme.format == "nvfp4" and settings.count("group_size", NVFP4_BLOCK) != NVFP4_BLOCK:
+        raise settings.refusal(f"NVFP4 takes a group_size of {NVFP4_BLOCK}")
+    return scheme

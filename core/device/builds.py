@@ -1,0 +1,69 @@
+"""Which published build of torch runs on which card and driver.
+
+`make install` runs this file before anything is installed, so it imports only the standard
+library. It then prints the requirement for this machine's GPUs, if there is one.
+"""
+
+import platform
+import subprocess
+from typing import NamedTuple
+
+Capability = tuple[int, int]
+
+
+class TorchBuild(NamedTuple):
+    requirement: str
+    cuda: int
+    """The major version, which the driver must reach too."""
+
+    driver: int
+    oldest: Capability
+
+    def __str__(self) -> str:
+        return f"{self.requirement} (CUDA {self.cuda}), NVIDIA driver {self.driver} or later"
+
+
+CUDA_13 = TorchBuild("torch>=2.11", cuda=13, driver=580, oldest=(7, 5))
+CUDA_12 = TorchBuild("torch==2.10.*", cuda=12, driver=525, oldest=(7, 0))
+"""The last default build with code for Volta. On Arm, that release has no CUDA at all."""
+
+_JETSONS = {(7, 2), (8, 7)}  # Xavier and Orin; from Thor on, the Arm server builds run
+
+
+def needs_jetson_build(capability: Capability) -> bool:
+    return capability in _JETSONS
+
+
+def builds_for(capability: Capability, machine: str = "x86_64") -> list[TorchBuild]:
+    """Those that a plain pip command installs, the newest first."""
+    builds = [CUDA_13, CUDA_12] if machine == "x86_64" else [CUDA_13]
+    return [b for b in builds if capability >= b.oldest and not needs_jetson_build(capability)]
+
+
+def special_build(capability: Capability) -> str:
+    """What to get for a card that has none of them."""
+    if needs_jetson_build(capability):
+        return "NVIDIA's torch for this JetPack, or a build for CUDA 13.2 or later"
+    return "a torch that was built for sm_{}{}, such as one for CUDA 12.6".format(*capability)
+
+
+def requirement_for(listing: str, machine: str) -> str:
+    """For the oldest GPU in nvidia-smi's lines of "capability, driver version"."""
+    try:
+        cards = [[field.split(".") for field in line.split(",")] for line in listing.splitlines()]
+        capability, driver = min(((int(cc[0]), int(cc[1])), int(v[0])) for cc, v in cards)
+    except (ValueError, IndexError):  # no GPU, or "[N/A]"
+        return ""
+    return next((b.requirement for b in builds_for(capability, machine) if driver >= b.driver), "")
+
+
+def _list_gpus() -> str:
+    command = ["nvidia-smi", "--query-gpu=compute_cap,driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=60).stdout.strip()
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
+if __name__ == "__main__":
+    print(requirement_for(_list_gpus(), platform.machine()))

@@ -1,0 +1,42 @@
+"""From what a user calls a device to a `Device`."""
+
+import os
+import re
+from pathlib import Path
+
+import torch
+
+from core.device.detect import NoGpuError, detect_cpu, detect_gpu
+from core.device.device import Device
+from core.device.files import load_device
+from core.device.profiles import PROFILES
+from core.errors import ArchfitError
+
+DeviceLike = Device | torch.device | str | os.PathLike[str] | None
+
+
+def resolve_device(device: DeviceLike) -> tuple[Device, list[str]]:
+    """The device, and notes about it. Only None and "cuda" start CUDA."""
+    if isinstance(device, Device):
+        return device, []
+    if device is None:
+        try:
+            return detect_gpu(None)
+        except NoGpuError as error:
+            return detect_cpu(), [f"running on the CPU: {error}"] if error.is_surprising else []
+        except ArchfitError as error:
+            raise ArchfitError(f'{error}\nTo do without the GPU, pick the device "cpu".') from error
+    name = os.fspath(device) if isinstance(device, os.PathLike) else str(device)
+    if name == "cpu":
+        return detect_cpu(), []
+    if match := re.fullmatch(r"cuda(?::(\d+))?", name):
+        return detect_gpu(int(match[1]) if match[1] else None)
+    if profile := PROFILES.get(re.sub(r"[ _-]", "", name.lower())):
+        return profile, []
+    path = os.path.expanduser(name)
+    if name.endswith(".json") or os.path.isfile(path):
+        return load_device(Path(path)), []
+    raise ArchfitError(
+        'device must be "cpu", "cuda", "cuda:N", a device file, a core.Device or a profile '
+        f"({', '.join(PROFILES)}), not {device!r}"
+    )

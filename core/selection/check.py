@@ -1,0 +1,89 @@
+"""`archfit check`: verifying every backend that could serve a layer, and not only the winners."""
+
+from typing import Any
+
+import attrs
+import torch
+
+from core.device import Device, resolve_device
+from core.errors import ArchfitError
+from core.selection.choose import Choice
+from core.selection.discovery import Plugin
+from core.selection.select import batch_ceiling, select_backends
+from core.selection.verdicts import Job, Verdict
+from core.selection.verification import Verifier
+
+Name = tuple[str, str]
+"""An operation, and a backend's name."""
+
+
+@attrs.frozen(kw_only=True)
+class Checkup:
+    device: Device
+    verdicts: dict[Job, Verdict]
+    cached: int
+    untried: dict[Name, tuple[str, ...]]
+    """The backends that can serve none of the requests, with the reasons."""
+
+    broken_plugins: tuple[Plugin, ...]
+
+    @property
+    def passed(self) -> bool:
+        return not self.broken_plugins and not any(v.failure for v in self.verdicts.values())
+
+
+def check(model: str | None = None, fresh: bool = False, **keywords: Any) -> Checkup:
+    """Takes `select_backends`' keywords. Claims of capture are tried unless graphs are off."""
+    device, _ = resolve_device(keywords.get("device"))
+    if not device.is_here:
+        raise ArchfitError(f"{device} is only a description: it can be planned for, not checked")
+    graphs = device.is_gpu and keywords.get("cuda_graphs") is not False
+    keywords |= {"device": device, "cuda_graphs": False, "verify": "never"}
+    selection = select_backends(model, **keywords)
+    verifier = Verifier(device, batch_ceiling(keywords.get("max_batch")))
+
+    choices = list(selection.choices.values())
+    able = [(offer, choice.request) for choice in choices for offer in choice.able]
+    untried = _untried(choices)
+    if model is None and keywords.get("dtype") is None:
+        for dtype in _other_dtypes(choices, untried, device):
+            for choice in select_backends(**keywords | {"dtype": dtype}).choices.values():
+                able += [(o, choice.request) for o in choice.able if (o.op, o.name) in untried]
+            tried = {(offer.op, offer.name) for offer, _ in able}
+            untried = {name: reasons for name, reasons in untried.items() if name not in tried}
+
+    tasks = [task for offer, request in able for task in verifier.tasks(offer, request, graphs)]
+    if fresh:
+        verifier.forget(tasks)
+    verifier.recall(tasks)
+    cached = len(verifier.verdicts)
+    verifier.settle(tasks)
+    return Checkup(
+        device=device,
+        verdicts={job: verifier.verdicts[job] for _, job in tasks},
+        cached=cached,
+        untried=untried,
+        broken_plugins=selection.broken_plugins,
+    )
+
+
+def _untried(choices: list[Choice]) -> dict[Name, tuple[str, ...]]:
+    """Each with its reasons for the request that it came closest to."""
+    tried = {(offer.op, offer.name) for choice in choices for offer in choice.able}
+    rejections = sorted((r for c in choices for r in c.rejected), key=lambda r: -len(r.reasons))
+    names = (((r.offer.op, r.offer.name), r.reasons) for r in rejections)
+    return {name: reasons for name, reasons in names if name not in tried}
+
+
+def _other_dtypes(choices: list[Choice], untried: dict[Name, Any], device: Device) -> list[Any]:
+    """Those that would give a backend its turn which does not take the device's default."""
+    backends = [
+        rejection.offer.backend
+        for choice in choices
+        for rejection in choice.rejected
+        if (rejection.offer.op, rejection.offer.name) in untried
+        and choice.request.dtype not in rejection.offer.backend.dtypes
+        and any(target.reaches(device) for target in rejection.offer.backend.targets)
+    ]
+    dtypes = dict.fromkeys(dtype for backend in backends for dtype in backend.dtypes)
+    return [dtype for dtype in dtypes if dtype != torch.bfloat16 or device.has_bfloat16]

@@ -1,0 +1,62 @@
+"""What a user should know about the choices, beyond the table of them."""
+
+from collections.abc import Collection, Iterator
+
+from core.ops.matrix import MatrixRequest
+from core.selection import reference
+from core.selection.choose import Choice
+from core.selection.judge import takes_format
+from core.selection.verification import Verifier, describe
+from core.units import format_dtype
+
+
+def failed_trials(verifier: Verifier) -> Iterator[str]:
+    """A line for each backend, with its first failure."""
+    failed = {job.backend: v for job, v in reversed(verifier.verdicts.items()) if v.failure}
+    for backend, verdict in sorted(failed.items()):
+        way_out = "`archfit check --fresh` tries again" if verdict.lasting else "it is tried again"
+        yield f"{backend} {describe(verdict)} ({way_out}, and verify=never skips that)"
+
+
+def eager_backends(choices: Collection[Choice], verifier: Verifier) -> str:
+    eager = {
+        f"{choice.winner.name} ({choice.request.op})"
+        for choice in choices
+        if choice.request.op != "load"
+        and (
+            not choice.winner.backend.capturable
+            or verifier.failures(choice.winner, choice.request, cuda_graphs=True)
+        )
+    }
+    return f"running without CUDA graphs: {', '.join(sorted(eager))} cannot be captured"
+
+
+def fallbacks(choices: Collection[Choice]) -> Iterator[str]:
+    """A line for each operation and format that a GPU leaves to its reference. Loading is none."""
+    causes: dict[str, dict[str, None]] = {}
+    for choice in choices:
+        request = choice.request
+        if choice.winner.plugin != reference.NAME or request.op == "load" or choice.why == "forced":
+            continue
+        reasons = [
+            f"{r.offer.name} {'; '.join(r.reasons)}"
+            for r in choice.rejected
+            if r.offer.plugin != reference.NAME and takes_format(r.offer.backend, request)
+        ]
+        kind = "" if request.weight_format in (None, "dense") else f"{request.weight_format} "
+        found = causes.setdefault(kind + request.op, {})
+        found.update(dict.fromkeys(reasons or ["no plugin offers it"]))
+    for what, found in causes.items():
+        yield f"{what} falls back to the slow reference backend: {'; '.join(found)}"
+
+
+def exact_activations(choices: Collection[Choice]) -> Iterator[str]:
+    kept = {
+        (choice.request.format, format_dtype(choice.request.dtype))
+        for choice in choices
+        if isinstance(choice.request, MatrixRequest)
+        and choice.request.quantized_inputs
+        and not choice.winner.backend.quantizes_inputs
+    }
+    for weights, dtype in sorted(kept):
+        yield f"{weights} layers run weight-only: their activations stay {dtype}"

@@ -1,0 +1,79 @@
+"""Compiling a backend's Triton kernels for GPUs that are not here, by dry-running its launchers.
+
+It patches Triton for good, so it runs in a child process.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from core.device import PROFILES, Device
+from core.isolation import Finding, Phase, Report
+from core.ops import Request
+from core.testing.exercises import Reach, exercise_for
+from core.testing.tensors import Draw
+from core.testing.trial import offer_for
+
+_LONGEST_CONTEXT = 4096
+
+
+def compile_kernels(
+    report: Report, backend: str, requests: Sequence[Request], profile: str
+) -> None:
+    device = PROFILES[profile]
+    kernels = _compile_instead_of_launching(device)
+    for request in requests:
+        offer = offer_for(backend, request)
+        reach = Reach(rows=request.max_rows, sequences=32, context=_LONGEST_CONTEXT)
+        exercise = exercise_for(request, Draw(torch.device("cpu")), reach)
+        report(f"compiling {request}", Phase.THEIRS)
+        op = offer.build(request, exercise.weights(), device)
+        for call in exercise.calls():
+            call.apply(op, *call.draw())
+        for kernel in kernels:
+            if kernel.metadata.shared > device.shared_memory:
+                raise Finding(
+                    f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, "
+                    f"and there are {device.shared_memory}, for {request}"
+                )
+    if not kernels:
+        raise Finding("it requires Triton, but launched no Triton kernel")
+
+
+def _compile_instead_of_launching(device: Device) -> list[Any]:
+    """Gives a list that every kernel is appended to."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
+
+    capability = int(device.arch.removeprefix("sm_"))
+
+    class NoDriver:
+        def get_current_device(self) -> int:
+            return capability  # Triton keeps a target and its kernels for each device
+
+        def get_current_stream(self, index: int) -> int:
+            return 0
+
+        def get_current_target(self) -> Any:
+            return GPUTarget("cuda", capability, 32)
+
+        def get_benchmarker(self) -> Any:
+            return benchmark
+
+    def benchmark(launch: Any, quantiles: Sequence[float], **_: Any) -> list[float]:
+        """The autotuner passes over a configuration that does not fit, and so does this."""
+        launch()
+        fits = kernels.pop().metadata.shared <= device.shared_memory
+        return [1.0 if fits else float("inf")] * len(quantiles)
+
+    def compile_only(*arguments: Any, **keywords: Any) -> Any:
+        kernels.append(kernel := run(*arguments, **keywords | {"warmup": True}))
+        return kernel
+
+    kernels: list[Any] = []
+    run = getattr(JITFunction.run, "original", JITFunction.run)
+    compile_only.original = run  # type: ignore[attr-defined]
+    driver.set_active(NoDriver())
+    JITFunction.run = compile_only
+    return kernels

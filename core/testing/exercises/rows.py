@@ -1,0 +1,132 @@
+"""The operations that treat every row by itself."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core import ops
+from core.testing.exercises.base import Call, Exercise
+
+_SWEEP_FLOPS = {"cuda": 2e14, "cpu": 1e11}
+"""What a sweep over row counts may cost: a few seconds on a small card, or on two cores."""
+
+
+def _landmarks(most: int) -> set[int]:
+    """Every decode batch, and the sizes at which kernels change their tiles."""
+    powers = [1 << bit for bit in range(6, most.bit_length())]
+    near = {size for power in powers for size in (power - 1, power, power + 1, power * 3 // 2)}
+    return {size for size in (*range(1, 64), *near, most - 1, most) if 0 < size <= most}
+
+
+class GemmExercise(Exercise[ops.GemmRequest]):
+    def weights(self) -> Any:
+        request, draw = self.request, self.draw
+        inputs, outputs, dtype = request.in_features, request.out_features, request.dtype
+        return ops.GemmWeights(
+            draw.weight(request, outputs, inputs),
+            norm=draw.normal(inputs, dtype=dtype, scale=0.5) if request.norm else None,
+            bias=draw.normal(outputs, dtype=dtype) if request.bias else None,
+        )
+
+    def step(self, rows: int) -> list[Call]:
+        request, draw = self.request, self.draw
+
+        def arguments() -> tuple[Tensor, Tensor | None]:
+            x = draw.strided(rows, request.in_features, request.dtype, scale=2)
+            if not request.residual:
+                return x, None
+            return x, draw.strided(rows, request.out_features, request.dtype)
+
+        return [Call(f"{rows} row(s)", arguments)]
+
+    def edge_calls(self) -> Iterator[Call]:
+        if self.request.residual:  # which calls may pass, and need not
+            for rows in (1, min(5, self.reach.rows), self.reach.rows):
+                (call,) = self.step(rows)
+                yield Call(f"{call.label} without a residual", call.draw, lambda op, x, _: op(x))
+
+    def row_counts(self) -> list[int]:
+        """Every one that a step can have, or evenly spaced ones where that costs too much."""
+        most = self.reach.rows
+        flops = self.request.in_features * self.request.out_features * most**2
+        stride = 1 << int(flops / _SWEEP_FLOPS[self.draw.where.type]).bit_length()
+        return sorted(_landmarks(most) | set(range(stride, most, stride)))
+
+
+class MoeExercise(Exercise[ops.MoeRequest]):
+    def weights(self) -> Any:
+        shapes = self.request.bank_shapes.items()
+        return ops.MoeWeights(**{name: self.draw.weight(self.request, *s) for name, s in shapes})
+
+    def step(self, rows: int) -> list[Call]:
+        request, draw = self.request, self.draw
+
+        def arguments() -> tuple[Tensor, Tensor]:
+            # Ranks as logits: the leading ones are exact in every dtype, so that none tie.
+            noise = draw.normal(rows, request.experts + 1, dtype=torch.float32)
+            logits = (noise.argsort(1) / -4).to(request.dtype)[:, :-1]
+            return draw.normal(rows, request.hidden, dtype=request.dtype), logits
+
+        return [Call(f"{rows} row(s)", arguments)]
+
+    def edge_calls(self) -> Iterator[Call]:
+        last = self.request.experts - 1
+
+        def with_strays(moe: ops.Moe, x: Tensor, logits: Tensor) -> Tensor:
+            ids, shares = moe.route(logits)
+            for row, stray in enumerate((-1, last + 1, 2**31 - 1)):
+                ids[row : row + 1] = stray
+            return moe.run(moe.banks, x, ids, shares)
+
+        def reversed_banks(moe: ops.Moe, x: Tensor, logits: Tensor) -> Tensor:
+            ids, shares = moe.route(logits)
+            banks = tuple(torch.stack(bank.unbind()[::-1]) for bank in moe.banks)
+            return moe.run(banks, x, last - ids, shares)
+
+        (call,) = self.step(min(9, self.reach.rows))
+        yield Call("ids outside the banks", call.draw, with_strays)
+        yield Call("banks in another order", call.draw, reversed_banks)
+
+    def row_counts(self) -> list[int]:
+        return sorted(_landmarks(self.reach.rows))
+
+
+class LayerOpsExercise(Exercise[ops.LayerOpsRequest]):
+    def step(self, rows: int) -> list[Call]:
+        draw, dtype = self.draw, self.request.dtype
+
+        def flat() -> Tensor:
+            return draw.strided(rows, 600, dtype)
+
+        def heads() -> Tensor:
+            return draw.normal(rows, 6, 48, dtype=dtype)[:, ::2]
+
+        def vector(size: int) -> Tensor:
+            return draw.normal(size, dtype=dtype)
+
+        def turns(pairs: int) -> tuple[Tensor, Tensor]:
+            positions = draw.normal(rows, dtype=torch.float32, scale=2000).abs().int()
+            positions[2::3] = -1
+            return positions, draw.normal(pairs, dtype=torch.float32).sigmoid()
+
+        def call(method: str, arguments: Callable[[], tuple[Any, ...]]) -> Call:
+            label = f"{method} of {rows} row(s)"
+            return Call(label, arguments, lambda op, *values: getattr(op, method)(*values))
+
+        return [
+            call("norm", lambda: (flat(), vector(600), ops.Norm(1e-5, offset=1.0))),
+            call("norm", lambda: (heads(), vector(48), ops.Norm(1e-6))),
+            call("swiglu", lambda: (flat(),)),
+            call("add", lambda: (flat(), vector(600), 0.5, flat())),
+            call("add", lambda: (flat(), None, 2.0, None)),
+            call("rotary", lambda: (heads(), *turns(24))),
+            call("rotary", lambda: (heads(), *turns(6))),
+            call("gate", lambda: (heads(), heads())),
+            call("gate", lambda: (flat(), draw.strided(rows, 1, dtype))),
+        ]
+
+    def calls(self) -> Iterator[Call]:
+        for rows in sorted({1, 2, 7, self.reach.rows}):
+            yield from self.step(rows) if rows <= self.reach.rows else ()

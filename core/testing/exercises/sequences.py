@@ -1,0 +1,161 @@
+"""The operations that keep state for each sequence."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from core import ops
+from core.testing.exercises.base import Call, Exercise, R
+
+Share = tuple[int, int] | None
+"""A sequence's tokens so far and in this step, or None for padding."""
+
+_DECODE_CONTEXT = 300
+_MIXED: list[Share] = [(0, 1), None, (16, 1), (299, 1), (0, 70), (5, 0), (63, 1), (100, 133)]
+
+
+class SequenceExercise(Exercise[R]):
+    @property
+    def context(self) -> int:
+        return self.reach.context
+
+    @abc.abstractmethod
+    def arguments(self, shares: Sequence[Share], room: int = 0) -> tuple[Any, ...]:
+        """With state that is NaN wherever no token has been, and `room` tokens or more each."""
+
+    def call(self, label: str, shares: Sequence[Share]) -> Call:
+        """The shares are cut down to the rows and the context that there are."""
+        fitted: list[Share] = []
+        left = self.reach.rows
+        for share in shares:
+            start, count = share or (0, 1)
+            if left:
+                count = min(count, left, self.context)
+                fitted.append(share and (min(start, self.context - count), count))
+                left -= count
+        return Call(label, lambda: self.arguments(fitted))
+
+    def step(self, rows: int) -> list[Call]:
+        room = min(_DECODE_CONTEXT, self.context)
+
+        def arguments() -> tuple[Any, ...]:
+            shares: list[Share] = [(self.draw.below(room), 1) for _ in range(rows)]
+            if rows > 2:
+                shares[self.draw.below(rows)] = None
+            return self.arguments(shares, room)
+
+        return [Call(f"a decode of {rows} sequence(s)", arguments)]
+
+    def largest(self) -> list[Call]:
+        prompts = -(-self.reach.rows // self.context)
+        return [self.call(f"a prefill of {self.reach.rows} rows", [(0, self.context)] * prompts)]
+
+    def calls(self) -> Iterator[Call]:
+        for rows in self.graph_sizes():
+            yield from self.step(rows)
+        yield self.call("a prompt of one token", [(0, 1)])
+        yield self.call("a prompt of two tokens", [(0, 2)])
+        yield self.call("the last token of a context", [(self.context, 1)])
+        yield self.call("the last chunk of a context", [(self.context, 37)])
+        yield self.call("a mixed batch", _MIXED)
+        yield from self.largest()
+
+    def edge_calls(self) -> Iterator[Call]:
+        yield self.call("empty and uneven sequences", [(0, 0), (11, 3), (4, 0), (6, 197)])
+        yield self.call("the first tokens of sequences", [(1, 1), (2, 1), (3, 1), (1, 2), (2, 5)])
+        yield self.call("prompts around a tile's edge", [(0, 63), (0, 64), (0, 65)])
+        yield self.call("chunks around a tile's edge", [(63, 7), (64, 6), (65, 5), (3, 67)])
+
+    def graph_sizes(self) -> list[int]:
+        return [size for size in super().graph_sizes() if size <= self.reach.sequences]
+
+
+class AttentionExercise(SequenceExercise[ops.AttentionRequest]):
+    @property
+    def context(self) -> int:
+        return min(self.request.max_context, self.reach.context)
+
+    def weights(self) -> Any:
+        request, draw = self.request, self.draw
+        gains = [draw.normal(request.head_dim, dtype=request.dtype) for _ in "qk"]
+        pairs = request.rotary_dim // 2
+        steps = torch.arange(pairs, dtype=torch.float32, device=draw.where)
+        return ops.AttentionWeights(
+            q_norm=gains[0] if request.qk_norm else None,
+            k_norm=gains[1] if request.qk_norm else None,
+            frequencies=1e4 ** -(steps / pairs) if pairs else None,
+        )
+
+    def arguments(self, shares: Sequence[Share], room: int = 0) -> tuple[Any, ...]:
+        request, draw, size = self.request, self.draw, self.request.page_size
+        needs = [-(-max(sum(share or ()), room) // size) for share in shares]
+        free = draw.permutation(sum(needs) + 2)
+        shape = (2, len(free), request.kv_heads, size, request.head_dim)
+        filled = torch.zeros((len(free), size), dtype=torch.bool, device="cpu")
+        spans = []
+        for slot, share in enumerate(shares):
+            if share is None:
+                spans.append(ops.PADDING)
+                continue
+            pages = [free.pop() for _ in range(-(-sum(share) // size))]
+            spans.append(ops.Span(start=share[0], count=share[1], slot=slot, pages=pages))
+            filled[pages] = (torch.arange(len(pages) * size) < share[0]).view(-1, size)
+        pools = draw.normal(*shape, dtype=request.dtype)
+        pools.masked_fill_(~filled.to(draw.where)[:, None, :, None], torch.nan)
+        batch = ops.Batch.pack(spans, draw.where, -(-request.max_context // size))
+
+        heads = [(1 + request.gated) * request.heads, request.kv_heads, request.kv_heads]
+        rows = len(batch.positions)
+        q, k, v = draw.normal(rows, sum(heads), request.head_dim, dtype=request.dtype).split(
+            heads, 1
+        )
+        q, gate = (q[:, 0::2], q[:, 1::2]) if request.gated else (q, None)
+        return q, k, v, gate, ops.KVCache(*pools), batch
+
+
+class RecurrenceExercise(SequenceExercise[ops.RecurrenceRequest]):
+    def weights(self) -> Any:
+        request, draw = self.request, self.draw
+        heads, dtype = request.value_heads, request.dtype
+        return ops.RecurrenceWeights(
+            conv=draw.normal(request.channels, request.conv_width, dtype=dtype, scale=0.5),
+            a_log=torch.linspace(-5, 1, heads, device=draw.where),  # long memories to short ones
+            dt_bias=draw.normal(heads, dtype=torch.float32),
+            norm=draw.normal(request.value_dim, dtype=dtype),
+        )
+
+    def arguments(self, shares: Sequence[Share], room: int = 0) -> tuple[Any, ...]:
+        request, draw, heads = self.request, self.draw, self.request.value_heads
+        # Slot 0 is real, and the last slot, which an index of -1 would reach, is nobody's.
+        slots = len(shares) + 1
+        free = sorted(draw.permutation(len(shares)), key=lambda slot: slot == 0)
+        conv = draw.normal(slots, request.conv_width, request.channels, dtype=request.dtype)
+        shape = (slots, heads, request.value_dim, request.key_dim)
+        memory = draw.normal(*shape, dtype=torch.float32, scale=0.2)
+        spans = []
+        for share in shares:
+            if share is None:
+                spans.append(ops.PADDING)
+                continue
+            spans.append(span := ops.Span(start=share[0], count=share[1], slot=free.pop()))
+            conv[span.slot, span.start :] = torch.nan
+            if span.start == 0:
+                memory[span.slot] = torch.nan
+        batch = ops.Batch.pack(spans, draw.where)
+        widths = [request.channels, heads * request.value_dim, heads, heads]
+        projection = draw.normal(len(batch.positions), sum(widths), dtype=request.dtype)
+        return *projection.split(widths, 1), ops.RecurrentState(conv, memory), batch
+
+    def edge_calls(self) -> Iterator[Call]:
+        yield from super().edge_calls()
+        call = self.call("", [(3, 1), (3, 130)])
+        for label, threshold in (("no", torch.inf), ("some", 0), ("total", -torch.inf)):
+
+            def arguments(threshold: float = threshold) -> tuple[Any, ...]:
+                *_, a, _, _ = drawn = call.draw()
+                a.copy_(torch.where(a > threshold, 100, -200))
+                return drawn
+
+            yield Call(f"steps with {label} forgetting", arguments)

@@ -1,0 +1,34 @@
+"""What a child process does to reach a verdict."""
+
+import contextlib
+
+import torch
+
+from core.device import Device
+from core.isolation import Phase, Report
+from core.selection.verdicts import Job
+from core.testing.capture import check_capture
+from core.testing.exercises import Reach
+from core.testing.trial import Trial, offer_for
+
+_SLACK = 2.0
+"""Over the kit's tolerance, so that a backend which passes that is not lost to an unlucky draw."""
+
+
+def run_job(report: Report, job: Job, device: Device, slack: float = _SLACK) -> None:
+    report("looking for the plugin", Phase.OURS)
+    offer = offer_for(job.backend, job.request)
+    reach = Reach(rows=job.request.max_rows, sequences=job.max_batch)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode())
+        if device.is_gpu:
+            report("starting CUDA", Phase.OURS)
+            torch.cuda.set_device(device.torch_device)
+            torch.cuda.empty_cache()
+            stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
+        trial = Trial(offer, job.request, device, reach, report, slack)
+        if job.captured:
+            check_capture(trial)
+        else:
+            trial.check(trial.exercise.calls())
+            trial.check_row_counts()

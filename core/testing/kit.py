@@ -1,0 +1,136 @@
+"""A backend's contract as a list of cases, for any test runner."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from unittest import SkipTest
+
+import attrs
+import torch
+
+from core.device import PROFILES, Device
+from core.device.detect import detect_cpu
+from core.errors import ArchfitError
+from core.isolation import Child, ChildError, Finding
+from core.ops import LoadRequest, Request
+from core.selection.discovery import Offer, find_offers
+from core.selection.judge import as_served
+from core.selection.memory import DEFAULT_MAX_BATCH
+from core.selection.verdicts import Job
+from core.selection.verification import TRIAL
+from core.testing.rig import Rig, prepare_interpreter, refusals, uses_triton
+from core.testing.samples import samples
+
+
+@attrs.frozen
+class Case:
+    name: str
+    run: Callable[[], None]
+    """Fails with an AssertionError or the backend's own error, and skips with `SkipTest`."""
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def cases(
+    backend: str,
+    requests: Iterable[Request] | None = None,
+    *,
+    compiled: Iterable[Request] | None = None,
+) -> list[Case]:
+    """The cases of the installed backend "plugin.variant".
+
+    It is run on `requests`, by default small samples. Its kernels are compiled for every
+    architecture with those, or with `compiled`, which can be too large to run without a GPU.
+    """
+    offers = {offer.op: offer for offer in find_offers(backend)}
+    if requests is None:
+        requests = [r for offer in offers.values() for r in samples(offer) if _runs(offer, r)]
+    run = list(requests)
+    built = run if compiled is None else list(compiled)
+    if not run:
+        raise ArchfitError(f"there is no request that {backend} takes; pass some that it does")
+    for request in run + built:
+        if not isinstance(request, Request) or request.op not in offers:
+            raise ArchfitError(f"{backend} serves {' and '.join(offers)}, not {request}")
+        if not _runs(offers[request.op], request):
+            found = (refusals(offers[request.op], request, d, installed=False) for d in _devices())
+            reasons = "; ".join(min(found, key=len))
+            raise ArchfitError(f"{backend} takes {request} on no device: {reasons}")
+    return [
+        case
+        for op, offer in offers.items()
+        for case in _cases(offer, *([r for r in listed if r.op == op] for listed in (run, built)))
+    ]
+
+
+def _devices() -> list[Device]:
+    return [detect_cpu(), *PROFILES.values()]
+
+
+def _runs(offer: Offer, request: Request) -> bool:
+    return any(not refusals(offer, request, device, installed=False) for device in _devices())
+
+
+def _cases(
+    offer: Offer, requests: Sequence[Request], compiled: Sequence[Request]
+) -> Iterator[Case]:
+    if uses_triton(offer):
+        prepare_interpreter()
+    for request in requests:
+        checks = {"results": _results}
+        if offer.backend.capturable and not isinstance(request, LoadRequest):
+            checks["graphs"] = _graphs
+        for name, check in checks.items():
+            yield Case(f"{offer.name}-{name}-{request}", functools.partial(check, offer, request))
+    if compiled and uses_triton(offer):
+        yield Case(
+            f"{offer.name}-compiles-{offer.op}", functools.partial(_compiles, offer, compiled)
+        )
+
+
+def _results(offer: Offer, request: Request) -> None:
+    rig = Rig.at_hand(offer, request)
+    with torch.inference_mode():
+        trial = rig.trial()
+        trial.check([*trial.exercise.calls(), *trial.exercise.edge_calls()])
+        if not rig.is_interpreted:
+            trial.check_row_counts()
+
+
+def _graphs(offer: Offer, request: Request) -> None:
+    """In a child, since a failed capture would take the following tests with it."""
+    rig = Rig.at_hand(offer, request)
+    if rig.device.index is None:
+        raise SkipTest("capture needs a GPU that the backend runs on")
+    batch = min(DEFAULT_MAX_BATCH, request.max_rows)
+    job = Job(backend=offer.name, request=rig.request, max_batch=batch, captured=True)
+    with Child() as child:
+        try:
+            child.call(TRIAL, job, rig.device, 1.0)
+        except ChildError as error:
+            raise Finding(str(error)) from None
+
+
+def _compiles(offer: Offer, requests: Sequence[Request]) -> None:
+    failures, compiled = [], False
+    with Child({"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}) as child:
+        for name, device in PROFILES.items():
+            taken = [r for r in requests if not refusals(offer, r, device, installed=False)]
+            if not taken:
+                continue
+            if lacking := refusals(offer, taken[0], device):
+                warnings.warn(
+                    f"{offer.name} is not compiled for {name}: {lacking[0]}", stacklevel=1
+                )
+                continue
+            served = [as_served(offer.backend, request) for request in taken]
+            try:
+                child.call("core.testing.compiling:compile_kernels", offer.name, served, name)
+                compiled = True
+            except ChildError as error:
+                failures.append(f"on {name} ({device.arch}): {error}")
+    if failures:
+        raise Finding("\n".join(failures))
+    if not compiled:
+        raise SkipTest(f"{offer.name} can be compiled for no profile here")

@@ -1,0 +1,47 @@
+"""What a step must have written to a KV cache or a recurrent state, and what not."""
+
+import torch
+from torch import Tensor
+
+from core.isolation import Finding
+from core.ops import Batch, KVCache, RecurrentState
+from core.testing.tensors import require_close, same_bits
+
+State = KVCache | RecurrentState
+
+
+def require_state(
+    when: str, before: State, found: State, expected: State, batch: Batch, tolerance: float
+) -> None:
+    names = ("keys", "values") if isinstance(before, KVCache) else ("memory", "conv")
+    for name, is_copy in zip(names, (False, True), strict=True):
+        what = f"the {name} it stored {when}"
+        old, new, wanted = (_by_place(state, name) for state in (before, found, expected))
+        untouched = torch.ones(old.shape[:2], dtype=torch.bool, device=old.device)
+        for places in _places(before, batch):
+            untouched[places] = False
+            ours, theirs = new[places], wanted[places]
+            if not is_copy:
+                require_close(what, ours, theirs, tolerance)
+            elif not ((ours == theirs) | theirs.isnan()).all():  # NaN: no token has been there
+                raise Finding(f"{what} differ from its inputs")
+        if not same_bits(old[untouched], new[untouched]):
+            raise Finding(f"it wrote to {name} that no token of the step owns {when}")
+
+
+def _by_place(state: State, name: str) -> Tensor:
+    """As [page, token, ...] or [slot, 1, ...]."""
+    pool: Tensor = getattr(state, name)
+    return pool.transpose(1, 2) if isinstance(state, KVCache) else pool[:, None]
+
+
+def _places(state: State, batch: Batch) -> list[tuple[Tensor, Tensor]]:
+    """What each sequence writes."""
+    places = []
+    for span, _ in batch.real_spans():
+        if isinstance(state, KVCache):
+            size, positions = state.keys.shape[2], torch.arange(span.start, span.start + span.count)
+            places.append((torch.tensor(span.pages)[positions // size], positions % size))
+        else:
+            places.append((torch.tensor([span.slot]), torch.tensor([0])))
+    return places

@@ -1,0 +1,151 @@
+"""One backend, built for one request, held against the reference in float32."""
+
+import copy
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core.device import Device
+from core.isolation import Finding, Phase, Report
+from core.ops import Batch, Request
+from core.selection import reference
+from core.selection.discovery import Offer, find_offers
+from core.testing.exercises import Call, Reach, exercise_for
+from core.testing.state import State, require_state
+from core.testing.tensors import Draw, require_close, same_bits, widen
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
+"""Relative L2 errors: a few roundings in the 16-bit types, and long sums in float32."""
+
+ROUNDED_INPUT_TOLERANCE = 0.06
+"""A value near the midpoint of two coarse steps may fall either way, and some always do."""
+
+_FEW_VALUES = 32
+
+
+class Trial:
+    def __init__(
+        self,
+        offer: Offer,
+        request: Request,
+        device: Device,
+        reach: Reach,
+        report: Report = lambda step, phase: None,
+        slack: float = 1.0,
+    ) -> None:
+        """A device that is only described gets tensors on the CPU, for Triton's interpreter."""
+        self.report = report
+        self._where = device.torch_device if device.is_here else torch.device("cpu")
+        self._dtype, rounds = request.dtype, offer.backend.quantizes_inputs
+        self._tolerance = slack * (ROUNDED_INPUT_TOLERANCE if rounds else TOLERANCE[request.dtype])
+        self._previous: tuple[Tensor, Tensor] | None = None
+
+        report("drawing weights", Phase.OURS)
+        self.exercise = exercise_for(request, Draw(self._where), reach)
+        weights = self.exercise.weights()
+        name = f"{reference.NAME}.{'emulated' if rounds else 'torch'}"
+        self._reference = offer_for(name, request).build(widen(request), weights, device)
+        theirs = copy.deepcopy(weights)
+        self.op = self.attempt("being built", lambda: offer.build(request, theirs, device))
+        if not same_bits(theirs, weights):  # a tied head's are the embedding too
+            raise Finding("building changed the weights that it was given")
+
+    def attempt(self, step: str, function: Any) -> Any:
+        """Run the backend's code alone on the device, so that any fault is its own."""
+        self._synchronize()
+        self.report(step, Phase.THEIRS)
+        result = function()
+        self.report(step, Phase.WAITING)
+        self._synchronize()
+        self.report(f"being compared after {step}", Phase.OURS)
+        return result
+
+    def check(self, calls: Iterable[Call]) -> None:
+        for call in calls:
+            self.check_call(call, call.draw())
+
+    def check_call(self, call: Call, arguments: tuple[Any, ...], roundings: int = 1) -> None:
+        """The result and the state are right, and the same a second time."""
+        step, after, again = f"running {call.label}", *map(copy.deepcopy, [arguments] * 2)
+        found = self.attempt(step, lambda: call.apply(self.op, *after))
+        self.compare(f"for {call.label}", call, arguments, after, found, roundings)
+        if self._previous and not same_bits(*self._previous):
+            raise Finding(f"{step} changed the result of an earlier call")
+        self._previous = (found, kept := found.clone())
+        repeated = self.attempt(step, lambda: call.apply(self.op, *again))
+        if not same_bits((kept, after), (repeated, again)):
+            raise Finding(f"its result for {call.label} differs from run to run")
+
+    def check_row_counts(self) -> None:
+        """Many more sizes against one expected result, where rows do not affect each other."""
+        if not (counts := self.exercise.row_counts()):
+            return
+        (call,) = self.exercise.step(max(counts))
+        arguments = call.draw()
+        expected = call.apply(self._reference, *widen(arguments))
+        for rows in counts:
+            # From the end, so that memory left over from the last call holds other rows.
+            tail = [None if tensor is None else tensor[-rows:] for tensor in arguments]
+            run = functools.partial(call.apply, self.op, *tail)
+            found = self.attempt(f"running {rows} row(s)", run)
+            self._compare_result(f"for {rows} row(s)", found, expected[-rows:], None, 1)
+
+    def compare(
+        self,
+        when: str,
+        call: Call,
+        before: tuple[Any, ...],
+        after: tuple[Any, ...],
+        found: Any,
+        roundings: int = 1,
+    ) -> None:
+        """`after` is what became of the arguments `before` in a call that gave `found`."""
+        wide = widen(before)
+        expected = call.apply(self._reference, *wide)
+        batch = next((argument for argument in before if isinstance(argument, Batch)), None)
+        self._compare_result(when, found, expected, batch, roundings)
+        for old, new, wanted in zip(before, after, wide, strict=True):
+            if isinstance(old, State) and batch is not None:
+                require_state(when, old, new, wanted, batch, self._tolerance * roundings**0.5)
+            elif not same_bits(old, new):
+                raise Finding(f"it changed an argument {when}")
+
+    def _compare_result(
+        self, when: str, found: Any, expected: Tensor, batch: Batch | None, roundings: int
+    ) -> None:
+        what, exact = f"its result {when}", not expected.is_floating_point()
+        form = (expected.dtype if exact else self._dtype, tuple(expected.shape), expected.device)
+        seen = (found.dtype, tuple(found.shape), found.device) if torch.is_tensor(found) else found
+        if not torch.is_tensor(found) or seen != form:
+            raise Finding(f"{what} is {seen!r:.80}, not {form}")
+        if not found.is_contiguous():
+            raise Finding(f"{what} is not contiguous")
+        if exact:
+            if not torch.equal(found, expected):
+                raise Finding(f"{what} is not exact")
+            return
+        floor = self._spread if expected.numel() < _FEW_VALUES else 0.0
+        for rows in [rows for _, rows in batch.real_spans()] if batch else [slice(None)]:
+            require_close(
+                what, found[rows], expected[rows], self._tolerance * roundings**0.5, floor
+            )
+        if batch and found[batch.positions < 0].any():
+            raise Finding(f"{what} is not zero in padded rows")
+
+    @functools.cached_property
+    def _spread(self) -> float:
+        """A typical result's size, since a few values may all be near zero by chance."""
+        call = self.exercise.step(2 * _FEW_VALUES)[0]
+        return float(call.apply(self._reference, *widen(call.draw())).square().mean().sqrt())
+
+    def _synchronize(self) -> None:
+        if self._where.type == "cuda":
+            torch.cuda.synchronize(self._where)
+
+
+def offer_for(backend: str, request: Request) -> Offer:
+    (offer,) = (offer for offer in find_offers(backend) if offer.op == request.op)
+    return offer
