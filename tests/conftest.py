@@ -1,8 +1,12 @@
 import functools
+import logging
 import shutil
+import sys
 
 import pytest
 
+from core.cli import main
+from support import ROOT
 from support.fake_plugins import install
 from support.models import write_checkpoint
 
@@ -41,3 +45,40 @@ def plug(tmp_path, monkeypatch):
         return tmp_path / folder
 
     return plug
+
+
+WRONG = (ROOT / "tests/support/wrong_backends.py").read_text()
+
+
+@pytest.fixture
+def wrong(plug):
+    """Installs all the wrong backends, at a priority that never wins."""
+    plug("wrong", WRONG)
+
+
+@pytest.fixture
+def prefer(plug):
+    """Installs one wrong GEMM, at a priority that wins."""
+
+    def install(fault, **declared):
+        entry = f"{fault!r}: ({fault}, {declared | {'priority': 1000}})"
+        plug("wrong", f"{WRONG}\nBUILDS = dict.fromkeys(BUILDS, {{}}) | {{'gemm': {{{entry}}}}}")
+
+    return install
+
+
+@pytest.fixture
+def archfit(monkeypatch, capsys):
+    """Runs the command, and gives its exit status, its output and its error output."""
+    log = logging.getLogger("archfit")
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["archfit", *map(str, arguments)])
+        monkeypatch.setattr(log, "handlers", [])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as caught:
+            main()
+        log.setLevel(logging.NOTSET)
+        return caught.value.code, *capsys.readouterr()
+
+    return run

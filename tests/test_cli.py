@@ -1,32 +1,12 @@
 import json
-import logging
 import subprocess
-import sys
 
 import pytest
 
 import core
-from core.cli import main
 from support import ROOT
 from support.fake_plugins import offering
 from support.models import write_tokenizer
-
-
-@pytest.fixture
-def archfit(monkeypatch, capsys):
-    """Runs the command, and gives its exit status, its output and its error output."""
-    log = logging.getLogger("archfit")
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["archfit", *map(str, arguments)])
-        monkeypatch.setattr(log, "handlers", [])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as caught:
-            main()
-        log.setLevel(logging.NOTSET)
-        return caught.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_plan_as_text_and_as_json(archfit, hybrid):
@@ -42,7 +22,7 @@ def test_plan_as_text_and_as_json(archfit, hybrid):
 
 def test_plugins_lists_the_working_and_the_broken(archfit, plug):
     plug("bad", "raise SystemExit('no licence')")
-    plug("good", offering("backend(capturable=False)"))
+    plug("good", offering("backend(capturable=False, tested_on=[])"))
     status, out, _ = archfit("plugins")
     assert status == 0
     assert "broken: SystemExit: no licence" in out

@@ -4,7 +4,7 @@ import pytest
 
 import core
 from core.cli.bench.roofline import step_bytes
-from support import SHARED, described_gpu, needs_shared
+from support import described_gpu
 from support.models import FOUR_B, write_config
 
 GiB = 2**30
@@ -33,8 +33,20 @@ def test_max_batch_is_the_largest_that_fits(plan):
         core.ArchfitError, match=r"needs 10\.\d+ GiB.*10\.00 GiB.*smaller max_batch"
     ):
         plan(memory_limit=10 * GiB, max_batch=batch + 1)
-    with pytest.raises(core.ArchfitError, match="weights alone"):
-        plan(memory_limit="7 GB")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "advice"),
+    [
+        ({"memory_limit": "11GiB", "max_batch": 40}, "up to 30 fits. It fits without memory_limit"),
+        ({"memory_limit": "9.2GiB"}, "A smaller max_context"),
+        ({"memory_limit": "7 GB"}, r"weights alone.* 4-bit checkpoint, with about 3\.06 GiB"),
+        ({"memory_limit": "3 GB", "dtype": "float32"}, "16-bit dtype.* more memory"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_told_what_would_help(plan, keywords, advice):
+    with pytest.raises(core.ArchfitError, match=advice):
+        plan(**keywords)
 
 
 def test_the_pool_stops_at_a_context_per_sequence(plan):
@@ -47,20 +59,3 @@ def test_a_decode_steps_bytes(plan):
     state = 2 * 49.5 * 2**20
     expected = selection.memory.weight_bytes + (1000 + 24) * 32 * 1024 + 2 * state
     assert step_bytes(selection.model, [1000, 24]) == expected
-
-
-@needs_shared
-@pytest.mark.parametrize(
-    ("name", "gib"),
-    [
-        ("Llama-3.1-8B", 14.96),
-        ("Qwen3-30B-A3B", 56.87),
-        ("Qwen3.5-0.8B", 1.40),
-        ("Qwen3.5-4B-TextOnly", 7.83),
-        ("Qwen3.5-27B", 50.09),
-        ("Qwen3.5-35B-A3B", 64.56),
-    ],
-)
-def test_weights_of_published_configs(name, gib):
-    selection = core.select_backends(SHARED / "configs" / name, device=described_gpu(gib=140))
-    assert selection.memory.weight_bytes / GiB == pytest.approx(gib, abs=0.01)

@@ -11,6 +11,8 @@ from support import SHARED, needs_shared, relative_error
 from support.models import CONFIGS, oracle_logits, random_tokens, stepwise_logits
 
 UNQUANTIZED = ["llama-bf16", "qwen3-bf16", "qwen3_5-bf16", "qwen3_5_moe-bf16", "qwen3_moe-bf16"]
+INT4 = ["llama-awq-autoawq", "qwen3_moe-awq-autoawq", "qwen3-w4a16-compressed-tensors"]
+NVFP4 = ["qwen3-nvfp4-modelopt"] + [f"{m}-nvfp4-compressed-tensors" for m in ("qwen3", "qwen3_moe")]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -40,11 +42,31 @@ def test_each_family_matches_transformers(tiny, family):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", UNQUANTIZED)
+@pytest.mark.parametrize("name", UNQUANTIZED + INT4 + NVFP4)
 def test_acceptance_checkpoints_in_float32(name):
     folder, tokens, expected, _ = acceptance(name)
     with core.LLM(folder, device="cpu") as llm:
         assert relative_error(llm.logits(tokens), expected) < 1e-4
+
+
+@needs_shared
+@pytest.mark.parametrize("name", NVFP4)
+def test_acceptance_checkpoints_with_rounded_activations(name):
+    folder, tokens, _, _ = acceptance(name)
+    expected = load_file(folder.parent / "expected" / f"{name}.safetensors")["logits_w4a4"]
+    with core.LLM(folder, device="cpu", force="reference.emulated") as llm:
+        # The first tokens, since one value that rounds the other way changes all that follow.
+        assert relative_error(llm.logits(tokens)[:8], expected[:8]) < 1e-4
+
+
+@needs_shared
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", INT4 + NVFP4)
+def test_quantized_acceptance_checkpoints_on_a_gpu(name):
+    folder, tokens, expected, floor = acceptance(name)
+    with core.LLM(folder, max_batch=1) as llm:
+        for logits in (llm.logits(tokens), stepwise_logits(llm, [tokens], 1)[0]):
+            assert relative_error(logits, expected) < 2 * floor
 
 
 @needs_shared

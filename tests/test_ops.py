@@ -5,7 +5,8 @@ import torch
 
 import core
 from core import ops
-from support.rig import WHERE, randn, reference
+from support import relative_error
+from support.rig import WHERE, randn, reference, trial
 
 
 @pytest.fixture
@@ -50,3 +51,20 @@ def test_a_batch_packs_and_refills():
         batch.refill(spans[::-1])
     with pytest.raises(core.ArchfitError, match="padding must"):
         ops.Batch.pack(spans[::-1], "cpu")
+
+
+@pytest.mark.parametrize("cut", [1, 2, 3, 63, 64, 65, 69])
+def test_g4_the_reference_recurrence_gives_a_split_sequence_the_same(cut):
+    """The kit holds every other backend to it."""
+    shape = {"key_heads": 1, "value_heads": 2, "key_dim": 32, "value_dim": 16}
+    recurrence = trial("reference.torch", ops.RecurrenceRequest(dtype="float32", **shape))
+    *inputs, state, _ = recurrence.exercise.arguments([(0, 35), (0, 35)])
+
+    def run(start, end, slot):
+        batch = ops.Batch.pack([ops.Span(start=start, count=end - start, slot=slot)], WHERE)
+        return recurrence.op(*(x[start:end] for x in inputs), state, batch)
+
+    whole, split = run(0, 70, 0), torch.cat([run(0, cut, 1), run(cut, 70, 1)])
+    assert relative_error(split, whole) < 2e-5
+    assert relative_error(state.memory[1], state.memory[0]) < 2e-5
+    assert torch.equal(state.conv[1], state.conv[0])

@@ -55,8 +55,9 @@ def test_every_reason_is_kept(plug):
         limits=lambda request, device: [f"dislikes K={request.in_features}"],
     )"""
     plug("fussy", offering(hopeless))
+    choice = choice_for(device=attrs.evolve(RTX_5070, index=0), verify="never")
     version = torch.__version__.split("+")[0]
-    found = [reason.split("+")[0] for reason in reasons(choice_for())["fussy.fast"]]
+    found = [reason.split("+")[0] for reason in reasons(choice)["fussy.fast"]]
     assert found == [
         "needs sm_90a, not sm_120",
         "excludes sm_120f",
@@ -81,7 +82,7 @@ def test_a_declaration_that_raises_is_a_rejection(plug, field):
 def test_without_a_c_compiler_triton_backends_stand_back(monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
-    choice = choice_for(device=attrs.evolve(RTX_5070, index=0))
+    choice = choice_for(device=attrs.evolve(RTX_5070, index=0), verify="never")
     assert choice["backend"] == "dense.cublas"
     assert "C compiler" in reasons(choice)["dense.fused"][0]
 
@@ -142,7 +143,6 @@ def test_graphs_are_preferred_insisted_on_or_dropped(plug, tiny, caplog):
         core.select_backends(folder, device=RTX_5070, cuda_graphs=True)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Triton is installed only on Linux")
 def test_our_plugins_serve_a_recent_card_and_stand_back_on_an_old_one(hybrid, caplog):
     selection = core.select_backends(hybrid, device=RTX_5070)
     assert winners(selection) == {
@@ -222,6 +222,8 @@ def test_building_checks_the_weights_and_names_a_failing_backend(plug):
         ({"memory_limit": "lots"}, "memory_limit"),
         ({"device": "cpu", "cuda_graphs": True}, "needs a GPU"),
         ({"cuda_graphs": "false"}, "cuda_graphs must be"),
+        ({"verify": "yes"}, "verify must be"),
+        ({"device": "gone.json"}, "gone.json cannot be read"),
         ({"force": {"matmul": "dense"}}, "the operations are"),
         ({"requests": ["gemm"]}, "core.ops requests"),
     ],
@@ -240,7 +242,7 @@ def run_python(code):
 def test_selecting_imports_neither_triton_nor_the_engine(hybrid):
     imported = run_python(f"""
 import sys, core
-core.select_backends()
+core.select_backends(verify="never")
 core.select_backends({str(hybrid)!r})
 print([name for name in ("triton", "core.engine", "transformers") if name in sys.modules])
 """)

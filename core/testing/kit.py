@@ -55,8 +55,8 @@ def cases(
             raise ArchfitError(f"{backend} serves {' and '.join(offers)}, not {request}")
         if not _runs(offers[request.op], request):
             found = (refusals(offers[request.op], request, d, installed=False) for d in _devices())
-            reasons = "; ".join(min(found, key=len))
-            raise ArchfitError(f"{backend} takes {request} on no device: {reasons}")
+            fewest = min(found, key=len)
+            raise ArchfitError(f"{backend} takes {request} on no device: {'; '.join(fewest)}")
     return [
         case
         for op, offer in offers.items()

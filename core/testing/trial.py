@@ -10,7 +10,8 @@ from torch import Tensor
 
 from core.device import Device
 from core.isolation import Finding, Phase, Report
-from core.ops import Batch, Request
+from core.ops import Batch, GemmRequest, Request
+from core.ops.matrix import MatrixRequest
 from core.selection import reference
 from core.selection.discovery import Offer, find_offers
 from core.testing.exercises import Call, Reach, exercise_for
@@ -20,8 +21,12 @@ from core.testing.tensors import Draw, require_close, same_bits, widen
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 """Relative L2 errors: a few roundings in the 16-bit types, and long sums in float32."""
 
-ROUNDED_INPUT_TOLERANCE = 0.06
-"""A value near the midpoint of two coarse steps may fall either way, and some always do."""
+_REROUNDED_TOLERANCE = {"fp8": 0.1, "nvfp4": 0.2}
+"""For a backend that quantizes what it has computed, a normed row or an expert's inner values.
+
+Its own rounding then tips some over to the next coarse step. The reference in bfloat16 differs from
+itself in float32 by up to 0.05 and 0.13.
+"""
 
 _FEW_VALUES = 32
 
@@ -40,7 +45,7 @@ class Trial:
         self.report = report
         self._where = device.torch_device if device.is_here else torch.device("cpu")
         self._dtype, rounds = request.dtype, offer.backend.quantizes_inputs
-        self._tolerance = slack * (ROUNDED_INPUT_TOLERANCE if rounds else TOLERANCE[request.dtype])
+        self._tolerance = slack * _tolerance(request, rounds)
         self._previous: tuple[Tensor, Tensor] | None = None
 
         report("drawing weights", Phase.OURS)
@@ -144,6 +149,14 @@ class Trial:
     def _synchronize(self) -> None:
         if self._where.type == "cuda":
             torch.cuda.synchronize(self._where)
+
+
+def _tolerance(request: Request, rounds: bool) -> float:
+    if not rounds or not isinstance(request, MatrixRequest):
+        return TOLERANCE[request.dtype]
+    if isinstance(request, GemmRequest) and request.norm is None:
+        return TOLERANCE[torch.bfloat16]  # an approximate reciprocal may tip a rare value
+    return _REROUNDED_TOLERANCE[request.format]
 
 
 def offer_for(backend: str, request: Request) -> Offer:

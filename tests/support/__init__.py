@@ -18,11 +18,6 @@ def relative_error(found, expected):
     return ((found - expected).norm() / expected.norm().clamp(min=1e-30)).item()
 
 
-def same_bits(left, right):
-    """Unlike torch.equal, true of equal NaNs."""
-    return torch.equal(left.contiguous().view(torch.uint8), right.contiguous().view(torch.uint8))
-
-
 def described_gpu(capability=(9, 0), gib=80, shared_memory=232_448, multiprocessors=132):
     return Device(
         name="described GPU",

@@ -19,6 +19,8 @@ def read(settings: Config) -> Quantization:
     default, targets = DENSE, []
     notes = [kv_cache_note("a kv_cache_scheme")] if "kv_cache_scheme" in settings else []
     groups = settings.section("config_groups")
+    if not groups.values and not notes:
+        raise settings.refusal("config_groups is missing")
     for group in map(groups.section, groups.values):
         scheme = _scheme(group, group.text("format", settings.text("format", "")))
         listed = group.items("targets", str)

@@ -1,0 +1,95 @@
+"""The conformance kit passes the references, and fails each of a set of wrong backends."""
+
+from unittest import SkipTest
+
+import pytest
+
+import core
+from core import ops, testing
+from support.fake_plugins import offering
+
+FAULTS = {
+    "zeros_at_one_size": r"for 177 row\(s\) is all zeros",
+    "last_row": r"for 256 row\(s\) is off by",
+    "unrepeatable": "differs from run to run",
+    "one_buffer": "changed the result of an earlier call",
+    "scribbles": "changed an argument",
+    "other_dtype": "float64",
+    "ignores_strides": r"for 2 row\(s\) is off by",
+    "repacks_in_place": "changed the weights",
+    "fuses_nothing": r"\(1, 256\).*not.*\(1, 128\)",
+    "swaps_nibbles": "is off by",
+    "rounds_unannounced": r"is off by 0\.[01]",
+    "writes_no_cache": "the keys it stored .* is not finite",
+    "reads_unwritten_places": "is not finite",
+    "fills_padding": "not zero in padded rows",
+    "keeps_the_last_owners_state": "is not finite",
+    "pads_into_the_last_slot": "wrote to memory that no token of the step owns",
+    "drops_the_ring": "the conv it stored .* differ",
+    "clamps_stray_ids": "for ids outside the banks",
+    "keeps_its_own_banks": "for banks in another order",
+    "forgets_the_offset": "for norm of",
+    "stops_short": "larger than most buffers is not exact",
+}
+
+
+def first(kind, backend):
+    return next(case for case in testing.cases(backend) if f"-{kind}-" in case.name)
+
+
+@pytest.mark.parametrize(
+    "case", testing.cases("reference.torch") + testing.cases("reference.emulated"), ids=str
+)
+def test_the_references_keep_their_own_contract(case):
+    case.run()
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_result_is_found(wrong, fault):
+    with pytest.raises(AssertionError, match=FAULTS[fault]):
+        first("results", f"wrong.{fault}").run()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("syncs", r"cannot be captured with 1 row"),
+        ("syncs_at_batch_2", r"cannot be captured with 2 row"),
+        ("syncs_at_the_largest", r"cannot be captured with 256 row"),
+        ("skips_the_graph", r"in a replay of 1 row\(s\) is off"),
+        ("regrows", r"a replay of 1 row\(s\) wrote to memory that had been freed"),
+    ],
+)
+def test_b1_b2_a_false_claim_of_capture_is_found(wrong, fault, message):
+    first("results", f"wrong.{fault}").run()
+    with pytest.raises(AssertionError, match=message):
+        first("graphs", f"wrong.{fault}").run()
+
+
+def test_a2_a_tile_that_outgrows_a_profiles_shared_memory_is_found(wrong):
+    pytest.importorskip("triton")
+    with pytest.raises(AssertionError, match=r"on gb10 \(sm_121\): square needs \d+ bytes.*101376"):
+        first("compiles", "wrong.huge_tiles").run()
+
+
+def test_a_kernel_that_does_not_compile_for_a_declared_target_is_found(wrong):
+    pytest.importorskip("triton")
+    with pytest.raises(AssertionError, match=r"on rtx4090 \(sm_89\)") as caught:
+        first("compiles", "wrong.hopper_instruction").run()
+    assert "sm_90" not in [line.split()[2].strip("():") for line in str(caught.value).splitlines()]
+
+
+def test_the_kit_never_passes_for_want_of_cases(plug):
+    plug("picky", offering("backend(targets=['sm_100a'], limits=lambda r, d: ['odd'] * r.bias)"))
+    with pytest.raises(core.ArchfitError, match=r"(?s)no backend 'picky.slow'.*picky\.fast"):
+        testing.cases("picky.slow")
+    with pytest.raises(core.ArchfitError, match="no request"):
+        testing.cases("picky.fast", [])
+    with pytest.raises(core.ArchfitError, match="serves gemm, not load"):
+        testing.cases("picky.fast", [ops.LoadRequest(dtype="float16")])
+    int4 = ops.GemmRequest(dtype="float16", in_features=8, out_features=8, format="int4")
+    with pytest.raises(core.ArchfitError, match="on no device: takes dense weights, not int4"):
+        testing.cases("picky.fast", [int4])
+    with pytest.raises(SkipTest, match="needs sm_100a"):
+        first("results", "picky.fast").run()

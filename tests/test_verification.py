@@ -1,0 +1,341 @@
+"""Trying winners in a child, and remembering it. A7, A8 and B1 are faults seen in other engines."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import attrs
+import psutil
+import pytest
+
+import core
+from core import ops
+from core.isolation import Child
+from support import ROOT
+from support.fake_plugins import offering
+
+GEMM = ops.GemmRequest(dtype="float32", in_features=32, out_features=16, max_rows=256)
+UNTESTED = offering("backend(tested_on=[])")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ARCHFIT_CACHE_DIR", str(tmp_path / "cache"))
+    return lambda: list((tmp_path / "cache").rglob("*.json"))
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    """The jobs that reach a child, which passes them all unseen."""
+    jobs = []
+    monkeypatch.setattr(Child, "call", lambda self, name, job, device, on_step: jobs.append(job))
+    return jobs
+
+
+def choice_for(request=GEMM, device="cpu", **keywords):
+    selection = core.select_backends(requests=[request], device=device, **keywords)
+    return selection.to_dict()["choices"][0]
+
+
+def reason(choice, backend):
+    (found,) = (r["reasons"] for r in choice["rejected"] if r["backend"] == backend)
+    return "; ".join(found)
+
+
+def running(body):
+    """The source of a plugin whose every call runs `body` first."""
+    return offering("backend(build=build, tested_on=[])") + (
+        "import os, signal, time, torch\n"
+        "def build(request, weights, device):\n"
+        "    def gemm(x, residual=None):\n"
+        f"        {body}\n"
+        "        return x @ weights.weight.values.T\n"
+        "    return gemm\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("exits", "ended the process (exit status 0) while running 1 row(s)"),
+        ("segfaults", "ended the process (SIGSEGV: no code for this card) while running 1 row(s)"),
+        ("zeros_at_one_size", "its result for 177 row(s) is all zeros"),
+        ("dies_at_batch_2", "raised ValueError: no tile for this batch while running 2 row(s)"),
+    ],
+)
+def test_a7_a8_a_failure_is_a_rejection_that_lasts(prefer, monkeypatch, caplog, fault, cause):
+    prefer(fault)
+    choice = choice_for()
+    assert choice["backend"] == "reference.torch"
+    assert reason(choice, f"wrong.{fault}") == f"failed verification: {cause}"
+    assert cause in caplog.text
+    monkeypatch.delattr(Child, "call")
+    assert choice_for() == choice
+    with pytest.raises(core.ArchfitError, match=r"(?s)was forced.*failed verification"):
+        choice_for(force={"gemm": f"wrong.{fault}"})
+
+
+def test_a8_zeros_at_3072_rows_of_a_large_layer(plug):
+    plug("odd", running("x = x * (len(x) != 3072)"))
+    large = attrs.evolve(GEMM, in_features=512, out_features=1024, max_rows=4096)
+    assert "for 3072 row(s) is all zeros" in reason(choice_for(large), "odd.fast")
+
+
+def test_b1_a_pass_at_batch_1_does_not_admit_batch_2(prefer, plug):
+    prefer("dies_at_batch_2")
+    plug("next", offering("backend(priority=500, tested_on=[])"))
+    assert choice_for(attrs.evolve(GEMM, max_rows=1))["backend"] == "wrong.dies_at_batch_2"
+    choice = choice_for(attrs.evolve(GEMM, max_rows=2))
+    assert (choice["backend"], choice["verification"]) == ("next.fast", "verified")
+
+
+def test_a_hang_is_a_rejection_that_does_not_last(prefer, cache, monkeypatch):
+    prefer("sleeps")
+    monkeypatch.setenv("ARCHFIT_VERIFY_TIMEOUT", "2")
+    found = reason(choice_for(), "wrong.sleeps")
+    assert found == "was not verified: hung for 2 s while running 1 row(s)"
+    assert not cache()
+    assert not psutil.Process().children()
+
+
+def test_a_busy_loop_meets_the_overall_limit(plug, cache, monkeypatch):
+    plug("spins", running("while True: pass"))
+    monkeypatch.setenv("ARCHFIT_VERIFY_TIMEOUT", "0.8")
+    assert "was not verified: timed out after 8 s" in reason(choice_for(), "spins.fast")
+    assert not cache()
+
+
+def test_compiling_for_longer_than_the_limit_is_no_hang(plug, monkeypatch, capsys):
+    compiler = "import time; end = time.time() + 5\\nwhile time.time() < end: pass"
+    compile_once = f"subprocess.run([sys.executable, '-c', '{compiler}']) if once else 0"
+    plug("slow", running(f"{compile_once}; once.clear()") + "import subprocess, sys; once = [1]\n")
+    monkeypatch.setenv("ARCHFIT_VERIFY_TIMEOUT", "2.5")
+    assert choice_for()["backend"] == "slow.fast"
+    assert capsys.readouterr().err == "verifying slow.fast on CPU\n"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "raise torch.OutOfMemoryError('full')",
+        "raise RuntimeError('CUDA error: CUBLAS_STATUS_ALLOC_FAILED')",
+        "os.kill(os.getpid(), signal.SIGKILL)",
+    ],
+)
+def test_a_lack_of_memory_does_not_last(plug, cache, body):
+    plug("greedy", running(body))
+    assert reason(choice_for(), "greedy.fast").startswith("was not verified")
+    assert not cache()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda n: n.name)
+def test_an_interrupted_parent_leaves_no_verdict_and_no_child(plug, cache, tmp_path, number):
+    pid = tmp_path / "pid"
+    site = plug(
+        "stuck", running(f"print(os.getpid(), file=open({str(pid)!r}, 'w')); time.sleep(999)")
+    )
+    script = (
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "import core; core.select_backends(device='cpu')"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], env=with_path(site)) as parent:
+        while not (pid.exists() and pid.read_text()):
+            assert parent.poll() is None
+            time.sleep(0.1)
+        child = psutil.Process(int(pid.read_text()))
+        parent.send_signal(number)
+    while child.is_running() and child.status() != psutil.STATUS_ZOMBIE:
+        time.sleep(0.1)
+    assert parent.returncode == -number
+    assert not cache()
+
+
+def with_path(*folders):
+    path = [*map(str, folders), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(path)}
+
+
+def test_the_child_works_from_awkward_parents(plug, cache, tmp_path):
+    """An unguarded script, a worker that may have no children, and a notebook's streams."""
+    site, home = plug("new", UNTESTED), tmp_path / "home"
+    (home / "core").mkdir(parents=True)
+    for name in ("core/__init__.py", "json.py"):
+        (home / name).write_text("raise SystemExit('the folder got in the way')")
+    script = tmp_path / "script.py"
+    script.write_text(f"""
+import io, multiprocessing, os, sys
+import core
+print("started", flush=True)
+sys.path[:0] = ["", {str(site)!r}]
+os.chdir({str(home)!r})
+
+def select(rows):
+    request = core.ops.GemmRequest(dtype="fp32", in_features=8, out_features=8, max_rows=rows)
+    choice = core.select_backends(requests=[request], device="cpu").to_dict()["choices"][0]
+    print(choice["backend"], choice["verification"], file=sys.__stdout__, flush=True)
+
+worker = multiprocessing.get_context("fork").Process(target=select, args=[1], daemon=True)
+worker.start()
+worker.join()
+sys.stdin = sys.stdout = sys.stderr = io.StringIO()
+select(2)
+""")
+    done = subprocess.run(
+        [sys.executable, script], env=with_path(ROOT), capture_output=True, text=True
+    )
+    assert done.stdout == "started\n" + "new.fast verified\n" * 2, done.stderr
+    assert len(cache()) == 2
+
+
+def test_who_is_verified(plug, trials):
+    plug("new", UNTESTED)
+    assert choice_for(verify="never")["verification"] == "skipped"
+    assert choice_for(device="t4")["verification"] == "pending"
+    assert choice_for(force="reference", verify="always")["verification"] is None
+    plug("known", offering("backend(priority=2000)"))
+    assert choice_for()["verification"] == "tested"
+    assert not trials
+    assert choice_for(verify="always")["verification"] == "verified"
+    assert [job.backend for job in trials] == ["known.fast"]
+
+
+def test_a_model_that_does_not_fit_waits_for_no_trial(plug, trials, hybrid):
+    plug("new", UNTESTED)
+    with pytest.raises(core.ArchfitError, match="does not fit"):
+        core.select_backends(hybrid, device="cpu", memory_limit="1MiB")
+    assert not trials
+
+
+def test_what_a_verdict_depends_on(plug, trials, monkeypatch):
+    site = plug("new", offering("backend(tested_on=[], requires=['fake_helper'])"))
+    plug("helper", offering("backend(priority=-9)"))
+    cpu = core.select_backends(requests=[], device="cpu").device
+
+    def is_tried(request=GEMM, device=cpu, **keywords):
+        trials.clear()
+        assert choice_for(request, device, **keywords)["backend"] == "new.fast"
+        return bool(trials)
+
+    assert is_tried()
+    assert not is_tried()
+    assert not is_tried(attrs.evolve(GEMM, bias=True))  # which the backend never sees
+    assert not is_tried(device=attrs.evolve(cpu, available_bytes=1))
+    assert is_tried(attrs.evolve(GEMM, dtype="float16"))
+    assert is_tried(max_batch=64)
+    assert is_tried(device=attrs.evolve(cpu, name="another CPU"))
+
+    metadata = site / "fake_helper-1.0.dist-info" / "METADATA"
+    metadata.write_text(metadata.read_text().replace("Version: 1.0", "Version: 1.1"))
+    assert is_tried()
+    (source,) = (file for file in site.glob("*.py") if "fake_helper" in file.read_text())
+    before = source.stat()
+    source.write_text(source.read_text().replace("values.T", "values.H"))
+    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert is_tried()
+    monkeypatch.setattr("torch.__version__", "9.9")
+    assert is_tried()
+    assert not is_tried()
+
+
+@pytest.mark.parametrize(
+    "damage", [b"", b'{"identity": ', b"\xff\xfe\x00", b"[]", b'{"failure": 1}']
+)
+def test_a_damaged_verdict_is_a_miss(plug, trials, cache, damage):
+    plug("new", UNTESTED)
+    choice_for()
+    (file,) = cache()
+    file.write_bytes(damage)
+    assert choice_for()["backend"] == "new.fast"
+    assert len(trials) == 2
+    assert json.loads(file.read_text())["format_version"] == 1
+
+
+def test_a_cache_that_cannot_be_written_is_a_warning(plug, trials, tmp_path, caplog):
+    plug("new", UNTESTED)
+    (tmp_path / "cache").write_text("a file")
+    assert choice_for()["backend"] == "new.fast"
+    assert "verdicts cannot be kept" in caplog.text
+
+
+def test_a_bad_time_limit_is_named(plug, monkeypatch):
+    plug("new", UNTESTED)
+    monkeypatch.setenv("ARCHFIT_VERIFY_TIMEOUT", "soon")
+    with pytest.raises(core.ArchfitError, match=r"ARCHFIT_VERIFY_TIMEOUT .* not 'soon'"):
+        choice_for()
+
+
+def test_check_tries_everything_and_its_findings_count(archfit, plug, tiny, tmp_path):
+    broken = tmp_path / "broken"
+    source = running(f"x = x * (not os.path.exists({str(broken)!r}))")
+    plug("moody", source.replace("tested_on=[])", "max_rows=32)"))  # so it takes the head alone
+    folder = tiny("qwen2")[0]
+    options = [folder, "--device", "cpu", "--max-context", 64, "--max-step-tokens", 40]
+
+    def head():
+        plan = json.loads(archfit("plan", *options, "--json")[1])
+        return next(c["backend"] for c in plan["choices"] if c["layers"] == ["lm_head"])
+
+    broken.touch()
+    assert head() == "moody.fast"
+    status, out, _ = archfit("check", *options)
+    assert status == 1
+    assert "moody.fast              FAILED" in out
+    assert "reference.torch         passed: 5 request(s)" in out
+    assert "dense.cublas            not tried: needs sm_70 or later" in out
+    assert head() == "reference.torch"
+
+    broken.unlink()
+    status, out, _ = archfit("check", *options)
+    assert (status, "10 trials on CPU, 10 of them cached" in out) == (1, True)
+    status, out, _ = archfit("check", *options, "--fresh")
+    assert (status, "10 trials on CPU, 0 of them cached" in out) == (0, True)
+    assert head() == "moody.fast"
+
+
+def test_check_gives_a_backend_a_dtype_that_it_takes(archfit, plug, trials):
+    plug("half", offering("backend(dtypes=['float16'])"))
+    assert "half.fast               passed" in archfit("check", "--device", "cpu")[1]
+    assert archfit("check", "--device", "h100")[0] == 2
+
+
+@pytest.mark.gpu
+def test_check_passes_our_backends_and_catches_a_host_sync(archfit, prefer):
+    prefer("syncs", dtypes=["bfloat16"])
+    status, out, _ = archfit("check")
+    outcomes = {tuple(line.split()[1:3]) for line in out.splitlines() if "request(s)" in line}
+    assert {name for name, outcome in outcomes if outcome != "passed:"} == {"wrong.syncs"}
+    ours = {"dense.fused", "dense.cublas", "dense.triton", "gdn.packed", "paged_attention.flash"}
+    assert ours < {name for name, _ in outcomes}
+    assert (status, "it cannot be captured with 1 row(s)" in out) == (1, True)
+
+
+@pytest.mark.gpu
+def test_b1_a_false_claim_of_capture_costs_only_graphs(prefer):
+    prefer("syncs")
+    choice = choice_for(device="cuda")
+    assert choice["backend"] == "dense.cublas"
+    assert "cannot be captured" in reason(choice, "wrong.syncs")
+    selection = core.select_backends(requests=[GEMM], force={"gemm": "wrong.syncs"})
+    assert not selection.cuda_graphs
+    assert "wrong.syncs (gemm) cannot be captured" in str(selection)
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_never_ends_is_a_hang_though_the_host_spins(prefer, cache, monkeypatch):
+    prefer("stalls_the_gpu")
+    monkeypatch.setenv("ARCHFIT_VERIFY_TIMEOUT", "5")
+    choice = choice_for(device="cuda", cuda_graphs=False)
+    assert "hung for 5 s while running 1 row(s)" in reason(choice, "wrong.stalls_the_gpu")
+    assert not cache()
+
+
+@pytest.mark.gpu
+def test_a_verified_model_generates(hybrid):
+    with core.LLM(hybrid, verify="always") as llm:
+        plan = llm.selection.to_dict()
+        assert {c["verification"] for c in plan["choices"] if c["op"] != "load"} == {"verified"}
+        assert llm.selection.cuda_graphs
+        assert len(llm.generate([[1, 2]], 4)[0].token_ids) == 4
