@@ -15,7 +15,7 @@ class OutOfMemoryError(ArchfitError, torch.OutOfMemoryError):
 
 def require_count(name: str, value: object, least: int = 1) -> int:
     """Refuse anything but a whole number of at least `least`."""
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+    if not isinstance(value, int | Integral) or isinstance(value, bool) or int(value) < least:
         raise ArchfitError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(value)
 

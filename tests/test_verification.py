@@ -339,3 +339,26 @@ def test_a_verified_model_generates(hybrid):
         assert {c["verification"] for c in plan["choices"] if c["op"] != "load"} == {"verified"}
         assert llm.selection.cuda_graphs
         assert len(llm.generate([[1, 2]], 4)[0].token_ids) == 4
+
+
+def test_children_run_side_by_side_and_a_failure_is_tried_again_alone(plug, monkeypatch, tmp_path):
+    """Each waits for the other to start, and one fails as long as it has company."""
+    helpers = f"""
+import pathlib
+folder = pathlib.Path({str(tmp_path)!r})
+def meet(request):
+    (folder / str(request.dtype)).touch()
+    while len(list(folder.glob("torch.*"))) < 2:
+        time.sleep(0.1)
+    if request.dtype == torch.float16 and not (folder / "failed").exists():
+        (folder / "failed").touch()
+        raise ValueError
+"""
+    for name, dtype in (("calm", "float32"), ("shy", "float16")):
+        declared = f"tested_on=[], dtypes=[{dtype!r}])"
+        plug(name, running("meet(request)").replace("tested_on=[])", declared) + helpers)
+    monkeypatch.setattr("core.selection.verification._room_for_children", lambda device: 2)
+    requests = [attrs.evolve(GEMM, dtype=dtype, max_rows=2) for dtype in ("float32", "float16")]
+    choices = core.select_backends(requests=requests, device="cpu").to_dict()["choices"]
+    assert [choice["backend"] for choice in choices[:2]] == ["calm.fast", "shy.fast"]
+    assert (tmp_path / "failed").exists()

@@ -24,7 +24,13 @@ _NOT_THE_CODES_FAULT = (
     OSError,
     torch.OutOfMemoryError,
 )
-_MEMORY_PHRASES = ("out of memory", "out_of_memory", "alloc_failed", "can't allocate memory")
+_MEMORY_PHRASES = (
+    "out of memory",
+    "out_of_memory",
+    "alloc_failed",
+    "cublascreate",
+    "can't allocate memory",
+)
 
 
 def serve() -> NoReturn:

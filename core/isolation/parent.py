@@ -46,6 +46,8 @@ class Child:
         self._patience, self._environment = _patience(), environment or {}
         self._process: subprocess.Popen[bytes] | None = None
         self._last_words = ""
+        self.is_wanted = True
+        """Another thread can clear this, to end a call."""
 
     def call(
         self, function: str, *arguments: Any, on_step: Callable[[str], None] = lambda step: None
@@ -124,6 +126,8 @@ class Child:
         start = progress = time.monotonic()
         worked = 0.0
         while time.monotonic() - start < _BUSY_FACTOR * patience:
+            if not self.is_wanted:
+                raise ChildError(f"was interrupted while {step}", False)
             try:
                 message = self._messages.get(timeout=_POLL_SECONDS)
             except queue.Empty:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from typing import Any
 
@@ -43,6 +43,7 @@ class BlockReader:
         max_rows: int,
     ) -> None:
         self._quantization = quantization
+        self._gemm_request = cache(GemmRequest)  # most layers repeat one
         self._config, self._family, self._dtype = config, family, dtype
         self._max_context = max_context
         self._common: dict[str, Any] = {"dtype": dtype, "max_rows": max_rows}
@@ -170,7 +171,7 @@ class BlockReader:
         modules, widths, schemes = zip(*pieces, strict=True)
         name = prefix + "+".join(module.removeprefix(prefix) for module in modules)
         with self._blaming(name):
-            request = GemmRequest(
+            request = self._gemm_request(
                 in_features=inputs,
                 out_features=sum(widths),
                 norm=self._norm if norm else None,

@@ -1,5 +1,6 @@
 """The weight matrices of projections and experts, in the schemes that a checkpoint gives them."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -10,6 +11,8 @@ from core.ops.matrix import RECORDS, MatrixRequest
 
 Piece = tuple[str, int, Scheme]
 """A stored projection: its module, its outputs and its scheme."""
+
+_fields = functools.lru_cache(MatrixRequest.fields)  # most layers repeat one
 
 
 def fuse(request: MatrixRequest, pieces: Sequence[Piece], inputs: int) -> Matrix:
@@ -55,5 +58,5 @@ def _matrix(
             field = attrs.evolve(field, shape=(*field.shape, fused))
         return Parameter(field, parts)
 
-    fields = request.fields(*shape)
+    fields = _fields(request, *shape)
     return Matrix(RECORDS[request.format], {name: parameter(name) for name in fields})

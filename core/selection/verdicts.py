@@ -67,7 +67,7 @@ class VerdictCache:
         self._has_warned = False
 
     def get(self, offer: Offer, job: Job) -> Verdict | None:
-        if not (self._folder / offer.name).is_dir():  # which spares hashing its code
+        if not os.path.isdir(f"{self._folder}/{offer.name}"):  # which spares hashing its code
             return None
         path, identity = self._locate(offer, job)
         with contextlib.suppress(OSError, ValueError):
@@ -97,9 +97,10 @@ class VerdictCache:
     def _locate(self, offer: Offer, job: Job) -> tuple[Path, dict[str, Any]]:
         if (key := (offer.op, offer.name)) not in self._circumstances:
             self._circumstances[key] = self._describe(offer)
-        identity = self._circumstances[key] | attrs.asdict(job) | {"request": repr(job.request)}
-        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-        return self._folder / offer.name / f"{digest[:32]}.json", identity
+        trial = attrs.asdict(job, recurse=False) | {"request": repr(job.request)}
+        identity = self._circumstances[key] | trial
+        name = _sha(json.dumps(identity, sort_keys=True).encode())
+        return self._folder.joinpath(offer.name, f"{name}.json"), identity
 
     def _describe(self, offer: Offer) -> dict[str, Any]:
         device, build, entry = self._device, offer.backend.build, offer.entry_point
@@ -128,8 +129,8 @@ class VerdictCache:
 
     def _digest(self, root: Path) -> str:
         if root not in self._digests:
-            files = [root] if root.is_file() else _files_under(root)
-            lines = (f"{file.relative_to(root)} {_fingerprint(file)}" for file in files)
+            top = str(root)
+            lines = (f"{file.removeprefix(top)} {_fingerprint(file)}" for file in _files(top))
             self._digests[root] = _sha("\n".join(lines).encode(errors="replace"))
         return self._digests[root]
 
@@ -147,21 +148,21 @@ def _roots(package: str) -> list[Path]:
     return [Path(p) for p in spec.submodule_search_locations or [spec.origin or ""] if p]
 
 
-def _files_under(root: Path) -> list[Path]:
-    files = []
-    for folder, children, names in os.walk(root):
+def _files(top: str) -> list[str]:
+    files = [top] if os.path.isfile(top) else []
+    for folder, children, names in os.walk(top):
         children[:] = [name for name in children if name != "__pycache__" and name[0] != "."]
-        files += [Path(folder, name) for name in names]
+        files += [os.path.join(folder, name) for name in names]
     return sorted(files)
 
 
-def _fingerprint(file: Path) -> str:
+def _fingerprint(path: str) -> str:
     """The contents; or for a large binary its times, of which no installer can set ctime."""
     try:
-        stat = file.stat()
-        if stat.st_size > _LARGEST_READ:
-            return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-        return _sha(file.read_bytes())
+        with open(path, "rb", buffering=0) as file:
+            if (stat := os.fstat(file.fileno())).st_size > _LARGEST_READ:
+                return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+            return _sha(file.read())
     except OSError:
         return "unreadable"
 

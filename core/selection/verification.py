@@ -1,18 +1,25 @@
 """Trying backends in child processes, unless the cache knows how that ends."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+import functools
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
 
 from core.device import Device
 from core.isolation import Child, ChildError
 from core.ops import LoadRequest, Request
 from core.selection.discovery import Offer
 from core.selection.judge import as_served
+from core.selection.progress import Progress
 from core.selection.verdicts import Job, Verdict, VerdictCache
+from core.units import GiB
 
 TRIAL = "core.testing.jobs:run_job"
 """By name, as only children import it."""
+
+_MOST_CHILDREN, _CHILD_BYTES = 4, 3 * GiB
 
 Task = tuple[Offer, Job]
 
@@ -35,6 +42,8 @@ class Verifier:
 
     def failures(self, offer: Offer, request: Request, cuda_graphs: bool) -> list[str]:
         """As far as they are known."""
+        if not self.verdicts:
+            return []
         known = (self.verdicts.get(job) for _, job in self.tasks(offer, request, cuda_graphs))
         return [describe(verdict) for verdict in known if verdict and verdict.failure][:1]
 
@@ -48,28 +57,58 @@ class Verifier:
             self._cache.forget(offer, job)
 
     def settle(self, tasks: Sequence[Task]) -> None:
-        """Get a verdict for each."""
+        """Get a verdict for each. Backends do not share a child, so that none can spoil another."""
         self.recall(tasks)
-        unique = {job: offer for offer, job in tasks if job not in self.verdicts}
-        # Graphs go first, while any workspace that the backend's module keeps is still small.
-        jobs = sorted(unique, key=lambda job: (job.backend, job.request.op, not job.captured))
-        if not jobs:
+        queues: dict[str, dict[Job, Offer]] = {}
+        # Graphs go first, while any workspace that a backend's module keeps is still small.
+        for offer, job in sorted(tasks, key=lambda task: not task[1].captured):
+            if job not in self.verdicts:
+                queues.setdefault(job.backend, {})[job] = offer
+        if not queues:
             return
-        with _progress(len(jobs), self._device) as show:
-            for _, group in groupby(jobs, key=lambda job: job.backend):
-                with Child() as child:  # one each, so that no backend can spoil another's trial
-                    for job in group:
-                        self._try(child, unique[job], job, show(job))
+        with Progress(sum(map(len, queues.values())), self._device) as progress:
+            if (workers := min(len(queues), _room_for_children(self._device))) > 1:
+                self._side_by_side(list(queues.values()), workers, progress)
+            for queue in queues.values():
+                with Child() as child:
+                    for job, offer in queue.items():
+                        if job not in self.verdicts:
+                            self._keep(offer, job, self._try(child, job, progress), progress)
 
-    def _try(self, child: Child, offer: Offer, job: Job, on_step: Callable[[str], None]) -> None:
+    def _side_by_side(
+        self, queues: list[dict[Job, Offer]], workers: int, progress: Progress
+    ) -> None:
+        """Most of the time goes on compiling. Only passes count: a failure may be the crowd's."""
+
+        def work(queue: dict[Job, Offer], child: Child) -> None:
+            with child:
+                for job, offer in queue.items():
+                    if (verdict := self._try(child, job, progress)).failure:
+                        return
+                    self._keep(offer, job, verdict, progress)
+
+        children = [Child() for _ in queues]
+        with ThreadPoolExecutor(workers) as pool:
+            try:
+                list(pool.map(work, queues, children))
+            finally:
+                for child in children:
+                    child.is_wanted = False
+
+    def _try(self, child: Child, job: Job, progress: Progress) -> Verdict:
+        show = functools.partial(progress.show, job.backend)
+        show("starting")
         try:
-            child.call(TRIAL, job, self._device, on_step=on_step)
-            verdict = Verdict(None)
+            child.call(TRIAL, job, self._device, on_step=show)
         except ChildError as error:
-            verdict = Verdict(str(error), error.lasting)
+            return Verdict(str(error), error.lasting)
+        return Verdict(None)
+
+    def _keep(self, offer: Offer, job: Job, verdict: Verdict, progress: Progress) -> None:
         self.verdicts[job] = verdict
         if verdict.lasting:
             self._cache.put(offer, job, verdict)
+        progress.advance()
 
 
 def describe(verdict: Verdict) -> str:
@@ -78,27 +117,6 @@ def describe(verdict: Verdict) -> str:
     return f"{'failed verification' if verdict.lasting else 'was not verified'}: {verdict.failure}"
 
 
-@contextlib.contextmanager
-def _progress(total: int, device: Device) -> Iterator[Callable[[Job], Callable[[str], None]]]:
-    """A bar on a terminal or in a notebook, and elsewhere a line for each backend."""
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    is_live = console.is_terminal or console.is_jupyter
-    columns = (progress.MofNCompleteColumn(), progress.TimeElapsedColumn(), "{task.description}")
-    with progress.Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=not is_live
-    ) as bar:
-        task = bar.add_task("", total=total)
-        started: list[str] = []
-
-        def show(job: Job) -> Callable[[str], None]:
-            title = f"verifying {job.backend} on {device}"
-            if not is_live and title not in started:
-                console.out(title, highlight=False)
-            bar.update(task, completed=len(started), description=title)
-            started.append(title)
-            return lambda step: bar.update(task, description=f"{title}: {step}")
-
-        yield show
+def _room_for_children(device: Device) -> int:
+    memory = min(device.available_bytes, psutil.virtual_memory().available)
+    return min(_MOST_CHILDREN, (os.cpu_count() or 1) // 2, memory // _CHILD_BYTES)

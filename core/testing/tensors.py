@@ -1,6 +1,7 @@
 """Drawing, widening and comparing the tensors of a call."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -81,19 +82,23 @@ def same_bits(left: Any, right: Any) -> bool:
     return all(torch.equal(bits(ours), bits(theirs)) for ours, theirs in pairs)
 
 
-def require_close(
-    what: str, found: Tensor, expected: Tensor, tolerance: float, floor: float = 0.0
-) -> float:
-    """Gives the relative L2 error. `floor` is the least that an expected value counts as."""
+def distance(found: Tensor, expected: Tensor) -> float:
+    """The relative L2 error, or a share of the worst row's if that is more."""
     found, expected = found.flatten(1), expected.flatten(1)
     errors, sizes = (found.float() - expected).norm(dim=1), expected.norm(dim=1)
-    typical = sizes.square().mean().sqrt().clamp(min=max(floor * found.shape[1] ** 0.5, 1e-30))
+    typical = sizes.square().mean().sqrt().clamp(min=1e-30)
     whole, worst = errors.square().mean().sqrt() / typical, (errors / sizes.maximum(typical)).max()
-    error: float = torch.maximum(whole, worst / _ROW_SLACK).item()
-    if not error <= tolerance:
-        if not found.isfinite().all():
-            raise Finding(f"{what} is not finite")
+    return float(torch.maximum(whole, worst / _ROW_SLACK))
+
+
+def require_close(what: str, found: Tensor, expected: Tensor, allowances: Iterable[float]) -> None:
+    """Within any of the allowances, which are only worked out as far as needed."""
+    error, most = distance(found, expected), 0.0
+    if not math.isfinite(error):
+        raise Finding(f"{what} is not finite")
+    for allowance in allowances:
+        if error <= (most := max(most, allowance)):
+            return
         if not found.any():
             raise Finding(f"{what} is all zeros")
-        raise Finding(f"{what} is off by {error:.2g}, where {tolerance:.2g} is allowed")
-    return error
+    raise Finding(f"{what} is off by {error:.2g}, where {most:.2g} is allowed")

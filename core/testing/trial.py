@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,24 +11,20 @@ from torch import Tensor
 from core.device import Device
 from core.isolation import Finding, Phase, Report
 from core.ops import Batch, GemmRequest, Request
-from core.ops.matrix import MatrixRequest
 from core.selection import reference
 from core.selection.discovery import Offer, find_offers
 from core.testing.exercises import Call, Reach, exercise_for
 from core.testing.state import State, require_state
-from core.testing.tensors import Draw, require_close, same_bits, widen
+from core.testing.tensors import Draw, distance, require_close, same_bits, widen
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 """Relative L2 errors: a few roundings in the 16-bit types, and long sums in float32."""
 
-_REROUNDED_TOLERANCE = {"fp8": 0.1, "nvfp4": 0.2}
-"""For a backend that quantizes what it has computed, a normed row or an expert's inner values.
-
-Its own rounding then tips some over to the next coarse step. The reference in bfloat16 differs from
-itself in float32 by up to 0.05 and 0.13.
+_NUDGES, _NUDGE_FACTOR = 16, 3
+"""Some results hang on the last bit of their inputs: a norm of values that nearly cancel, or an
+activation at the midpoint of two 4-bit steps. A result beyond the tolerance therefore passes if it
+is within this factor of how far the reference moves in any of this many runs on nudged inputs.
 """
-
-_FEW_VALUES = 32
 
 
 class Trial:
@@ -45,7 +41,11 @@ class Trial:
         self.report = report
         self._where = device.torch_device if device.is_here else torch.device("cpu")
         self._dtype, rounds = request.dtype, offer.backend.quantizes_inputs
-        self._tolerance = slack * _tolerance(request, rounds)
+        precision = torch.bfloat16 if rounds else request.dtype
+        self._tolerance = slack * TOLERANCE[precision]
+        # Quantizing an argument as it is leaves no room for another rounding before it.
+        is_direct = rounds and isinstance(request, GemmRequest) and request.norm is None
+        self._nudge = 0 if is_direct else torch.finfo(precision).eps / 4
         self._previous: tuple[Tensor, Tensor] | None = None
 
         report("drawing weights", Phase.OURS)
@@ -93,10 +93,10 @@ class Trial:
         expected = call.apply(self._reference, *widen(arguments))
         for rows in counts:
             # From the end, so that memory left over from the last call holds other rows.
-            tail = [None if tensor is None else tensor[-rows:] for tensor in arguments]
+            tail = tuple(None if tensor is None else tensor[-rows:] for tensor in arguments)
             run = functools.partial(call.apply, self.op, *tail)
             found = self.attempt(f"running {rows} row(s)", run)
-            self._compare_result(f"for {rows} row(s)", found, expected[-rows:], None, 1)
+            self._compare_result(f"for {rows} row(s)", call, tail, found, expected[-rows:], 1)
 
     def compare(
         self,
@@ -110,16 +110,21 @@ class Trial:
         """`after` is what became of the arguments `before` in a call that gave `found`."""
         wide = widen(before)
         expected = call.apply(self._reference, *wide)
-        batch = next((argument for argument in before if isinstance(argument, Batch)), None)
-        self._compare_result(when, found, expected, batch, roundings)
+        self._compare_result(when, call, before, found, expected, roundings)
         for old, new, wanted in zip(before, after, wide, strict=True):
-            if isinstance(old, State) and batch is not None:
+            if isinstance(old, State) and (batch := _batch_in(before)):
                 require_state(when, old, new, wanted, batch, self._tolerance * roundings**0.5)
             elif not same_bits(old, new):
                 raise Finding(f"it changed an argument {when}")
 
     def _compare_result(
-        self, when: str, found: Any, expected: Tensor, batch: Batch | None, roundings: int
+        self,
+        when: str,
+        call: Call,
+        arguments: tuple[Any, ...],
+        found: Any,
+        expected: Tensor,
+        roundings: int,
     ) -> None:
         what, exact = f"its result {when}", not expected.is_floating_point()
         form = (expected.dtype if exact else self._dtype, tuple(expected.shape), expected.device)
@@ -132,31 +137,33 @@ class Trial:
             if not torch.equal(found, expected):
                 raise Finding(f"{what} is not exact")
             return
-        floor = self._spread if expected.numel() < _FEW_VALUES else 0.0
+
+        def allowances(rows: slice) -> Iterator[float]:
+            yield self._tolerance * roundings**0.5
+            for _ in range(_NUDGES if self._nudge else 0):
+                moved = call.apply(self._reference, *map(self._nudged, arguments))
+                yield _NUDGE_FACTOR * distance(moved[rows], expected[rows])
+
+        batch = _batch_in(arguments)
         for rows in [rows for _, rows in batch.real_spans()] if batch else [slice(None)]:
-            require_close(
-                what, found[rows], expected[rows], self._tolerance * roundings**0.5, floor
-            )
+            require_close(what, found[rows], expected[rows], allowances(rows))
         if batch and found[batch.positions < 0].any():
             raise Finding(f"{what} is not zero in padded rows")
 
-    @functools.cached_property
-    def _spread(self) -> float:
-        """A typical result's size, since a few values may all be near zero by chance."""
-        call = self.exercise.step(2 * _FEW_VALUES)[0]
-        return float(call.apply(self._reference, *widen(call.draw())).square().mean().sqrt())
+    def _nudged(self, argument: Any) -> Any:
+        """In float32, and if it is an activation, off by about one rounding."""
+        if not isinstance(argument, Tensor) or argument.dtype != self._dtype:
+            return widen(argument)
+        noise = self.exercise.draw.normal(*argument.shape, dtype=torch.float32, scale=self._nudge)
+        return argument * (1 + noise)
 
     def _synchronize(self) -> None:
         if self._where.type == "cuda":
             torch.cuda.synchronize(self._where)
 
 
-def _tolerance(request: Request, rounds: bool) -> float:
-    if not rounds or not isinstance(request, MatrixRequest):
-        return TOLERANCE[request.dtype]
-    if isinstance(request, GemmRequest) and request.norm is None:
-        return TOLERANCE[torch.bfloat16]  # an approximate reciprocal may tip a rare value
-    return _REROUNDED_TOLERANCE[request.format]
+def _batch_in(arguments: tuple[Any, ...]) -> Batch | None:
+    return next((argument for argument in arguments if isinstance(argument, Batch)), None)
 
 
 def offer_for(backend: str, request: Request) -> Offer:

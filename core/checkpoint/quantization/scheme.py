@@ -1,5 +1,6 @@
 """How a projection is stored, and which projections are stored how."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ class Scheme:
     quantized_inputs: bool = False
     spell: Spelling = attrs.field(eq=False)
 
-    @property
+    @functools.cached_property
     def keywords(self) -> dict[str, Any]:
         return attrs.asdict(self, filter=lambda field, _: field.name != "spell")
 
