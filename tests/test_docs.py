@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-import core
 from support import ROOT
 
 
@@ -25,8 +24,12 @@ def test_a_selection_without_the_engine():
     assert callable(names["mlp_up"])
 
 
-def test_the_whole_plugin(plug, hybrid):
-    plug("mine", python_in("docs/plugins.md"))
-    with core.LLM(hybrid, device="cpu") as llm:
-        assert llm.selection.to_dict()["choices"][0]["backend"] == "mine.matmul"
-        assert len(llm.generate([[1]], 2)[0].token_ids) == 2
+def test_the_tutorial_quotes_the_example_plugin():
+    """Which test_install.py installs and runs."""
+    example = ROOT / "examples" / "archfit-example"
+    files = [example / "pyproject.toml", *example.glob("[at]*/*.py")]
+    blocks = re.findall(
+        r"```(?:python|toml)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S
+    )
+    assert len(blocks) == 7
+    assert [b for b in blocks if not any(b in file.read_text() for file in files)] == []
