@@ -33,13 +33,16 @@ BIG_MOE = FOUR_B | {
 def machine(monkeypatch):
     """Puts a profile's card into a machine with 120 GiB, of which page cache holds 75."""
 
-    def install(profile, free=None, failing=(), driver=13000, cuda="13.0", code=CUDA_13_CODE):
+    def install(
+        profile, free=None, failing=(), mode=0, driver=13000, cuda="13.0", code=CUDA_13_CODE
+    ):
         card = PROFILES[profile]
         attributes = {
             "COMPUTE_CAPABILITY_MAJOR": card.capability[0],
             "COMPUTE_CAPABILITY_MINOR": card.capability[1],
             "MULTIPROCESSOR_COUNT": card.multiprocessors,
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": card.shared_memory,
+            "COMPUTE_MODE": mode,
             "INTEGRATED": int(card.unified_memory),
             "PAGEABLE_MEMORY_ACCESS": int(profile != "orin"),
         }
@@ -50,6 +53,7 @@ def machine(monkeypatch):
             "cuDeviceGet": (0,),
             "cuDeviceGetName": (card.name.encode() + b"\0\0",),
             "cuDevicePrimaryCtxRetain": (1,),
+            "cuDevicePrimaryCtxRelease": (),
             "cuCtxPushCurrent": (),
             "cuCtxPopCurrent": (1,),
             "cuMemGetInfo": (card.total_bytes if free is None else free, card.total_bytes),
@@ -57,8 +61,10 @@ def machine(monkeypatch):
         }
 
         def function(name):
-            return lambda *_: (Status(dict(failing).get(name, 0)), *results[name])
+            status = Status(dict(failing).get(name, 0))
+            return lambda *_: calls.append(name) or (status, *results[name])
 
+        calls = []
         mock = SimpleNamespace(
             CUdevice_attribute=SimpleNamespace(
                 **{f"CU_DEVICE_ATTRIBUTE_{name}": value for name, value in attributes.items()}
@@ -77,8 +83,16 @@ def machine(monkeypatch):
         monkeypatch.setattr("torch.cuda.get_arch_list", lambda: code)
         monkeypatch.setattr("torch.cuda.memory_reserved", lambda index: 0)
         monkeypatch.setattr("torch.cuda.memory_allocated", lambda index: 0)
+        return calls
 
     return install
+
+
+@pytest.mark.parametrize("mode", [0, 3])
+def test_a_card_in_exclusive_mode_is_left_free_for_verification(machine, mode):
+    calls = machine("h100", mode=mode)
+    resolve_device(None)
+    assert ("cuDevicePrimaryCtxRelease" in calls) == bool(mode)
 
 
 @pytest.mark.parametrize("profile", ["rtx5090", "gh200"])
@@ -243,6 +257,7 @@ def test_a_device_file_of_version_1(tmp_path, encoding):
         ({"total_bytes": "128 GB"}, "total_bytes must be a whole number"),
         ({"available_bytes": 2**60}, "above total_bytes"),
         ({"unified_memory": "no"}, "true or false"),
+        ({"name": ["x"]}, "name must be text"),
         ({"index": 0}, "'index' is none of"),
     ],
 )

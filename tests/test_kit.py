@@ -15,7 +15,11 @@ FAULTS = {
     "one_buffer": "changed the result of an earlier call",
     "scribbles": "changed an argument",
     "other_dtype": "float64",
-    "ignores_strides": r"for 2 row\(s\) is off by",
+    "ignores_strides": r"for 2 row\(s\), strided is not finite",
+    "contiguous_path": r"for 2 row\(s\) is all zeros",
+    "fails_at_16_sequences": "16 sequence",
+    "has_a_capacity": "all pick the same experts",
+    "has_the_wrong_global_scale": r"is off by 0\.05,",
     "repacks_in_place": "changed the weights",
     "fuses_nothing": r"\(1, 256\).*not.*\(1, 128\)",
     "swaps_nibbles": "is off by",
@@ -50,6 +54,12 @@ def test_a_wrong_result_is_found(wrong, fault):
         first("results", f"wrong.{fault}").run()
 
 
+def test_three_wrong_columns_of_a_whole_vocabulary_are_found(wrong):
+    head = ops.GemmRequest(dtype="bfloat16", in_features=32, out_features=49155, max_rows=4)
+    with pytest.raises(AssertionError, match="is off by"):
+        testing.cases("wrong.drops_the_tail", [head])[0].run()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("fault", "message"),
@@ -58,6 +68,7 @@ def test_a_wrong_result_is_found(wrong, fault):
         ("syncs_at_batch_2", r"cannot be captured with 2 row"),
         ("syncs_at_the_largest", r"cannot be captured with 256 row"),
         ("skips_the_graph", r"in a replay of 1 row\(s\) is off"),
+        ("bakes_the_length_in", r"in a replay of a decode of 1 sequence\(s\) is all zeros"),
         ("regrows", r"a replay of 1 row\(s\) wrote to memory that had been freed"),
     ],
 )

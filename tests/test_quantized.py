@@ -134,12 +134,30 @@ def test_j2_an_ignore_list_in_any_spelling(formats, entry):
 
 
 def test_j3_a_name_matches_whole_parts(formats):
-    skipped = ["mlp.gate", "model.layers.1.", "in_proj_b", "in_proj_a"]
+    skipped = ["mlp.gate", "model.layers.1.", "in_proj_b", "_proj_a"]
     found = formats(AWQ | {"modules_to_not_convert": skipped}, mlp_only_layers=[0])
     assert found["layers.0.mlp.gate_proj+up_proj"] == found["layers.11.mlp.experts"] == "int4"
     assert found["layers.0.linear_attn.in_proj_qkv+in_proj_z"] == "int4"
     assert found["layers.0.linear_attn.in_proj_b+in_proj_a"] == found["lm_head"] == "dense"
     assert found["layers.1.mlp.experts"] == found["layers.2.mlp.gate+shared_expert_gate"] == "dense"
+
+
+def test_a_compressed_tensors_name_does_not_cover_the_modules_inside(formats):
+    layer = "model.language_model.layers.0"
+    ignore = [f"{layer}.linear_attn", f"{layer}.linear_attn.out_proj", f"{layer}.mlp.experts"]
+    found = formats(compressed_tensors("pack-quantized", INT4, ignore=ignore))
+    assert found["layers.0.linear_attn.in_proj_qkv+in_proj_z+in_proj_b+in_proj_a"] == "int4"
+    assert found["layers.0.linear_attn.out_proj"] == found["layers.0.mlp.experts"] == "dense"
+
+
+def test_older_and_rarer_spellings(formats, caplog):
+    dynamic = compressed_tensors("float-quantized", FP8, FP8 | {"dynamic": True})
+    assert formats(None, compression_config=dynamic)["lm_head"] == "fp8"
+    assert "fp8 layers without a static input scale run weight-only" in caplog.text
+    kv_only = {"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"}
+    assert set(formats(kv_only).values()) == {None, "dense"}
+    with pytest.raises(core.ArchfitError, match="MLX"):
+        formats({"bits": 4}, quantization={"bits": 4})
 
 
 def test_j5_formats_for_each_group(formats):
@@ -169,6 +187,8 @@ def test_modelopt_described_by_its_side_file_alone(formats, tmp_path, caplog):
         ({"bits": 4}, "quant_method is missing"),
         ({"quant_method": "fp8"}, "quant_method 'fp8' is not supported"),
         (AWQ | {"version": "Marlin"}, "version 'Marlin'"),
+        (AWQ | {"backend": "llm-awq"}, "llm-awq"),
+        ({"quant_method": "awq", "q_group_size": 1024}, "groups of 1024"),
         (AWQ | {"bits": 3}, "3 bits"),
         (AWQ | {"group_size": 1024}, r"layers\.0\.linear_attn\..*2560 inputs are not whole int4"),
         (AWQ | {"modules_to_not_convert": ["experts.5"]}, r"dense in layers\.0\.mlp\.experts\.5"),

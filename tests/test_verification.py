@@ -1,5 +1,6 @@
 """Trying winners in a child, and remembering it. A7, A8 and B1 are faults seen in other engines."""
 
+import contextlib
 import json
 import os
 import signal
@@ -95,13 +96,18 @@ def test_b1_a_pass_at_batch_1_does_not_admit_batch_2(prefer, plug):
 def test_a_hang_is_a_rejection_that_does_not_last(prefer, cache, monkeypatch):
     prefer("sleeps")
     monkeypatch.setenv("ARCHFIT_VERIFY_TIMEOUT", "2")
-    found = reason(choice_for(), "wrong.sleeps")
-    assert found == "was not verified: hung for 2 s while running 1 row(s)"
+    starts, start = [], Child._start
+    monkeypatch.setattr(Child, "_start", lambda child: starts.append(start(child)))
+    requests = [attrs.evolve(GEMM, max_rows=rows) for rows in (1, 2, 3)]
+    for choice in core.select_backends(requests=requests, device="cpu").to_dict()["choices"][:3]:
+        found = reason(choice, "wrong.sleeps")
+        assert found == "was not verified: hung for 2 s while running 1 row(s)"
+    assert len(starts) == 1
     assert not cache()
     assert not psutil.Process().children()
 
 
-def test_a_busy_loop_meets_the_overall_limit(plug, cache, monkeypatch):
+def test_a_busy_loop_meets_a_longer_limit(plug, cache, monkeypatch):
     plug("spins", running("while True: pass"))
     monkeypatch.setenv("ARCHFIT_VERIFY_TIMEOUT", "0.8")
     assert "was not verified: timed out after 8 s" in reason(choice_for(), "spins.fast")
@@ -134,9 +140,7 @@ def test_a_lack_of_memory_does_not_last(plug, cache, body):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda n: n.name)
 def test_an_interrupted_parent_leaves_no_verdict_and_no_child(plug, cache, tmp_path, number):
     pid = tmp_path / "pid"
-    site = plug(
-        "stuck", running(f"print(os.getpid(), file=open({str(pid)!r}, 'w')); time.sleep(999)")
-    )
+    site = plug("stuck", running(f"print(os.getpid(), file=open({str(pid)!r}, 'w')); 9**9**9"))
     script = (
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "import core; core.select_backends(device='cpu')"
@@ -145,10 +149,8 @@ def test_an_interrupted_parent_leaves_no_verdict_and_no_child(plug, cache, tmp_p
         while not (pid.exists() and pid.read_text()):
             assert parent.poll() is None
             time.sleep(0.1)
-        child = psutil.Process(int(pid.read_text()))
         parent.send_signal(number)
-    while child.is_running() and child.status() != psutil.STATUS_ZOMBIE:
-        time.sleep(0.1)
+    wait_until_gone(int(pid.read_text()))
     assert parent.returncode == -number
     assert not cache()
 
@@ -188,6 +190,44 @@ select(2)
     )
     assert done.stdout == "started\n" + "new.fast verified\n" * 2, done.stderr
     assert len(cache()) == 2
+
+
+def test_a_backend_may_fork_and_what_it_leaves_behind_is_ended(plug, tmp_path):
+    pid = tmp_path / "pid"
+    build = f"""
+import multiprocessing, os, subprocess
+def build(request, weights, device):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.map(abs, [1])
+    print(subprocess.Popen(["sleep", "999"]).pid, file=open({str(pid)!r}, "w"))
+    os._exit(3)
+"""
+    plug("forks", offering("backend(build=build, tested_on=[])") + build)
+    assert "(exit status 3) while being built" in reason(choice_for(), "forks.fast")
+    wait_until_gone(int(pid.read_text()))
+
+
+def wait_until_gone(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.1)
+
+
+def test_a_verdict_ends_with_a_change_in_any_module_that_the_backend_imported(plug):
+    site = plug("thin", running("import its_kernels; x = x * its_kernels.FACTOR"))
+    (site / "its_kernels.py").write_text("FACTOR = 1")
+    assert choice_for()["backend"] == "thin.fast"
+    (site / "its_kernels.py").write_text("FACTOR = 0.0")
+    assert "all zeros" in reason(choice_for(), "thin.fast")
+
+
+def test_check_fresh_forgets_the_verdicts_of_other_requests_too(archfit, plug, trials):
+    plug("new", UNTESTED)
+    choice_for()
+    assert archfit("check", "--device", "cpu", "--fresh")[0] == 0
+    trials.clear()
+    choice_for()
+    assert len(trials) == 1
 
 
 def test_who_is_verified(plug, trials):

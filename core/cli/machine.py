@@ -18,7 +18,7 @@ from core.units import format_bytes
 
 def check(
     model: Annotated[str | None, typer.Argument(help="Default: typical layers.")] = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Discard the cached verdicts.")] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Discard the device's verdicts.")] = False,
     **keywords: Any,
 ) -> None:
     """Try every backend that could serve a layer against the reference. Exits 1 if one fails."""

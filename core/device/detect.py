@@ -72,7 +72,7 @@ def detect_gpu(index: int | None) -> tuple[Device, list[str]]:
     if device.unified_memory:  # CUDA's own figure counts the page cache as used
         total, free = host.total, host.available - device.host_reserve_bytes
     else:
-        total, free = _discrete_memory(handle, host.total, notes)
+        total, free = _discrete_memory(handle, host.total, attribute("COMPUTE_MODE") != 0, notes)
     reusable = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
     available = max(0, min(total, free + reusable))
     return attrs.evolve(device, total_bytes=total, available_bytes=available), notes
@@ -83,7 +83,9 @@ def driver_version() -> int:
     return int(_call(cuda.cuDriverGetVersion))
 
 
-def _discrete_memory(handle: Any, stand_in: int, notes: list[str]) -> tuple[int, int]:
+def _discrete_memory(
+    handle: Any, stand_in: int, is_exclusive: bool, notes: list[str]
+) -> tuple[int, int]:
     """Total and free bytes."""
     try:
         # The primary context is the one that torch uses, so it stays retained.
@@ -92,6 +94,8 @@ def _discrete_memory(handle: Any, stand_in: int, notes: list[str]) -> tuple[int,
             free, total = _call(cuda.cuMemGetInfo)
         finally:
             _call(cuda.cuCtxPopCurrent)
+            if is_exclusive:  # unless torch holds it already, verification's child gets a turn
+                _call(cuda.cuDevicePrimaryCtxRelease, handle)
     except _DriverError as error:
         try:
             total, assumed = _call(cuda.cuDeviceTotalMem, handle), "all of it is"

@@ -45,6 +45,8 @@ class Device:
         return max(0, require_count("total_bytes", self.total_bytes) - self.host_reserve_bytes)
 
     def __attrs_post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise ArchfitError(f"a device's name must be text, not {self.name!r}")
         require_count("total_bytes", self.total_bytes)
         require_count("available_bytes", self.available_bytes, least=0)
         if self.available_bytes > self.total_bytes:

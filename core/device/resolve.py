@@ -16,7 +16,7 @@ DeviceLike = Device | torch.device | str | os.PathLike[str] | None
 
 
 def resolve_device(device: DeviceLike) -> tuple[Device, list[str]]:
-    """The device, and notes about it. Only None and "cuda" start CUDA."""
+    """The device, and notes about it. Only this machine's GPUs start CUDA."""
     if isinstance(device, Device):
         return device, []
     if device is None:

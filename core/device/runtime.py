@@ -35,6 +35,8 @@ def _problem(device: Device, driver_cuda: int) -> str | None:
 
 def _remedy(device: Device, driver_cuda: int) -> str:
     assert device.capability is not None
+    if platform.system() == "Windows":  # where the default build has no CUDA
+        return "Install a CUDA build of torch from PyTorch's own index, or use WSL."
     builds = builds_for(device.capability, platform.machine())
     if not builds:
         return f"Install {special_build(device.capability)}."

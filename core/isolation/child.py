@@ -4,9 +4,7 @@ import json
 import os
 import pickle
 import pkgutil
-import queue
 import sys
-import threading
 from typing import Any, NoReturn
 
 import torch
@@ -24,55 +22,55 @@ _NOT_THE_CODES_FAULT = (
     OSError,
     torch.OutOfMemoryError,
 )
-_MEMORY_PHRASES = (
-    "out of memory",
-    "out_of_memory",
-    "alloc_failed",
-    "cublascreate",
-    "can't allocate memory",
-)
+_MEMORY_PHRASES = ("out of memory", "alloc_failed", "cublascreate", "can't allocate memory")
 
 
 def serve() -> NoReturn:
     """Until a call fails, after which nothing in this process can be trusted."""
-    channel = os.fdopen(os.dup(1), "w", encoding="ascii")
-
-    def send(**message: Any) -> None:
-        print(f"\n{MARK}{json.dumps(message)}", file=channel, flush=True)
-
-    calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=[calls], daemon=True).start()
+    calls, channel = os.fdopen(os.dup(0), "rb"), _Channel()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
-        send(result=None)
+        channel.send(result=None)
         while True:
-            name, arguments = pickle.loads(calls.get())
-            function = pkgutil.resolve_name(name)
-            send(result=function(lambda step, phase: send(step=step, phase=phase), *arguments))
+            name, arguments = pickle.load(calls)
+            channel.send(result=pkgutil.resolve_name(name)(channel.report, *arguments))
     except BaseException as error:  # the code on trial may even call sys.exit()
         is_finding = isinstance(error, Finding)
-        send(
+        channel.send(
             error=str(error) if is_finding else summarize(error),
             is_finding=is_finding,
             may_pass=_may_pass(error),
         )
-    os._exit(1)
-
-
-def _listen(calls: "queue.SimpleQueue[bytes]") -> NoReturn:
-    """A closed pipe means that the parent has gone, and then nobody would stop a hang."""
-    try:
-        while True:
-            calls.put(pickle.load(sys.stdin.buffer))
     finally:
-        os._exit(0)
+        os._exit(1)
+
+
+class _Channel:
+    """Each message also tells which packages have been imported since the last."""
+
+    def __init__(self) -> None:
+        self._pipe = os.fdopen(os.dup(1), "w", encoding="ascii")
+        self._known = set(sys.modules)
+
+    def report(self, step: str, phase: str) -> None:
+        self.send(step=step, phase=phase)
+
+    def send(self, **message: Any) -> None:
+        if len(sys.modules) != len(self._known):
+            new, self._known = set(sys.modules) - self._known, set(sys.modules)
+            tops = (name for name in new - sys.stdlib_module_names if "." not in name)
+            files = (getattr(sys.modules.get(name), "__file__", None) for name in tops)
+            message["imported"] = [file for file in files if isinstance(file, str)]
+        print(f"\n{MARK}{json.dumps(message)}", file=self._pipe, flush=True)
 
 
 def _may_pass(error: BaseException | None) -> bool:
     """Whether the same code could succeed another time: with more memory or disk, say."""
     if error is None:
         return False
+    text = str(error).lower().replace("out_of_memory", "out of memory")
     return (
         isinstance(error, _NOT_THE_CODES_FAULT)
-        or any(phrase in str(error).lower() for phrase in _MEMORY_PHRASES)
+        or any(phrase in text for phrase in _MEMORY_PHRASES)
         or _may_pass(error.__cause__)
     )

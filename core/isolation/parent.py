@@ -25,7 +25,7 @@ _PATIENCE = 60.0
 """Seconds without progress that make a hang. ARCHFIT_VERIFY_TIMEOUT sets others."""
 
 _BUSY_FACTOR = 10
-"""How much longer a whole call may take. Compiling and spinning look the same from outside."""
+"""How much longer a step may take that keeps the CPU busy. It may be compiling, or spinning."""
 
 _POLL_SECONDS = 0.25
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP")
@@ -39,6 +39,11 @@ class ChildError(Exception):
         """Whether the code on trial is to blame, so that trying again would change nothing."""
 
 
+class Hang(ChildError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, lasting=False)
+
+
 class Child:
     """Not multiprocessing's: that forks CUDA's state or runs the user's script again."""
 
@@ -46,6 +51,9 @@ class Child:
         self._patience, self._environment = _patience(), environment or {}
         self._process: subprocess.Popen[bytes] | None = None
         self._last_words = ""
+        self.imported: set[str] = set()
+        """The main file of each package that calls have brought in."""
+
         self.is_wanted = True
         """Another thread can clear this, to end a call."""
 
@@ -57,7 +65,7 @@ class Child:
             if self._process is None:
                 self._start()
                 self._await(max(self._patience, _PATIENCE), on_step)
-            self._write(pickle.dumps(pickle.dumps((function, arguments))))
+            self._write(pickle.dumps((function, arguments)))
             return self._await(self._patience, on_step)
         except BaseException:
             self.close()
@@ -67,9 +75,8 @@ class Child:
         if (process := self._process) is None:
             return
         self._process = None
-        for member in self._family(process):
-            with contextlib.suppress(psutil.Error):
-                member.kill()
+        with contextlib.suppress(OSError):  # with its compilers, which may have outlived it
+            os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):  # stuck in the driver
             process.wait(_PATIENCE)
             assert process.stdin is not None
@@ -137,10 +144,11 @@ class Child:
                 if phase != Phase.WAITING and worked - before > 0.1 * _POLL_SECONDS:
                     progress = time.monotonic()
                 if time.monotonic() - progress > patience:
-                    raise ChildError(f"hung for {patience:g} s while {step}", False) from None
+                    raise Hang(f"hung for {patience:g} s while {step}") from None
                 continue
             if message is None:
                 raise self._death(step, phase)
+            self.imported.update(message.get("imported", ()))
             if "result" in message:
                 return message["result"]
             if "error" in message:
@@ -148,9 +156,10 @@ class Child:
                 blamed = message["is_finding"] or phase != Phase.OURS
                 text = text if message["is_finding"] else f"raised {text} while {step}"
                 raise ChildError(text, lasting=blamed and not message["may_pass"])
-            step, phase, progress = message["step"], message["phase"], time.monotonic()
+            step, phase = message["step"], message["phase"]
+            start = progress = time.monotonic()
             on_step(step)
-        raise ChildError(f"timed out after {_BUSY_FACTOR * patience:g} s while {step}", False)
+        raise Hang(f"timed out after {_BUSY_FACTOR * patience:g} s while {step}")
 
     def _death(self, step: str, phase: Phase) -> ChildError:
         assert self._process is not None
@@ -169,18 +178,12 @@ class Child:
         """Of the child and its compilers, running or done."""
         assert self._process is not None
         total = 0.0
-        for member in self._family(self._process):
-            with contextlib.suppress(psutil.Error):
-                total += sum(member.cpu_times()[:4])
-        return total
-
-    @staticmethod
-    def _family(process: "subprocess.Popen[bytes]") -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
-            if process.poll() is None:
-                child = psutil.Process(process.pid)
-                return [child, *child.children(recursive=True)]
-        return []
+            child = psutil.Process(self._process.pid)
+            for member in (child, *child.children(recursive=True)):
+                with contextlib.suppress(psutil.Error):
+                    total += sum(member.cpu_times()[:4])
+        return total
 
 
 def _patience() -> float:

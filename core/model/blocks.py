@@ -228,7 +228,7 @@ class BlockReader:
     def _experts_scheme(self, module: str, count: int) -> Scheme:
         telling = (
             f"{module}.{expert}.{part}"
-            for expert in self._quantization.telling_experts(count)
+            for expert in self._quantization.telling_experts(module, count)
             for parts in _EXPERT_PARTS.values()
             for part in parts
         )

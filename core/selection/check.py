@@ -54,7 +54,7 @@ def check(model: str | None = None, fresh: bool = False, **keywords: Any) -> Che
 
     tasks = [task for offer, request in able for task in verifier.tasks(offer, request, graphs)]
     if fresh:
-        verifier.forget(tasks)
+        verifier.start_over()
     verifier.recall(tasks)
     cached = len(verifier.verdicts)
     verifier.settle(tasks)

@@ -6,9 +6,11 @@ import json
 import logging
 import os
 import platform
+import re
+import shutil
 import sys
 import tempfile
-from importlib.util import find_spec
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +62,10 @@ class VerdictCache:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._folder = cache_folder() / "verdicts" / f"v{FORMAT_VERSION}"
+        card = re.sub(r"\W+", "-", f"{device.name} {device.arch}")
+        self._folder = cache_folder() / "verdicts" / f"v{FORMAT_VERSION}" / card
         self._circumstances: dict[tuple[str, str], dict[str, Any]] = {}
-        self._digests: dict[Path, str] = {}
+        self._digests: dict[str, str] = {}
         self._versions: dict[str, str | None] = {}
         self._has_warned = False
 
@@ -72,27 +75,34 @@ class VerdictCache:
         path, identity = self._locate(offer, job)
         with contextlib.suppress(OSError, ValueError):
             match json.loads(path.read_bytes()):
-                case {"identity": stored, "failure": str() | None as failure} if stored == identity:
-                    return Verdict(failure)
+                case {"failure": str() | None as failure, "imported": dict(imported), **rest}:
+                    if rest.get("identity") == identity and imported == self._stamps(imported):
+                        return Verdict(failure)
         return None
 
-    def put(self, offer: Offer, job: Job, verdict: Verdict) -> None:
+    def put(self, offer: Offer, job: Job, verdict: Verdict, imported: Iterable[str]) -> None:
+        """`imported` has the main file of each package that the trial came to use."""
         path, identity = self._locate(offer, job)
-        record = {"format_version": FORMAT_VERSION, "identity": identity}
+        record = {
+            "format_version": FORMAT_VERSION,
+            "failure": verdict.failure,
+            "identity": identity,
+            "imported": self._stamps(imported),
+        }
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
                 draft = Path(scratch, path.name)
-                draft.write_text(json.dumps(record | {"failure": verdict.failure}, indent=2))
+                draft.write_text(json.dumps(record, indent=2))
                 draft.replace(path)
         except OSError as error:
             if not self._has_warned:
                 _log.warning("verdicts cannot be kept (%s); ARCHFIT_CACHE_DIR moves them", error)
             self._has_warned = True
 
-    def forget(self, offer: Offer, job: Job) -> None:
-        with contextlib.suppress(OSError):
-            self._locate(offer, job)[0].unlink()
+    def clear(self) -> None:
+        """Other devices keep theirs."""
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _locate(self, offer: Offer, job: Job) -> tuple[Path, dict[str, Any]]:
         if (key := (offer.op, offer.name)) not in self._circumstances:
@@ -103,13 +113,13 @@ class VerdictCache:
         return self._folder.joinpath(offer.name, f"{name}.json"), identity
 
     def _describe(self, offer: Offer) -> dict[str, Any]:
-        device, build, entry = self._device, offer.backend.build, offer.entry_point
-        builder = build if isinstance(build, str) else getattr(build, "__module__", None)
-        modules = [name for name in (entry and entry.module, builder) if name]
-        packages = {name.partition(":")[0].partition(".")[0] for name in modules} - {"core"}
+        device, entry = self._device, offer.entry_point
         # The references and the trials themselves decide a verdict too.
-        code = [_CORE / "ops", _CORE / "testing", *(p for n in sorted(packages) for p in _roots(n))]
-        installed = entry and entry.dist and entry.dist.read_text("RECORD")  # with every hash
+        code = [
+            str(_CORE / "ops"),
+            str(_CORE / "testing"),
+            *(_roots(entry.module) if entry else ()),
+        ]
         return {
             "device": [device.name, device.arch, device.multiprocessors, device.shared_memory],
             "toolchain": {
@@ -119,7 +129,7 @@ class VerdictCache:
                 **{need.name: self._version(need.name) for need in needs(offer.backend, device)},
                 **{name: os.environ[name] for name in _COMPILER_VARIABLES if name in os.environ},
             },
-            "code": [*map(self._digest, code), _sha(str(installed).encode())],
+            "code": [self._digest(root) for root in code],
         }
 
     def _version(self, distribution: str) -> str | None:
@@ -127,25 +137,27 @@ class VerdictCache:
             self._versions[distribution] = installed_version(distribution)
         return self._versions[distribution]
 
-    def _digest(self, root: Path) -> str:
+    def _stamps(self, files: Iterable[str]) -> dict[str, str]:
+        """An installed package has all its files rewritten at once. Others are edited in place."""
+        stamps = {}
+        for file in sorted(files):
+            if re.search(r"(site|dist)-packages", file):
+                stamps[file] = str(os.stat(file).st_mtime_ns) if os.path.exists(file) else "gone"
+            else:
+                stamps[file] = self._digest(file.removesuffix(f"{os.sep}__init__.py"))
+        return stamps
+
+    def _digest(self, root: str) -> str:
         if root not in self._digests:
-            top = str(root)
-            lines = (f"{file.removeprefix(top)} {_fingerprint(file)}" for file in _files(top))
+            lines = (f"{file.removeprefix(root)} {_fingerprint(file)}" for file in _files(root))
             self._digests[root] = _sha("\n".join(lines).encode(errors="replace"))
         return self._digests[root]
 
 
-def _roots(package: str) -> list[Path]:
-    """A package's folders or a module's file, found without importing it."""
-    if package in sys.stdlib_module_names:
-        return []
-    try:
-        spec = find_spec(package)
-    except (ImportError, ValueError):
-        return []
-    if spec is None:
-        return []
-    return [Path(p) for p in spec.submodule_search_locations or [spec.origin or ""] if p]
+def _roots(module: str) -> list[str]:
+    """The folders of the package that an imported module is in, or else its file."""
+    package = sys.modules.get(module.partition(".")[0])
+    return list(getattr(package, "__path__", None) or [getattr(package, "__file__", None) or ""])
 
 
 def _files(top: str) -> list[str]:

@@ -2,13 +2,14 @@
 
 import functools
 import os
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
 from core.device import Device
-from core.isolation import Child, ChildError
+from core.isolation import Child, ChildError, Hang
 from core.ops import LoadRequest, Request
 from core.selection.discovery import Offer
 from core.selection.judge import as_served
@@ -52,9 +53,8 @@ class Verifier:
             if job not in self.verdicts and (verdict := self._cache.get(offer, job)):
                 self.verdicts[job] = verdict
 
-    def forget(self, tasks: Sequence[Task]) -> None:
-        for offer, job in tasks:
-            self._cache.forget(offer, job)
+    def start_over(self) -> None:
+        self._cache.clear()
 
     def settle(self, tasks: Sequence[Task]) -> None:
         """Get a verdict for each. Backends do not share a child, so that none can spoil another."""
@@ -68,47 +68,42 @@ class Verifier:
             return
         with Progress(sum(map(len, queues.values())), self._device) as progress:
             if (workers := min(len(queues), _room_for_children(self._device))) > 1:
-                self._side_by_side(list(queues.values()), workers, progress)
+                children = [Child() for _ in queues]
+                work = functools.partial(self._work, progress=progress, is_alone=False)
+                with ThreadPoolExecutor(workers) as pool:  # most of the time goes on compiling
+                    try:
+                        list(pool.map(work, children, queues.values()))
+                    finally:
+                        for child in children:
+                            child.is_wanted = False
             for queue in queues.values():
-                with Child() as child:
-                    for job, offer in queue.items():
-                        if job not in self.verdicts:
-                            self._keep(offer, job, self._try(child, job, progress), progress)
+                self._work(Child(), queue, progress, is_alone=True)
 
-    def _side_by_side(
-        self, queues: list[dict[Job, Offer]], workers: int, progress: Progress
+    def _work(
+        self, child: Child, queue: dict[Job, Offer], progress: Progress, is_alone: bool
     ) -> None:
-        """Most of the time goes on compiling. Only passes count: a failure may be the crowd's."""
-
-        def work(queue: dict[Job, Offer], child: Child) -> None:
-            with child:
-                for job, offer in queue.items():
-                    if (verdict := self._try(child, job, progress)).failure:
+        """In company it stops at a failure, which may be for want of the others' memory."""
+        with child:
+            for job, offer in queue.items():
+                if job in self.verdicts:
+                    continue
+                show = functools.partial(progress.show, job.backend)
+                show("starting")
+                try:
+                    child.call(TRIAL, job, self._device, on_step=show)
+                    verdict = Verdict(None)
+                except Hang as hang:  # nobody wants to sit through one for every request
+                    for other in queue:
+                        self.verdicts.setdefault(other, Verdict(str(hang), lasting=False))
+                    return
+                except ChildError as error:
+                    if not is_alone:
                         return
-                    self._keep(offer, job, verdict, progress)
-
-        children = [Child() for _ in queues]
-        with ThreadPoolExecutor(workers) as pool:
-            try:
-                list(pool.map(work, queues, children))
-            finally:
-                for child in children:
-                    child.is_wanted = False
-
-    def _try(self, child: Child, job: Job, progress: Progress) -> Verdict:
-        show = functools.partial(progress.show, job.backend)
-        show("starting")
-        try:
-            child.call(TRIAL, job, self._device, on_step=show)
-        except ChildError as error:
-            return Verdict(str(error), error.lasting)
-        return Verdict(None)
-
-    def _keep(self, offer: Offer, job: Job, verdict: Verdict, progress: Progress) -> None:
-        self.verdicts[job] = verdict
-        if verdict.lasting:
-            self._cache.put(offer, job, verdict)
-        progress.advance()
+                    verdict = Verdict(str(error), error.lasting)
+                self.verdicts[job] = verdict
+                if verdict.lasting:
+                    self._cache.put(offer, job, verdict, child.imported)
+                progress.advance()
 
 
 def describe(verdict: Verdict) -> str:
@@ -119,4 +114,5 @@ def describe(verdict: Verdict) -> str:
 
 def _room_for_children(device: Device) -> int:
     memory = min(device.available_bytes, psutil.virtual_memory().available)
-    return min(_MOST_CHILDREN, (os.cpu_count() or 1) // 2, memory // _CHILD_BYTES)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(_MOST_CHILDREN, cores // 2, memory // _CHILD_BYTES)

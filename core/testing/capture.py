@@ -18,7 +18,7 @@ def check_capture(trial: Trial) -> None:
     canaries: list[Tensor] = []
 
     def run_eagerly(call: Call) -> tuple[Any, ...]:
-        """If that makes a workspace grow, canaries move into the old one."""
+        """Gives its arguments. If the call outgrows a workspace, canaries move into the old one."""
         arguments = call.draw()
         torch.cuda.empty_cache()
         trial.attempt(f"running {call.label}", lambda: call.apply(trial.op, *arguments))
@@ -54,7 +54,7 @@ class _Graph:
 
     def _capture(self) -> Any:
         try:
-            self._graph.capture_begin()
+            self._graph.capture_begin(capture_error_mode="thread_local")
             result = self._call.apply(self._trial.op, *self._arguments)
             self._graph.capture_end()
         except RuntimeError as error:

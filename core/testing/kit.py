@@ -44,8 +44,12 @@ def cases(
     architecture with those, or with `compiled`, which can be too large to run without a GPU.
     """
     offers = {offer.op: offer for offer in find_offers(backend)}
+
+    def sampled(rows: int) -> list[Request]:
+        return [r for offer in offers.values() for r in samples(offer, rows) if _runs(offer, r)]
+
     if requests is None:
-        requests = [r for offer in offers.values() for r in samples(offer) if _runs(offer, r)]
+        requests, compiled = sampled(256), sampled(2048) if compiled is None else compiled
     run = list(requests)
     built = run if compiled is None else list(compiled)
     if not run:

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from itertools import chain
 from typing import Self
 from unittest import SkipTest
 
@@ -33,7 +34,8 @@ def refusals(offer: Offer, request: Request, device: Device, installed: bool = T
 
 
 def uses_triton(offer: Offer) -> bool:
-    return any(map(is_triton, offer.backend.requires))
+    backend = offer.backend
+    return any(map(is_triton, chain(backend.requires, *dict(backend.requires_on).values())))
 
 
 def prepare_interpreter() -> None:

@@ -41,17 +41,16 @@ _SHAPES: dict[str, tuple[Any, list[dict[str, Any]]]] = {
     "layer_ops": (ops.LayerOpsRequest, [{}]),
     "load": (ops.LoadRequest, [{}]),
 }
-_ROWS = 256
 
 
-def samples(offer: Offer) -> Iterator[ops.Request]:
+def samples(offer: Offer, rows: int) -> Iterator[ops.Request]:
     """In every dtype and weight format that it declares. Its limits may rule some out."""
     backend, (kind, shapes) = offer.backend, _SHAPES[offer.op]
     formats: list[dict[str, Any]] = [{}]
     if offer.op in ("gemm", "moe"):
         formats = [weights for name, weights in TYPICAL_FORMATS.items() if name in backend.formats]
         formats += [{"format": "int4", "group_size": 32}] * ("int4" in backend.formats)
-    rows = min(backend.max_rows or _ROWS, _ROWS)
+    rows = min(backend.max_rows or rows, rows)
     for dtype in backend.dtypes:
         for keywords in (shape | weights for shape in shapes for weights in formats):
             yield kind(dtype=dtype, max_rows=rows, **keywords)

@@ -22,7 +22,7 @@ def require_state(
             untouched[places] = False
             ours, theirs = new[places], wanted[places]
             if not is_copy:
-                require_close(what, ours, theirs, [tolerance])
+                require_close(what, ours, theirs, tolerance)
             elif not ((ours == theirs) | theirs.isnan()).all():  # NaN: no token has been there
                 raise Finding(f"{what} differ from its inputs")
         if not same_bits(old[untouched], new[untouched]):

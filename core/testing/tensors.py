@@ -13,8 +13,8 @@ from core.ops import Batch
 from core.ops.matrix import RECORDS, MatrixRequest
 from core.ops.weights import Weight
 
-_ROW_SLACK = 4
-"""How much further than the whole a single row may be off."""
+_ROW_SLACK, _VALUE_SLACK = 4, 16
+"""How much further than the whole a single row may be off, and a single value."""
 
 
 class Draw:
@@ -28,10 +28,6 @@ class Draw:
     def normal(self, *shape: int, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self.where)
         return tensor.normal_(std=scale, generator=self._generator)
-
-    def strided(self, rows: int, width: int, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
-        """With gaps between the rows, as a view of a wider projection has."""
-        return self.normal(rows, width + 16, dtype=dtype, scale=scale)[:, :width]
 
     def weight(self, request: MatrixRequest, *shape: int) -> Weight:
         fields = request.fields(*shape).items()
@@ -82,23 +78,34 @@ def same_bits(left: Any, right: Any) -> bool:
     return all(torch.equal(bits(ours), bits(theirs)) for ours, theirs in pairs)
 
 
-def distance(found: Tensor, expected: Tensor) -> float:
-    """The relative L2 error, or a share of the worst row's if that is more."""
-    found, expected = found.flatten(1), expected.flatten(1)
-    errors, sizes = (found.float() - expected).norm(dim=1), expected.norm(dim=1)
-    typical = sizes.square().mean().sqrt().clamp(min=1e-30)
-    whole, worst = errors.square().mean().sqrt() / typical, (errors / sizes.maximum(typical)).max()
-    return float(torch.maximum(whole, worst / _ROW_SLACK))
+def distances(found: Tensor, expected: Tensor) -> list[float]:
+    """Relative errors: of the whole, of its scale, and shares of the worst row's and value's."""
+    expected = expected.flatten(1)
+    error = found.flatten(1).float() - expected
+    errors, sizes = error.norm(dim=1), expected.norm(dim=1)
+    whole = sizes.norm().clamp(min=1e-15)
+    scale = torch.dot(error.flatten(), expected.flatten()).abs() / whole**2
+    sizes = sizes.maximum(whole / len(sizes) ** 0.5)  # a row may be small by chance
+    values = error.abs_().div_(expected.abs().maximum(sizes[:, None] / error.shape[1] ** 0.5))
+    worst = [(errors / sizes).max() / _ROW_SLACK, values.max() / _VALUE_SLACK]
+    return torch.stack([errors.norm() / whole, scale, *worst]).tolist()
 
 
-def require_close(what: str, found: Tensor, expected: Tensor, allowances: Iterable[float]) -> None:
-    """Within any of the allowances, which are only worked out as far as needed."""
-    error, most = distance(found, expected), 0.0
-    if not math.isfinite(error):
+def require_close(
+    what: str,
+    found: Tensor,
+    expected: Tensor,
+    tolerance: float,
+    allowances: Iterable[list[float]] = (),
+) -> None:
+    """`allowances` raise the tolerance for each distance. They are drawn only while needed."""
+    errors = distances(found, expected)
+    if not all(map(math.isfinite, errors)):
         raise Finding(f"{what} is not finite")
-    for allowance in allowances:
-        if error <= (most := max(most, allowance)):
-            return
+    limits, further = [tolerance] * len(errors), iter(allowances)
+    while excess := [pair for pair in zip(errors, limits, strict=True) if pair[0] > pair[1]]:
         if not found.any():
             raise Finding(f"{what} is all zeros")
-    raise Finding(f"{what} is off by {error:.2g}, where {most:.2g} is allowed")
+        if (allowance := next(further, None)) is None:
+            raise Finding("{} is off by {:.2g}, where {:.2g} is allowed".format(what, *excess[0]))
+        limits = list(map(max, limits, allowance))

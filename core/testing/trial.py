@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import itertools
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,7 +17,7 @@ from core.selection import reference
 from core.selection.discovery import Offer, find_offers
 from core.testing.exercises import Call, Reach, exercise_for
 from core.testing.state import State, require_state
-from core.testing.tensors import Draw, distance, require_close, same_bits, widen
+from core.testing.tensors import Draw, distances, require_close, same_bits, widen
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 """Relative L2 errors: a few roundings in the 16-bit types, and long sums in float32."""
@@ -25,6 +27,9 @@ _NUDGES, _NUDGE_FACTOR = 16, 3
 activation at the midpoint of two 4-bit steps. A result beyond the tolerance therefore passes if it
 is within this factor of how far the reference moves in any of this many runs on nudged inputs.
 """
+
+_SWEEP_SECONDS = 30
+"""Which only a backend reaches that compiles or tunes for every row count."""
 
 
 class Trial:
@@ -86,12 +91,13 @@ class Trial:
 
     def check_row_counts(self) -> None:
         """Many more sizes against one expected result, where rows do not affect each other."""
-        if not (counts := self.exercise.row_counts()):
+        required, further = self.exercise.row_counts()
+        if not required:
             return
-        (call,) = self.exercise.step(max(counts))
+        (call,) = self.exercise.step(max(required))
         arguments = call.draw()
         expected = call.apply(self._reference, *widen(arguments))
-        for rows in counts:
+        for rows in itertools.chain(required, _for_a_while(further)):
             # From the end, so that memory left over from the last call holds other rows.
             tail = tuple(None if tensor is None else tensor[-rows:] for tensor in arguments)
             run = functools.partial(call.apply, self.op, *tail)
@@ -138,15 +144,14 @@ class Trial:
                 raise Finding(f"{what} is not exact")
             return
 
-        def allowances(rows: slice) -> Iterator[float]:
-            yield self._tolerance * roundings**0.5
+        def allowances(rows: slice) -> Iterator[list[float]]:
             for _ in range(_NUDGES if self._nudge else 0):
                 moved = call.apply(self._reference, *map(self._nudged, arguments))
-                yield _NUDGE_FACTOR * distance(moved[rows], expected[rows])
+                yield [_NUDGE_FACTOR * d for d in distances(moved[rows], expected[rows])]
 
-        batch = _batch_in(arguments)
+        batch, tolerance = _batch_in(arguments), self._tolerance * roundings**0.5
         for rows in [rows for _, rows in batch.real_spans()] if batch else [slice(None)]:
-            require_close(what, found[rows], expected[rows], allowances(rows))
+            require_close(what, found[rows], expected[rows], tolerance, allowances(rows))
         if batch and found[batch.positions < 0].any():
             raise Finding(f"{what} is not zero in padded rows")
 
@@ -160,6 +165,11 @@ class Trial:
     def _synchronize(self) -> None:
         if self._where.type == "cuda":
             torch.cuda.synchronize(self._where)
+
+
+def _for_a_while(counts: Iterable[int]) -> Iterator[int]:
+    deadline = time.monotonic() + _SWEEP_SECONDS
+    yield from itertools.takewhile(lambda _: time.monotonic() < deadline, counts)
 
 
 def _batch_in(arguments: tuple[Any, ...]) -> Batch | None:

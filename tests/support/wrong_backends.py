@@ -58,6 +58,17 @@ def last_row(x, y, memory):
     return y
 
 
+@gemm(dtypes=["bfloat16"])
+def drops_the_tail(x, y, memory):
+    y[:, y.shape[1] // 64 * 64 :] = 0
+    return y
+
+
+@gemm()
+def contiguous_path(x, y, memory):
+    return y * (len(x) == 1 or not x.is_contiguous())
+
+
 @gemm()
 def unrepeatable(x, y, memory):
     memory["calls"] = memory.get("calls", 0) + 1
@@ -236,6 +247,25 @@ def fills_padding(right, q, k, v, gate, cache, batch):
     return right(q, k, v, gate, cache, batch) + (batch.positions < 0)[:, None, None]
 
 
+@attention
+def fails_at_16_sequences(right, q, k, v, gate, cache, batch):
+    return right(q, k, v, gate, cache, batch) * (batch.decodes != 16)
+
+
+@wrong("attention", targets=["sm_80"], dtypes=["bfloat16"], capturable=True)
+def bakes_the_length_in(request, weights, device):
+    """It goes by the host's lengths in steps of 512, which a replay does not renew."""
+    from archfit_paged_attention.attention import PagedAttention
+
+    right = PagedAttention(request, weights, device)
+
+    def attend(q, k, v, gate, cache, batch):
+        bound = max(span.start + span.count for span in batch.spans) // 512 * 512 + 512
+        return right(q, k, v, gate, cache, batch) * (batch.positions < bound)[:, None, None]
+
+    return attend
+
+
 @recurrence
 def keeps_the_last_owners_state(right, qkv, z, b, a, state, batch):
     return (0 * state.memory[batch.slots[0]].sum()).to(z.dtype) + right(qkv, z, b, a, state, batch)
@@ -263,6 +293,24 @@ def clamps_stray_ids(request, weights, device):
 def keeps_its_own_banks(request, weights, device):
     moe = reference_moe(request, weights)
     return attrs.evolve(moe, run=lambda banks, *arguments: moe.run(moe.banks, *arguments))
+
+
+@wrong("moe")
+def has_a_capacity(request, weights, device):
+    moe = reference_moe(request, weights)
+
+    def run(banks, x, ids, shares):
+        load = (ids[..., None] == torch.arange(request.experts, device=x.device)).sum(1).cumsum(0)
+        room = 32 + 2 * ids.numel() // request.experts
+        return moe.run(banks, x, ids, shares * (load.gather(1, ids.long()) <= room))
+
+    return attrs.evolve(moe, run=run)
+
+
+@wrong("moe", formats=["nvfp4"], quantizes_inputs=True)
+def has_the_wrong_global_scale(request, weights, device):
+    moe = reference_moe(request, weights, round_inputs=True)
+    return attrs.evolve(moe, run=lambda *arguments: 1.05 * moe.run(*arguments))
 
 
 @wrong("layer_ops")

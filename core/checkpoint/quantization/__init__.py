@@ -9,7 +9,9 @@ __all__ = ["DENSE", "Quantization", "Scheme", "read_quantization"]
 
 
 def read_quantization(repository: Repository, config: Config) -> Quantization:
-    settings = config.section("quantization_config")
+    if "quantization" in config and "quant_method" not in config.section("quantization_config"):
+        raise config.refusal("a top-level quantization, as MLX writes it, is not supported")
+    settings = config.section(config.spelling("quantization_config", "compression_config"))
     method = settings.text("quant_method", "").lower()
     if method == "awq":
         return autoawq.read(settings)

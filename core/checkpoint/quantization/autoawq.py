@@ -1,5 +1,7 @@
 """AutoAWQ's GEMM layout: transposed, with eight outputs to a word in an order of its own."""
 
+import re
+
 import torch
 from torch import Tensor
 
@@ -13,9 +15,12 @@ from core.ops.weights import nibbles
 def read(settings: Config) -> Quantization:
     if (version := settings.text(settings.spelling("version", "format"), "gemm")).lower() != "gemm":
         raise settings.refusal(f"the AWQ version {version!r} is not supported; gemm is")
-    if (bits := settings.count("bits", 4)) != 4:
+    if settings.text("backend", "") == "llm-awq":
+        raise settings.refusal("the AWQ backend 'llm-awq' is not supported; AutoAWQ's gemm is")
+    if (bits := settings.count(settings.spelling("bits", "w_bit"), 4)) != 4:
         raise settings.refusal(f"AWQ with {bits} bits is not supported; 4 bits are")
-    group = None if settings.values.get("group_size") == -1 else settings.count("group_size", 128)
+    key = settings.spelling("group_size", "q_group_size")
+    group = None if settings.values.get(key) == -1 else settings.count(key, 128)
 
     def spell(module: str, outputs: int, inputs: int) -> dict[str, Stored]:
         groups, words = inputs // (group or inputs), outputs // 8
@@ -25,11 +30,13 @@ def read(settings: Config) -> Quantization:
             "zeros": Stored(f"{module}.qzeros", (groups, words), torch.int32, _by_output),
         }
 
+    # AutoAWQ takes an entry as any piece of a name. So do we for a word, unless it is a router's.
+    listed = settings.items("modules_to_not_convert", str)
+    pieces = [f"*{entry}*" for entry in listed if re.fullmatch(r"[a-z_]+(?<!gate)", entry)]
     # This layout stores zero points whatever `zero_point` says, and never holds the head.
-    skipped = [*settings.items("modules_to_not_convert", str), "lm_head"]
     return Quantization(
         default=Scheme(format="int4", group_size=group, zero_points=True, spell=spell),
-        ignored=Modules(skipped, settings),
+        ignored=Modules([*listed, *pieces, "lm_head"], settings),
     )
 
 

@@ -28,12 +28,15 @@ def read(settings: Config) -> Quantization:
             raise group.refusal(f"quantizing {classes[0]} modules is not supported; Linear is")
         if "Linear" in listed:
             default = scheme
-        targets.append((Modules(listed, group), scheme))
+        targets.append((Modules(listed, group, exact=True), scheme))
+        if "input_activations" in group and not scheme.quantized_inputs:
+            notes.append(f"{scheme.format} layers without a static input scale run weight-only")
     return Quantization(
         default=default,
         targets=tuple(targets),
-        ignored=Modules(settings.items("ignore", str), settings),
-        notes=tuple(notes),
+        # llmcompressor lists a Gated DeltaNet as ignored even if the projections in it are not.
+        ignored=Modules(settings.items("ignore", str), settings, exact=True),
+        notes=tuple(dict.fromkeys(notes)),
     )
 
 

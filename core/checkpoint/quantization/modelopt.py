@@ -34,6 +34,10 @@ def read(settings: Config, side_file: Config | None) -> Quantization:
     def having(*keys: str) -> list[Config]:
         return [source for source in sources if any(key in source for key in keys)]
 
+    notes = [kv_cache_note(s.text("kv_cache_quant_algo")) for s in having("kv_cache_quant_algo")]
+    notes += [kv_cache_note("a kv_cache_scheme") for _ in having("kv_cache_scheme")]
+    if notes and not having("quant_algo"):
+        return Quantization(notes=tuple(notes[:1]))
     first, *others = having("quant_algo") or sources
     algorithm = first.text("quant_algo")
     for other in others:
@@ -41,8 +45,6 @@ def read(settings: Config, side_file: Config | None) -> Quantization:
             raise first.refusal(f"quant_algo is {algorithm}, but {rival} in {other.origin}")
     lists = ("ignore", "exclude_modules")
     ignored = [name for source in sources for key in lists for name in source.items(key, str)]
-    notes = [kv_cache_note(s.text("kv_cache_quant_algo")) for s in having("kv_cache_quant_algo")]
-    notes += [kv_cache_note("a kv_cache_scheme") for _ in having("kv_cache_scheme")]
 
     if algorithm != "MIXED_PRECISION":
         return Quantization(

@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 
 from core.checkpoint.config import Config
@@ -13,36 +14,50 @@ _PREFIXES = ("", "model.", "model.language_model.", "language_model.model.")
 
 
 class Modules:
-    """Names, globs and "re:" patterns, under any prefix. Each also covers the modules inside.
+    """Names, globs and "re:" patterns, under any prefix.
 
-    A name matches whole parts only, so "mlp.gate" is the router and not "mlp.gate_proj".
+    A name matches whole parts, so "mlp.gate" is the router and not "mlp.gate_proj". It covers the
+    modules inside it too, unless names are `exact`; a layer's "experts" always do.
     """
 
-    def __init__(self, entries: Iterable[str], origin: Config) -> None:
+    def __init__(self, entries: Iterable[str], origin: Config, exact: bool = False) -> None:
+        self._exact = exact
         self._names: set[str] = set()
         self._patterns: list[re.Pattern[str]] = []
-        self.experts: set[int] = set()
-        """Those that an entry singles out."""
-
+        self._experts: dict[str | None, set[int]] = defaultdict(set)
+        globs: list[str] = []
         for entry in entries:
-            self.experts.update(map(int, re.findall(r"experts\W+(\d+)", entry)))
-            try:
-                if entry.startswith("re:"):
+            if expert := re.search(r"experts\W+(\d+)", entry):
+                self._experts[_layer_of(entry)].add(int(expert[1]))
+            if entry.startswith("re:"):
+                try:
                     self._patterns.append(re.compile(entry.removeprefix("re:")))
-                elif set(entry) & set("*?["):
-                    globs = (entry, f"{entry}.*", entry.removesuffix(".*"))
-                    self._patterns.append(re.compile("|".join(map(fnmatch.translate, globs))))
-                else:
-                    self._names.add(PREFIX.sub("", entry).strip("."))
-            except re.error as error:
-                raise origin.refusal(f"{entry!r} is no regular expression: {error}") from error
+                except re.error as error:
+                    raise origin.refusal(f"{entry!r} is no regular expression: {error}") from error
+            elif set(entry) & set("*?["):
+                globs += [entry, f"{entry}.*", entry.removesuffix(".*")]
+            else:
+                self._names.add(PREFIX.sub("", entry).strip("."))
+        if globs:
+            self._patterns.append(re.compile("|".join(map(fnmatch.translate, globs))))
 
     def closeness(self, module: str) -> int:
         """0 if it is not listed, 1 by a pattern, and more the more of its name an entry gives."""
         parts = module.split(".")
         for size in range(len(parts), 0, -1):
-            runs = (".".join(parts[i : i + size]) for i in range(len(parts) - size + 1))
-            if not self._names.isdisjoint(runs):
+            runs = [parts[i : i + size] for i in range(len(parts) - size + 1)]
+            if self._exact:
+                runs = runs[:1] if size == len(parts) or parts[size - 1] == "experts" else []
+            if not self._names.isdisjoint(map(".".join, runs)):
                 return 1 + size
         prefixes = ("", "language_model.") if module == "lm_head" else _PREFIXES
         return int(any(p.match(prefix + module) for p in self._patterns for prefix in prefixes))
+
+    def experts_named(self, module: str) -> set[int]:
+        """Those in that module which an entry may single out."""
+        return self._experts[None] | self._experts[_layer_of(module)]
+
+
+def _layer_of(name: str) -> str | None:
+    found = re.search(r"layers\\?\.(\d+)\\?\.", name)
+    return found[1] if found else None

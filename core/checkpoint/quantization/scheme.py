@@ -51,11 +51,11 @@ class Quantization:
         closeness, scheme = max(ranked, key=lambda pair: pair[0], default=(0, DENSE))
         return scheme if closeness else DENSE if only_if_listed else self.default
 
-    def telling_experts(self, count: int) -> list[int]:
+    def telling_experts(self, module: str, count: int) -> list[int]:
         """The experts whose schemes speak for all, as matching thousands of names is slow."""
         lists = [modules for modules, _ in self.targets] + ([self.ignored] if self.ignored else [])
-        singled_out = {expert for modules in lists for expert in modules.experts if expert < count}
-        return sorted({0, count - 1} | singled_out)
+        named = {expert for modules in lists for expert in modules.experts_named(module)}
+        return sorted(expert for expert in {0, count - 1} | named if expert < count)
 
 
 def kv_cache_note(kind: str) -> str:

@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import attrs
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from core.ops import Request
 from core.testing.tensors import Draw
@@ -30,6 +33,20 @@ class Call:
 
     apply: Callable[..., Any] = lambda op, *arguments: op(*arguments)
 
+    def laid_out(self, strided: bool) -> "Call":
+        """With gaps between the rows of its matrices, or without any."""
+
+        def lay_out(value: Any) -> Any:
+            if not isinstance(value, Tensor) or value.dim() < 2:
+                return value
+            if not strided:
+                return value.contiguous()
+            wide = F.pad(value, [0, 16] * (value.dim() - 1), value=torch.nan)
+            return wide[tuple(map(slice, value.shape))]
+
+        label = f"{self.label}, {'strided' if strided else 'contiguous'}"
+        return Call(label, lambda: tuple(map(lay_out, self.draw())), self.apply)
+
 
 @attrs.frozen
 class Exercise(abc.ABC, Generic[R]):
@@ -52,15 +69,22 @@ class Exercise(abc.ABC, Generic[R]):
         for rows in (1, 2, 3, 17, 33, 64, 65):
             yield from self.step(rows) if rows < self.reach.rows else ()
         yield from self.largest()
+        for rows in sorted({min(rows, self.reach.rows) for rows in (2, 33, self.reach.rows)}):
+            yield from (call.laid_out(strided=True) for call in self.step(rows))
 
     def edge_calls(self) -> Iterator[Call]:
         """What the kit adds: faults that do not depend on the card."""
         yield from ()
 
-    def row_counts(self) -> list[int]:
-        """Further sizes of `step`, if it is one call whose rows do not affect each other."""
-        return []
+    def row_counts(self) -> tuple[list[int], list[int]]:
+        """Sizes of `step` that must be tried and that may be, if its rows are independent."""
+        return [], []
+
+    def batch_sizes(self) -> list[int]:
+        """The engine's up to 32, an odd one, and then powers of two up to the largest."""
+        most = min(self.reach.sequences, self.reach.rows)
+        sizes = {7, 24, most, *(1 << bit for bit in range(most.bit_length()))}
+        return sorted(size for size in sizes if size <= most)
 
     def graph_sizes(self) -> list[int]:
-        sizes = {1, 2, 7, self.reach.sequences, self.reach.rows}
-        return sorted(size for size in sizes if size <= self.reach.rows)
+        return sorted({*self.batch_sizes(), self.reach.rows})

@@ -34,10 +34,10 @@ class GemmExercise(Exercise[ops.GemmRequest]):
         request, draw = self.request, self.draw
 
         def arguments() -> tuple[Tensor, Tensor | None]:
-            x = draw.strided(rows, request.in_features, request.dtype, scale=2)
+            x = draw.normal(rows, request.in_features, dtype=request.dtype, scale=2)
             if not request.residual:
                 return x, None
-            return x, draw.strided(rows, request.out_features, request.dtype)
+            return x, draw.normal(rows, request.out_features, dtype=request.dtype)
 
         return [Call(f"{rows} row(s)", arguments)]
 
@@ -47,12 +47,13 @@ class GemmExercise(Exercise[ops.GemmRequest]):
                 (call,) = self.step(rows)
                 yield Call(f"{call.label} without a residual", call.draw, lambda op, x, _: op(x))
 
-    def row_counts(self) -> list[int]:
+    def row_counts(self) -> tuple[list[int], list[int]]:
         """Every one that a step can have, or evenly spaced ones where that costs too much."""
         most = self.reach.rows
         flops = self.request.in_features * self.request.out_features * most**2
         stride = 1 << int(flops / _SWEEP_FLOPS[self.draw.where.type]).bit_length()
-        return sorted(_landmarks(most) | set(range(stride, most, stride)))
+        landmarks = _landmarks(most)
+        return sorted(landmarks), sorted(set(range(stride, most, stride)) - landmarks)
 
 
 class MoeExercise(Exercise[ops.MoeRequest]):
@@ -65,11 +66,21 @@ class MoeExercise(Exercise[ops.MoeRequest]):
 
         def arguments() -> tuple[Tensor, Tensor]:
             # Ranks as logits: the leading ones are exact in every dtype, so that none tie.
-            noise = draw.normal(rows, request.experts + 1, dtype=torch.float32)
-            logits = (noise.argsort(1) / -4).to(request.dtype)[:, :-1]
+            noise = draw.normal(rows, request.experts, dtype=torch.float32)
+            logits = (noise.argsort(1) / -4).to(request.dtype)
             return draw.normal(rows, request.hidden, dtype=request.dtype), logits
 
         return [Call(f"{rows} row(s)", arguments)]
+
+    def calls(self) -> Iterator[Call]:
+        yield from super().calls()
+        (call,) = self.largest()
+
+        def lopsided() -> tuple[Tensor, Tensor]:
+            x, logits = call.draw()
+            return x, logits[:1].repeat(len(x), 1)
+
+        yield Call(f"{call.label} that all pick the same experts", lopsided)
 
     def edge_calls(self) -> Iterator[Call]:
         last = self.request.experts - 1
@@ -89,8 +100,8 @@ class MoeExercise(Exercise[ops.MoeRequest]):
         yield Call("ids outside the banks", call.draw, with_strays)
         yield Call("banks in another order", call.draw, reversed_banks)
 
-    def row_counts(self) -> list[int]:
-        return sorted(_landmarks(self.reach.rows))
+    def row_counts(self) -> tuple[list[int], list[int]]:
+        return sorted(_landmarks(self.reach.rows)), []
 
 
 class LayerOpsExercise(Exercise[ops.LayerOpsRequest]):
@@ -98,10 +109,10 @@ class LayerOpsExercise(Exercise[ops.LayerOpsRequest]):
         draw, dtype = self.draw, self.request.dtype
 
         def flat() -> Tensor:
-            return draw.strided(rows, 600, dtype)
+            return draw.normal(rows, 600, dtype=dtype)
 
         def heads() -> Tensor:
-            return draw.normal(rows, 6, 48, dtype=dtype)[:, ::2]
+            return draw.normal(rows, 3, 48, dtype=dtype)
 
         def vector(size: int) -> Tensor:
             return draw.normal(size, dtype=dtype)
@@ -124,9 +135,10 @@ class LayerOpsExercise(Exercise[ops.LayerOpsRequest]):
             call("rotary", lambda: (heads(), *turns(24))),
             call("rotary", lambda: (heads(), *turns(6))),
             call("gate", lambda: (heads(), heads())),
-            call("gate", lambda: (flat(), draw.strided(rows, 1, dtype))),
+            call("gate", lambda: (flat(), draw.normal(rows, 1, dtype=dtype))),
         ]
 
     def calls(self) -> Iterator[Call]:
         for rows in sorted({1, 2, 7, self.reach.rows}):
             yield from self.step(rows) if rows <= self.reach.rows else ()
+        yield from (call.laid_out(strided=True) for call in self.step(min(5, self.reach.rows)))

@@ -1,6 +1,7 @@
 """The operations that keep state for each sequence."""
 
 import abc
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,8 +23,8 @@ class SequenceExercise(Exercise[R]):
         return self.reach.context
 
     @abc.abstractmethod
-    def arguments(self, shares: Sequence[Share], room: int = 0) -> tuple[Any, ...]:
-        """With state that is NaN wherever no token has been, and `room` tokens or more each."""
+    def arguments(self, shares: Sequence[Share], room: Sequence[int] = ()) -> tuple[Any, ...]:
+        """With state that is NaN wherever no token has been, and fit for contexts of `room`."""
 
     def call(self, label: str, shares: Sequence[Share]) -> Call:
         """The shares are cut down to the rows and the context that there are."""
@@ -38,13 +39,17 @@ class SequenceExercise(Exercise[R]):
         return Call(label, lambda: self.arguments(fitted))
 
     def step(self, rows: int) -> list[Call]:
-        room = min(_DECODE_CONTEXT, self.context)
+        """Contexts are short in the first draw, and one is as long as can be in the others."""
+        short, draws = min(_DECODE_CONTEXT, self.context), itertools.count()
 
         def arguments() -> tuple[Any, ...]:
-            shares: list[Share] = [(self.draw.below(room), 1) for _ in range(rows)]
+            shares: list[Share] = [(self.draw.below(short), 1) for _ in range(rows)]
+            order = self.draw.permutation(rows)
+            if next(draws):
+                shares[order[0]] = (self.context - 1, 1)
             if rows > 2:
-                shares[self.draw.below(rows)] = None
-            return self.arguments(shares, room)
+                shares[order[1]] = None
+            return self.arguments(shares, [self.context, *[short] * (rows - 1)])
 
         return [Call(f"a decode of {rows} sequence(s)", arguments)]
 
@@ -58,6 +63,9 @@ class SequenceExercise(Exercise[R]):
         yield self.call("a prompt of one token", [(0, 1)])
         yield self.call("a prompt of two tokens", [(0, 2)])
         yield self.call("the last token of a context", [(self.context, 1)])
+        long = [(self.context, 1), (9, 1), (self.context // 2, 1), (self.context - 2, 1)]
+        yield self.call("a decode of long contexts", long).laid_out(strided=False)
+        yield self.call("two prompts", [(0, 9), (4, 20)]).laid_out(strided=False)
         yield self.call("the last chunk of a context", [(self.context, 37)])
         yield self.call("a mixed batch", _MIXED)
         yield from self.largest()
@@ -69,7 +77,7 @@ class SequenceExercise(Exercise[R]):
         yield self.call("chunks around a tile's edge", [(63, 7), (64, 6), (65, 5), (3, 67)])
 
     def graph_sizes(self) -> list[int]:
-        return [size for size in super().graph_sizes() if size <= self.reach.sequences]
+        return self.batch_sizes()
 
 
 class AttentionExercise(SequenceExercise[ops.AttentionRequest]):
@@ -88,9 +96,9 @@ class AttentionExercise(SequenceExercise[ops.AttentionRequest]):
             frequencies=1e4 ** -(steps / pairs) if pairs else None,
         )
 
-    def arguments(self, shares: Sequence[Share], room: int = 0) -> tuple[Any, ...]:
+    def arguments(self, shares: Sequence[Share], room: Sequence[int] = ()) -> tuple[Any, ...]:
         request, draw, size = self.request, self.draw, self.request.page_size
-        needs = [-(-max(sum(share or ()), room) // size) for share in shares]
+        needs = [-(-length // size) for length in room or [sum(share or ()) for share in shares]]
         free = draw.permutation(sum(needs) + 2)
         shape = (2, len(free), request.kv_heads, size, request.head_dim)
         filled = torch.zeros((len(free), size), dtype=torch.bool, device="cpu")
@@ -126,7 +134,7 @@ class RecurrenceExercise(SequenceExercise[ops.RecurrenceRequest]):
             norm=draw.normal(request.value_dim, dtype=dtype),
         )
 
-    def arguments(self, shares: Sequence[Share], room: int = 0) -> tuple[Any, ...]:
+    def arguments(self, shares: Sequence[Share], room: Sequence[int] = ()) -> tuple[Any, ...]:
         request, draw, heads = self.request, self.draw, self.request.value_heads
         # Slot 0 is real, and the last slot, which an index of -1 would reach, is nobody's.
         slots = len(shares) + 1
