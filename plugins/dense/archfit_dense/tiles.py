@@ -1,6 +1,6 @@
 """Tile choice, as pure functions of the shape and the device. The sizes were swept on an H200."""
 
-import attrs
+from typing import NamedTuple
 
 from core import Device
 from core.ops import GemmRequest
@@ -13,19 +13,15 @@ SHARED_MEMORY = 96 * 1024
 _MAX_PARTS = 8
 
 
-@attrs.frozen(kw_only=True)
-class GemvTile:
-    n: int = 4
+class GemvTile(NamedTuple):
     k: int
     warps: int
+    n: int = 4
     ahead: int = 4
     """Tiles that are loaded before the wait, at 16 registers a thread each."""
 
 
-@attrs.frozen(kw_only=True)
-class SkinnyTile:
-    n: int = 64
-    k: int = 128
+class SkinnyTile(NamedTuple):
     share: int
     """How many of the tile's n rows a program really takes."""
 
@@ -33,6 +29,8 @@ class SkinnyTile:
     """Programs that share those rows, each taking a part of K."""
 
     stages: int
+    n: int = 64
+    k: int = 128
 
 
 def gemv_tile(request: GemmRequest) -> GemvTile:
@@ -50,7 +48,7 @@ def skinny_tile(request: GemmRequest, device: Device, rows: int) -> SkinnyTile:
     share = 4 * _divide_up(outputs, 4 * (load * multiprocessors // parts))
     stage_bytes = (tile.n + rows) * tile.k * request.dtype.itemsize
     stages = min(max(device.shared_memory // (load * stage_bytes), 3), 6)
-    return attrs.evolve(tile, share=max(share, 16), parts=parts, stages=stages)
+    return tile._replace(share=max(share, 16), parts=parts, stages=stages)
 
 
 def workspace(request: GemmRequest, device: Device) -> int:

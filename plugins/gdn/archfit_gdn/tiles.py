@@ -1,8 +1,7 @@
 """Tile choice and what follows from it, as pure functions of the shape and the device."""
 
 from collections.abc import Iterator
-
-import attrs
+from typing import NamedTuple
 
 from core import Device
 from core.ops import RecurrenceRequest
@@ -17,8 +16,7 @@ MAX_HEAD_DIM = 256
 SHARED_MEMORY = 96 * 1024
 
 
-@attrs.frozen
-class Tiles:
+class Tiles(NamedTuple):
     key: int
     value: int
     """The head widths, padded for tensor cores."""

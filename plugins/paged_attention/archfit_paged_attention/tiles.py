@@ -1,8 +1,7 @@
 """Tile choice and what follows from it, as pure functions of the shape and the device."""
 
 from collections.abc import Iterator
-
-import attrs
+from typing import NamedTuple
 
 from core import Device
 from core.ops import AttentionRequest
@@ -14,8 +13,7 @@ SHARED_MEMORY = 96 * 1024
 _MAX_SPLITS = 64
 
 
-@attrs.frozen
-class Tile:
+class Tile(NamedTuple):
     queries: int
     keys: int
     warps: int
