@@ -103,7 +103,8 @@ def _entry_points() -> dict[str, list[tuple[str, metadata.EntryPoint]]]:
             if GROUP not in (distribution.read_text("entry_points.txt") or ""):
                 continue
             entry_points = distribution.entry_points.select(group=GROUP)
-            project, version = distribution.name, distribution.version
+            fields = distribution.metadata  # which is parsed anew for every use
+            project, version = fields["Name"], fields["Version"]
         except (ValueError, TypeError, KeyError):  # damaged metadata names no plugin to blame
             continue
         origin = f"{project} {version} in {distribution.locate_file('')}"

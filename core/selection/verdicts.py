@@ -1,14 +1,12 @@
 """Verdicts on disk: a file for each, named after everything that it depends on."""
 
 import contextlib
-import hashlib
 import json
 import logging
 import os
 import platform
 import re
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,13 +20,13 @@ from core.device import Device
 from core.device.detect import driver_version
 from core.ops import Request
 from core.selection.discovery import Offer
-from core.selection.toolchain import installed_version, needs
+from core.selection.fingerprints import Fingerprints, roots, sha
+from core.selection.toolchain import needs
 
 FORMAT_VERSION = 1
 
 _log = logging.getLogger("archfit")
 _CORE = Path(__file__).parents[1]
-_LARGEST_READ = 2**20
 _COMPILER_VARIABLES = ("TRITON_INTERPRET", "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")
 
 
@@ -65,18 +63,18 @@ class VerdictCache:
         card = re.sub(r"\W+", "-", f"{device.name} {device.arch}")
         self._folder = cache_folder() / "verdicts" / f"v{FORMAT_VERSION}" / card
         self._circumstances: dict[tuple[str, str], dict[str, Any]] = {}
-        self._digests: dict[str, str] = {}
-        self._versions: dict[str, str | None] = {}
+        self._prints = Fingerprints()
         self._has_warned = False
 
     def get(self, offer: Offer, job: Job) -> Verdict | None:
-        if not os.path.isdir(f"{self._folder}/{offer.name}"):  # which spares hashing its code
-            return None
+        is_hashed = (offer.op, offer.name) in self._circumstances
+        if not is_hashed and not os.path.isdir(f"{self._folder}/{offer.name}"):
+            return None  # which spares hashing its code
         path, identity = self._locate(offer, job)
-        with contextlib.suppress(OSError, ValueError):
-            match json.loads(path.read_bytes()):
-                case {"failure": str() | None as failure, "imported": dict(imported), **rest}:
-                    if rest.get("identity") == identity and imported == self._stamps(imported):
+        with contextlib.suppress(OSError, ValueError), open(path, "rb", buffering=0) as file:
+            match json.load(file):
+                case {"failure": str() | None as failure, "imported": dict(stamps), **rest}:
+                    if rest.get("identity") == identity and stamps == self._prints.stamps(stamps):
                         return Verdict(failure)
         return None
 
@@ -87,12 +85,12 @@ class VerdictCache:
             "format_version": FORMAT_VERSION,
             "failure": verdict.failure,
             "identity": identity,
-            "imported": self._stamps(imported),
+            "imported": self._prints.stamps(imported),
         }
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-                draft = Path(scratch, path.name)
+            os.makedirs(folder := os.path.dirname(path), exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                draft = Path(scratch, "draft")
                 draft.write_text(json.dumps(record, indent=2))
                 draft.replace(path)
         except OSError as error:
@@ -104,80 +102,26 @@ class VerdictCache:
         """Other devices keep theirs."""
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _locate(self, offer: Offer, job: Job) -> tuple[Path, dict[str, Any]]:
+    def _locate(self, offer: Offer, job: Job) -> tuple[str, dict[str, Any]]:
         if (key := (offer.op, offer.name)) not in self._circumstances:
             self._circumstances[key] = self._describe(offer)
         trial = attrs.asdict(job, recurse=False) | {"request": repr(job.request)}
         identity = self._circumstances[key] | trial
-        name = _sha(json.dumps(identity, sort_keys=True).encode())
-        return self._folder.joinpath(offer.name, f"{name}.json"), identity
+        name = sha(json.dumps(identity, sort_keys=True).encode())
+        return f"{self._folder}/{offer.name}/{name}.json", identity
 
     def _describe(self, offer: Offer) -> dict[str, Any]:
-        device, entry = self._device, offer.entry_point
+        device, entry, prints = self._device, offer.entry_point, self._prints
         # The references and the trials themselves decide a verdict too.
-        code = [
-            str(_CORE / "ops"),
-            str(_CORE / "testing"),
-            *(_roots(entry.module) if entry else ()),
-        ]
+        code = [f"{_CORE}/ops", f"{_CORE}/testing", *(roots(entry.module) if entry else ())]
         return {
             "device": [device.name, device.arch, device.multiprocessors, device.shared_memory],
             "toolchain": {
                 "python": f"{platform.python_version()} on {platform.machine()}",
                 "torch": str(torch.__version__),
                 "driver": driver_version() if device.is_gpu else None,
-                **{need.name: self._version(need.name) for need in needs(offer.backend, device)},
+                **{need.name: prints.version(need.name) for need in needs(offer.backend, device)},
                 **{name: os.environ[name] for name in _COMPILER_VARIABLES if name in os.environ},
             },
-            "code": [self._digest(root) for root in code],
+            "code": [prints.digest(root) for root in code],
         }
-
-    def _version(self, distribution: str) -> str | None:
-        if distribution not in self._versions:
-            self._versions[distribution] = installed_version(distribution)
-        return self._versions[distribution]
-
-    def _stamps(self, files: Iterable[str]) -> dict[str, str]:
-        """An installed package has all its files rewritten at once. Others are edited in place."""
-        stamps = {}
-        for file in sorted(files):
-            if re.search(r"(site|dist)-packages", file):
-                stamps[file] = str(os.stat(file).st_mtime_ns) if os.path.exists(file) else "gone"
-            else:
-                stamps[file] = self._digest(file.removesuffix(f"{os.sep}__init__.py"))
-        return stamps
-
-    def _digest(self, root: str) -> str:
-        if root not in self._digests:
-            lines = (f"{file.removeprefix(root)} {_fingerprint(file)}" for file in _files(root))
-            self._digests[root] = _sha("\n".join(lines).encode(errors="replace"))
-        return self._digests[root]
-
-
-def _roots(module: str) -> list[str]:
-    """The folders of the package that an imported module is in, or else its file."""
-    package = sys.modules.get(module.partition(".")[0])
-    return list(getattr(package, "__path__", None) or [getattr(package, "__file__", None) or ""])
-
-
-def _files(top: str) -> list[str]:
-    files = [top] if os.path.isfile(top) else []
-    for folder, children, names in os.walk(top):
-        children[:] = [name for name in children if name != "__pycache__" and name[0] != "."]
-        files += [os.path.join(folder, name) for name in names]
-    return sorted(files)
-
-
-def _fingerprint(path: str) -> str:
-    """The contents; or for a large binary its times, of which no installer can set ctime."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            if (stat := os.fstat(file.fileno())).st_size > _LARGEST_READ:
-                return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-            return _sha(file.read())
-    except OSError:
-        return "unreadable"
-
-
-def _sha(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
