@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from archfit_gdn.formulas import Float, Int, Ptr, Tile, gated_norm, log_decay, silu, unit
+from archfit_gdn.formulas import GATES, Float, Int, Ptr, Tile, gated_norm, log_decay, silu, unit
 
 
 @triton.jit
@@ -23,7 +23,7 @@ def _convolve(
     return silu(total), current
 
 
-@triton.jit
+@triton.jit(do_not_specialize=GATES)
 def decode_kernel(
     out: Ptr, qkv: Ptr, qkv_stride: Int, z: Ptr, z_stride: Int,
     b: Ptr, b_stride: Int, a: Ptr, a_stride: Int,

@@ -12,6 +12,9 @@ Int: TypeAlias = tl.tensor
 Float: TypeAlias = tl.tensor
 Tile: TypeAlias = tl.tensor
 
+GATES = ["b", "b_stride", "a", "a_stride"]
+"""Arguments that are read a value at a time, so that their alignment is worth no second kernel."""
+
 _L2_EPS = tl.constexpr(ops.L2_EPS)
 
 

@@ -14,7 +14,7 @@ Every exponent is at most 0. The grid's last axis counts sequences from `first` 
 import triton
 import triton.language as tl
 
-from archfit_gdn.formulas import Float, Int, Ptr, Tile, gated_norm, log_decay, silu, unit
+from archfit_gdn.formulas import GATES, Float, Int, Ptr, Tile, gated_norm, log_decay, silu, unit
 
 
 @triton.jit
@@ -77,22 +77,23 @@ def convolve_kernel(
 
 
 @triton.jit
-def _invert_unit_lower(below: Tile, CHUNK: tl.constexpr) -> Tile:
+def _invert_unit_lower(below: Tile, CHUNK: tl.constexpr, OPERAND: tl.constexpr) -> Tile:
     """inverse(I + below), by doubling the size of the diagonal blocks that are already inverted.
 
     inverse([[X, 0], [C, Y]]) has -inverse(Y) C inverse(X) in its corner. That is forward
-    substitution by blocks, so it is as stable, but runs on tensor cores.
+    substitution by blocks, so it is as stable, but runs on tensor cores. No entry exceeds 1.
     """
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(i == j, 1.0, 0.0) - tl.where((i ^ j) == 1, below, 0)
     tl.static_assert(CHUNK == 1 << 6)
     for level in tl.static_range(1, 6):
-        corners = tl.where((i ^ j) >> level == 1, below, 0)
-        inverse -= tl.dot(tl.dot(inverse, corners), inverse)
+        corners = tl.where((i ^ j) >> level == 1, below, 0).to(OPERAND)
+        blocks = inverse.to(OPERAND)
+        inverse -= tl.dot(tl.dot(blocks, corners).to(OPERAND), blocks)
     return inverse
 
 
-@triton.jit(do_not_specialize=["first"])
+@triton.jit(do_not_specialize=["first", *GATES])
 def solve_kernel(
     matrices: Ptr, decays: Ptr, mixed: Ptr, b: Ptr, b_stride: Int, a: Ptr, a_stride: Int,
     a_log: Ptr, dt_bias: Ptr, offsets: Ptr, first: Int,
@@ -118,7 +119,9 @@ def solve_kernel(
     w = matrices + (row[:, None] * HV + head) * 2 * CHUNK + i[None, :]
     tl.store(w + CHUNK, tl.dot(q, k.T) * fade, live[:, None])
     below = tl.where(i[:, None] > i[None, :], beta[:, None] * tl.dot(k, k.T) * fade, 0)
-    tl.store(w, _invert_unit_lower(below, CHUNK) * beta[None, :], live[:, None])
+    # float16 keeps as many bits as TF32, and rounds where that truncates, which would add up.
+    operand: tl.constexpr = tl.float32 if k.dtype == tl.float32 else tl.float16
+    tl.store(w, _invert_unit_lower(below, CHUNK, operand) * beta[None, :], live[:, None])
 
 
 @triton.jit(do_not_specialize=["first"])

@@ -28,7 +28,8 @@ def request(shape, dtype, **changes):
 # The interpreter is slow, so there one shape takes every call of the kit, and the others one.
 REQUESTS = [request(shape, dtype) for shape in SHAPES for dtype in DTYPES if ON_GPU]
 REQUESTS = REQUESTS or [request("small", dtype) for dtype in ("bfloat16", "float16")]
-COMPILED = [request(shape, "bfloat16") for shape in ("qwen3.5", "widest")]
+# With 8 heads the rows are aligned, as a real model's are.
+COMPILED = [request(shape, "bfloat16", value_heads=8) for shape in ("qwen3.5", "widest")]
 
 
 @pytest.mark.parametrize("case", testing.cases("gdn.packed", REQUESTS, compiled=COMPILED), ids=str)
