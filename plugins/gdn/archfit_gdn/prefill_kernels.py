@@ -18,6 +18,12 @@ from archfit_gdn.formulas import GATES, Float, Int, Ptr, Tile, gated_norm, log_d
 
 
 @triton.jit
+def _dot(left: Tile, right: Tile, total: Tile | None = None) -> Tile:
+    """Of float32 operands in three parts, since plain TF32 would truncate them to 11 bits."""
+    return tl.dot(left, right, total, input_precision="tf32x3")
+
+
+@triton.jit
 def _rows(offsets: Ptr, sequence: Int) -> tuple[Int, Int]:
     """A sequence's first row, and how many it has."""
     begin = tl.load(offsets + sequence)
@@ -81,7 +87,8 @@ def _invert_unit_lower(below: Tile, CHUNK: tl.constexpr, OPERAND: tl.constexpr) 
     """inverse(I + below), by doubling the size of the diagonal blocks that are already inverted.
 
     inverse([[X, 0], [C, Y]]) has -inverse(Y) C inverse(X) in its corner. That is forward
-    substitution by blocks, so it is as stable, but runs on tensor cores. No entry exceeds 1.
+    substitution by blocks, so it is as stable, but runs on tensor cores. No entry exceeds 1, so
+    float16 can stand in for bfloat16, with three more bits.
     """
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(i == j, 1.0, 0.0) - tl.where((i ^ j) == 1, below, 0)
@@ -89,7 +96,7 @@ def _invert_unit_lower(below: Tile, CHUNK: tl.constexpr, OPERAND: tl.constexpr) 
     for level in tl.static_range(1, 6):
         corners = tl.where((i ^ j) >> level == 1, below, 0).to(OPERAND)
         blocks = inverse.to(OPERAND)
-        inverse -= tl.dot(tl.dot(blocks, corners).to(OPERAND), blocks)
+        inverse -= _dot(_dot(blocks, corners).to(OPERAND), blocks)
     return inverse
 
 
@@ -117,9 +124,8 @@ def solve_kernel(
     q, k = _load_qk(rows, live[:, None], head // (HV // HK), HK, DK, BLOCK_K)
     fade = tl.exp(tl.where(i[:, None] >= i[None, :], g[:, None] - g[None, :], -float("inf")))
     w = matrices + (row[:, None] * HV + head) * 2 * CHUNK + i[None, :]
-    tl.store(w + CHUNK, tl.dot(q, k.T) * fade, live[:, None])
-    below = tl.where(i[:, None] > i[None, :], beta[:, None] * tl.dot(k, k.T) * fade, 0)
-    # float16 keeps as many bits as TF32, and rounds where that truncates, which would add up.
+    tl.store(w + CHUNK, _dot(q, k.T) * fade, live[:, None])
+    below = tl.where(i[:, None] > i[None, :], beta[:, None] * _dot(k, k.T) * fade, 0)
     operand: tl.constexpr = tl.float32 if k.dtype == tl.float32 else tl.float16
     tl.store(w, _invert_unit_lower(below, CHUNK, operand) * beta[None, :], live[:, None])
 
@@ -156,11 +162,11 @@ def scan_kernel(
         g = tl.load(decays + row * HV + head, live, 0)
 
         narrow = state.to(dtype)
-        n = tl.dot(w, (v - tl.exp(g) * tl.dot(k, narrow)).to(dtype))
-        o = tl.dot(p, n.to(dtype), tl.exp(g) * tl.dot(q, narrow))
+        n = _dot(w, (v - tl.exp(g) * _dot(k, narrow)).to(dtype))
+        o = _dot(p, n.to(dtype), tl.exp(g) * _dot(q, narrow))
         tl.store(out + (row * HV + head) * DV + dv, o, live & (dv < DV))
         faded = n * tl.exp(tl.minimum(g_last - g, 0))
-        state = tl.dot(k.T, faded.to(dtype), state * tl.exp(g_last))
+        state = _dot(k.T, faded.to(dtype), state * tl.exp(g_last))
     tl.store(cells, state, in_memory)
 
 

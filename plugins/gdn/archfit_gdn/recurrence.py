@@ -6,7 +6,7 @@ from torch import Tensor
 
 from archfit_gdn.decode_kernel import decode_kernel
 from archfit_gdn.prefill_kernels import convolve_kernel, norm_kernel, scan_kernel, solve_kernel
-from archfit_gdn.tiles import CHUNK, CONV_TOKENS, choose_tiles, decode_tile
+from archfit_gdn.tiles import CHUNK, CONV_TOKENS, choose_tiles, decode_tile, operand_dtype
 from core import Device
 from core.ops import Batch, RecurrenceRequest, RecurrenceWeights, RecurrentState
 
@@ -23,6 +23,7 @@ class GatedDeltaNet:
         self._decay = (weights.a_log, weights.dt_bias)
         self._norm = (weights.norm, float(request.eps))
         self._tiles = choose_tiles(request, device)
+        self._operands = operand_dtype(request)
 
     def __call__(
         self, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, state: RecurrentState, batch: Batch
@@ -57,8 +58,8 @@ class GatedDeltaNet:
         key_heads, heads, _, value_dim = self._shape
         sequences = len(batch.slots) - first
         where = (batch.offsets, batch.slots, batch.starts, first)
-        mixed = qkv.new_empty(qkv.shape)
-        matrices = qkv.new_empty((rows, heads, 2, CHUNK))
+        mixed = qkv.new_empty(qkv.shape, dtype=self._operands)
+        matrices = mixed.new_empty((rows, heads, 2, CHUNK))
         decays = qkv.new_empty((rows, heads), dtype=torch.float32)
 
         convolve_kernel[triton.cdiv(batch.longest, CONV_TOKENS), 2 * key_heads + heads, sequences](

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from core import Device
 from core.ops import RecurrenceRequest
 
@@ -27,9 +29,18 @@ class Tiles(NamedTuple):
     scan_stages: int
 
 
+def operand_dtype(request: RecurrenceRequest) -> torch.dtype:
+    """Of prefill's products.
+
+    A chunk overwrites a memory of very few keys many times over. Its terms then nearly cancel,
+    which 16 bits cannot follow.
+    """
+    return torch.float32 if request.key_dim < 16 else request.dtype
+
+
 def choose_tiles(request: RecurrenceRequest, device: Device) -> Tiles:
     key, value = (max(16, 1 << (d - 1).bit_length()) for d in (request.key_dim, request.value_dim))
-    stage_bytes = CHUNK * (2 * key + 2 * CHUNK + 32) * request.dtype.itemsize
+    stage_bytes = CHUNK * (2 * key + 2 * CHUNK + 32) * operand_dtype(request).itemsize
     return Tiles(
         key=key,
         value=value,
@@ -59,7 +70,7 @@ def limits(request: RecurrenceRequest, device: Device) -> Iterator[str]:
 
 def workspace(request: RecurrenceRequest, device: Device) -> int:
     """Prefill's convolved rows, and per value head two chunk matrices and the log decay."""
-    size = request.dtype.itemsize
+    size = operand_dtype(request).itemsize
     return request.max_rows * (
         request.channels * size + request.value_heads * (2 * CHUNK * size + 4)
     )
