@@ -15,7 +15,7 @@ import core
 from core.device import resolve_device
 from core.selection.check import check
 
-STEPS = ["select, cold", "select, cached", "check, the other backends", *["check, cached"] * 3]
+STEPS = ["select, cold", "select, cached", "check, the other backends", *["check, cached"] * 7]
 
 
 def measure(step: str, model: str) -> None:

@@ -77,16 +77,7 @@ class BlockReader:
         )
 
     def recurrence(self, layer: str) -> RecurrenceBlock:
-        config, name = self._config, f"{layer}.linear_attn"
-        request = RecurrenceRequest(
-            key_heads=config.count("linear_num_key_heads"),
-            value_heads=config.count("linear_num_value_heads"),
-            key_dim=config.count("linear_key_head_dim"),
-            value_dim=config.count("linear_value_head_dim"),
-            conv_width=config.count("linear_conv_kernel_dim", 4),
-            eps=self._norm.eps,
-            **self._common,
-        )
+        request, name = self._recurrence, f"{layer}.linear_attn"
         channels, heads = request.channels, request.value_heads
         width = heads * request.value_dim
         taps = Stored(f"{name}.conv1d.weight", (channels, 1, request.conv_width))
@@ -264,3 +255,16 @@ class BlockReader:
             **self._common,
         )
         return request, frequencies
+
+    @cached_property
+    def _recurrence(self) -> RecurrenceRequest:
+        config = self._config
+        return RecurrenceRequest(
+            key_heads=config.count("linear_num_key_heads"),
+            value_heads=config.count("linear_num_value_heads"),
+            key_dim=config.count("linear_key_head_dim"),
+            value_dim=config.count("linear_value_head_dim"),
+            conv_width=config.count("linear_conv_kernel_dim", 4),
+            eps=self._norm.eps,
+            **self._common,
+        )

@@ -1,6 +1,7 @@
 """A model as data: every layer's request, and the parameters that make up its weights."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Generic, TypeVar
 
 import attrs
@@ -106,9 +107,9 @@ class Model:
     def vocabulary(self) -> int:
         return self.embedding.field.shape[0]
 
-    @property
-    def layers(self) -> list[Layer[Request]]:
-        return [*(layer for block in self.blocks for layer in layers_of(block)), self.head]
+    @cached_property
+    def layers(self) -> tuple[Layer[Request], ...]:
+        return (*(layer for block in self.blocks for layer in layers_of(block)), self.head)
 
     @property
     def parameters(self) -> list[Parameter]:
