@@ -8,7 +8,13 @@ from safetensors.torch import load_file
 
 import core
 from support import SHARED, needs_shared, relative_error
-from support.models import CONFIGS, oracle_logits, random_tokens, stepwise_logits
+from support.models import (
+    CONFIGS,
+    oracle_logits,
+    random_tokens,
+    stepwise_logits,
+    tokens_without_ties,
+)
 
 UNQUANTIZED = ["llama-bf16", "qwen3-bf16", "qwen3_5-bf16", "qwen3_5_moe-bf16", "qwen3_moe-bf16"]
 INT4 = ["llama-awq-autoawq", "qwen3_moe-awq-autoawq", "qwen3-w4a16-compressed-tensors"]
@@ -95,14 +101,14 @@ def test_acceptance_checkpoints_through_the_plugins(name, record_property):
 @pytest.mark.parametrize("family", CONFIGS)
 def test_each_family_in_float16_through_the_plugins(tiny, family):
     folder, oracle = tiny(family)
-    tokens = random_tokens(90)
+    tokens = tokens_without_ties(oracle, 90)
     expected = oracle_logits(oracle, tokens)
     with core.LLM(folder, dtype="float16", max_batch=1) as llm:
         assert "reference" not in plugins_in_use(llm)
         for logits in (llm.logits(tokens), stepwise_logits(llm, [tokens], 1)[0]):
-            # The median, since a near tie between experts may fall the other way in a row or two.
             errors = [relative_error(*pair) for pair in zip(logits, expected, strict=True)]
             assert torch.tensor(errors).median() < 6e-3
+            assert max(errors) < 2.4e-2
 
 
 @pytest.mark.gpu

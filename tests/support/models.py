@@ -1,5 +1,7 @@
 """Tiny random checkpoints written by transformers, which is also their oracle."""
 
+import contextlib
+import itertools
 import json
 
 import tokenizers
@@ -120,6 +122,31 @@ def oracle_logits(model, tokens):
 def random_tokens(count, seed=0, vocabulary=200):
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(vocabulary, (count,), generator=generator).tolist()
+
+
+def expert_margins(model, tokens):
+    """For each token, the least by which an expert's logit beat one that was passed over."""
+    margins = [torch.full((len(tokens),), torch.inf)]
+
+    def record(router, inputs):
+        (weight,) = router.parameters()
+        best = (inputs[0].flatten(0, -2) @ weight.T).topk(model.config.num_experts_per_tok + 1)
+        margins.append(best.values[:, -2] - best.values[:, -1])
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith(("mlp.gate", "moe.router")):
+                hooks.enter_context(module.register_forward_pre_hook(record))
+        oracle_logits(model, tokens)
+    return torch.stack(margins).amin(0)
+
+
+def tokens_without_ties(model, count):
+    """A tie between experts can fall either way in 16 bits, and all later rows inherit it."""
+    tokens, seeds = random_tokens(count), itertools.count(1)
+    while ties := (expert_margins(model, tokens) < 0.05).nonzero().flatten().tolist():
+        tokens[ties[0]] = random_tokens(1, next(seeds))[0]
+    return tokens
 
 
 def stepwise_logits(llm, prompts, prefilled):
