@@ -24,7 +24,7 @@ lint: install
 # builds.py names the torch that runs on this machine's GPUs and driver.
 $(VENV)/.installed: pyproject.toml $(addsuffix /pyproject.toml,$(PLUGINS)) | $(BIN)/pip
 	torch=$$($(BIN)/python -I core/device/builds.py) && \
-	    $(BIN)/python -m pip install --no-compile $${torch:+"$$torch"} -e '.[dev]' $(addprefix -e ./,$(PLUGINS))
+	    $(BIN)/python -m pip install $${torch:+"$$torch"} -e '.[dev]' $(addprefix -e ./,$(PLUGINS))
 	touch $@
 
 $(BIN)/pip:
