@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from core.cli import main
+from core.isolation import Child
 from support import ROOT
 from support.fake_plugins import install
 from support.models import write_checkpoint
@@ -82,3 +83,18 @@ def archfit(monkeypatch, capsys):
         return caught.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty verdict cache. Gives a function that lists its files."""
+    monkeypatch.setenv("ARCHFIT_CACHE_DIR", str(tmp_path / "cache"))
+    return lambda: list((tmp_path / "cache").rglob("*.json"))
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    """The jobs that reach a child, which passes them all unseen."""
+    jobs = []
+    monkeypatch.setattr(Child, "call", lambda self, name, job, device, on_step: jobs.append(job))
+    return jobs

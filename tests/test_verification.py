@@ -1,7 +1,6 @@
-"""Trying winners in a child, and remembering it. A7, A8 and B1 are faults seen in other engines."""
+"""Trying winners in a child. A7, A8 and B1 are faults seen in other engines."""
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
@@ -13,49 +12,12 @@ import psutil
 import pytest
 
 import core
-from core import ops
 from core.isolation import Child
 from support import ROOT
 from support.fake_plugins import offering
+from support.trials import GEMM, UNTESTED, choice_for, reason, running
 
-GEMM = ops.GemmRequest(dtype="float32", in_features=32, out_features=16, max_rows=256)
-UNTESTED = offering("backend(tested_on=[])")
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("ARCHFIT_CACHE_DIR", str(tmp_path / "cache"))
-    return lambda: list((tmp_path / "cache").rglob("*.json"))
-
-
-@pytest.fixture
-def trials(monkeypatch):
-    """The jobs that reach a child, which passes them all unseen."""
-    jobs = []
-    monkeypatch.setattr(Child, "call", lambda self, name, job, device, on_step: jobs.append(job))
-    return jobs
-
-
-def choice_for(request=GEMM, device="cpu", **keywords):
-    selection = core.select_backends(requests=[request], device=device, **keywords)
-    return selection.to_dict()["choices"][0]
-
-
-def reason(choice, backend):
-    (found,) = (r["reasons"] for r in choice["rejected"] if r["backend"] == backend)
-    return "; ".join(found)
-
-
-def running(body):
-    """The source of a plugin whose every call runs `body` first."""
-    return offering("backend(build=build, tested_on=[])") + (
-        "import os, signal, time, torch\n"
-        "def build(request, weights, device):\n"
-        "    def gemm(x, residual=None):\n"
-        f"        {body}\n"
-        "        return x @ weights.weight.values.T\n"
-        "    return gemm\n"
-    )
+pytestmark = pytest.mark.usefixtures("cache")
 
 
 @pytest.mark.parametrize(
@@ -213,23 +175,6 @@ def wait_until_gone(pid):
             time.sleep(0.1)
 
 
-def test_a_verdict_ends_with_a_change_in_any_module_that_the_backend_imported(plug):
-    site = plug("thin", running("import its_kernels; x = x * its_kernels.FACTOR"))
-    (site / "its_kernels.py").write_text("FACTOR = 1")
-    assert choice_for()["backend"] == "thin.fast"
-    (site / "its_kernels.py").write_text("FACTOR = 0.0")
-    assert "all zeros" in reason(choice_for(), "thin.fast")
-
-
-def test_check_fresh_forgets_the_verdicts_of_other_requests_too(archfit, plug, trials):
-    plug("new", UNTESTED)
-    choice_for()
-    assert archfit("check", "--device", "cpu", "--fresh")[0] == 0
-    trials.clear()
-    choice_for()
-    assert len(trials) == 1
-
-
 def test_who_is_verified(plug, trials):
     plug("new", UNTESTED)
     assert choice_for(verify="never")["verification"] == "skipped"
@@ -249,107 +194,11 @@ def test_a_model_that_does_not_fit_waits_for_no_trial(plug, trials, hybrid):
     assert not trials
 
 
-def test_what_a_verdict_depends_on(plug, trials, monkeypatch):
-    site = plug("new", offering("backend(tested_on=[], requires=['fake_helper'])"))
-    plug("helper", offering("backend(priority=-9)"))
-    cpu = core.select_backends(requests=[], device="cpu").device
-
-    def is_tried(request=GEMM, device=cpu, **keywords):
-        trials.clear()
-        assert choice_for(request, device, **keywords)["backend"] == "new.fast"
-        return bool(trials)
-
-    assert is_tried()
-    assert not is_tried()
-    assert not is_tried(attrs.evolve(GEMM, bias=True))  # which the backend never sees
-    assert not is_tried(device=attrs.evolve(cpu, available_bytes=1))
-    assert is_tried(attrs.evolve(GEMM, dtype="float16"))
-    assert is_tried(max_batch=64)
-    assert is_tried(device=attrs.evolve(cpu, name="another CPU"))
-
-    metadata = site / "fake_helper-1.0.dist-info" / "METADATA"
-    metadata.write_text(metadata.read_text().replace("Version: 1.0", "Version: 1.1"))
-    assert is_tried()
-    (source,) = (file for file in site.glob("*.py") if "fake_helper" in file.read_text())
-    before = source.stat()
-    source.write_text(source.read_text().replace("values.T", "values.H"))
-    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert is_tried()
-    monkeypatch.setattr("torch.__version__", "9.9")
-    assert is_tried()
-    assert not is_tried()
-
-
-@pytest.mark.parametrize(
-    "damage", [b"", b'{"identity": ', b"\xff\xfe\x00", b"[]", b'{"failure": 1}']
-)
-def test_a_damaged_verdict_is_a_miss(plug, trials, cache, damage):
-    plug("new", UNTESTED)
-    choice_for()
-    (file,) = cache()
-    file.write_bytes(damage)
-    assert choice_for()["backend"] == "new.fast"
-    assert len(trials) == 2
-    assert json.loads(file.read_text())["format_version"] == 1
-
-
-def test_a_cache_that_cannot_be_written_is_a_warning(plug, trials, tmp_path, caplog):
-    plug("new", UNTESTED)
-    (tmp_path / "cache").write_text("a file")
-    assert choice_for()["backend"] == "new.fast"
-    assert "verdicts cannot be kept" in caplog.text
-
-
 def test_a_bad_time_limit_is_named(plug, monkeypatch):
     plug("new", UNTESTED)
     monkeypatch.setenv("ARCHFIT_VERIFY_TIMEOUT", "soon")
     with pytest.raises(core.ArchfitError, match=r"ARCHFIT_VERIFY_TIMEOUT .* not 'soon'"):
         choice_for()
-
-
-def test_check_tries_everything_and_its_findings_count(archfit, plug, tiny, tmp_path):
-    broken = tmp_path / "broken"
-    source = running(f"x = x * (not os.path.exists({str(broken)!r}))")
-    plug("moody", source.replace("tested_on=[])", "max_rows=32)"))  # so it takes the head alone
-    folder = tiny("qwen2")[0]
-    options = [folder, "--device", "cpu", "--max-context", 64, "--max-step-tokens", 40]
-
-    def head():
-        plan = json.loads(archfit("plan", *options, "--json")[1])
-        return next(c["backend"] for c in plan["choices"] if c["layers"] == ["lm_head"])
-
-    broken.touch()
-    assert head() == "moody.fast"
-    status, out, _ = archfit("check", *options)
-    assert status == 1
-    assert "moody.fast              FAILED" in out
-    assert "reference.torch         passed: 5 request(s)" in out
-    assert "dense.cublas            not tried: needs sm_70 or later" in out
-    assert head() == "reference.torch"
-
-    broken.unlink()
-    status, out, _ = archfit("check", *options)
-    assert (status, "10 trials on CPU, 10 of them cached" in out) == (1, True)
-    status, out, _ = archfit("check", *options, "--fresh")
-    assert (status, "10 trials on CPU, 0 of them cached" in out) == (0, True)
-    assert head() == "moody.fast"
-
-
-def test_check_gives_a_backend_a_dtype_that_it_takes(archfit, plug, trials):
-    plug("half", offering("backend(dtypes=['float16'])"))
-    assert "half.fast               passed" in archfit("check", "--device", "cpu")[1]
-    assert archfit("check", "--device", "h100")[0] == 2
-
-
-@pytest.mark.gpu
-def test_check_passes_our_backends_and_catches_a_host_sync(archfit, prefer):
-    prefer("syncs", dtypes=["bfloat16"])
-    status, out, _ = archfit("check")
-    outcomes = {tuple(line.split()[1:3]) for line in out.splitlines() if "request(s)" in line}
-    assert {name for name, outcome in outcomes if outcome != "passed:"} == {"wrong.syncs"}
-    ours = {"dense.fused", "dense.cublas", "dense.triton", "gdn.packed", "paged_attention.flash"}
-    assert ours < {name for name, _ in outcomes}
-    assert (status, "it cannot be captured with 1 row(s)" in out) == (1, True)
 
 
 @pytest.mark.gpu
