@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from core.backend import API_VERSION, Backend, Priority
+from core.backend import API_VERSION, Backend, Option, Priority
 from core.device import Device
 from core.errors import ArchfitError
 from core.hookspecs import hookimpl
@@ -19,6 +19,7 @@ __all__ = [
     "Backend",
     "Completion",
     "Device",
+    "Option",
     "Priority",
     "Selection",
     "hookimpl",

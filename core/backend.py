@@ -1,7 +1,7 @@
 """A backend's declaration: everything that the selector may know without importing a kernel."""
 
 import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -10,6 +10,8 @@ from attrs import validators
 from packaging.requirements import Requirement
 
 from core.device import Device, Target
+from core.errors import ArchfitError
+from core.tuning import TacticSet
 from core.units import parse_dtype
 
 API_VERSION = 1
@@ -28,6 +30,35 @@ class Priority(enum.IntEnum):
 
     SPECIALIZED = 300
     """Uses instructions that only its targets have."""
+
+
+OptionValue = str | int | bool
+
+
+@attrs.frozen
+class Option:
+    """Something that a user may set, and that `build` gets as a keyword."""
+
+    choices: Sequence[OptionValue] | Callable[[Device], Sequence[OptionValue]]
+    """The values, or device -> the values. The first is the default."""
+
+    def on(self, device: Device) -> list[OptionValue]:
+        found = list(_listed(self.choices(device) if callable(self.choices) else self.choices))
+        if not all(isinstance(choice, OptionValue) for choice in found):
+            raise TypeError(f"an option's choices are text, integers or booleans, not {found}")
+        return found
+
+    def pick(self, name: str, wanted: OptionValue | None, device: Device) -> OptionValue:
+        """The default, or the choice spelled as `wanted`, since a command line has only text."""
+        choices = {str(choice).lower(): choice for choice in self.on(device)}
+        if not choices:
+            raise ArchfitError(f"the option {name} has no value on {device.arch}")
+        if wanted is None:
+            return next(iter(choices.values()))
+        if str(wanted).lower() not in choices:
+            known = " or ".join(map(str, choices.values()))
+            raise ArchfitError(f"on {device.arch} the option {name} takes {known}, not {wanted!r}")
+        return choices[str(wanted).lower()]
 
 
 def _listed(items: Iterable[Any]) -> Iterable[Any]:
@@ -71,8 +102,8 @@ class Backend:
     name: str = attrs.field(validator=validators.matches_re(r"\w+"))
     """The variant. Reports call the backend `plugin.variant`."""
 
-    build: str | Callable[[Any, Any, Device], Any]
-    """(request, weights, device) -> the operation. "module:name" is imported only if it wins."""
+    build: str | Callable[..., Any]
+    """(request, weights, device, **options) -> the operation, or "module:name" of that."""
 
     priority: int = attrs.field(validator=validators.instance_of(int))
     targets: tuple[Target, ...] = attrs.field(converter=_targets)
@@ -113,3 +144,15 @@ class Backend:
 
     workspace: Callable[[Any, Device], int] = lambda request, device: 0
     """(request, device) -> the most bytes that a call holds besides its arguments and result."""
+
+    options: Mapping[str, Option] = attrs.field(
+        factory=dict,
+        hash=False,
+        validator=validators.deep_mapping(
+            validators.matches_re(r"\w+"), validators.instance_of(Option)
+        ),
+    )
+    tactics: TacticSet | None = attrs.field(
+        default=None, validator=validators.optional(validators.instance_of(TacticSet))
+    )
+    """If it can be tuned. `build` then returns `specialize(tactic) -> the operation`."""

@@ -5,7 +5,7 @@ from typing import Self
 
 import attrs
 
-from core.errors import ArchfitError
+from core.errors import ArchfitError, summarize
 from core.hookspecs import OPS
 from core.ops import Request
 from core.selection.discovery import Offer, Plugin, not_found
@@ -70,7 +70,8 @@ class Candidates:
     ) -> Choice:
         def judge(offer: Offer) -> Rejection:
             reasons = objections(offer.backend, request, setting)
-            reasons += verifier.failures(offer, request, setting.cuda_graphs)
+            reasons = reasons or _against_options(offer, setting)
+            reasons = reasons or verifier.failures(offer, request, setting.cuda_graphs)
             return Rejection(offer, tuple(reasons))
 
         verdicts = [judge(offer) for offer in self.offers if offer.op == request.op]
@@ -105,6 +106,16 @@ class Candidates:
             rejected=rejected,
             able=able,
         )
+
+
+def _against_options(offer: Offer, setting: Setting) -> list[str]:
+    try:
+        offer.options(setting.device)
+    except ArchfitError as error:
+        return [str(error)]
+    except (Exception, SystemExit) as error:
+        return [f"its declaration failed with {summarize(error)}"]
+    return []
 
 
 def _answers_to(offer: Offer, name: str | None) -> bool:

@@ -12,11 +12,12 @@ from packaging.utils import canonicalize_name
 from stevedore import ExtensionManager
 
 from core import hookspecs
-from core.backend import API_VERSION, Backend
+from core.backend import API_VERSION, Backend, OptionValue
 from core.device import Device
 from core.errors import ArchfitError, summarize
 from core.ops import Request
 from core.selection import reference
+from core.tuning.dispatch import GemmDispatcher
 
 GROUP = "archfit.backends"
 
@@ -29,15 +30,32 @@ class Offer:
     entry_point: metadata.EntryPoint | None
     """None for a built-in one."""
 
+    chosen: tuple[tuple[str, OptionValue], ...] = ()
+    """The options that the user set for its plugin."""
+
     @property
     def name(self) -> str:
         return f"{self.plugin}.{self.backend.name}"
+
+    def options(self, device: Device) -> dict[str, OptionValue]:
+        chosen, declared = dict(self.chosen), self.backend.options.items()
+        return {name: option.pick(name, chosen.get(name), device) for name, option in declared}
 
     def build(self, request: Request, weights: Any, device: Device) -> Any:
         """Imports the kernels."""
         build = self.backend.build
         builder = pkgutil.resolve_name(build) if isinstance(build, str) else build
-        return builder(request, weights, device)
+        built = builder(request, weights, device, **self.options(device))
+        if (tactics := self.backend.tactics) is None:
+            return built
+        plain: Any = request
+        plain = plain.plain()
+        if not self.backend.quantizes_inputs:
+            plain = attrs.evolve(plain, quantized_inputs=False)
+        return GemmDispatcher(
+            built,
+            lambda rows: tactics.candidates(attrs.evolve(plain, max_rows=rows), device, rows)[0],
+        )
 
 
 @attrs.frozen

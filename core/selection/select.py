@@ -20,6 +20,7 @@ from core.selection.demand import Demand, hand_made_demand, model_demand, typica
 from core.selection.discovery import discover
 from core.selection.judge import Setting, as_served
 from core.selection.memory import DEFAULT_MAX_BATCH, MemoryPlan, plan_memory
+from core.selection.options import Options, configure
 from core.selection.selection import Selection, glue_for
 from core.selection.toolchain import needs, shortfalls
 from core.selection.verification import Verifier
@@ -44,6 +45,7 @@ def select_backends(
     cuda_graphs: bool | None = None,
     verify: str | bool = "auto",
     force: Mapping[str, str] | str | None = None,
+    options: Options | None = None,
 ) -> Selection:
     """Choose, for every layer, the best installed backend that can run on the device.
 
@@ -84,7 +86,7 @@ def select_backends(
         dtype = _pick_dtype(dtype, None, device, notes)
         demand = hand_made_demand(typical_requests(dtype, max_step_tokens))
 
-    plugins = discover()
+    plugins = configure(discover(), options, device)
     candidates = Candidates.among(plugins, force)
     verifier = Verifier(device, most_sequences)
     # Another machine's packages are unknown, so its plan lists what it will need.

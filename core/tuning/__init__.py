@@ -1,0 +1,5 @@
+"""The tactic cache, which docs/tuning.md describes. A plugin only declares a `TacticSet`."""
+
+from core.tuning.tactics import TacticSet
+
+__all__ = ["TacticSet"]
