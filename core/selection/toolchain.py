@@ -11,11 +11,24 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from core.backend import Backend
+from core.cuda import compiler
 from core.device import Device
 from core.device.builds import builds_for, special_build
 
 _TRITON_ASSEMBLES = {"sm_103": "triton>=3.6", "sm_110": "triton>=3.7", "sm_121": "triton>=3.6"}
 """The first releases whose bundled assembler knows these architectures."""
+
+_NVRTC = "nvrtc"
+"""Required like a distribution, though its name as one changes with CUDA's major version."""
+
+_NVRTC_COMPILES = {
+    "sm_70": "<13",
+    "sm_100": ">=12.8",
+    "sm_103": ">=12.9",
+    "sm_110": ">=13.0",
+    "sm_120": ">=12.8",
+    "sm_121": ">=12.9",
+}
 
 
 def needs(backend: Backend, device: Device) -> list[Requirement]:
@@ -26,6 +39,8 @@ def needs(backend: Backend, device: Device) -> list[Requirement]:
     own_assembler = device.is_here and os.environ.get("TRITON_PTXAS_BLACKWELL_PATH")
     if any(map(is_triton, found)) and device.arch in _TRITON_ASSEMBLES and not own_assembler:
         found.append(Requirement(_TRITON_ASSEMBLES[device.arch]))
+    if any(map(is_nvrtc, found)) and device.arch in _NVRTC_COMPILES:
+        found.append(Requirement(_NVRTC + _NVRTC_COMPILES[device.arch]))
     return list(dict.fromkeys(found))
 
 
@@ -33,7 +48,13 @@ def is_triton(requirement: Requirement) -> bool:
     return canonicalize_name(requirement.name) == "triton"
 
 
+def is_nvrtc(requirement: Requirement) -> bool:
+    return requirement.name == _NVRTC
+
+
 def installed_version(distribution: str) -> str | None:
+    if distribution == _NVRTC:
+        return compiler.version()
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
@@ -43,7 +64,10 @@ def installed_version(distribution: str) -> str | None:
 def shortfalls(requirement: Requirement, device: Device) -> Iterator[str]:
     version = installed_version(requirement.name)
     if version is None:
-        yield f"needs {requirement}, which is not installed"
+        source = (
+            ": it comes with torch's CUDA builds, and cuda-bindings must match its major version"
+        )
+        yield f"needs {requirement}, which is not installed{source * is_nvrtc(requirement)}"
     elif not requirement.specifier.contains(version, prereleases=True):
         yield f"needs {requirement}, not {version}"
     elif is_triton(requirement) and device.index is not None:

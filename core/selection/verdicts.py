@@ -7,21 +7,21 @@ import os
 import platform
 import re
 import shutil
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import attrs
-import platformdirs
 import torch
 
+from core.backend import OptionValue
 from core.device import Device
 from core.device.detect import driver_version
 from core.ops import Request
 from core.selection.discovery import Offer
 from core.selection.fingerprints import Fingerprints, roots, sha
 from core.selection.toolchain import needs
+from core.storage import cache_folder, write_whole
 
 FORMAT_VERSION = 1
 
@@ -42,17 +42,14 @@ class Job:
     captured: bool
     """Whether it tries CUDA graphs, or else eager calls."""
 
+    options: tuple[tuple[str, OptionValue], ...] = ()
+
 
 @attrs.frozen
 class Verdict:
     failure: str | None
     lasting: bool = True
     """False for a failure that says nothing about the next attempt."""
-
-
-def cache_folder() -> Path:
-    chosen = os.environ.get("ARCHFIT_CACHE_DIR")
-    return Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("archfit")
 
 
 class VerdictCache:
@@ -88,11 +85,7 @@ class VerdictCache:
             "imported": self._prints.stamps(imported),
         }
         try:
-            os.makedirs(folder := os.path.dirname(path), exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                draft = Path(scratch, "draft")
-                draft.write_text(json.dumps(record, indent=2))
-                draft.replace(path)
+            write_whole(Path(path), json.dumps(record, indent=2).encode())
         except OSError as error:
             if not self._has_warned:
                 _log.warning("verdicts cannot be kept (%s); ARCHFIT_CACHE_DIR moves them", error)
@@ -105,7 +98,8 @@ class VerdictCache:
     def _locate(self, offer: Offer, job: Job) -> tuple[str, dict[str, Any]]:
         if (key := (offer.op, offer.name)) not in self._circumstances:
             self._circumstances[key] = self._describe(offer)
-        trial = attrs.asdict(job, recurse=False) | {"request": repr(job.request)}
+        trial = attrs.asdict(job, recurse=False)
+        trial |= {"request": repr(job.request), "options": dict(job.options)}
         identity = self._circumstances[key] | trial
         name = sha(json.dumps(identity, sort_keys=True).encode())
         return f"{self._folder}/{offer.name}/{name}.json", identity

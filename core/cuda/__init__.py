@@ -1,0 +1,6 @@
+"""CUDA C++ for plugins: compiled by NVRTC, kept on disk, and launched on torch's stream."""
+
+from core.cuda.compiler import Binary, compile, targets
+from core.cuda.kernel import Kernel
+
+__all__ = ["Binary", "Kernel", "compile", "targets"]

@@ -1,0 +1,44 @@
+"""Compiled kernels on disk: a file for each, named after all that went into it."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+from pathlib import Path
+
+from core.cuda import compiler
+from core.storage import cache_folder, write_whole
+
+FORMAT_VERSION = 1
+"""A file is the SHA-256 of a cubin, and then that cubin. Any other is a miss."""
+
+_DIGEST_BYTES = 32
+
+
+def cubin(source: Path, target: str, defines: compiler.Defines) -> bytes:
+    inputs = (
+        compiler.version(),
+        compiler.flags(target, defines),
+        source.read_bytes(),
+        compiler.read_headers(source),
+    )
+    name = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+    folder = cache_folder() / "kernels" / f"v{FORMAT_VERSION}"
+    path = folder / f"{source.stem}-{target}-{name}"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
+            return stored[_DIGEST_BYTES:]
+    code = compiler.compile(source, target, defines).cubin
+    try:
+        write_whole(path, hashlib.sha256(code).digest() + code)
+    except OSError as error:
+        _warn_once(folder, error.strerror)
+    return code
+
+
+@functools.cache
+def _warn_once(folder: Path, cause: str | None) -> None:
+    logging.getLogger("archfit").warning(
+        "compiled kernels cannot be kept in %s (%s); ARCHFIT_CACHE_DIR moves them", folder, cause
+    )

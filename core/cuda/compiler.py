@@ -1,0 +1,92 @@
+"""NVRTC, which needs no GPU. It is imported late, so that declarations can use this module."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from core.device import Device
+from core.errors import ArchfitError
+
+INCLUDE = Path(__file__).parent / "include"
+
+Defines = Mapping[str, int | str]
+
+
+@attrs.frozen
+class Binary:
+    cubin: bytes = attrs.field(repr=False)
+    ptx: str = attrs.field(repr=False)
+    log: str
+    """With the assembler's report of registers and spills."""
+
+
+def targets(device: Device) -> list[str]:
+    """Those that a GPU runs binaries of, from its very own to the plainest."""
+    if device.capability is None:
+        return []
+    major, minor = device.capability
+    exact = [f"{device.arch}a"] if major >= 9 else []
+    families = [f"sm_{major}{first}f" for first in dict.fromkeys((minor, 0))] if major >= 10 else []
+    return [*exact, *families, device.arch]
+
+
+@functools.cache
+def version() -> str | None:
+    """None if there is no NVRTC to load."""
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError):
+        return None
+    return f"{major}.{minor}"
+
+
+def read_headers(source: Path) -> dict[str, bytes]:
+    """Every header that the source may include, by the name that it would use."""
+    return {
+        header.relative_to(folder).as_posix(): header.read_bytes()
+        for folder, pattern in ((INCLUDE, "**/*.cuh"), (source.parent, "*.cuh"))
+        for header in sorted(folder.glob(pattern))
+    }
+
+
+def flags(target: str, defines: Defines) -> list[str]:
+    macros = (f"-D{name}={v if isinstance(v, str) else int(v)}" for name, v in defines.items())
+    return [f"-arch={target}", "-std=c++17", "-default-device", *macros]
+
+
+def compile(source: Path, target: str, defines: Defines | None = None) -> Binary:
+    """Always afresh. `Kernel` is what goes through the cache."""
+    if (release := version()) is None:
+        raise ArchfitError(
+            "NVRTC cannot be loaded: install a CUDA build of torch, which brings it, "
+            "and cuda-bindings of the same major version"
+        )
+    from cuda.bindings import nvrtc
+
+    options = [*flags(target, defines or {}), "--ptxas-options=-v"]
+    if tuple(map(int, release.split("."))) >= (12, 9):
+        options.append("--no-cache")  # its own would start the driver
+    headers = read_headers(source)
+    names = [name.encode() for name in headers]
+    _, program = nvrtc.nvrtcCreateProgram(
+        source.read_bytes(), source.name.encode(), len(names), list(headers.values()), names
+    )
+
+    def fetch(part: str) -> bytes:
+        buffer: Any = bytearray(getattr(nvrtc, f"nvrtcGet{part}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{part}")(program, buffer)
+        return bytes(buffer)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), list(map(str.encode, options)))
+        log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise ArchfitError(f"NVRTC {release} cannot compile {source.name} for {target}:\n{log}")
+        return Binary(fetch("CUBIN"), fetch("PTX").rstrip(b"\0").decode(), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

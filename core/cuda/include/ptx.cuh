@@ -1,0 +1,188 @@
+// The PTX that kernels need, under plain names. NVRTC has no standard headers to offer it.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using i64 = long long;
+
+constexpr int kWarp = 32;
+constexpr u32 kAllLanes = ~0u;
+
+constexpr int divide_up(int total, int size) { return (total + size - 1) / size; }
+
+// ---- The two 16-bit floats. A u32 holds a pair of them, the first in its low half. ----
+
+struct Bfloat16 {
+  static constexpr bool kIsBfloat16 = true;
+
+  static u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static float2 unpack(u32 pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+  static u32 multiply(u32 a, u32 b) {
+    u32 pair;
+#if __CUDA_ARCH__ >= 900
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+#else
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x80008000));
+#endif
+    return pair;
+  }
+};
+
+struct Float16 {
+  static constexpr bool kIsBfloat16 = false;
+
+  static u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static float2 unpack(u32 pair) {
+    float2 wide;
+    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+        : "=f"(wide.x), "=f"(wide.y) : "r"(pair));
+    return wide;
+  }
+  static u32 multiply(u32 a, u32 b) {
+    u32 pair;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+    return pair;
+  }
+};
+
+// One half of a pair, twice. The assembler folds this into the operand of a multiplication.
+inline u32 both_low(u32 pair) {
+  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {l, l}; }" : "+r"(pair));
+  return pair;
+}
+inline u32 both_high(u32 pair) {
+  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h}; }" : "+r"(pair));
+  return pair;
+}
+
+inline u32 rotate_left(u32 word, int bits) { return word << bits | word >> (-bits & 31); }
+
+inline float warp_sum(float value) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance; distance /= 2)
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
+// ---- Dependent launch. Before sm_90 a kernel starts after the one ahead has ended anyway. ----
+
+inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel may start once a thread of every block has said so.
+inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// ---- Shared memory, and copies to it. ----
+
+inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// 16 bytes, or as many zeros without reading `from`.
+inline void copy_async(void* to, const void* from, bool exists = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
+}
+
+inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
+
+// A barrier among `threads` of the block. __syncthreads has the id 0.
+inline void sync_some(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory");
+}
+
+// An mbarrier. Its phases alternate in parity, and each ends with the last of its arrivals.
+struct Barrier {
+  unsigned long long state;
+
+  void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;"
+                 :: "r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  void arrive() {
+    asm volatile("{ .reg .b64 s; mbarrier.arrive.shared.b64 s, [%0]; }"
+                 :: "r"(shared_address(this)) : "memory");
+  }
+  // Arrives once this thread's `copy_async`s have landed.
+  void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
+                 :: "r"(shared_address(this)) : "memory");
+  }
+  // Holds the phase open until this thread's `copy_async`s have landed, without arriving.
+  void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];"
+                 :: "r"(shared_address(this)) : "memory");
+  }
+  void wait(int parity) {
+    u32 ended;
+    do {
+      asm volatile(
+#if __CUDA_ARCH__ >= 900
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+#else
+          "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+#endif
+          : "=r"(ended) : "r"(shared_address(this)), "r"(parity) : "memory");
+    } while (!ended);
+  }
+};
+
+// ---- From sm_90 on: the copy engine and clusters. ----
+
+// Orders ordinary accesses to shared memory before those of the copy engine and of wgmma.
+inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Holds the barrier's phase open until the bytes have landed. They leave the L2 cache first.
+inline void copy_bulk_once(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "  mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;"
+      "  cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "    [%0], [%1], %2, [%3], policy; }"
+      :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
+}
+
+inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// Orders no memory, so it does not wait for this thread's stores.
+inline void sync_cluster_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// From the same place in the shared memory of the cluster's block `rank`.
+inline float4 load_from_block(int rank, const float4* place) {
+  float4 value;
+  asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %4, %5;"
+               "  ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [a]; }"
+               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+               : "r"(shared_address(place)), "r"(rank));
+  return value;
+}
+
+// ---- On sm_90a, groups of four warps can trade registers. ----
+
+template <int COUNT>
+inline void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+
+template <int COUNT>
+inline void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }

@@ -1,0 +1,82 @@
+"""One compiled kernel, and its launch."""
+
+import functools
+import threading
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from core.cuda import cache
+from core.cuda.compiler import Defines, targets
+from core.device import Device
+from core.errors import ArchfitError
+
+Argument = Tensor | int | float | None
+"""To the kernel a pointer, an int, a float or a null pointer."""
+
+_COMPILING: dict[object, threading.Lock] = defaultdict(threading.Lock)
+
+
+class Kernel:
+    """The `extern "C"` function `name` of a source file, which is compiled at once.
+
+    `shared` is its dynamic shared memory in bytes. The default target is the device's own.
+    """
+
+    def __init__(
+        self,
+        source: Path,
+        name: str,
+        device: Device,
+        *,
+        target: str | None = None,
+        defines: Defines | None = None,
+        shared: int = 0,
+    ) -> None:
+        reaching = targets(device)
+        if not reaching or target not in (None, *reaching):
+            raise ArchfitError(f"{device} cannot run {name} compiled for {target or 'a GPU'}")
+        if shared > device.shared_memory:
+            raise ArchfitError(
+                f"{name} needs {shared} bytes of shared memory, "
+                f"and {device} has {device.shared_memory}"
+            )
+        self._name, self._device, self._shared = name, device, shared
+        recipe = (source, target or reaching[0], tuple((defines or {}).items()))
+        with _COMPILING[recipe]:
+            self._cubin = _cubin(*recipe)
+
+    def launch(
+        self,
+        grid: int | tuple[int, ...],
+        threads: int,
+        *arguments: Argument,
+        cluster: int = 1,
+        dependent: bool = False,
+    ) -> None:
+        """On the device's current stream, with clusters along the grid's first axis.
+
+        A `dependent` kernel may start early where the device allows that, so it must call
+        `await_previous_kernel()` before it reads a result or writes anything.
+        """
+        from core.cuda import driver
+
+        index = self._device.torch_device.index
+        driver.launch(
+            driver.load(self._cubin, self._name, index),
+            torch.cuda.current_stream(index).cuda_stream,
+            (grid,) if isinstance(grid, int) else grid,
+            threads,
+            self._shared,
+            cluster,
+            dependent and self._device.has_dependent_launch,
+            arguments,
+        )
+
+
+@functools.cache
+def _cubin(source: Path, target: str, defines: tuple[tuple[str, int | str], ...]) -> bytes:
+    """Every layer of a model asks for the same few."""
+    return cache.cubin(source, target, dict(defines))
