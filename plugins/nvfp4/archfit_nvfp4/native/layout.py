@@ -1,0 +1,80 @@
+"""How both operands lie in memory.
+
+Codes are row by row, as in a checkpoint. Rows are padded with zeros to whole tiles, and so is K,
+so that the GEMM loads nothing but whole tiles.
+"""
+
+import attrs
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from core.ops import GemmRequest, GemmWeights, Nvfp4Weight
+
+NAME = "rows-128x256-scales-128x4"
+
+OUTPUTS = 128
+"""The weight rows of a tile."""
+
+INPUTS = 256
+"""What K is padded to a multiple of."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Packed:
+    """A weight of padded size [N, K]. With SwiGLU, gate and up rows alternate."""
+
+    codes: Tensor
+    """uint8 [N, K / 2]"""
+
+    block_scales: Tensor
+    """float8_e4m3fn [N * K / 16], swizzled."""
+
+    scales: Tensor
+    """float32 [N, 1]: a row's global scale times the input's."""
+
+    bias: Tensor | None
+    input_scale: Tensor
+    gain: Tensor | None
+
+
+def pack(request: GemmRequest, weights: GemmWeights[Nvfp4Weight]) -> Packed:
+    weight, outputs = weights.weight, request.out_features
+    inputs, halves = padded(request.in_features, INPUTS), 2 if request.swiglu else 1
+    assert weight.input_scale is not None
+
+    def in_tiles(matrix: Tensor, width: int = 1) -> Tensor:
+        source = matrix.view(halves, outputs // halves, -1).transpose(0, 1)
+        tiles = matrix.new_zeros((padded(outputs, OUTPUTS), width))
+        tiles[:outputs].view(-1, halves, width)[..., : source.shape[2]] = source
+        return tiles
+
+    codes = in_tiles(weight.codes, inputs // 2)
+    blocks = in_tiles(weight.block_scales.view(torch.uint8), inputs // 16)
+    # The instruction's block scales have no sign, so a block's codes take it over.
+    codes.view(*blocks.shape, 8).bitwise_xor_((blocks >> 7)[..., None] * 0x88)
+    return Packed(
+        codes=codes,
+        block_scales=swizzle(blocks & 0x7F, OUTPUTS).view(torch.float8_e4m3fn),
+        scales=in_tiles(weight.scales * weight.input_scale),
+        bias=None if weights.bias is None else in_tiles(weights.bias),
+        input_scale=weight.input_scale,
+        gain=weights.norm,
+    )
+
+
+def swizzle(scales: Tensor, tile: int) -> Tensor:
+    """Scales [rows, blocks] in runs of `tile` rows by 4 blocks, rows 32 apart side by side.
+
+    For a tile of 128 that is the order in which sm_100 copies them to tensor memory.
+    """
+    runs = scales.view(-1, tile // 32, 32, scales.shape[1] // 4, 4)
+    return runs.permute(0, 3, 2, 1, 4).flatten()
+
+
+def divide_up(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def padded(total: int, size: int) -> int:
+    return divide_up(total, size) * size

@@ -1,0 +1,72 @@
+"""The ways to tile a product. The defaults are reasoned from the machine's size, not measured."""
+
+from typing import NamedTuple
+
+from archfit_nvfp4.native.layout import INPUTS, OUTPUTS, divide_up, padded
+from core import Device
+from core.ops import GemmRequest
+
+SHARED_MEMORY = 96 * 1024
+
+_MOST_SHARED = 112 * 1024  # so that two blocks fit an sm_100, and one's epilogue hides
+_MOST_TOKENS = 128
+_MOST_PARTIAL_TOKENS = 256  # which one block has to add up
+_WAVES = (1, 2)
+
+
+class Tactic(NamedTuple):
+    tokens: int
+    """Of a tile. Below 32, a step's scales are too few for Triton to fetch them ahead."""
+
+    depth: int
+    """The inputs of a step."""
+
+    parts: int
+    """Blocks that share a tile, each taking a part of K."""
+
+    stages: int
+
+    @property
+    def warps(self) -> int:
+        return 8 if self.tokens == _MOST_TOKENS else 4
+
+
+def candidates(request: GemmRequest, device: Device, rows: int) -> list[Tactic]:
+    shapes = [(128, 256), (128, 128), (64, 256)]
+    if rows <= 64:
+        shapes = [(64, 256), (32, 256)] if rows > 32 else [(32, 256)]
+    tactics = (
+        Tactic(tokens, depth, parts, stages)
+        for tokens, depth in shapes
+        for parts in _parts(request, device, rows, tokens, depth)
+        for stages in _stages(device, tokens, depth)
+    )
+    return list(dict.fromkeys(tactics))
+
+
+def _parts(request: GemmRequest, device: Device, rows: int, tokens: int, depth: int) -> list[int]:
+    """As many as give each multiprocessor one block, or two; or no split."""
+    tiles = divide_up(rows, tokens) * divide_up(request.out_features, OUTPUTS)
+    steps = padded(request.in_features, INPUTS) // depth
+    most = min(_MOST_PARTIAL_TOKENS // tokens, steps // 2)
+    wanted = (max(1, min(waves * device.multiprocessors // tiles, most)) for waves in _WAVES)
+    return [*(divide_up(steps, divide_up(steps, parts)) for parts in wanted), 1]  # none is empty
+
+
+def _stages(device: Device, tokens: int, depth: int) -> list[int]:
+    """The longest pipeline that fits, and a short one that leaves room for more blocks."""
+    buffers = min(device.shared_memory, _MOST_SHARED) // _bytes(OUTPUTS + tokens, depth)
+    # Operands stay in shared memory while tcgen05 works on them; the others take them out.
+    longest = buffers if device.arch.startswith(("sm_10", "sm_11")) else buffers + 1
+    return [min(longest, 5), min(longest, 3)]
+
+
+def workspace(request: GemmRequest, device: Device) -> int:
+    """The quantized input, and for each block of a split product its sums and a counter."""
+    rows, inputs = padded(request.max_rows, _MOST_TOKENS), padded(request.in_features, INPUTS)
+    blocks = max(_WAVES) * device.multiprocessors
+    return _bytes(rows, inputs) + blocks * 4 * (OUTPUTS * _MOST_TOKENS + 1)
+
+
+def _bytes(rows: int, inputs: int) -> int:
+    return rows * (inputs // 2 + inputs // 16)
