@@ -68,6 +68,12 @@ inline u32 both_high(u32 pair) {
 
 inline u32 rotate_left(u32 word, int bits) { return word << bits | word >> (-bits & 31); }
 
+// (word & keep) | set. Left to itself, the compiler takes two instructions for two constants.
+inline u32 keep_and_set(u32 word, u32 keep, u32 set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(keep), "r"(set));
+  return word;
+}
+
 inline float warp_sum(float value) {
 #pragma unroll
   for (int distance = kWarp / 2; distance; distance /= 2)
@@ -117,9 +123,10 @@ struct Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;"
                  :: "r"(shared_address(this)), "r"(arrivals) : "memory");
   }
-  void arrive() {
-    asm volatile("{ .reg .b64 s; mbarrier.arrive.shared.b64 s, [%0]; }"
-                 :: "r"(shared_address(this)) : "memory");
+  // Predicated, since a branch between two wgmmas makes the assembler run them one at a time.
+  void arrive(bool wanted = true) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }"
+                 :: "r"(shared_address(this)), "r"(u32(wanted)) : "memory");
   }
   // Arrives once this thread's `copy_async`s have landed.
   void arrive_after_copies() {

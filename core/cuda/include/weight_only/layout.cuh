@@ -1,0 +1,23 @@
+// How the skeleton wants a weight packed, and what it needs to know of the format.
+//
+// A tile is 16 rows, and a chunk is 64 inputs of a tile: four steps of a tensor-core product. The
+// matrix is stored as Chunk[tiles][chunks], filled up with zeros, and a stage's worth of zero chunks
+// follows it. For SwiGLU, gate and up rows alternate.
+//
+// The including file defines `Value`, the 16-bit type, and `Chunk`, a multiple of 16 bytes, with
+//   Share share(int lane) const      a lane's part of it, as registers
+//   Share::decode(int step, a)       that lane's A operand of a step, as mma.cuh lays it out
+// Each row also has a float32 scale, which multiplies its sum.
+#pragma once
+#include "ptx.cuh"
+
+constexpr int kTileRows = 16, kChunkInputs = 64, kStepInputs = 16;
+constexpr int kChunkSteps = kChunkInputs / kStepInputs;
+
+// Activations move in pieces of 16 bytes.
+constexpr int kPieceInputs = 8, kChunkPieces = kChunkInputs / kPieceInputs;
+
+// Which row of the matrix as it was given goes to this row of the packed one.
+inline int given_row(int packed_row, int outputs, bool swiglu) {
+  return swiglu ? packed_row / 2 + packed_row % 2 * (outputs / 2) : packed_row;
+}

@@ -1,0 +1,2 @@
+#include "chunk.cuh"
+#include "weight_only/gemm.cuh"
