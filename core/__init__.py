@@ -6,6 +6,7 @@ from core.backend import API_VERSION, Backend, Option, Priority
 from core.device import Device
 from core.errors import ArchfitError
 from core.hookspecs import hookimpl
+from core.selection.draws import verify_draw
 from core.selection.select import select_backends
 from core.selection.selection import Selection
 
@@ -24,6 +25,7 @@ __all__ = [
     "Selection",
     "hookimpl",
     "select_backends",
+    "verify_draw",
 ]
 
 

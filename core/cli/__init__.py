@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from core.cli import commands, machine
+from core.cli import commands, machine, tune
 from core.cli.options import with_selection_options
 from core.errors import ArchfitError
 
@@ -20,6 +20,7 @@ for command in (
     with_selection_options(commands.generate),
     with_selection_options(commands.bench),
     with_selection_options(machine.check, without=["verify"]),
+    with_selection_options(tune.tune, without=["verify", "tuning"]),
     machine.devices,
     machine.plugins,
 ):

@@ -90,5 +90,7 @@ def plugins() -> None:
                 f"run on {', '.join(backend.tested_on) or 'nothing'}",
                 "capturable" if backend.capturable else "not capturable",
                 f"priority {backend.priority:d}",
+                *(["tunable"] if backend.tactics else []),
+                *(f"option {plugin.name}.{name}" for name in backend.options),
             ]
             print(f"  {offer.op:<11}{offer.name:<23} {'; '.join(facts)}")

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
@@ -20,6 +21,8 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "cuda_graphs": (bool | None, "Insist on CUDA graphs, or do without. Default: if possible."),
     "verify": (str, "Try winners first: auto (if untested on this card), always or never."),
     "force": (list[str] | None, "OP=NAME, a plugin or backend for one operation; or NAME for all."),
+    "options": (list[str] | None, "PLUGIN.NAME=VALUE. `archfit plugins` lists them."),
+    "tuning": (str, "Tune missing plans (read-write), refuse to run without (frozen), or off."),
 }
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -31,21 +34,35 @@ def with_selection_options(
     """Show a command's `**keywords` to typer as the options above, with the API's defaults."""
     api = inspect.signature(select_backends).parameters
     shared = [
-        api[name].replace(
-            annotation=Annotated[kind, typer.Option(help=text, rich_help_panel="Selection")]
-        )
+        api[name].replace(annotation=Annotated[kind, _option(name, text)])
         for name, (kind, text) in _OPTIONS.items()
         if name not in without
     ]
     *own, _keywords = inspect.signature(command).parameters.values()
 
     @functools.wraps(command)
-    def run(force: list[str] | None, **arguments: Any) -> None:
-        command(force=_parse_force(force), **arguments)
+    def run(force: list[str] | None, options: list[str] | None, **arguments: Any) -> None:
+        command(force=_parse_force(force), options=_parse_options(options), **arguments)
 
     run.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *shared]}
     return run
+
+
+def _option(name: str, text: str) -> Any:
+    flags = ["--option"] if name == "options" else []  # it is given once for each
+    return typer.Option(*flags, help=text, rich_help_panel="Selection")
+
+
+def _parse_options(items: list[str] | None) -> dict[str, dict[str, str]]:
+    options: dict[str, dict[str, str]] = {}
+    for item in items or ():
+        if not (match := re.fullmatch(r"([^=]+)\.(\w+)=(.*)", item)):
+            raise ArchfitError(f"--option takes PLUGIN.NAME=VALUE, not {item!r}")
+        plugin, name, value = match.groups()
+        if options.setdefault(plugin, {}).setdefault(name, value) != value:
+            raise ArchfitError(f"--option gives {plugin}.{name} two values")
+    return options
 
 
 def _parse_force(items: list[str] | None) -> dict[str, str] | str | None:

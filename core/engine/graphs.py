@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import threading
 from collections.abc import Sequence
 
 import attrs
@@ -11,9 +10,7 @@ from torch import Tensor
 
 from core.engine.network import Network
 from core.ops import PADDING, Batch, Span
-
-CAPTURE_LOCK = threading.Lock()
-"""Held while capturing, and for what would break a capture, such as waiting for the device."""
+from core.tuning.timing import CAPTURE_LOCK
 
 
 @attrs.frozen
@@ -36,7 +33,7 @@ class DecodeGraphs:
             for size in reversed(sizes):  # the smaller ones fit into the largest one's memory
                 tokens = torch.zeros(size, dtype=torch.int64, device=device)
                 batch = Batch.pack([PADDING] * size, device, context_pages)
-                network.head(network(tokens, batch))  # compiles; padding writes no state
+                network.head(network(tokens, batch))  # compiles and tunes; padding writes no state
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                     logits = network.head(network(tokens, batch))

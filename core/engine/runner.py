@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from core.checkpoint.parameters import Read
-from core.engine.graphs import CAPTURE_LOCK, DecodeGraphs
+from core.engine.graphs import DecodeGraphs
 from core.engine.network import Network
 from core.engine.sampling import Sampling, draw
 from core.engine.scheduler import Step
 from core.model.layers import Model
 from core.ops import Batch
 from core.selection.selection import Selection
+from core.tuning.timing import CAPTURE_LOCK
 
 
 @attrs.frozen

@@ -70,7 +70,7 @@ class Candidates:
     ) -> Choice:
         def judge(offer: Offer) -> Rejection:
             reasons = objections(offer.backend, request, setting)
-            reasons = reasons or _against_options(offer, setting)
+            reasons = reasons or _against_setup(offer, setting)
             reasons = reasons or verifier.failures(offer, request, setting.cuda_graphs)
             return Rejection(offer, tuple(reasons))
 
@@ -108,14 +108,16 @@ class Candidates:
         )
 
 
-def _against_options(offer: Offer, setting: Setting) -> list[str]:
+def _against_setup(offer: Offer, setting: Setting) -> list[str]:
+    """Its options must have values, and its kernels' sources must have been installed."""
     try:
         offer.options(setting.device)
     except ArchfitError as error:
         return [str(error)]
     except (Exception, SystemExit) as error:
         return [f"its declaration failed with {summarize(error)}"]
-    return []
+    sources = offer.backend.tactics.sources if offer.backend.tactics else ()
+    return [f"lacks its source file {path}" for path in sources if not path.is_file()]
 
 
 def _answers_to(offer: Offer, name: str | None) -> bool:

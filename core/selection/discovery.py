@@ -17,7 +17,10 @@ from core.device import Device
 from core.errors import ArchfitError, summarize
 from core.ops import Request
 from core.selection import reference
-from core.tuning.dispatch import GemmDispatcher
+from core.selection.toolchain import installed_version
+from core.tuning.dispatch import DISPATCHERS
+from core.tuning.planner import UNTIMED, Planner
+from core.tuning.tunable import Tunable
 
 GROUP = "archfit.backends"
 
@@ -33,6 +36,9 @@ class Offer:
     chosen: tuple[tuple[str, OptionValue], ...] = ()
     """The options that the user set for its plugin."""
 
+    tuning: str = UNTIMED
+    _planners: dict[Device, Planner] = attrs.field(factory=dict, init=False, eq=False, repr=False)
+
     @property
     def name(self) -> str:
         return f"{self.plugin}.{self.backend.name}"
@@ -43,19 +49,37 @@ class Offer:
 
     def build(self, request: Request, weights: Any, device: Device) -> Any:
         """Imports the kernels."""
+        built = self._call_build(request, weights, device)
+        if self.backend.tactics is None:
+            return built
+        return DISPATCHERS[self.op](request, built, self.planner(device))
+
+    def planner(self, device: Device) -> Planner:
+        """The same one for all the layers that it builds."""
+        if device not in self._planners:
+            self._planners.setdefault(device, Planner(self.tunable(device), self.tuning))
+        return self._planners[device]
+
+    def tunable(self, device: Device) -> Tunable:
+        backend = self.backend
+        assert backend.tactics
+        return Tunable(
+            name=self.name,
+            op=self.op,
+            tactics=backend.tactics,
+            device=device,
+            options=self.options(device),
+            quantizes_inputs=backend.quantizes_inputs,
+            capturable=backend.capturable,
+            max_rows=backend.max_rows,
+            pack=lambda request, weights: self._call_build(request, weights, device),
+            version_of=installed_version,
+        )
+
+    def _call_build(self, request: Request, weights: Any, device: Device) -> Any:
         build = self.backend.build
         builder = pkgutil.resolve_name(build) if isinstance(build, str) else build
-        built = builder(request, weights, device, **self.options(device))
-        if (tactics := self.backend.tactics) is None:
-            return built
-        plain: Any = request
-        plain = plain.plain()
-        if not self.backend.quantizes_inputs:
-            plain = attrs.evolve(plain, quantized_inputs=False)
-        return GemmDispatcher(
-            built,
-            lambda rows: tactics.candidates(attrs.evolve(plain, max_rows=rows), device, rows)[0],
-        )
+        return builder(request, weights, device, **self.options(device))
 
 
 @attrs.frozen
@@ -170,6 +194,11 @@ def _collect(
                 if (op, backend.name) in offers:
                     raise ArchfitError(
                         f"its {op}_backends hook gave the duplicate name {backend.name!r}"
+                    )
+                if backend.tactics and op not in DISPATCHERS:
+                    raise ArchfitError(
+                        f"its {op} backend {backend.name!r} has tactics, which are only for "
+                        f"{' and '.join(DISPATCHERS)}"
                     )
                 offers[op, backend.name] = Offer(name, op, backend, entry_point)
     if not offers:

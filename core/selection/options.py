@@ -1,4 +1,4 @@
-"""Handing the user's options to the backends that declare them."""
+"""Handing the user's options, and the mode of tuning, to the backends."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -9,25 +9,38 @@ from core.backend import Option, OptionValue
 from core.device import Device
 from core.errors import ArchfitError
 from core.selection.discovery import Plugin, not_found
+from core.tuning.planner import MODES
 
 Options = Mapping[str, Mapping[str, OptionValue]]
 """Plugin -> option -> value."""
 
 
-def configure(plugins: Sequence[Plugin], options: Options | None, device: Device) -> list[Plugin]:
-    """The plugins with their options set. A value must suit at least one of their backends."""
+def configure(
+    plugins: Sequence[Plugin], options: Options | None, tuning: str, device: Device
+) -> list[Plugin]:
+    if tuning not in MODES:
+        raise ArchfitError(f"tuning must be one of {', '.join(MODES)}, not {tuning!r}")
     options = {} if options is None else options
     if not isinstance(options, Mapping) or not all(
         isinstance(values, Mapping) for values in options.values()
     ):
         raise ArchfitError(f'options must be like {{"plugin": {{"name": value}}}}, not {options!r}')
-    for name in options:
-        if not any(plugin.name == name and plugin.offers for plugin in plugins):
+    working = {plugin.name: plugin for plugin in plugins if plugin.offers}
+    for name, values in options.items():
+        if name not in working:
             raise not_found(f"cannot set options of {name!r}", plugins)
-    return [_configure(p, options[p.name], device) if p.name in options else p for p in plugins]
+        _check(working[name], values, device)
+
+    def configured(plugin: Plugin) -> Plugin:
+        chosen = tuple(options.get(plugin.name, {}).items())
+        offers = (attrs.evolve(offer, chosen=chosen, tuning=tuning) for offer in plugin.offers)
+        return attrs.evolve(plugin, offers=tuple(offers))
+
+    return list(map(configured, plugins))
 
 
-def _configure(plugin: Plugin, values: Mapping[str, OptionValue], device: Device) -> Plugin:
+def _check(plugin: Plugin, values: Mapping[str, OptionValue], device: Device) -> None:
+    """A value must suit one of the plugin's backends. It is a reason against any other."""
     declared = [item for offer in plugin.offers for item in offer.backend.options.items()]
     for name, value in values.items():
         if name not in dict(declared):
@@ -35,8 +48,6 @@ def _configure(plugin: Plugin, values: Mapping[str, OptionValue], device: Device
             raise ArchfitError(f"{plugin.name} has no option {name!r}; it has {known}")
         choices: list[OptionValue] = []
         for option in (option for key, option in declared if key == name):
-            with contextlib.suppress(Exception):  # which becomes a reason against its backend
+            with contextlib.suppress(Exception, SystemExit):  # a reason against its backend
                 choices += option.on(device)
         Option(choices).pick(f"{plugin.name}.{name}", value, device)
-    offers = (attrs.evolve(offer, chosen=tuple(values.items())) for offer in plugin.offers)
-    return attrs.evolve(plugin, offers=tuple(offers))

@@ -1,4 +1,4 @@
-"""Showing how verification gets on."""
+"""Showing how verification or tuning gets on."""
 
 from typing import Self
 
@@ -25,10 +25,10 @@ class Progress:
         self._task, self._device = self._bar.add_task("", total=total), device
         self._announced: set[str] = set()
 
-    def show(self, backend: str, step: str) -> None:
-        title = f"verifying {backend} on {self._device}"
-        if self._bar.disable and backend not in self._announced:
-            self._announced.add(backend)
+    def show(self, backend: str, step: str, doing: str = "verifying") -> None:
+        title = f"{doing} {backend} on {self._device}"
+        if self._bar.disable and title not in self._announced:
+            self._announced.add(title)
             self._bar.console.out(title, highlight=False)
         self._bar.update(self._task, description=f"{title}: {step}")
 

@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from core.device import Device
 from core.selection.judge import takes_format
 from core.selection.memory import describe_pool
 from core.selection.toolchain import shopping_list
+from core.tuning.status import in_words, status
 from core.units import format_bytes, format_dtype
 
 if TYPE_CHECKING:
@@ -54,23 +56,26 @@ def as_dict(selection: "Selection") -> dict[str, Any]:
             "parts": dict(memory.parts),
         },
         "toolchain": shopping_list((c.winner.backend for c in selection.choices.values()), device),
-        "choices": [_choice(choice) for choice in selection.choices.values()],
+        "choices": [_choice(choice, device) for choice in selection.choices.values()],
         "broken_plugins": [{"name": p.name, "error": p.error} for p in selection.broken_plugins],
         "notes": list(selection.notes),
     }
 
 
-def _choice(choice: "Choice") -> dict[str, Any]:
+def _choice(choice: "Choice", device: Device) -> dict[str, Any]:
+    winner = choice.winner
     return {
         "op": choice.request.op,
         "format": choice.request.weight_format,
         "request": str(choice.request),
         "layers": list(choice.layers),
-        "plugin": choice.winner.plugin,
-        "backend": choice.winner.name,
+        "plugin": winner.plugin,
+        "backend": winner.name,
         "placement": "resident" if choice.request.op == "moe" else None,
         "why": choice.why,
         "verification": choice.verification,
+        "options": winner.options(device),
+        "tuning": winner.backend.tactics and status(winner.planner(device), choice.request),
         "rejected": [
             {"plugin": r.offer.plugin, "backend": r.offer.name, "reasons": list(r.reasons)}
             for r in choice.rejected
@@ -95,27 +100,30 @@ def as_text(selection: "Selection") -> str:
         )
     if not device.is_here:
         lines += _entry("toolchain", plan["toolchain"][0], _listing(plan["toolchain"][1:]))
-    lines += ["", *_choice_lines(selection)]
+    lines += ["", *_choice_lines(selection, plan["choices"])]
     remarks = [f"broken plugin {p['name']}: {p['error']}" for p in plan["broken_plugins"]]
     remarks += [f"note: {note}" for note in plan["notes"]]
     return "\n".join([*lines, "", *remarks]).rstrip()
 
 
-def _choice_lines(selection: "Selection") -> list[str]:
+def _choice_lines(selection: "Selection", entries: list[dict[str, Any]]) -> list[str]:
     """One entry for all the requests that came to the same verdicts."""
     groups: dict[tuple[str, ...], list[str]] = {}
-    for choice in selection.choices.values():
+    for choice, entry in zip(selection.choices.values(), entries, strict=True):
         request = choice.request
         trust = _TRUST.get(choice.verification or "", "").format(arch=selection.device.arch)
         remarks = [remark for remark in (choice.why * (choice.why == "forced"), trust) if remark]
         title = choice.winner.name + (f" ({', '.join(remarks)})" if remarks else "")
-        key = (f"{request.op} {request.weight_format or ''}", title, *_losers(choice))
+        options = _listing(f"{name}={value}" for name, value in entry["options"].items())
+        details = [options and f"with {options}"]
+        details += in_words(entry["tuning"]) if entry["tuning"] else ()
+        key = (f"{request.op} {request.weight_format or ''}", title, *details, *_losers(choice))
         groups.setdefault(key, []).extend(choice.layers)
     lines = []
-    for (label, title, *losers), layers in groups.items():
+    for (label, title, *details), layers in groups.items():
         kinds = Counter(re.sub(r"^layers\.\d+\.", "", layer) for layer in layers)
         served = _listing(f"{count} x {kind}" for kind, count in kinds.items())
-        lines += _entry(label, title, served, *losers)
+        lines += _entry(label, title, served, *details)
     return lines
 
 

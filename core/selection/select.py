@@ -46,6 +46,7 @@ def select_backends(
     verify: str | bool = "auto",
     force: Mapping[str, str] | str | None = None,
     options: Options | None = None,
+    tuning: str = "read-write",
 ) -> Selection:
     """Choose, for every layer, the best installed backend that can run on the device.
 
@@ -86,7 +87,7 @@ def select_backends(
         dtype = _pick_dtype(dtype, None, device, notes)
         demand = hand_made_demand(typical_requests(dtype, max_step_tokens))
 
-    plugins = configure(discover(), options, device)
+    plugins = configure(discover(), options, tuning, device)
     candidates = Candidates.among(plugins, force)
     verifier = Verifier(device, most_sequences)
     # Another machine's packages are unknown, so its plan lists what it will need.

@@ -43,6 +43,8 @@ class Job:
     """Whether it tries CUDA graphs, or else eager calls."""
 
     options: tuple[tuple[str, OptionValue], ...] = ()
+    default_tactics: bool = False
+    """Or else those of the plans that there are."""
 
 
 @attrs.frozen

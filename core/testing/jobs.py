@@ -2,6 +2,7 @@
 
 import contextlib
 
+import attrs
 import torch
 
 from core.device import Device
@@ -9,15 +10,14 @@ from core.isolation import Phase, Report
 from core.selection.verdicts import Job
 from core.testing.capture import check_capture
 from core.testing.exercises import Reach
-from core.testing.trial import Trial, offer_for
-
-_SLACK = 2.0
-"""Over the kit's tolerance, so that a backend which passes that is not lost to an unlucky draw."""
+from core.testing.trial import SLACK, Trial, offer_for
 
 
-def run_job(report: Report, job: Job, device: Device, slack: float = _SLACK) -> None:
+def run_job(report: Report, job: Job, device: Device, slack: float = SLACK) -> None:
     report("looking for the plugin", Phase.OURS)
-    offer = offer_for(job.backend, job.request)
+    offer = attrs.evolve(offer_for(job.backend, job.request), chosen=job.options)
+    if job.default_tactics:
+        offer = attrs.evolve(offer, tuning="off")
     reach = Reach(rows=job.request.max_rows, sequences=job.max_batch)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode())

@@ -17,11 +17,15 @@ from core.selection import reference
 from core.selection.discovery import Offer, find_offers
 from core.testing.exercises import Call, Reach, exercise_for
 from core.testing.state import State, require_state
-from core.testing.tensors import Draw, distances, require_close, same_bits, widen
+from core.testing.tensors import Draw, distances, leaves, require_close, same_bits, widen
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 """Relative L2 errors: a few roundings in the 16-bit types, and long sums in float32."""
 
+SLACK = 2.0
+"""Over the kit's tolerance, so that a backend which passes that is not lost to an unlucky draw."""
+
+_REPEATS = 4
 _NUDGES, _NUDGE_FACTOR = 16, 3
 """Some results hang on the last bit of their inputs: a norm of values that nearly cancel, or an
 activation at the midpoint of two 4-bit steps. A result beyond the tolerance therefore passes if it
@@ -32,96 +36,25 @@ _SWEEP_SECONDS = 30
 """Which only a backend reaches that compiles or tunes for every row count."""
 
 
-class Trial:
+class Standard:
+    """Random weights for a request, and how close to the reference a result must be."""
+
     def __init__(
-        self,
-        offer: Offer,
-        request: Request,
-        device: Device,
-        reach: Reach,
-        report: Report = lambda step, phase: None,
-        slack: float = 1.0,
+        self, request: Request, device: Device, reach: Reach, rounds: bool, slack: float
     ) -> None:
         """A device that is only described gets tensors on the CPU, for Triton's interpreter."""
-        self.report = report
         self._where = device.torch_device if device.is_here else torch.device("cpu")
-        self._dtype, rounds = request.dtype, offer.backend.quantizes_inputs
+        self._dtype = request.dtype
         precision = torch.bfloat16 if rounds else request.dtype
         self._tolerance = slack * TOLERANCE[precision]
         # Quantizing an argument as it is leaves no room for another rounding before it.
         is_direct = rounds and isinstance(request, GemmRequest) and request.norm is None
         self._nudge = 0 if is_direct else torch.finfo(precision).eps / 4
-        self._previous: tuple[Tensor, Tensor] | None = None
 
-        report("drawing weights", Phase.OURS)
         self.exercise = exercise_for(request, Draw(self._where), reach)
-        weights = self.exercise.weights()
+        self.weights = self.exercise.weights()
         name = f"{reference.NAME}.{'emulated' if rounds else 'torch'}"
-        self._reference = offer_for(name, request).build(widen(request), weights, device)
-        theirs = copy.deepcopy(weights)
-        self.op = self.attempt("being built", lambda: offer.build(request, theirs, device))
-        if not same_bits(theirs, weights):  # a tied head's are the embedding too
-            raise Finding("building changed the weights that it was given")
-
-    def attempt(self, step: str, function: Any) -> Any:
-        """Run the backend's code alone on the device, so that any fault is its own."""
-        self._synchronize()
-        self.report(step, Phase.THEIRS)
-        result = function()
-        self.report(step, Phase.WAITING)
-        self._synchronize()
-        self.report(f"being compared after {step}", Phase.OURS)
-        return result
-
-    def check(self, calls: Iterable[Call]) -> None:
-        for call in calls:
-            self.check_call(call, call.draw())
-
-    def check_call(self, call: Call, arguments: tuple[Any, ...], roundings: int = 1) -> None:
-        """The result and the state are right, and the same a second time."""
-        step, after, again = f"running {call.label}", *map(copy.deepcopy, [arguments] * 2)
-        found = self.attempt(step, lambda: call.apply(self.op, *after))
-        self.compare(f"for {call.label}", call, arguments, after, found, roundings)
-        if self._previous and not same_bits(*self._previous):
-            raise Finding(f"{step} changed the result of an earlier call")
-        self._previous = (found, kept := found.clone())
-        repeated = self.attempt(step, lambda: call.apply(self.op, *again))
-        if not same_bits((kept, after), (repeated, again)):
-            raise Finding(f"its result for {call.label} differs from run to run")
-
-    def check_row_counts(self) -> None:
-        """Many more sizes against one expected result, where rows do not affect each other."""
-        required, further = self.exercise.row_counts()
-        if not required:
-            return
-        (call,) = self.exercise.step(max(required))
-        arguments = call.draw()
-        expected = call.apply(self._reference, *widen(arguments))
-        for rows in itertools.chain(required, _for_a_while(further)):
-            # From the end, so that memory left over from the last call holds other rows.
-            tail = tuple(None if tensor is None else tensor[-rows:] for tensor in arguments)
-            run = functools.partial(call.apply, self.op, *tail)
-            found = self.attempt(f"running {rows} row(s)", run)
-            self._compare_result(f"for {rows} row(s)", call, tail, found, expected[-rows:], 1)
-
-    def compare(
-        self,
-        when: str,
-        call: Call,
-        before: tuple[Any, ...],
-        after: tuple[Any, ...],
-        found: Any,
-        roundings: int = 1,
-    ) -> None:
-        """`after` is what became of the arguments `before` in a call that gave `found`."""
-        wide = widen(before)
-        expected = call.apply(self._reference, *wide)
-        self._compare_result(when, call, before, found, expected, roundings)
-        for old, new, wanted in zip(before, after, wide, strict=True):
-            if isinstance(old, State) and (batch := _batch_in(before)):
-                require_state(when, old, new, wanted, batch, self._tolerance * roundings**0.5)
-            elif not same_bits(old, new):
-                raise Finding(f"it changed an argument {when}")
+        self._reference = offer_for(name, request).build(widen(request), self.weights, device)
 
     def _compare_result(
         self,
@@ -162,9 +95,118 @@ class Trial:
         noise = self.exercise.draw.normal(*argument.shape, dtype=torch.float32, scale=self._nudge)
         return argument * (1 + noise)
 
+
+class Trial(Standard):
+    def __init__(
+        self,
+        offer: Offer,
+        request: Request,
+        device: Device,
+        reach: Reach,
+        report: Report = lambda step, phase: None,
+        slack: float = 1.0,
+    ) -> None:
+        self.report = report
+        self._previous: tuple[Tensor, Tensor] | None = None
+        report("drawing weights", Phase.OURS)
+        super().__init__(request, device, reach, offer.backend.quantizes_inputs, slack)
+        theirs = copy.deepcopy(self.weights)
+        self.op = self.attempt("being built", lambda: offer.build(request, theirs, device))
+        if not same_bits(theirs, self.weights):  # a tied head's are the embedding too
+            raise Finding("building changed the weights that it was given")
+
+    def attempt(self, step: str, function: Any) -> Any:
+        """Run the backend's code alone on the device, so that any fault is its own."""
+        self._synchronize()
+        self.report(step, Phase.THEIRS)
+        result = function()
+        self.report(step, Phase.WAITING)
+        self._synchronize()
+        self.report(f"being compared after {step}", Phase.OURS)
+        return result
+
+    def check(self, calls: Iterable[Call]) -> None:
+        for call in calls:
+            self.check_call(call, call.draw())
+
+    def check_call(self, call: Call, arguments: tuple[Any, ...], roundings: int = 1) -> None:
+        """The result and the state are right, and the same a second time."""
+        step, after, again = f"running {call.label}", *map(copy.deepcopy, [arguments] * 2)
+        found = self.attempt(step, lambda: call.apply(self.op, *after))
+        self.compare(f"for {call.label}", call, arguments, after, found, roundings)
+        if self._previous and not same_bits(*self._previous):
+            raise Finding(f"{step} changed the result of an earlier call")
+        self._previous = (found, kept := found.clone())
+        repeated = self.attempt(step, lambda: call.apply(self.op, *again))
+        if not same_bits((kept, after), (repeated, again)):
+            raise Finding(f"its result for {call.label} differs from run to run")
+
+    def check_row_counts(self) -> None:
+        """Many more sizes against one expected result, where rows do not affect each other."""
+        required, further = self.exercise.row_counts()
+        if not required:
+            return
+        (call,) = self.exercise.step(max(required))
+        arguments = call.draw()
+        expected = call.apply(self._reference, *widen(arguments))
+        for rows in itertools.chain(required, _for_a_while(further)):
+            tail = _tail(arguments, rows)
+            run = functools.partial(call.apply, self.op, *tail)
+            found = self.attempt(f"running {rows} row(s)", run)
+            self._compare_result(f"for {rows} row(s)", call, tail, found, expected[-rows:], 1)
+
+    def compare(
+        self,
+        when: str,
+        call: Call,
+        before: tuple[Any, ...],
+        after: tuple[Any, ...],
+        found: Any,
+        roundings: int = 1,
+    ) -> None:
+        """`after` is what became of the arguments `before` in a call that gave `found`."""
+        wide = widen(before)
+        expected = call.apply(self._reference, *wide)
+        self._compare_result(when, call, before, found, expected, roundings)
+        for old, new, wanted in zip(before, after, wide, strict=True):
+            if isinstance(old, State) and (batch := _batch_in(before)):
+                require_state(when, old, new, wanted, batch, self._tolerance * roundings**0.5)
+            elif not same_bits(old, new):
+                raise Finding(f"it changed an argument {when}")
+
     def _synchronize(self) -> None:
         if self._where.type == "cuda":
             torch.cuda.synchronize(self._where)
+
+
+class Workload(Standard):
+    """What the tuner tries tactics on. One run of the reference serves every count of rows."""
+
+    def __init__(self, request: Request, device: Device, rounds: bool) -> None:
+        super().__init__(request, device, Reach(rows=request.max_rows, sequences=1), rounds, SLACK)
+        self.weight_bytes = sum(tensor.nbytes for tensor in leaves(self.weights))
+        (self._call,) = self.exercise.largest()
+        self._arguments = self._call.draw()
+        self._expected = self._call.apply(self._reference, *widen(self._arguments))
+
+    def run(self, op: Any, rows: int) -> Any:
+        return self._call.apply(op, *_tail(self._arguments, rows))
+
+    def check(self, op: Any, rows: int) -> None:
+        when, tail = f"for {rows} row(s)", _tail(self._arguments, rows)
+        results = [self.run(op, rows) for _ in range(_REPEATS)]
+        try:
+            self._compare_result(when, self._call, tail, results[0], self._expected[-rows:], 1)
+            if not all(same_bits(results[0], again) for again in results[1:]):
+                raise Finding(f"its result {when} differs from run to run")
+        finally:  # or a tactic that writes nothing would find the right result in this memory
+            for result in leaves(tuple(results)):
+                result.fill_(torch.nan)
+
+
+def _tail(arguments: tuple[Any, ...], rows: int) -> tuple[Any, ...]:
+    """From the end, so that memory left over from the last call holds other rows."""
+    return tuple(None if tensor is None else tensor[-rows:] for tensor in arguments)
 
 
 def _for_a_while(counts: Iterable[int]) -> Iterator[int]:

@@ -1,21 +1,47 @@
 """One operation out of a backend's tactics: each call goes to the plan of its bucket."""
 
-from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from core.ops import Gemm
-from core.tuning.tactics import Tactic, bucket_of
+from core.errors import ArchfitError, summarize
+from core.ops import Request
+from core.tuning.planner import Planner
+from core.tuning.tactics import Specialize, bucket_of
 
 
-class GemmDispatcher:
-    def __init__(self, specialize: Callable[[Tactic], Any], plan: Callable[[int], Tactic]) -> None:
-        self._specialize, self._plan = specialize, plan
-        self._by_bucket: dict[int, Gemm] = {}
+class Dispatcher:
+    def __init__(self, request: Request, specialize: Specialize, planner: Planner) -> None:
+        self._request, self._specialize, self._planner = request, specialize, planner
+        self._by_bucket: dict[int, Any] = {}
+        self._by_tactic: dict[str, Any] = {}
+        """It never lets one go, since a graph may point to what that holds."""
 
+    def op_for(self, rows: int) -> Any:
+        if (op := self._by_bucket.get(bucket_of(rows))) is not None:
+            return op
+        tunable = self._planner.tunable
+        tactic, is_settled = self._planner.tactic(tunable.key(self._request, rows))
+        if repr(tactic) not in self._by_tactic:
+            try:
+                self._by_tactic.setdefault(repr(tactic), self._specialize(tactic))
+            except (ArchfitError, torch.OutOfMemoryError):
+                raise
+            except (Exception, SystemExit) as error:
+                problem = f"{tunable.name} failed to build {tactic} for {self._request}"
+                raise ArchfitError(f"{problem}: {summarize(error)}") from error
+        op = self._by_tactic[repr(tactic)]
+        if is_settled:
+            self._by_bucket[bucket_of(rows)] = op
+        return op
+
+
+class GemmDispatcher(Dispatcher):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        bucket = bucket_of(x.shape[0])
-        if (op := self._by_bucket.get(bucket)) is None:
-            op = self._by_bucket[bucket] = self._specialize(self._plan(bucket))
-        return op(x, residual)
+        y: Tensor = self.op_for(x.shape[0])(x, residual)
+        return y
+
+
+DISPATCHERS: dict[str, type[Dispatcher]] = {"gemm": GemmDispatcher}
+"""The operations that can have tactics."""

@@ -14,6 +14,9 @@ from core.device import Device
 Tactic = Any
 """A plugin's NamedTuple of integers, strings and booleans."""
 
+Specialize = Callable[[Tactic], Any]
+"""Compiles what a tactic needs, and gives the operation."""
+
 _PathLike = str | os.PathLike[str]
 
 

@@ -1,0 +1,128 @@
+"""`archfit tune`: doing ahead of time what a first run would do, and handling draws."""
+
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import core
+from core.errors import ArchfitError, summarize
+from core.ops import LoadRequest, Request
+from core.selection import reference
+from core.selection.draws import install_draw, open_draw
+from core.selection.judge import as_served
+from core.selection.progress import Progress
+from core.tuning import timing
+from core.tuning.document import Document, Plans, fingerprint
+from core.tuning.draws import write_draw
+from core.tuning.planner import Planner
+from core.tuning.tactics import buckets_up_to
+
+
+def tune(
+    model: Annotated[str | None, typer.Argument(help="Only its config is read.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Ignore all existing plans.")] = False,
+    export: Annotated[Path | None, typer.Option(help="Write the draw to this folder.")] = None,
+    verify: Annotated[Path | None, typer.Option(help="Check a draw. Needs no GPU.")] = None,
+    install: Annotated[Path | None, typer.Option(help="Use a draw on this machine.")] = None,
+    **keywords: Any,
+) -> None:
+    """Tune a model's shapes and compile its kernels; or verify or install a draw."""
+    if [model, verify, install].count(None) != 2 or (model is None and (fresh or export)):
+        raise ArchfitError(
+            "give MODEL [--fresh] [--export FOLDER], --verify FILE or --install FILE"
+        )
+    if verify:
+        draw = open_draw(verify).document
+        print(f"{verify} is intact and current: {_summary(draw)}")
+    elif install:
+        print(f"installed in {install_draw(install, keywords['device'])}")
+    else:
+        _tune(core.select_backends(model, **keywords), fresh, export)
+
+
+def _tune(selection: core.Selection, fresh: bool, export: Path | None) -> None:
+    device, start = selection.device, time.perf_counter()
+    if not device.is_here:
+        raise ArchfitError(f"{device} is only a description: it can be planned for, not tuned on")
+    shapes = _shapes(selection)
+    if export and not shapes:
+        raise ArchfitError("there is no draw to export: none of the chosen backends has tactics")
+    kernels = [
+        choice
+        for choice in selection.choices.values()
+        if choice.winner.plugin != reference.NAME and not isinstance(choice.request, LoadRequest)
+    ]
+    draws: dict[Planner, Plans] = {planner: {} for planner, _ in shapes}
+    origins: dict[Planner, Counter[str]] = {planner: Counter() for planner in draws}
+    with Progress(sum(map(len, shapes.values())) + len(kernels), device) as progress:
+        for (planner, _), keys in shapes.items():
+
+            def count(key: Request, origin: str, planner: Planner = planner) -> None:
+                origins[planner][origin] += 1
+                progress.show(planner.tunable.name, str(key), "tuning")
+                progress.advance()
+
+            progress.show(planner.tunable.name, str(keys[-1]), "tuning")
+            plans = planner.settle(keys, fresh, count)
+            if len(plans) < len(keys):
+                raise ArchfitError(f"{device} has too little free memory to tune {keys[-1]}")
+            draws[planner] |= {plan.address: plan for plan in plans.values()}
+        # Before anything else can fail.
+        documents = [Document(planner.identity, plans) for planner, plans in draws.items()]
+        written = [write_draw(document, export) for document in documents] if export else []
+        for choice in kernels:
+            progress.show(choice.winner.name, str(choice.request), "compiling")
+            with timing.alone(device):
+                _run_once(selection, choice.request)
+            progress.advance()
+
+    for document, counts in zip(documents, origins.values(), strict=True):
+        print(f"{_summary(document)}: {', '.join(f'{n} {k}' for k, n in counts.items())}")
+    for path in written:
+        print(f"exported {path}")
+    print(f"compiled the kernels of {len(kernels)} request(s)")
+    print(f"done in {time.perf_counter() - start:.1f} s")
+
+
+def _shapes(selection: core.Selection) -> dict[tuple[Planner, Request], list[Request]]:
+    """The keys of each shape, which several requests may share."""
+    shapes: dict[tuple[Planner, Request], list[Request]] = {}
+    for choice in selection.choices.values():
+        if choice.winner.backend.tactics:
+            planner = choice.winner.planner(selection.device)
+            keys = planner.tunable.keys(as_served(choice.winner.backend, choice.request))
+            shapes[planner, keys[0]] = max(keys, shapes.get((planner, keys[0]), []), key=len)
+    return shapes
+
+
+def _run_once(selection: core.Selection, request: Any) -> None:
+    """With its fused neighbours, on random weights, at every size that may have its own kernel."""
+    from core.testing.exercises import Reach, exercise_for
+    from core.testing.tensors import Draw
+
+    assert selection.model
+    winner, most = selection.choices[request].winner, request.max_rows
+    sequences, context = selection.memory.max_batch, selection.model.max_context
+    reach = Reach(rows=most, sequences=sequences, context=context)
+    try:
+        exercise = exercise_for(request, Draw(selection.device.torch_device), reach)
+        op, calls = selection.build(request, exercise.weights()), list(exercise.calls())
+        for rows in buckets_up_to(most) if request.op == "gemm" else ():
+            calls += exercise.step(min(rows, most))
+        for call in calls:
+            call.apply(op, *call.draw())
+    except ArchfitError:
+        raise
+    except Exception as error:
+        raise ArchfitError(f"{winner.name} failed to run {request}: {summarize(error)}") from error
+
+
+def _summary(draw: Document) -> str:
+    identity = draw.identity
+    return (
+        f"{len(draw.plans)} plans of {identity['backend']} on {identity['gpu']} "
+        f"(fingerprint {fingerprint(identity)})"
+    )

@@ -1,0 +1,107 @@
+"""Holding a draw against the plugin that is installed, and installing one."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from core import ops
+from core.device import Device, DeviceLike, resolve_device
+from core.errors import ArchfitError, summarize
+from core.selection.discovery import Offer, find_offers
+from core.selection.judge import Setting, objections
+from core.tuning.document import Document, Identity, Plan, blank_plan, differences, show
+from core.tuning.draws import read_draw
+from core.tuning.store import Store
+from core.units import GiB
+
+
+@attrs.frozen
+class Draw:
+    """One that has been verified."""
+
+    document: Document
+    offer: Offer
+    """With the draw's options."""
+
+    tactics: dict[ops.Request, Any]
+
+
+def verify_draw(path: str | os.PathLike[str]) -> None:
+    """Raise an ArchfitError unless the draw is intact and fits the installed plugin.
+
+    It needs no GPU, so a plugin's tests can call it for every draw that the plugin ships.
+    """
+    open_draw(Path(path))
+
+
+def open_draw(path: Path, device: Device | None = None) -> Draw:
+    """With a `device`, the draw must be for that too."""
+    try:
+        document = read_draw(path)
+        offer, described = _origin(document.identity)
+        identity = offer.tunable(device or described).identity()
+        partial = device is None or not device.is_here
+        if differing := differences(document.identity, identity, partial):
+            what = "for another configuration" if device else "stale"
+            raise ArchfitError(f"it is {what}: {'; '.join(differing.values())}")
+        if not document.plans:
+            raise ArchfitError("it has no plans")
+        tactics = dict(_legal(plan, offer, described) for plan in document.plans.values())
+    except ArchfitError as error:
+        raise ArchfitError(f"the draw {path} is rejected: {error}") from error
+    return Draw(document, offer, tactics)
+
+
+def install_draw(path: Path, device: DeviceLike = None) -> Path:
+    """Add its plans to those installed for this machine, and give the file that holds them."""
+    here, _ = resolve_device(device)
+    document = open_draw(path, here).document
+    store = Store(document.identity, "installed")
+    try:
+        store.merge(document.plans)
+    except (OSError, ArchfitError) as error:
+        raise ArchfitError(f"cannot install the draw in {store.path}: {error}") from error
+    return store.path
+
+
+def _origin(identity: Identity) -> tuple[Offer, Device]:
+    try:
+        name, op, arch = (str(identity[field]) for field in ("backend", "op", "arch"))
+        options = tuple(identity["options"].items())
+        device = Device(
+            name=identity["gpu"],
+            capability=None if arch == "cpu" else divmod(int(arch.removeprefix("sm_")), 10),
+            multiprocessors=identity["multiprocessors"],
+            shared_memory=identity["shared_memory"],
+            unified_memory=identity["unified_memory"],
+            total_bytes=1024 * GiB,  # which tactics do not depend on
+        )
+    except (KeyError, ValueError, AttributeError) as error:
+        raise ArchfitError(f"its identity is incomplete ({summarize(error)})") from error
+    for offer in find_offers(name):
+        if offer.op == op and offer.backend.tactics:
+            return attrs.evolve(offer, chosen=options), device
+    raise ArchfitError(f"{name} has no tactics for {op}")
+
+
+def _legal(plan: Plan, offer: Offer, device: Device) -> tuple[ops.Request, Any]:
+    """Its key and its tactic."""
+    what = f"its plan for {plan.rows} row(s) of {show(plan.request)}"
+    kinds = (kind for kind in vars(ops).values() if isinstance(kind, type))
+    kind = next(kind for kind in kinds if getattr(kind, "op", None) == offer.op)
+    tunable = offer.tunable(device)
+    try:
+        key = tunable.key(kind(**plan.request, max_rows=plan.rows), plan.rows)
+    except (TypeError, ArchfitError) as error:
+        raise ArchfitError(f"{what} is for no valid request ({error})") from error
+    if blank_plan(key).address != plan.address:
+        raise ArchfitError(f"{what} is not for a bucket of a plain request")
+    setting = Setting(device=device, cuda_graphs=False, shortfalls={})
+    if reasons := objections(offer.backend, key, setting):
+        raise ArchfitError(f"{what} is for a backend that {'; '.join(reasons)}")
+    for tactic in tunable.candidates(key):
+        if tactic._asdict() == plan.tactic:
+            return key, tactic
+    raise ArchfitError(f"{what} has the tactic {show(plan.tactic)}, which is not a candidate")

@@ -1,0 +1,169 @@
+"""Which tactic a bucket gets: a draw's, a stored one, or the winner of tuning it now."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import attrs
+import torch
+
+from core.errors import ArchfitError, summarize
+from core.ops import Request
+from core.tuning import timing
+from core.tuning.document import Document, Identity, Plan, Plans, blank_plan, differences
+from core.tuning.draws import read_draw
+from core.tuning.store import Store, warn_once
+from core.tuning.tactics import Tactic
+from core.tuning.tunable import Tunable
+
+MODES = ("read-write", "frozen", "off")
+UNTIMED = "untimed"
+"""The mode of trials: a missing plan is the default."""
+
+
+@attrs.frozen
+class Found:
+    origin: str
+    """"installed", "pinned" or "stored", which is their order of precedence."""
+
+    plan: Plan
+    tactic: Tactic
+
+
+class Planner:
+    """Serves all the layers of one backend. It opens no file before it is asked."""
+
+    def __init__(self, tunable: Tunable, mode: str) -> None:
+        self.tunable, self.mode = tunable, mode
+        self._settled: dict[Request, Tactic] = {}
+
+    @functools.cached_property
+    def identity(self) -> Identity:
+        return self.tunable.identity()
+
+    @functools.cached_property
+    def store(self) -> Store:
+        return Store(self.identity, "stored")
+
+    @functools.cached_property
+    def draws(self) -> dict[Path, Document | str]:
+        """Those that ship with the backend, for whatever identity; or why one cannot be read."""
+        folder, draws = self.tunable.tactics.draws, dict[Path, Document | str]()
+        for path in sorted(folder.glob("*.json")) if folder else ():
+            try:
+                document = read_draw(path)
+            except ArchfitError as error:
+                warn_once(f"the pinned draw {path} is not used: {error}")
+                draws[path] = str(error)
+            else:
+                if document.identity.get("backend") == self.tunable.name:
+                    draws[path] = document
+        return draws
+
+    def mismatch(self, document: Document) -> dict[str, str]:
+        partial = not self.tunable.device.is_here
+        return differences(document.identity, self.identity, partial)
+
+    def tactic(self, key: Request) -> tuple[Tactic, bool]:
+        """And whether it is for good, which a stand-in during capture is not."""
+        if key not in self._settled:
+            if self.mode != "off" and (found := self.find([key]).get(key)):
+                self._settled.setdefault(key, found.tactic)
+            elif self.mode == "frozen":
+                raise ArchfitError(
+                    f"tuning is frozen, and {self.tunable.name} has no plan for up to "
+                    f"{key.max_rows} row(s) of {key} in a draw or in {self.store.path}; "
+                    "`archfit tune` makes one"
+                )
+            elif self.mode != "read-write" or not self.tunable.device.is_here:
+                self._settled.setdefault(key, self.tunable.candidates(key)[0])
+            elif timing.is_capturing(self.tunable.device):
+                return self.tunable.candidates(key)[0], False
+            else:
+                self.settle([key])
+        return self._settled[key], True
+
+    def find(self, keys: Sequence[Request]) -> dict[Request, Found]:
+        """The plans that there are. One whose tactic is no longer legal is none."""
+        sources = [("pinned", plans) for plans in self._pinned]
+        if self.tunable.device.is_here:
+            installed = Store(self.identity, "installed").read()
+            sources = [("installed", installed), *sources, ("stored", self.store.read())]
+        return {key: found for key in keys if (found := self._first_legal(key, sources))}
+
+    def settle(
+        self,
+        keys: Sequence[Request],
+        fresh: bool = False,
+        on_plan: Callable[[Request, str], None] = lambda key, origin: None,
+    ) -> dict[Request, Plan]:
+        """The plans of one shape's keys, tuned if missing. Without memory, there may be fewer."""
+        with timing.CAPTURE_LOCK:  # another thread may be tuning just these
+            found = {} if fresh else self.find(keys)
+            for key, one in found.items():
+                on_plan(key, one.origin)
+            missing = [key for key in keys if key not in found and key not in self._settled]
+            if missing:
+                self._tune_within_memory(missing, fresh, found, on_plan)
+            for key in keys:
+                tactic = found[key].tactic if key in found else self.tunable.candidates(key)[0]
+                self._settled.setdefault(key, tactic)
+        return {key: one.plan for key, one in found.items()}
+
+    def _tune_within_memory(
+        self,
+        keys: Sequence[Request],
+        fresh: bool,
+        found: dict[Request, Found],
+        on_plan: Callable[[Request, str], None],
+    ) -> None:
+        from core.tuning.tuner import Tuner  # late, as most processes tune nothing
+
+        tunable = self.tunable
+
+        def tune_all() -> None:
+            tuner = Tuner(tunable, max(keys, key=lambda key: key.max_rows))
+            tuner.compile(tactic for key in keys for tactic in tunable.candidates(key))
+            for key in keys:
+                with timing.alone(tunable.device):
+                    found[key] = self._publish(key, tuner.tune(key), fresh)
+                on_plan(key, "tuned")
+
+        with timing.alone(tunable.device):
+            try:
+                tune_all()
+            except torch.OutOfMemoryError:
+                warn_once(
+                    f"{tunable.name} runs default tactics where there is no memory to tune it; "
+                    "`archfit tune` does that without loading a model"
+                )
+            except ArchfitError:
+                raise
+            except (Exception, SystemExit) as error:
+                problem = f"tuning {tunable.name} for {keys[-1]} failed: {summarize(error)}"
+                raise ArchfitError(f'{problem}; tuning="off" does without') from error
+
+    def _publish(self, key: Request, plan: Plan, fresh: bool) -> Found:
+        """If another process was quicker, its plan holds for both."""
+
+        def legal_in(plans: Plans) -> Found | None:
+            return None if fresh else self._first_legal(key, [("stored", plans)])
+
+        own = {plan.address: plan}
+        self.store.add(own, stays=lambda stored: legal_in(stored) is not None)
+        found = legal_in(self.store.read()) or self._first_legal(key, [("stored", own)])
+        assert found
+        return found
+
+    @functools.cached_property
+    def _pinned(self) -> list[Plans]:
+        documents = (draw for draw in self.draws.values() if isinstance(draw, Document))
+        return [document.plans for document in documents if not self.mismatch(document)]
+
+    def _first_legal(self, key: Request, sources: Sequence[tuple[str, Plans]]) -> Found | None:
+        address = blank_plan(key).address
+        for origin, plans in sources:
+            for tactic in self.tunable.candidates(key) if address in plans else ():
+                if tactic._asdict() == plans[address].tactic:
+                    return Found(origin, plans[address], tactic)
+        return None

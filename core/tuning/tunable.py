@@ -1,0 +1,117 @@
+"""A backend with tactics on one device: what its plans are kept under, and when they hold."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+
+from core.cuda.compiler import INCLUDE
+from core.device import Device
+from core.device.detect import driver_version
+from core.errors import ArchfitError, summarize
+from core.ops import GemmRequest, Request
+from core.ops.matrix import MatrixRequest
+from core.tuning.document import Identity
+from core.tuning.tactics import Specialize, Tactic, TacticSet, bucket_of, buckets_up_to
+
+TIMING_RECIPE = 1
+"""Raised when a change in the tuner can change a winner. That makes every draw stale."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Tunable:
+    name: str
+    op: str
+    tactics: TacticSet
+    device: Device
+    options: Mapping[str, int | str | bool]
+    quantizes_inputs: bool
+    capturable: bool
+    max_rows: int | None
+    pack: Callable[[Request, Any], Specialize]
+    """(request, weights), to the backend's `build`."""
+
+    version_of: Callable[[str], str | None]
+    """A compiler's."""
+
+    def key(self, request: Request, rows: int) -> Request:
+        """What gets a plan: the plain request, with its bucket as `max_rows`."""
+        if isinstance(request, GemmRequest):
+            request = request.plain()
+        if isinstance(request, MatrixRequest) and not self.quantizes_inputs:
+            request = attrs.evolve(request, quantized_inputs=False)
+        bucket = bucket_of(rows)
+        return attrs.evolve(request, max_rows=min(bucket, self.max_rows or bucket))
+
+    def keys(self, request: Request) -> list[Request]:
+        return [self.key(request, rows) for rows in buckets_up_to(request.max_rows)]
+
+    def candidates(self, key: Request) -> list[Tactic]:
+        """Without those that a file could not tell from an earlier one."""
+        try:
+            found = list(self.tactics.candidates(key, self.device, key.max_rows))
+        except (Exception, SystemExit) as error:
+            problem = f"{self.name} failed to list tactics for {key}: {summarize(error)}"
+            raise ArchfitError(problem) from error
+        if not found or not all(map(_is_tactic, found)):
+            raise ArchfitError(
+                f"the tactics of {self.name} must be one or more NamedTuples of integers, text "
+                f"and booleans, but for {key} they are {found}"
+            )
+        distinct: dict[object, Tactic] = {}
+        for tactic in found:
+            distinct.setdefault(frozenset(tactic._asdict().items()), tactic)
+        return list(distinct.values())
+
+    def identity(self) -> Identity:
+        """A described device's lacks the fields that only its machine can tell."""
+        device, tactics = self.device, self.tactics
+        identity = {
+            "backend": self.name,
+            "op": self.op,
+            "options": dict(self.options),
+            "sources": _digest(tactics.sources),
+            "tactic_set": tactics.version,
+            "layout": tactics.layout,
+            "timing_recipe": TIMING_RECIPE,
+            "gpu": device.name,
+            "arch": device.arch,
+            "multiprocessors": device.multiprocessors,
+            "shared_memory": device.shared_memory,
+            "unified_memory": device.unified_memory,
+        }
+        if not device.is_here:
+            return identity
+        driver = driver_version() if device.is_gpu else None
+        return identity | {
+            "cuda_runtime": torch.version.cuda if device.is_gpu else None,
+            "cuda_driver": driver and f"{driver // 1000}.{driver % 1000 // 10}",
+            "compiler": {name: self.version_of(name) for name in tactics.compiler},
+        }
+
+
+def _is_tactic(value: Any) -> bool:
+    return hasattr(value, "_asdict") and all(isinstance(field, int | str) for field in value)
+
+
+def _digest(sources: Iterable[Path]) -> str:
+    """Of the files and the headers that they include, wherever they lie and however lines end."""
+    digests: dict[Path, str] = {}
+    unread = list(sources)
+    while unread:
+        if (path := unread.pop().resolve()) in digests:
+            continue
+        try:
+            text = path.read_bytes().replace(b"\r\n", b"\n")
+        except OSError as error:
+            raise ArchfitError(f"cannot read the kernel source {path}: {error.strerror}") from error
+        digests[path] = hashlib.sha256(text).hexdigest()
+        for name in re.findall(rb'#\s*include\s*["<]([^">\n]+)', text):
+            places = (folder / name.decode(errors="replace") for folder in (path.parent, INCLUDE))
+            unread += filter(Path.is_file, places)
+    return hashlib.sha256(json.dumps(sorted(digests.values())).encode()).hexdigest()[:16]

@@ -1,0 +1,121 @@
+"""Finding the plans of one shape: on random weights, among the tactics that prove right."""
+
+import copy
+import functools
+import pkgutil
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+import attrs
+import torch
+
+from core.errors import ArchfitError, summarize
+from core.isolation import Finding
+from core.ops import Request
+from core.tuning import timing
+from core.tuning.document import Plan, blank_plan
+from core.tuning.race import race
+from core.tuning.store import warn_once
+from core.tuning.tactics import Tactic
+from core.tuning.tunable import Tunable
+
+_WORKLOAD = "core.testing.trial:Workload"
+"""By name, as it is the kit's, which only those who tune need to import."""
+
+_MOST_COPIES = 24
+_FEW_ROWS, _CALLS_OF_FEW_ROWS, _CALLS = 64, 24, 8
+"""Calls in a burst: enough that dependent launches overlap as they do in a model."""
+
+
+class Workload(Protocol):
+    weights: Any
+    weight_bytes: int
+
+    def run(self, op: Any, rows: int) -> object: ...
+
+    def check(self, op: Any, rows: int) -> None:
+        """Raises a Finding unless the result is right, and the same every time."""
+
+
+class Tuner:
+    """Holds device memory while it lives. All its use must be within `timing.alone`."""
+
+    def __init__(self, tunable: Tunable, largest: Request) -> None:
+        """It serves the key `largest`, and those that differ from it only in having fewer rows."""
+        self._tunable, device = tunable, tunable.device
+        make = pkgutil.resolve_name(_WORKLOAD)
+        self._work: Workload = make(largest, device, tunable.quantizes_inputs)
+        # A backend may keep the very tensors that it gets.
+        weights = (copy.deepcopy(self._work.weights) for _ in range(self._copies()))
+        self._first, *self._others = (tunable.pack(largest, own) for own in weights)
+        self._ops: dict[str, Future[Any]] = {}
+
+    def compile(self, tactics: Iterable[Tactic]) -> None:
+        """Side by side. A failure shows when its tactic is tried."""
+
+        def specialize(tactic: Tactic) -> Any:
+            with timing.aside(self._tunable.device):
+                return self._first(tactic)
+
+        pool = ThreadPoolExecutor()
+        try:
+            for tactic in tactics:
+                if repr(tactic) not in self._ops:  # tuples of different classes can be equal
+                    self._ops[repr(tactic)] = pool.submit(specialize, tactic)
+            pool.shutdown()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def tune(self, key: Request) -> Plan:
+        name, candidates = self._tunable.name, self._tunable.candidates(key)
+        self.compile(candidates)
+        faults = [(tactic, self._fault(tactic, key.max_rows)) for tactic in candidates]
+        right = [tactic for tactic, fault in faults if fault is None]
+        if not right:
+            lines = (f"  {tactic}: {fault}" for tactic, fault in faults)
+            raise ArchfitError("\n".join([f"no tactic of {name} is right for {key}:", *lines]))
+        for tactic, fault in faults:
+            if fault:
+                warn_once(f"{name} does without {tactic} for {key}: {fault}")
+
+        winner, times = 0, {}
+        if len(right) > 1:
+            winner, seconds = race(self.stopwatches(right, key.max_rows))
+            times = {"winner": round(seconds[winner] * 1e6, 2)}
+            if right[0] is candidates[0]:
+                times["default"] = round(seconds[0] * 1e6, 2)
+        return attrs.evolve(blank_plan(key), tactic=right[winner]._asdict(), microseconds=times)
+
+    def stopwatches(self, tactics: Sequence[Tactic], rows: int) -> list[timing.Stopwatch]:
+        """A burst goes through all the copies, so that no call finds its weights in L2."""
+        self.compile(tactics)
+        least = _CALLS_OF_FEW_ROWS if rows <= _FEW_ROWS else _CALLS
+        bursts = []
+        for tactic in tactics:
+            ops = [self._ops[repr(tactic)].result(), *(other(tactic) for other in self._others)]
+            calls = [functools.partial(self._work.run, op, rows) for op in ops]
+            for call in calls:  # which may load a kernel, or make a workspace
+                call()
+            bursts.append(calls * -(-least // len(calls)))
+        return timing.stopwatches(bursts, self._tunable.device, self._tunable.capturable)
+
+    def _fault(self, tactic: Tactic, rows: int) -> str | None:
+        try:
+            op = self._ops[repr(tactic)].result()
+            for count in sorted({rows, rows * 3 // 4 | 1}):
+                self._work.check(op, count)
+        except torch.OutOfMemoryError:
+            raise
+        except (Exception, SystemExit) as error:
+            return str(error) if isinstance(error, Finding | ArchfitError) else summarize(error)
+        return None
+
+    def _copies(self) -> int:
+        """As many as exceed twice the L2 cache, within half of the free memory."""
+        if (index := self._tunable.device.index) is None:
+            return 1
+        size, cache = self._work.weight_bytes, torch.cuda.get_device_properties(index).L2_cache_size
+        reusable = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+        free = torch.cuda.mem_get_info(index)[0] + reusable
+        return max(1, min(2 * int(cache) // size + 1, free // 2 // size, _MOST_COPIES))
