@@ -1,6 +1,5 @@
 """A call is two launches: the norm with the quantizer, and the product with its epilogue."""
 
-import functools
 from collections.abc import Callable
 
 import attrs
@@ -25,7 +24,18 @@ def build(
     target: str | None = None,
 ) -> Callable[[Tactic], Gemm]:
     """Without a target, the instruction is emulated."""
-    return functools.partial(BlockScaledGemm, request, pack(request, weights), device, target)
+    packed = pack(request, weights)
+
+    def placeholder(width: int) -> Tensor:
+        return torch.empty((1, width), dtype=request.dtype, device="meta")
+
+    def specialize(tactic: Tactic) -> Gemm:
+        gemm = BlockScaledGemm(request, packed, device, target, tactic)
+        residual = placeholder(request.out_features) if request.residual else None
+        gemm(placeholder(request.in_features), residual)  # which compiles it
+        return gemm
+
+    return specialize
 
 
 @attrs.frozen(eq=False)

@@ -20,7 +20,7 @@ from core import ArchfitError
 def launch(
     kernel: Any, grid: tuple[int, ...], target: str | None, *arguments: Any, **options: Any
 ) -> None:
-    """Without a target, Triton chooses."""
+    """Without a target, Triton chooses. A first argument on the meta device only compiles."""
     if target and target.startswith("sm_12"):
         # The family has one set of instructions, but Triton 3.6 knows FP4's only for sm_120.
         # This picks the instructions, and leaves the target as it is.
@@ -28,7 +28,7 @@ def launch(
     if target and not target.endswith("a"):
         ptx = kernel.warmup(*arguments, grid=grid, **options).asm["ptx"]
         options["ir_override"] = _assemble(ptx, target)
-    kernel[grid](*arguments, **options)
+    kernel.run(*arguments, grid=grid, warmup=arguments[0].is_meta, **options)
 
 
 @functools.cache

@@ -6,7 +6,6 @@ so that the GEMM loads nothing but whole tiles.
 
 import attrs
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from core.ops import GemmRequest, GemmWeights, Nvfp4Weight
