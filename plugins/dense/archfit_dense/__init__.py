@@ -1,4 +1,6 @@
-"""16-bit GEMM and the layer ops. This module only declares them."""
+"""16-bit and FP8 GEMM, and the layer ops. This module only declares them."""
+
+import attrs
 
 from archfit_dense.tiles import SHARED_MEMORY, workspace
 from core import Backend, Priority, hookimpl
@@ -8,19 +10,32 @@ ARCHFIT_API = 1
 
 @hookimpl
 def gemm_backends() -> list[Backend]:
+    fused = Backend(
+        name="fused",
+        build="archfit_dense.gemm:FusedGemm",
+        priority=Priority.TUNED,
+        targets=["sm_80"],
+        tested_on=["sm_90"],
+        capturable=True,
+        dtypes=["bfloat16", "float16"],
+        fused=True,
+        shared_memory=SHARED_MEMORY,
+        requires=["triton>=3.6"],
+        workspace=workspace,
+    )
     return [
-        Backend(
-            name="fused",
-            build="archfit_dense.gemm:FusedGemm",
-            priority=Priority.TUNED,
-            targets=["sm_80"],
-            tested_on=["sm_90"],
-            capturable=True,
-            dtypes=["bfloat16", "float16"],
-            fused=True,
-            shared_memory=SHARED_MEMORY,
-            requires=["triton>=3.6"],
-            workspace=workspace,
+        fused,
+        attrs.evolve(
+            fused, name="fp8_weight_only", build="archfit_dense.fp8:WeightOnlyGemm", formats=["fp8"]
+        ),
+        attrs.evolve(
+            fused,
+            name="fp8_w8a8",
+            build="archfit_dense.fp8:W8A8Gemm",
+            priority=Priority.SPECIALIZED,
+            targets=["sm_89"],
+            formats=["fp8"],
+            quantizes_inputs=True,
         ),
         Backend(
             name="cublas",

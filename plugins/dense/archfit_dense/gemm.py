@@ -5,16 +5,22 @@ import triton
 from torch import Tensor
 
 from archfit_dense.gemm_kernels import gemv_kernel, skinny_kernel
-from archfit_dense.layer_ops import TritonLayerOps
+from archfit_dense.layer_ops import TritonLayerOps, row_stride
 from archfit_dense.tiles import SKINNY_ROWS, gemv_tile, skinny_tile
 from core import Device
-from core.ops import GemmRequest, GemmWeights, Norm
+from core.ops import DenseWeight, Fp8Weight, GemmRequest, GemmWeights, Norm
 
 
 class FusedGemm:
-    def __init__(self, request: GemmRequest, weights: GemmWeights, device: Device) -> None:
+    _scales: Tensor | None = None
+    _input_scale: Tensor | None = None
+    """Both are for FP8."""
+
+    def __init__(
+        self, request: GemmRequest, weights: GemmWeights[DenseWeight | Fp8Weight], device: Device
+    ) -> None:
         self._weight, self._gain, self._bias = weights.weight.values, weights.norm, weights.bias
-        self._norm = request.norm or Norm(0.0)
+        self._dtype, self._norm = request.dtype, request.norm or Norm(0.0)
         self._swiglu, self._alpha = request.swiglu, float(request.alpha)
         self._has_epilogue = request.swiglu or request.bias or request.alpha != 1
         self._width = request.out_features // 2 if request.swiglu else request.out_features
@@ -26,11 +32,16 @@ class FusedGemm:
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if len(x) == 1:
             return self._gemv(x, residual)
-        if self._gain is not None:
-            # Fused, every program would norm every row again, which costs more than a launch.
-            x = self._ops.norm(x, self._gain, self._norm)
+        x = self._prepare(x)
         if 0 < len(x) <= SKINNY_ROWS[-1]:
             return self._skinny(x, residual)
+        return self._prefill(x, residual)
+
+    def _prepare(self, x: Tensor) -> Tensor:
+        """Fused, every program would norm every row again, which costs more than a launch."""
+        return x if self._gain is None else self._ops.norm(x, self._gain, self._norm)
+
+    def _prefill(self, x: Tensor, residual: Tensor | None) -> Tensor:
         y = torch.mm(x, self._weight.T)
         if self._has_epilogue or residual is not None:
             return self._finish(y[:, None], residual)
@@ -40,7 +51,8 @@ class FusedGemm:
         tile, (outputs, inputs) = self._gemv_tile, self._weight.shape
         out = x.new_empty((1, self._width))
         gemv_kernel[(triton.cdiv(outputs, tile.n),)](
-            out, x, self._weight, self._gain, float(self._norm.eps), float(self._norm.offset),
+            out, x, self._weight, self._scales, self._input_scale,
+            self._gain, float(self._norm.eps), float(self._norm.offset),
             self._bias, self._alpha, residual,
             outputs, inputs, self._swiglu, tile.n, tile.k, tile.ahead, self._pdl,
             num_warps=tile.warps, launch_pdl=self._pdl,
@@ -53,12 +65,12 @@ class FusedGemm:
         tile = self._skinny_tiles[block_m]
         whole = tile.parts == 1
         if whole:
-            out = x.new_empty((rows, self._width))
+            out = x.new_empty((rows, self._width), dtype=self._dtype)
         else:
             out = x.new_empty((rows, tile.parts, outputs), dtype=torch.float32)
         skinny_kernel[triton.cdiv(outputs, tile.share), tile.parts](
-            out, x, x.stride(0), rows, self._weight,
-            self._bias, self._alpha, residual, 0 if residual is None else residual.stride(0),
+            out, x, x.stride(0), rows, self._weight, self._scales, self._input_scale,
+            self._bias, self._alpha, residual, row_stride(residual),
             outputs, inputs, self._swiglu and whole, tile.parts,
             tile.share, block_m, tile.n, tile.k, self._pdl,
             num_stages=tile.stages, launch_pdl=self._pdl,
@@ -66,5 +78,6 @@ class FusedGemm:
         return out if whole else self._finish(out, residual)
 
     def _finish(self, parts: Tensor, residual: Tensor | None) -> Tensor:
-        dtype = self._weight.dtype
-        return self._ops.epilogue(parts, dtype, self._bias, self._alpha, residual, self._swiglu)
+        return self._ops.epilogue(
+            parts, self._dtype, self._bias, self._alpha, residual, self._swiglu
+        )

@@ -3,21 +3,24 @@
 With dependent launch (PDL) a kernel's programs start while the kernel before it drains, and wait
 only when they need its result. They let the next kernel in after that wait and not before, so at
 most one product's programs ever stand idle on the multiprocessors.
+
+An FP8 weight comes with `scales`, and with `input_scale` if x is rounded to FP8 too.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from archfit_dense.e4m3 import decode, encode
 from archfit_dense.layer_kernels import Float, Int, Ptr, Tile, finish
 
 
 @triton.jit
-def _weight_rows(
-    N: tl.constexpr, SHARE: tl.constexpr, BLOCK_N: tl.constexpr, SWIGLU: tl.constexpr
+def weight_rows(
+    block: Int, N: tl.constexpr, SHARE: tl.constexpr, BLOCK_N: tl.constexpr, SWIGLU: tl.constexpr
 ) -> Tile:
-    """The rows from this program's first on. Gate and up alternate; none is past the last."""
-    n = tl.program_id(0) * SHARE + tl.arange(0, BLOCK_N)
+    """The rows from that block's first on. Gate and up alternate; none is past the last."""
+    n = block * SHARE + tl.arange(0, BLOCK_N)
     if SWIGLU:
         n = tl.minimum(n // 2, N // 2 - 1) + n % 2 * (N // 2)
     return tl.minimum(n, N - 1).to(tl.int64)
@@ -26,15 +29,39 @@ def _weight_rows(
 @triton.jit
 def _load(rows: Tile, step: Int, K: tl.constexpr, BLOCK_K: tl.constexpr) -> Tile:
     k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-    return tl.load(rows + k, k < K, 0)
+    # Eight to a thread whatever their size, so that a thread holds the x of its own weights.
+    return tl.load(tl.max_contiguous(rows + k, (1, 8)), k < K, 0.0)
 
 
 @triton.jit
-def _finish_tile(
-    out: Ptr, sums: Tile, rows: Int, bias: Ptr, alpha: Float, residual: Ptr, residual_stride: Int,
+def _inverse_rms(x: Ptr, eps: Float, K: tl.constexpr, BLOCK_K: tl.constexpr) -> Float:
+    squares = tl.zeros((1, BLOCK_K), tl.float32)
+    for step in tl.static_range((K + BLOCK_K - 1) // BLOCK_K):
+        values = _load(x, step, K, BLOCK_K).to(tl.float32)
+        squares += values * values
+    return tl.rsqrt(tl.sum(squares) / K + eps)
+
+
+@triton.jit
+def accumulate(sums: Tile, weights: Tile, x: Tile, unit: Float) -> Tile:
+    """sums + weights @ x.T. With the `unit` that x is encoded in, on FP8 tensor cores."""
+    if unit is None:
+        sums = tl.dot(decode(weights, x.dtype), x.T, sums)
+    else:
+        if x.dtype != weights.dtype:
+            x = encode(x, unit)
+        # Those of Ada and Hopper keep about 14 bits of a sum, so each tile starts one of its own.
+        sums += tl.dot(weights, x.T) * unit
+    return sums
+
+
+@triton.jit
+def finish_tile(
+    out: Ptr, sums: Tile, rows: Int, block: Int,
+    bias: Ptr, alpha: Float, residual: Ptr, residual_stride: Int,
     N: tl.constexpr, SHARE: tl.constexpr, SWIGLU: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Finish float32 sums [rows, weight rows], ordered as `_weight_rows` has them."""
+    """Finish float32 sums [rows, weight rows], ordered as `weight_rows` has them."""
     WIDTH: tl.constexpr = N // 2 if SWIGLU else N
     COLUMNS: tl.constexpr = SHARE // 2 if SWIGLU else SHARE
     if SWIGLU:
@@ -42,25 +69,29 @@ def _finish_tile(
     else:
         y, up = sums, None
     row, i = tl.arange(0, y.shape[0])[:, None], tl.arange(0, y.shape[1])[None, :]
-    column = tl.program_id(0) * COLUMNS + i
+    column = block * COLUMNS + i
     live = (row < rows) & (i < COLUMNS) & (column < WIDTH)
     finish(out, y, up, row, column, live, bias, alpha, residual, residual_stride, WIDTH)
 
 
 @triton.jit
 def gemv_kernel(
-    out: Ptr, x: Ptr, weight: Ptr, gain: Ptr, eps: Float, offset: Float,
-    bias: Ptr, alpha: Float, residual: Ptr,
+    out: Ptr, x: Ptr, weight: Ptr, scales: Ptr, input_scale: Ptr,
+    gain: Ptr, eps: Float, offset: Float, bias: Ptr, alpha: Float, residual: Ptr,
     N: tl.constexpr, K: tl.constexpr, SWIGLU: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One row, in float32 throughout. The norm's scale is a scalar, so it is applied last.
+    """One row, in float32 throughout. The norm's scale is applied last, unless x is rounded.
 
     The first AHEAD weight tiles go into registers before the wait, which keeps the memory bus
     busy through the tail of the kernel before.
     """
     STEPS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
-    rows = weight + _weight_rows(N, BLOCK_N, BLOCK_N, SWIGLU)[:, None] * K
+    block = tl.program_id(0)
+    n = weight_rows(block, N, BLOCK_N, BLOCK_N, SWIGLU)
+    rows = weight + n[:, None] * K
+    factors = None if scales is None else tl.load(scales + n)[None, :]
+    unit = None if input_scale is None else tl.load(input_scale)
     tiles = ()
     for step in tl.static_range(min(STEPS, AHEAD)):
         tiles += (_load(rows, step, K, BLOCK_K),)  # type: ignore[assignment]
@@ -68,6 +99,8 @@ def gemv_kernel(
         gdc_wait()
         gdc_launch_dependents()
 
+    if gain is not None and unit is not None:
+        inverse_rms = _inverse_rms(x, eps, K, BLOCK_K)
     sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     squares = tl.zeros((1, BLOCK_K), tl.float32)
     for step in tl.static_range(STEPS):
@@ -75,17 +108,23 @@ def gemv_kernel(
         if gain is not None:
             squares += values * values
             values *= _load(gain, step, K, BLOCK_K).to(tl.float32) + offset
+        if unit is not None:
+            values = encode(values if gain is None else values * inverse_rms, unit).to(tl.float32)
         tile = tiles[step] if step < AHEAD else _load(rows, step, K, BLOCK_K)
-        sums += tile.to(tl.float32) * values
+        sums += decode(tile, tl.float32) * values
     y = tl.sum(sums, 1)[None, :]
-    if gain is not None:
+    if factors is not None:
+        y *= factors
+    if unit is not None:
+        y *= unit
+    elif gain is not None:
         y *= tl.rsqrt(tl.sum(squares) / K + eps)
-    _finish_tile(out, y, 1, bias, alpha, residual, 0, N, BLOCK_N, SWIGLU)
+    finish_tile(out, y, 1, block, bias, alpha, residual, 0, N, BLOCK_N, SWIGLU)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def skinny_kernel(
-    out: Ptr, x: Ptr, x_stride: Int, rows: Int, weight: Ptr,
+    out: Ptr, x: Ptr, x_stride: Int, rows: Int, weight: Ptr, scales: Ptr, input_scale: Ptr,
     bias: Ptr, alpha: Float, residual: Ptr, residual_stride: Int,
     N: tl.constexpr, K: tl.constexpr, SWIGLU: tl.constexpr, PARTS: tl.constexpr,
     SHARE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -97,8 +136,11 @@ def skinny_kernel(
     """
     STEPS: tl.constexpr = (K + PARTS * BLOCK_K - 1) // (PARTS * BLOCK_K)
     EVEN: tl.constexpr = STEPS * PARTS * BLOCK_K == K
-    m, n = tl.arange(0, BLOCK_M), _weight_rows(N, SHARE, BLOCK_N, SWIGLU)[:, None]
+    block = tl.program_id(0)
+    m, n = tl.arange(0, BLOCK_M), weight_rows(block, N, SHARE, BLOCK_N, SWIGLU)[:, None]
     mine = tl.arange(0, BLOCK_N)[:, None] < SHARE
+    factors = None if scales is None else tl.load(scales + n)
+    unit = None if input_scale is None else tl.load(input_scale)
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
@@ -107,11 +149,15 @@ def skinny_kernel(
     for step in range(STEPS):
         k = (tl.program_id(1) * STEPS + step) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         inside = EVEN | (k < K)
-        values = tl.load(x + m[:, None] * x_stride + k, (m[:, None] < rows) & inside, 0)
-        sums = tl.dot(tl.load(weight + n * K + k, mine & inside, 0), values.T, sums)
+        values = tl.load(x + m[:, None] * x_stride + k, (m[:, None] < rows) & inside, 0.0)
+        sums = accumulate(sums, tl.load(weight + n * K + k, mine & inside, 0.0), values, unit)
+    if factors is not None:
+        sums *= factors
 
     if PARTS == 1:
-        _finish_tile(out, sums.T, rows, bias, alpha, residual, residual_stride, N, SHARE, SWIGLU)
+        finish_tile(
+            out, sums.T, rows, block, bias, alpha, residual, residual_stride, N, SHARE, SWIGLU
+        )
     else:
         part = m[None, :] * PARTS + tl.program_id(1)
         tl.store(out + part * N + n, sums, mine & (m[None, :] < rows))

@@ -13,7 +13,7 @@ Tile: TypeAlias = tl.tensor
 
 
 @triton.jit
-def _take_turn(PDL: tl.constexpr) -> None:
+def take_turn(PDL: tl.constexpr) -> None:
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
@@ -38,7 +38,7 @@ def norm_kernel(
 ) -> None:  # fmt: skip
     i = tl.arange(0, BLOCK)
     gains = tl.load(gain + i, i < WIDTH, 0)
-    _take_turn(PDL)
+    take_turn(PDL)
     values = tl.load(_head(x, row_stride, head_stride) + i, i < WIDTH, 0).to(tl.float32)
     gains = gains.to(tl.float32) + offset
     _store_head(out, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains, WIDTH)
@@ -49,7 +49,7 @@ def rotary_kernel(
     out: Ptr, x: Ptr, row_stride: Int, head_stride: Int, positions: Ptr, frequencies: Ptr,
     PAIRS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    _take_turn(PDL)
+    take_turn(PDL)
     i = tl.arange(0, BLOCK)
     head = _head(x, row_stride, head_stride)
     turned = i < 2 * PAIRS  # the others get the angle 0
@@ -66,7 +66,7 @@ def gate_kernel(
     gate: Ptr, gate_row_stride: Int, gate_head_stride: Int, GATE_STEP: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    _take_turn(PDL)
+    take_turn(PDL)
     i = tl.arange(0, BLOCK)
     values = tl.load(_head(x, row_stride, head_stride) + i, i < WIDTH).to(tl.float32)
     gates = tl.load(_head(gate, gate_row_stride, gate_head_stride) + i * GATE_STEP, i < WIDTH)
@@ -107,7 +107,7 @@ def epilogue_kernel(
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add up a product's partial sums [rows, PARTS, outputs] in a fixed order, and finish it."""
-    _take_turn(PDL)
+    take_turn(PDL)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = column < WIDTH

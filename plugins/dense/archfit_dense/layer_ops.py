@@ -52,7 +52,7 @@ class TritonLayerOps:
         out = parts.new_empty((rows, width), dtype=dtype)
         epilogue_kernel[rows, triton.cdiv(width, _EPILOGUE_BLOCK)](
             out, parts, parts.stride(0), parts.stride(1),
-            bias, float(alpha), residual, 0 if residual is None else residual.stride(0),
+            bias, float(alpha), residual, row_stride(residual),
             count, swiglu, width, _EPILOGUE_BLOCK, **self._launch,
         )  # fmt: skip
         return out
@@ -63,9 +63,18 @@ class TritonLayerOps:
         block = triton.next_power_of_2(width)
         kernel[len(x), x.shape[1] if x.dim() == 3 else 1](
             out, x, *_strides(x), *arguments, width, block,
-            num_warps=min(max(block // 256, 1), 16), **self._launch,
+            num_warps=row_warps(block), **self._launch,
         )  # fmt: skip
         return out
+
+
+def row_warps(block: int) -> int:
+    """For a program that holds a whole row."""
+    return min(max(block // 256, 1), 16)
+
+
+def row_stride(matrix: Tensor | None) -> int:
+    return 0 if matrix is None else matrix.stride(0)
 
 
 def _strides(x: Tensor) -> tuple[int, int]:

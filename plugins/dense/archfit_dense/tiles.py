@@ -1,4 +1,7 @@
-"""Tile choice, as pure functions of the shape and the device. The sizes were swept on an H200."""
+"""Tile choice, as pure functions of the shape and the device.
+
+The 16-bit sizes were swept on an H200. Those for FP8 hold as many bytes of the weight.
+"""
 
 from typing import NamedTuple
 
@@ -6,7 +9,10 @@ from core import Device
 from core.ops import GemmRequest
 
 SKINNY_ROWS = (16, 32, 64)
-"""The row counts that the tensor-core kernel is compiled for. More rows go to cuBLAS."""
+"""The row counts that the tensor-core kernel is compiled for. More rows are a prefill."""
+
+ENCODED_IN_PRODUCT_ROWS = SKINNY_ROWS[0]
+"""Up to here each program rounds x to FP8 for itself. Beyond, that would outlast its reads."""
 
 SHARED_MEMORY = 96 * 1024
 
@@ -16,7 +22,7 @@ _MAX_PARTS = 8
 class GemvTile(NamedTuple):
     k: int
     warps: int
-    n: int = 4
+    n: int
     ahead: int = 4
     """Tiles that are loaded before the wait, at 16 registers a thread each."""
 
@@ -33,9 +39,17 @@ class SkinnyTile(NamedTuple):
     k: int = 128
 
 
+class PrefillTile(NamedTuple):
+    k: int
+    stages: int
+    m: int = 128
+    n: int = 128
+    warps: int = 8
+
+
 def gemv_tile(request: GemmRequest) -> GemvTile:
     k = min(max(1 << (request.in_features - 1).bit_length(), 256), 1024)
-    return GemvTile(k=k, warps=k // 256)
+    return GemvTile(k=k, warps=k // 256, n=8 if request.format == "fp8" else 4)
 
 
 def skinny_tile(request: GemmRequest, device: Device, rows: int) -> SkinnyTile:
@@ -46,16 +60,25 @@ def skinny_tile(request: GemmRequest, device: Device, rows: int) -> SkinnyTile:
     parts = max(1, min(multiprocessors // tiles, request.in_features // (4 * tile.k), _MAX_PARTS))
     load = _divide_up(tiles * parts, multiprocessors)
     share = 4 * _divide_up(outputs, 4 * (load * multiprocessors // parts))
-    stage_bytes = (tile.n + rows) * tile.k * request.dtype.itemsize
-    stages = min(max(device.shared_memory // (load * stage_bytes), 3), 6)
-    return tile._replace(share=max(share, 16), parts=parts, stages=stages)
+    size, is_fp8 = request.dtype.itemsize, request.format == "fp8"
+    column_bytes = tile.n * (1 if is_fp8 else size) + rows * size
+    columns = device.shared_memory // (load * column_bytes)  # that a program has room for
+    k = 2 * tile.k if is_fp8 and columns >= 8 * tile.k else tile.k
+    stages = min(max(columns // k, 3), 6)
+    return tile._replace(share=max(share, 16), parts=parts, stages=stages, k=k)
+
+
+def prefill_tile(device: Device, k: int) -> PrefillTile:
+    """For FP8 weights, with as many inputs as make 128 bytes of a row of x."""
+    return PrefillTile(k=k, stages=4 if device.shared_memory >= 160 * 1024 else 3)
 
 
 def workspace(request: GemmRequest, device: Device) -> int:
     """The normed input, and the product before its epilogue: whole, or in float32 parts."""
     rows, size = request.max_rows, request.dtype.itemsize
+    whole = rows * size if request.format == "dense" else 0  # only cuBLAS leaves one
     parts = skinny_tile(request, device, SKINNY_ROWS[-1]).parts
-    product = max(rows * size, min(rows, SKINNY_ROWS[-1]) * parts * 4 if parts > 1 else 0)
+    product = max(whole, min(rows, SKINNY_ROWS[-1]) * parts * 4 if parts > 1 else 0)
     return rows * request.in_features * size + product * request.out_features
 
 
