@@ -10,6 +10,7 @@ import core
 from support import SHARED, needs_shared, relative_error
 from support.models import (
     CONFIGS,
+    gemm_backends,
     oracle_logits,
     random_tokens,
     stepwise_logits,
@@ -70,7 +71,10 @@ def test_acceptance_checkpoints_with_rounded_activations(name):
 @pytest.mark.parametrize("name", INT4 + NVFP4)
 def test_quantized_acceptance_checkpoints_on_a_gpu(name):
     folder, tokens, expected, floor = acceptance(name)
-    with core.LLM(folder, max_batch=1) as llm:
+    # FP4 tensor cores would round the activations, which `expected` does not.
+    force = {"gemm": "nvfp4.weight_only"} if torch.cuda.get_device_capability() >= (10, 0) else None
+    with core.LLM(folder, max_batch=1, force=force) as llm:
+        assert gemm_backends(llm, "nvfp4") == ({"nvfp4.weight_only"} if name in NVFP4 else set())
         for logits in (llm.logits(tokens), stepwise_logits(llm, [tokens], 1)[0]):
             assert relative_error(logits, expected) < 2 * floor
 

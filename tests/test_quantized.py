@@ -1,42 +1,21 @@
-"""Quantization configs and the four weight formats. E and J are faults seen in other engines."""
-
-import json
+"""Quantized checkpoints and the weight formats. E, F and J are faults seen in other engines."""
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 import core
 from core import ops
 from core.testing.tensors import Draw
-from support import SHARED, needs_shared, relative_error
-from support.models import FOUR_B, edit_json, oracle_logits, random_tokens, write_config
-from support.writers import WRITERS, compressed_tensors, quantize_checkpoint
-
-AWQ = {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": 128}
-MOE = FOUR_B | {
-    "model_type": "qwen3_5_moe_text",
-    "num_hidden_layers": 12,
-    "num_experts": 8,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 512,
-    "shared_expert_intermediate_size": 512,
-    "tie_word_embeddings": False,
-}
-INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
-FP8 = {"num_bits": 8, "type": "float", "strategy": "tensor"}
-
-
-@pytest.fixture
-def formats(tmp_path):
-    """Settings -> each layer's format."""
-
-    def read(settings, **changes):
-        folder = write_config(tmp_path, MOE | {"quantization_config": settings} | changes)
-        choices = core.select_backends(folder, device="h200").to_dict()["choices"]
-        return {layer: choice["format"] for choice in choices for layer in choice["layers"]}
-
-    return read
+from support import relative_error
+from support.models import (
+    edit_json,
+    gemm_backends,
+    oracle_logits,
+    random_tokens,
+    stepwise_logits,
+    tokens_without_ties,
+)
+from support.writers import WRITERS, mixed_checkpoint, quantize_checkpoint, round_fp8_inputs
 
 
 @pytest.mark.parametrize("writer", WRITERS)
@@ -52,17 +31,57 @@ def test_a_quantized_checkpoint_matches_transformers(tmp_path, writer, family):
         assert used == {None, "dense", writer.split()[1]}
 
 
-def test_e3_an_uncalibrated_expert_spoils_no_other(tmp_path):
-    quantize_checkpoint("qwen3_moe", tmp_path, "compressed-tensors nvfp4", [])
-    tensors = load_file(tmp_path / "model.safetensors")
-    for name in ("weight", "input"):
-        tensors[f"model.layers.1.mlp.experts.0.down_proj.{name}_global_scale"].zero_()
-    (tmp_path / "model.safetensors").unlink()
-    save_file(tensors, tmp_path / "model.safetensors")
-    for force in (None, "reference.emulated"):
-        assert (
-            core.LLM(tmp_path, device="cpu", force=force).logits(random_tokens(30)).isfinite().all()
-        )
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """A checkpoint with the layer map of Qwen3.6-35B-A3B-NVFP4, tokens, logits and W8A8 logits."""
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("mixed")
+    oracle = mixed_checkpoint(folder)
+    tokens = tokens_without_ties(oracle, 90)
+    exact = oracle_logits(oracle, tokens)
+    return folder, tokens, exact, oracle_logits(round_fp8_inputs(oracle), tokens)
+
+
+def row_errors(logits, expected):
+    return torch.tensor([relative_error(*pair) for pair in zip(logits, expected, strict=True)])
+
+
+def test_fp8_and_nvfp4_in_one_checkpoint_match_transformers(mixed):
+    folder, tokens, expected, _ = mixed
+    with core.LLM(folder, device="cpu") as llm:
+        assert relative_error(llm.logits(tokens), expected) < 1e-5
+        assert relative_error(stepwise_logits(llm, [tokens], 80)[0], expected[79:]) < 1e-5
+
+
+@pytest.mark.gpu
+def test_fp8_and_nvfp4_weight_only_through_the_plugins(mixed):
+    """Within the bounds of an unquantized model in float16."""
+    folder, tokens, expected, _ = mixed
+    force = {"gemm": "dense.fp8_weight_only"}
+    with core.LLM(folder, dtype="float16", max_batch=1, force=force) as llm:
+        assert gemm_backends(llm, "fp8") == {"dense.fp8_weight_only"}
+        assert gemm_backends(llm, "nvfp4") == {"nvfp4.weight_only"}
+        for logits in (llm.logits(tokens), stepwise_logits(llm, [tokens], 1)[0]):
+            errors = row_errors(logits, expected)
+            assert errors.median() < 6e-3
+            assert errors.max() < 2.4e-2
+
+
+@pytest.mark.gpu
+def test_w8a8_through_the_plugins_follows_its_emulation(mixed):
+    """Float16's errors flip a few roundings to FP8, each by a whole step.
+
+    In torch alone that moves the logits a third as far as rounding at all does, and leaving the
+    inputs unrounded would be the whole way. Medians pass over the rows that change experts.
+    """
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8 tensor cores")
+    folder, tokens, expected, emulated = mixed
+    loss = row_errors(emulated, expected).median()
+    with core.LLM(folder, dtype="float16", max_batch=1) as llm:
+        assert gemm_backends(llm, "fp8") == {"dense.fp8_w8a8"}
+        for logits in (llm.logits(tokens), stepwise_logits(llm, [tokens], 1)[0]):
+            assert row_errors(logits, emulated).median() < 0.75 * loss
 
 
 def test_a_config_that_misdescribes_its_tensors(tmp_path):
@@ -112,112 +131,3 @@ def test_building_checks_a_quantized_record():
     ]:
         with pytest.raises(core.ArchfitError, match=message):
             selection.build(request, ops.GemmWeights(weight))
-
-
-@pytest.mark.parametrize(
-    "entry",
-    [
-        "model.layers.3.self_attn.{}_proj",
-        "model.language_model.layers.3.self_attn.{}_proj",
-        "language_model.model.layers.3.self_attn.{}_proj",
-        "model.language_model.layers.3.*.{}_proj*",
-        r"re:model\.layers\.3\..*{}_proj$",
-    ],
-)
-def test_j2_an_ignore_list_in_any_spelling(formats, entry):
-    found = formats(
-        compressed_tensors("pack-quantized", INT4, ignore=list(map(entry.format, "qkv")))
-    )
-    assert found["layers.3.self_attn.q_proj+k_proj+v_proj"] == "dense"
-    assert found["layers.3.self_attn.o_proj"] == "int4"
-    assert found["layers.7.self_attn.q_proj+k_proj+v_proj"] == found["lm_head"] == "int4"
-
-
-def test_j3_a_name_matches_whole_parts(formats):
-    skipped = ["mlp.gate", "model.layers.1.", "in_proj_b", "_proj_a"]
-    found = formats(AWQ | {"modules_to_not_convert": skipped}, mlp_only_layers=[0])
-    assert found["layers.0.mlp.gate_proj+up_proj"] == found["layers.11.mlp.experts"] == "int4"
-    assert found["layers.0.linear_attn.in_proj_qkv+in_proj_z"] == "int4"
-    assert found["layers.0.linear_attn.in_proj_b+in_proj_a"] == found["lm_head"] == "dense"
-    assert found["layers.1.mlp.experts"] == found["layers.2.mlp.gate+shared_expert_gate"] == "dense"
-
-
-def test_a_compressed_tensors_name_does_not_cover_the_modules_inside(formats):
-    layer = "model.language_model.layers.0"
-    ignore = [f"{layer}.linear_attn", f"{layer}.linear_attn.out_proj", f"{layer}.mlp.experts"]
-    found = formats(compressed_tensors("pack-quantized", INT4, ignore=ignore))
-    assert found["layers.0.linear_attn.in_proj_qkv+in_proj_z+in_proj_b+in_proj_a"] == "int4"
-    assert found["layers.0.linear_attn.out_proj"] == found["layers.0.mlp.experts"] == "dense"
-
-
-def test_older_and_rarer_spellings(formats, caplog):
-    dynamic = compressed_tensors("float-quantized", FP8, FP8 | {"dynamic": True})
-    assert formats(None, compression_config=dynamic)["lm_head"] == "fp8"
-    assert "fp8 layers without a static input scale run weight-only" in caplog.text
-    kv_only = {"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"}
-    assert set(formats(kv_only).values()) == {None, "dense"}
-    with pytest.raises(core.ArchfitError, match="MLX"):
-        formats({"bits": 4}, quantization={"bits": 4})
-
-
-def test_j5_formats_for_each_group(formats):
-    settings = compressed_tensors("mixed-precision", INT4)
-    settings["config_groups"]["group_0"]["format"] = "pack-quantized"
-    attention = {"format": "float-quantized", "weights": FP8, "targets": ["re:.*self_attn.*"]}
-    settings["config_groups"]["group_1"] = attention
-    found = formats(settings, tie_word_embeddings=True)
-    assert (found["layers.3.self_attn.o_proj"], found["layers.3.mlp.experts"]) == ("fp8", "int4")
-    assert found["lm_head"] == "dense"
-
-
-def test_modelopt_described_by_its_side_file_alone(formats, tmp_path, caplog):
-    settings = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "exclude_modules": ["*.mlp.*"]}
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
-    found = formats(None)
-    assert (found["layers.3.self_attn.o_proj"], found["layers.3.mlp.experts"]) == ("nvfp4", "dense")
-    assert "the KV cache is not quantized, though the checkpoint suggests FP8" in caplog.text
-    assert "nvfp4 layers run weight-only: their activations stay bfloat16" in caplog.text
-    with pytest.raises(core.ArchfitError, match="is FP8, but NVFP4 in"):
-        formats({"quant_method": "modelopt", "quant_algo": "FP8"})
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"bits": 4}, "quant_method is missing"),
-        ({"quant_method": "fp8"}, "quant_method 'fp8' is not supported"),
-        (AWQ | {"version": "Marlin"}, "version 'Marlin'"),
-        (AWQ | {"backend": "llm-awq"}, "llm-awq"),
-        ({"quant_method": "awq", "q_group_size": 1024}, "groups of 1024"),
-        (AWQ | {"bits": 3}, "3 bits"),
-        (AWQ | {"group_size": 1024}, r"layers\.0\.linear_attn\..*2560 inputs are not whole int4"),
-        (AWQ | {"modules_to_not_convert": ["experts.5"]}, r"dense in layers\.0\.mlp\.experts\.5"),
-        ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "without a quantized_lay"),
-        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "'W4A8_AWQ' is not supported"),
-        ({"quant_algo": "NVFP4", "group_size": 32}, "group_size of 16"),
-        (compressed_tensors("mixed-precision", INT4), "format 'mixed-precision'"),
-        (compressed_tensors("pack-quantized", INT4 | {"num_bits": 8}), "int8 weights"),
-        (compressed_tensors("pack-quantized", INT4, FP8), "and float8 activations"),
-        (compressed_tensors("pack-quantized", INT4 | {"actorder": "group"}), "actorder"),
-        (compressed_tensors("float-quantized", FP8 | {"strategy": "block"}), "by block"),
-        (compressed_tensors("pack-quantized", INT4, ignore=["re:("]), "no regular expression"),
-        (compressed_tensors("pack-quantized", INT4, transform_config={"a": 1}), "transform_config"),
-        (compressed_tensors("pack-quantized", INT4, config_groups={}), "config_groups"),
-    ],
-)
-def test_what_is_not_read_is_refused_by_name(formats, settings, message):
-    with pytest.raises(core.ArchfitError, match=message):
-        formats(settings)
-
-
-@needs_shared
-def test_j1_the_per_layer_map_of_a_published_config():
-    selection = core.select_backends(SHARED / "configs" / "Qwen3.6-35B-A3B-NVFP4", device="h200")
-    found = {
-        choice.layers[0].removeprefix("layers.0."): (request.format, request.quantized_inputs)
-        for request, choice in selection.choices.items()
-        if request.weight_format
-    }
-    assert found["linear_attn.in_proj_qkv+in_proj_z"] == ("fp8", True)
-    assert found["linear_attn.in_proj_b+in_proj_a"] == ("dense", False)
-    assert found["mlp.experts"] == found["lm_head"] == ("nvfp4", False)

@@ -33,6 +33,8 @@ class Parameter:
 
     field: Field
     parts: Parts
+    quantized: bool = False
+    """Whether a quantizer wrote it. Some leave a NaN or an infinity where they divided by 0."""
 
     @classmethod
     def stored_as(cls, dtype: torch.dtype, *parts: Stored) -> "Parameter":

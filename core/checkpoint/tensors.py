@@ -72,7 +72,7 @@ class CheckpointTensors:
     def read(self, parameter: Parameter) -> Tensor:
         field = parameter.field
         tensor = torch.empty(field.shape, dtype=field.dtype, device=self._device)
-        rest, direct = tensor.view(-1), []
+        rest, direct, views = tensor.view(-1), [], []
         for part in parameter.parts(self._entries.__contains__):
             entry = self._entry(part)
             if part.convert is None:
@@ -84,8 +84,13 @@ class CheckpointTensors:
                 values = part.convert(stored)
                 view, rest = rest.tensor_split([values.numel()])
                 view.view(values.shape).copy_(values)
+            views.append((entry, view))
         if direct:
             self._load(direct)
+        # Asked of the whole first, as each answer waits for the device and a bank has many parts.
+        if parameter.quantized and not _is_finite(tensor):
+            entry = next(entry for entry, view in views if not _is_finite(view))
+            raise ArchfitError(f"{entry.file}: {entry.key} holds a NaN or an infinity")
         return tensor
 
     def _entry(self, part: Stored) -> _Entry:
@@ -102,6 +107,14 @@ class CheckpointTensors:
                 f"but the config calls for {list(part.shape)}"
             )
         return entry
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """By reductions alone, which take no memory."""
+    if tensor.dtype == torch.float8_e4m3fn:  # its NaNs, 0x7F and 0xFF, are the largest bytes
+        signed, unsigned = tensor.view(torch.int8).amax(), tensor.view(torch.uint8).amax()
+        return bool((signed < 0x7F) & (unsigned < 0xFF))
+    return not tensor.is_floating_point() or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
 def _same_values(left: _Entry, right: _Entry) -> bool:

@@ -56,7 +56,7 @@ def _matrix(
         field = fields[name]
         if name == "input_scale":  # one for each piece, until the matrix is read
             field = attrs.evolve(field, shape=(*field.shape, fused))
-        return Parameter(field, parts)
+        return Parameter(field, parts, quantized=request.format != "dense")
 
     fields = _fields(request, *shape)
     return Matrix(RECORDS[request.format], {name: parameter(name) for name in fields})

@@ -7,8 +7,10 @@ import json
 import tokenizers
 import torch
 
+from core.checkpoint.tensors import CheckpointTensors
 from core.engine.pool import Sequence
 from core.engine.scheduler import Scheduler
+from core.ops.load import reference_load
 
 _BASE = {
     "vocab_size": 200,
@@ -112,6 +114,20 @@ def write_tokenizer(folder):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def read_matrices(selection, layer):
+    """The request of the layer whose name starts so, and its matrices. No other tensor is read."""
+    model = selection.model
+    tensors = CheckpointTensors(model.repository, reference_load, selection.device.torch_device)
+    (found,) = (each for each in model.layers if each.name.startswith(layer))
+    names = found.weights.keys() & {"weight", "gate_up", "down"}
+    return found.request, {name: found.weights[name].read(tensors.read) for name in names}
+
+
+def gemm_backends(llm, weights):
+    choices = llm.selection.to_dict()["choices"]
+    return {c["backend"] for c in choices if (c["op"], c["format"]) == ("gemm", weights)}
 
 
 def oracle_logits(model, tokens):

@@ -40,8 +40,8 @@ def nvfp4(
 def _scalar(name: str, copies: int, inverted: bool = False) -> Stored:
     def convert(stored: Tensor) -> Tensor:
         value = stored.float()
-        if inverted:  # an expert that calibration never reached can have a 0 here
-            value = torch.where(value == 0, 0, value.reciprocal())
+        if inverted:  # an uncalibrated expert's 0 stays 0, and an infinity stays to be refused
+            value = torch.where((value == 0) | value.isinf(), value, value.reciprocal())
         return value.expand(copies)
 
     return Stored(name, (), convert=convert)

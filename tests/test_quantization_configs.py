@@ -1,0 +1,177 @@
+"""Which layers a quantization config gives which format. J are faults seen in other engines."""
+
+import json
+import re
+
+import pytest
+
+import core
+from support import SHARED, needs_shared
+from support.models import FOUR_B, edit_json, write_config
+from support.writers import MIXED_LAYERS, compressed_tensors, mixed_checkpoint
+
+PUBLISHED = SHARED / "configs" / "Qwen3.6-35B-A3B-NVFP4"
+AWQ = {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": 128}
+MOE = FOUR_B | {
+    "model_type": "qwen3_5_moe_text",
+    "num_hidden_layers": 12,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "tie_word_embeddings": False,
+}
+INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
+FP8 = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+
+
+@pytest.fixture
+def formats(tmp_path):
+    """Settings -> each layer's format."""
+
+    def read(settings, **changes):
+        folder = write_config(tmp_path, MOE | {"quantization_config": settings} | changes)
+        choices = core.select_backends(folder, device="h200").to_dict()["choices"]
+        return {layer: choice["format"] for choice in choices for layer in choice["layers"]}
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "model.layers.3.self_attn.{}_proj",
+        "model.language_model.layers.3.self_attn.{}_proj",
+        "language_model.model.layers.3.self_attn.{}_proj",
+        "model.language_model.layers.3.*.{}_proj*",
+        r"re:model\.layers\.3\..*{}_proj$",
+    ],
+)
+def test_j2_an_ignore_list_in_any_spelling(formats, entry):
+    found = formats(
+        compressed_tensors("pack-quantized", INT4, ignore=list(map(entry.format, "qkv")))
+    )
+    assert found["layers.3.self_attn.q_proj+k_proj+v_proj"] == "dense"
+    assert found["layers.3.self_attn.o_proj"] == "int4"
+    assert found["layers.7.self_attn.q_proj+k_proj+v_proj"] == found["lm_head"] == "int4"
+
+
+def test_j3_a_name_matches_whole_parts(formats):
+    skipped = ["mlp.gate", "model.layers.1.", "in_proj_b", "_proj_a"]
+    found = formats(AWQ | {"modules_to_not_convert": skipped}, mlp_only_layers=[0])
+    assert found["layers.0.mlp.gate_proj+up_proj"] == found["layers.11.mlp.experts"] == "int4"
+    assert found["layers.0.linear_attn.in_proj_qkv+in_proj_z"] == "int4"
+    assert found["layers.0.linear_attn.in_proj_b+in_proj_a"] == found["lm_head"] == "dense"
+    assert found["layers.1.mlp.experts"] == found["layers.2.mlp.gate+shared_expert_gate"] == "dense"
+
+
+def test_a_compressed_tensors_name_does_not_cover_the_modules_inside(formats):
+    layer = "model.language_model.layers.0"
+    ignore = [f"{layer}.linear_attn", f"{layer}.linear_attn.out_proj", f"{layer}.mlp.experts"]
+    found = formats(compressed_tensors("pack-quantized", INT4, ignore=ignore))
+    assert found["layers.0.linear_attn.in_proj_qkv+in_proj_z+in_proj_b+in_proj_a"] == "int4"
+    assert found["layers.0.linear_attn.out_proj"] == found["layers.0.mlp.experts"] == "dense"
+
+
+def test_older_and_rarer_spellings(formats, caplog):
+    dynamic = compressed_tensors("float-quantized", FP8, FP8 | {"dynamic": True})
+    assert formats(None, compression_config=dynamic)["lm_head"] == "fp8"
+    assert "fp8 layers without a static input scale run weight-only" in caplog.text
+    kv_only = {"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"}
+    assert set(formats(kv_only).values()) == {None, "dense"}
+    with pytest.raises(core.ArchfitError, match="MLX"):
+        formats({"bits": 4}, quantization={"bits": 4})
+
+
+def test_j5_formats_for_each_group(formats):
+    settings = compressed_tensors("mixed-precision", INT4)
+    settings["config_groups"]["group_0"]["format"] = "pack-quantized"
+    attention = {"format": "float-quantized", "weights": FP8, "targets": ["re:.*self_attn.*"]}
+    settings["config_groups"]["group_1"] = attention
+    found = formats(settings, tie_word_embeddings=True)
+    assert (found["layers.3.self_attn.o_proj"], found["layers.3.mlp.experts"]) == ("fp8", "int4")
+    assert found["lm_head"] == "dense"
+
+
+def test_modelopt_described_by_its_side_file_alone(formats, tmp_path, caplog):
+    settings = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "exclude_modules": ["*.mlp.*"]}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    found = formats(None)
+    assert (found["layers.3.self_attn.o_proj"], found["layers.3.mlp.experts"]) == ("nvfp4", "dense")
+    assert "the KV cache is not quantized, though the checkpoint suggests FP8" in caplog.text
+    assert "nvfp4 layers run weight-only: their activations stay bfloat16" in caplog.text
+    with pytest.raises(core.ArchfitError, match="is FP8, but NVFP4 in"):
+        formats({"quant_method": "modelopt", "quant_algo": "FP8"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"bits": 4}, "quant_method is missing"),
+        ({"quant_method": "fp8"}, "quant_method 'fp8' is not supported"),
+        (AWQ | {"version": "Marlin"}, "version 'Marlin'"),
+        (AWQ | {"backend": "llm-awq"}, "llm-awq"),
+        ({"quant_method": "awq", "q_group_size": 1024}, "groups of 1024"),
+        (AWQ | {"bits": 3}, "3 bits"),
+        (AWQ | {"group_size": 1024}, r"layers\.0\.linear_attn\..*2560 inputs are not whole int4"),
+        (AWQ | {"modules_to_not_convert": ["experts.5"]}, r"dense in layers\.0\.mlp\.experts\.5"),
+        ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "without a quantized_lay"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "'W4A8_AWQ' is not supported"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "group_size of 16"),
+        (compressed_tensors("mixed-precision", INT4), "format 'mixed-precision'"),
+        (compressed_tensors("pack-quantized", INT4 | {"num_bits": 8}), "int8 weights"),
+        (compressed_tensors("pack-quantized", INT4, FP8), "and float8 activations"),
+        (compressed_tensors("pack-quantized", INT4 | {"actorder": "group"}), "actorder"),
+        (compressed_tensors("float-quantized", FP8 | {"strategy": "block"}), "by block"),
+        (compressed_tensors("pack-quantized", INT4, ignore=["re:("]), "no regular expression"),
+        (compressed_tensors("pack-quantized", INT4, transform_config={"a": 1}), "transform_config"),
+        (compressed_tensors("pack-quantized", INT4, config_groups={}), "config_groups"),
+    ],
+)
+def test_what_is_not_read_is_refused_by_name(formats, settings, message):
+    with pytest.raises(core.ArchfitError, match=message):
+        formats(settings)
+
+
+def require_mixed_formats(folder):
+    choices = core.select_backends(folder, device="h200").choices
+    found = {
+        (re.sub(r"layers\.\d+\.", "", layer), request.format, request.quantized_inputs)
+        for request, choice in choices.items()
+        if request.weight_format
+        for layer in choice.layers
+    }
+    assert found == {
+        ("linear_attn.in_proj_qkv+in_proj_z", "fp8", True),
+        ("linear_attn.in_proj_b+in_proj_a", "dense", False),
+        ("linear_attn.out_proj", "fp8", True),
+        ("self_attn.q_proj+k_proj+v_proj", "fp8", True),
+        ("self_attn.o_proj", "fp8", True),
+        ("mlp.gate+shared_expert_gate", "dense", False),
+        ("mlp.experts", "nvfp4", False),
+        ("mlp.shared_expert.gate_proj+up_proj", "nvfp4", False),
+        ("mlp.shared_expert.down_proj", "nvfp4", False),
+        ("lm_head", "nvfp4", False),
+    }
+
+
+@pytest.mark.parametrize("mapped", ["config.json", "hf_quant_config.json"])
+def test_j1_a_per_layer_map_in_either_file_and_a_bare_label(tmp_path, mapped):
+    mixed_checkpoint(tmp_path)
+    bare = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+    keys = {"config.json": "quantization_config", "hf_quant_config.json": "quantization"}
+    (other,) = keys.keys() - {mapped}
+    edit_json(tmp_path / other, **{keys[other]: bare})
+    require_mixed_formats(tmp_path)
+    edit_json(tmp_path / mapped, **{keys[mapped]: bare})
+    with pytest.raises(core.ArchfitError, match="MIXED_PRECISION without a quantized_layers map"):
+        core.select_backends(tmp_path, device="h200")
+
+
+@needs_shared
+def test_j1_the_per_layer_map_of_a_published_config():
+    require_mixed_formats(PUBLISHED)
+    settings = json.loads((PUBLISHED / "config.json").read_text())["quantization_config"]
+    listed = settings["quantized_layers"].items()
+    found = {(re.sub(r".*layers\.\d+\.", "", name), entry["quant_algo"]) for name, entry in listed}
+    assert found == MIXED_LAYERS.items()
