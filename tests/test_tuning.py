@@ -1,8 +1,10 @@
 """Who wins a bucket, and when tuning happens."""
 
+import gc
 import itertools
 import json
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import attrs
@@ -17,7 +19,17 @@ from core.testing.jobs import run_job
 from core.tuning import timing
 from core.tuning.race import race
 from core.tuning.tactics import bucket_of, buckets_up_to
-from support.tunable import GEMM, NAME, flowing, layer, really_timed, select, tunable, tuning_of
+from support.tunable import (
+    GEMM,
+    NAME,
+    backend,
+    flowing,
+    layer,
+    really_timed,
+    select,
+    tunable,
+    tuning_of,
+)
 
 __all__ = ["really_timed", "tunable"]
 
@@ -174,6 +186,23 @@ def test_running_out_of_memory_costs_a_warning_and_the_default(tunable, cache, c
     assert "no memory to tune" in caplog.text
 
 
+def test_the_tuners_weights_are_freed_at_once(tunable):
+    def build(request, weights, device, split):
+        packed.append(weakref.ref(weights.weight.values))
+        return real(request, weights, device, split)
+
+    packed, real = [], backend().build
+    tunable.declared = {"build": build}
+    tunable.times |= {"uncompilable": 1, "wrong": 1}
+    run = layer()
+    gc.disable()
+    try:
+        run(4)
+        assert [weight() is None for weight in packed] == [False, True]
+    finally:
+        gc.enable()
+
+
 def test_the_callers_modes_and_random_numbers_are_left_alone(really_timed):
     selection = select()
     op = selection.build(GEMM, ops.GemmWeights(ops.DenseWeight(torch.ones(16, 32))))
@@ -265,12 +294,12 @@ def test_the_real_timer_and_a_real_capture(really_timed, cache):
         assert torch.cuda.memory_allocated() < held + weight.nbytes  # no copy is left
         assert torch.cuda.current_stream() == stream
         assert torch.equal(torch.cuda.get_rng_state(), state)
-        x[:32] @ weight.T
+        x[:32] @ weight.T  # so that cuBLAS is ready for the capture
     for plan in stored(cache):
         assert plan["tactic"]["name"] == "quick"
         assert 0 < 4 * plan["microseconds"]["winner"] < plan["microseconds"]["default"]
 
-    with torch.cuda.graph(graph, stream=stream):
+    with torch.inference_mode(), torch.cuda.graph(graph, stream=stream):
         y = op(x[:32])
     graph.replay()
     assert really_timed.ran[-1] == "wasteful"

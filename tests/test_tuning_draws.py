@@ -171,6 +171,29 @@ def test_tune_export_and_pin(tunable, hybrid, archfit, cache):
         assert cache()[0].read_bytes() == fresh.read_bytes()
 
 
+def test_tune_runs_the_backends_without_tactics_too(plug, hybrid, archfit):
+    source = """
+import attrs, core
+from core.selection import reference
+
+ARCHFIT_API = 1
+
+def loud(backend):
+    def build(request, weights, device):
+        op = backend.build(request, weights, device)
+        return lambda *arguments: print("ran", request.op) or op(*arguments)
+
+    return [attrs.evolve(backend, priority=1000, build=build)]
+"""
+    hook = "@core.hookimpl\ndef {0}_backends(): return loud(reference.{0}_backends()[0])\n"
+    kinds = ("attention", "gemm", "recurrence")
+    plug("loud", source + "".join(map(hook.format, kinds)))
+    sizes = ("--max-step-tokens", 4, "--max-context", 32)
+    status, out, _ = archfit("tune", hybrid, "--device", "cpu", *sizes)
+    assert status == 0
+    assert all(f"ran {kind}" in out for kind in kinds)
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

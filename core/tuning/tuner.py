@@ -3,9 +3,9 @@
 import copy
 import functools
 import pkgutil
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol, TypeVar
 
 import attrs
 import torch
@@ -19,6 +19,8 @@ from core.tuning.race import race
 from core.tuning.store import warn_once
 from core.tuning.tactics import Tactic
 from core.tuning.tunable import Tunable
+
+T = TypeVar("T")
 
 _WORKLOAD = "core.testing.trial:Workload"
 """By name, as it is the kit's, which only those who tune need to import."""
@@ -49,23 +51,19 @@ class Tuner:
         # A backend may keep the very tensors that it gets.
         weights = (copy.deepcopy(self._work.weights) for _ in range(self._copies()))
         self._first, *self._others = (tunable.pack(largest, own) for own in weights)
-        self._ops: dict[str, Future[Any]] = {}
+        self._ops: dict[str, Any] = {}
+        """By a tactic's repr, as tuples of different classes can be equal: its op, or its fault."""
 
     def compile(self, tactics: Iterable[Tactic]) -> None:
-        """Side by side. A failure shows when its tactic is tried."""
+        """Side by side. A failure counts when its tactic is tried."""
 
         def specialize(tactic: Tactic) -> Any:
             with timing.aside(self._tunable.device):
-                return self._first(tactic)
+                return _attempt(lambda: self._first(tactic))
 
-        pool = ThreadPoolExecutor()
-        try:
-            for tactic in tactics:
-                if repr(tactic) not in self._ops:  # tuples of different classes can be equal
-                    self._ops[repr(tactic)] = pool.submit(specialize, tactic)
-            pool.shutdown()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        new = {repr(tactic): tactic for tactic in tactics if repr(tactic) not in self._ops}
+        with ThreadPoolExecutor() as pool:
+            self._ops.update(zip(new, pool.map(specialize, new.values()), strict=True))
 
     def tune(self, key: Request) -> Plan:
         name, candidates = self._tunable.name, self._tunable.candidates(key)
@@ -93,7 +91,9 @@ class Tuner:
         least = _CALLS_OF_FEW_ROWS if rows <= _FEW_ROWS else _CALLS
         bursts = []
         for tactic in tactics:
-            ops = [self._ops[repr(tactic)].result(), *(other(tactic) for other in self._others)]
+            if isinstance(first := self._ops[repr(tactic)], str):
+                raise ArchfitError(f"{self._tunable.name} failed to build {tactic}: {first}")
+            ops = [first, *(other(tactic) for other in self._others)]
             calls = [functools.partial(self._work.run, op, rows) for op in ops]
             for call in calls:  # which may load a kernel, or make a workspace
                 call()
@@ -101,15 +101,12 @@ class Tuner:
         return timing.stopwatches(bursts, self._tunable.device, self._tunable.capturable)
 
     def _fault(self, tactic: Tactic, rows: int) -> str | None:
-        try:
-            op = self._ops[repr(tactic)].result()
+        def check() -> None:
             for count in sorted({rows, rows * 3 // 4 | 1}):
                 self._work.check(op, count)
-        except torch.OutOfMemoryError:
-            raise
-        except (Exception, SystemExit) as error:
-            return str(error) if isinstance(error, Finding | ArchfitError) else summarize(error)
-        return None
+
+        op = self._ops[repr(tactic)]
+        return op if isinstance(op, str) else _attempt(check)
 
     def _copies(self) -> int:
         """As many as exceed twice the L2 cache, within half of the free memory."""
@@ -119,3 +116,13 @@ class Tuner:
         reusable = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
         free = torch.cuda.mem_get_info(index)[0] + reusable
         return max(1, min(2 * int(cache) // size + 1, free // 2 // size, _MOST_COPIES))
+
+
+def _attempt(function: Callable[[], T]) -> T | str:
+    """Its result, or its fault in words: an exception would keep the copies alive."""
+    try:
+        return function()
+    except torch.OutOfMemoryError:
+        raise
+    except (Exception, SystemExit) as error:
+        return str(error) if isinstance(error, Finding | ArchfitError) else summarize(error)
