@@ -148,6 +148,20 @@ def test_the_parts_of_a_split_add_up_to_the_same_bits_every_time():
     assert all(same_bits(result, results[turn % 2]) for turn, result in enumerate(results))
 
 
+@pytest.mark.gpu
+def test_it_is_tuned_once_and_then_starts_from_that_plan(caplog):
+    request = w4a4(1024, 256, max_rows=1)
+    weight, x = draw(request), randn(1, 1024, dtype=HALF)
+    settings = {"requests": [request], "force": BACKEND, "verify": "never"}
+    tuned, frozen = (
+        core.select_backends(**settings, tuning=mode).build(request, GemmWeights(weight))(x)
+        for mode in ("read-write", "frozen")
+    )
+    assert "does without" not in caplog.text  # a tactic that failed the tuner's check
+    assert relative_error(tuned, product(x, weight)) < ROUNDING[HALF]
+    assert same_bits(tuned, frozen)
+
+
 def hard_inputs(dtype):
     """Rows that hold, for an input scale of 1, every tie of both formats; and a wide range."""
     e4m3 = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
