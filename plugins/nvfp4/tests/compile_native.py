@@ -30,10 +30,10 @@ REQUEST = GemmRequest(**W4A4, in_features=5120, out_features=2048, norm=Norm(1e-
 
 
 def hungriest(tactics, target):
-    """Each tile's longest pipeline for one target of a family, and decode's for the others."""
+    """Longest pipelines: decode's, which is an sm_12x's hungriest; and once a family, others."""
     ranked = sorted(tactics, key=lambda t: (t.stages, t.parts if t.tokens == 32 else -t.parts))
     tiles = sorted({(t.tokens, t.depth): t for t in ranked}.values())
-    return tiles if target in ("sm_100a", "sm_121a") else tiles[:1]
+    return {"sm_100a": [tiles[0], tiles[-1]], "sm_121a": tiles}.get(target, tiles[:1])
 
 
 def main(everything):
