@@ -1,17 +1,20 @@
-"""Compiling a backend's Triton kernels for GPUs that are not here, by dry-running its launchers.
+"""Compiling a backend's kernels for GPUs that are not here, by dry-running its launchers.
 
-It patches Triton for good, so it runs in a child process.
+It patches Triton and `core.cuda` for good, so it runs in a child process.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from core.cuda import Kernel
 from core.device import PROFILES, Device
 from core.isolation import Finding, Phase, Report
 from core.ops import Request
-from core.testing.exercises import Reach, exercise_for
+from core.testing.exercises import Call, Reach, exercise_for
+from core.testing.rig import uses_triton
 from core.testing.tensors import Draw
 from core.testing.trial import offer_for
 
@@ -22,23 +25,34 @@ def compile_kernels(
     report: Report, backend: str, requests: Sequence[Request], profile: str
 ) -> None:
     device = PROFILES[profile]
-    kernels = _compile_instead_of_launching(device)
+    triton = uses_triton(offer_for(backend, requests[0]))
+    kernels = _compile_instead_of_launching(device) if triton else []
+    launched: list[Kernel] = []  # one of these compiles, and checks its shared memory, when made
+    Kernel.launch = lambda self, *_, **__: launched.append(self)  # type: ignore[method-assign]
     for request in requests:
         offer = offer_for(backend, request)
-        reach = Reach(rows=request.max_rows, sequences=32, context=_LONGEST_CONTEXT)
-        exercise = exercise_for(request, Draw(torch.device("cpu")), reach)
+        weights, calls = _drawn(request)
         report(f"compiling {request}", Phase.THEIRS)
-        op = offer.build(request, exercise.weights(), device)
-        for call in exercise.calls():
-            call.apply(op, *call.draw())
+        op = offer.build(request, weights, device)
+        for call, arguments in calls:
+            call.apply(op, *arguments)
         for kernel in kernels:
             if kernel.metadata.shared > device.shared_memory:
                 raise Finding(
                     f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, "
                     f"and there are {device.shared_memory}, for {request}"
                 )
-    if not kernels:
-        raise Finding("it requires Triton, but launched no Triton kernel")
+    if not kernels and not launched:
+        compiler = "Triton" if triton else "NVRTC"
+        raise Finding(f"it requires {compiler}, but launched no {compiler} kernel")
+
+
+@functools.cache
+def _drawn(request: Request) -> tuple[Any, list[tuple[Call, tuple[Any, ...]]]]:
+    """Weights, and calls with their arguments. No kernel runs, so they serve every profile."""
+    reach = Reach(rows=request.max_rows, sequences=32, context=_LONGEST_CONTEXT)
+    exercise = exercise_for(request, Draw(torch.device("cpu")), reach)
+    return exercise.weights(), [(call, call.draw()) for call in exercise.calls()]
 
 
 def _compile_instead_of_launching(device: Device) -> list[Any]:

@@ -18,7 +18,7 @@ from core.selection.judge import as_served
 from core.selection.memory import DEFAULT_MAX_BATCH
 from core.selection.verdicts import Job
 from core.selection.verification import TRIAL
-from core.testing.rig import Rig, prepare_interpreter, refusals, uses_triton
+from core.testing.rig import Rig, prepare_interpreter, refusals, uses_nvrtc, uses_triton
 from core.testing.samples import samples
 
 
@@ -87,7 +87,7 @@ def _cases(
             checks["graphs"] = _graphs
         for name, check in checks.items():
             yield Case(f"{offer.name}-{name}-{request}", functools.partial(check, offer, request))
-    if compiled and uses_triton(offer):
+    if compiled and (uses_triton(offer) or uses_nvrtc(offer)):
         yield Case(
             f"{offer.name}-compiles-{offer.op}", functools.partial(_compiles, offer, compiled)
         )

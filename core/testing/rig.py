@@ -3,12 +3,14 @@
 import functools
 import os
 import sys
+from collections.abc import Iterable
 from itertools import chain
 from typing import Self
 from unittest import SkipTest
 
 import attrs
 import torch
+from packaging.requirements import Requirement
 
 from core.device import PROFILES, Device, resolve_device
 from core.device.detect import detect_cpu
@@ -17,7 +19,7 @@ from core.ops import Request
 from core.selection.discovery import Offer
 from core.selection.judge import Setting, as_served, objections
 from core.selection.memory import DEFAULT_MAX_BATCH
-from core.selection.toolchain import is_triton, needs, shortfalls
+from core.selection.toolchain import is_nvrtc, is_triton, needs, shortfalls
 from core.testing.exercises import Reach
 from core.testing.trial import Trial
 
@@ -34,8 +36,15 @@ def refusals(offer: Offer, request: Request, device: Device, installed: bool = T
 
 
 def uses_triton(offer: Offer) -> bool:
-    backend = offer.backend
-    return any(map(is_triton, chain(backend.requires, *dict(backend.requires_on).values())))
+    return any(map(is_triton, _requirements(offer)))
+
+
+def uses_nvrtc(offer: Offer) -> bool:
+    return any(map(is_nvrtc, _requirements(offer)))
+
+
+def _requirements(offer: Offer) -> Iterable[Requirement]:
+    return chain(offer.backend.requires, *dict(offer.backend.requires_on).values())
 
 
 def prepare_interpreter() -> None:

@@ -36,6 +36,7 @@ inline i64 describe_swizzled(const void* rows) {
 // Starts sums += a * b for N columns. Neither may be touched until `await_wgmmas` has covered it.
 template <class Value, int N>
 inline void wgmma(float (*sums)[4], const u32 (&a)[4], i64 b) {
+  static_assert(N <= 128 && (N & N - 1) == 0);
 #define LIST_8 "%0,%1,%2,%3"
 #define LIST_16 LIST_8 ",%4,%5,%6,%7"
 #define LIST_32 LIST_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
@@ -61,10 +62,6 @@ inline void wgmma(float (*sums)[4], const u32 (&a)[4], i64 b) {
   WIDTH(128, "{%64,%65,%66,%67}, %68")
 #undef WIDTH
 #undef ISSUE
-  if constexpr (N > 128) {
-    wgmma<Value, 128>(sums, a, b);
-    wgmma<Value, N - 128>(sums + 128 / 8, a, b + 128 * 128 / 16);
-  }
 }
 
 inline void open_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -72,7 +69,9 @@ inline void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::
 
 // Until at most PENDING committed groups are still running.
 template <int PENDING>
-inline void await_wgmmas() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
+inline void await_wgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+}
 
 // Keeps the compiler from moving a register's reads and writes across the calls above.
 inline void pin(float& value) { asm volatile("" : "+f"(value) :: "memory"); }

@@ -108,8 +108,6 @@ inline void copy_async(void* to, const void* from, bool exists = true) {
 
 inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
-
 // A barrier among `threads` of the block. __syncthreads has the id 0.
 inline void sync_some(int id, int threads) {
   asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory");
@@ -133,26 +131,30 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
                  :: "r"(shared_address(this)) : "memory");
   }
-  // Holds the phase open until this thread's `copy_async`s have landed, without arriving.
-  void expect_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];"
-                 :: "r"(shared_address(this)) : "memory");
-  }
   void wait(int parity) {
+#if __CUDA_ARCH__ >= 900
+#define POLL "mbarrier.try_wait"  // which sleeps for a while
+#else
+#define POLL "mbarrier.test_wait"
+#endif
     u32 ended;
     do {
-      asm volatile(
-#if __CUDA_ARCH__ >= 900
-          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
-#else
-          "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
-#endif
-          : "=r"(ended) : "r"(shared_address(this)), "r"(parity) : "memory");
+      asm volatile("{ .reg .pred p; " POLL ".parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                   : "=r"(ended) : "r"(shared_address(this)), "r"(parity) : "memory");
     } while (!ended);
+#undef POLL
   }
 };
 
 // ---- From sm_90 on: the copy engine and clusters. ----
+
+// True in one lane of a whole warp. The assembler knows that, and issues a bulk copy with no loop.
+inline bool elect() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
 
 // Orders ordinary accesses to shared memory before those of the copy engine and of wgmma.
 inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -167,13 +169,20 @@ inline void copy_bulk_once(void* to, const void* from, int bytes, Barrier& barri
       :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
 }
 
+// Orders no memory, so it does not wait for this thread's stores.
 inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// Orders no memory, so it does not wait for this thread's stores.
-inline void sync_cluster_relaxed() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+// Also shows the others what this thread wrote to its block's shared memory.
+inline void publish_to_cluster() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  sync_cluster();
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+#else
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");  // slower
+#endif
 }
 
 // From the same place in the shared memory of the cluster's block `rank`.
@@ -189,7 +198,11 @@ inline float4 load_from_block(int rank, const float4* place) {
 // ---- On sm_90a, groups of four warps can trade registers. ----
 
 template <int COUNT>
-inline void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+inline void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT));
+}
 
 template <int COUNT>
-inline void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+inline void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT));
+}

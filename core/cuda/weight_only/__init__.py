@@ -1,9 +1,9 @@
 """A fused GEMM for any weight format that decodes to 16-bit values in registers.
 
-A plugin describes its format to include/weight_only/layout.cuh, and packs its weights to match.
+docs/cuda.md says how it works, and what a format has to provide.
 """
 
-from core.cuda.weight_only.gemm import Format, WeightOnlyGemm
-from core.cuda.weight_only.space import candidates
+from core.cuda.weight_only.format import Format
+from core.cuda.weight_only.gemm import WeightOnlyGemm
 
-__all__ = ["Format", "WeightOnlyGemm", "candidates"]
+__all__ = ["Format", "WeightOnlyGemm"]

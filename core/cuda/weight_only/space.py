@@ -1,20 +1,78 @@
-"""Which tactics a shape can have on a device."""
+"""Every tactic of the kernel that suits a shape on a device: some hundreds."""
 
 import itertools
 from collections.abc import Iterator
 
-from core.cuda.weight_only.tactic import (
-    CHUNK_INPUTS,
-    CUBLAS,
-    MOST_STAGE_CHUNKS,
-    TILE_ROWS,
-    Tactic,
-    divide_up,
-)
+from core.cuda.weight_only.tactic import MOST_STAGE_CHUNKS, TILE_ROWS, Tactic, divide_up
 from core.device import Device
-from core.ops import GemmRequest
+
+_MOST_TILES = 32
+_SM_WARPS = 48  # the fewest that any target keeps resident
+
+_RING_BYTES = 80 * 1024
+"""For each SM. Less leaves memory idle, and with more x queues behind weights not yet needed."""
 
 
-def candidates(request: GemmRequest, device: Device, rows: int, chunk_bytes: int) -> list[Tactic]:
-    tokens = min(1 << (rows - 1).bit_length(), 64)
-    return [Tactic("mma", tokens, 4, 1, 2, 1, 1, 1)] + [CUBLAS] * (rows > 256)
+def tactics(outputs: int, rows: int, device: Device, chunk_bytes: int) -> Iterator[Tactic]:
+    splits = (1, 2, 3, 4, 8) if _is_hopper(device) else (1,)
+    for (product, tokens), split, resident in itertools.product(
+        _products(rows, device), splits, (1, 2)
+    ):
+        bare = Tactic(product, tokens, split=split, resident=resident)
+        row_blocks = bare.slots(device) / split / divide_up(rows, tokens)
+        for row_warps, warp_tiles in _heights(product, divide_up(outputs, TILE_ROWS), row_blocks):
+            depths = sorted({warps // row_warps for warps in (4, 8, 12, 16)} - {0})
+            for depth_warps, warp_chunks in itertools.product(depths, (1, 2, 4)):
+                sizes = (row_warps, warp_tiles, depth_warps, warp_chunks)
+                tactic = Tactic(product, tokens, *sizes, split, resident)
+                if _is_sound(tactic):
+                    yield from _with_ring(tactic, device, chunk_bytes)
+
+
+def _is_hopper(device: Device) -> bool:
+    """Only it has wgmma. Later ones have clusters too, but those have not been run there."""
+    return device.arch == "sm_90"
+
+
+def _products(rows: int, device: Device) -> Iterator[tuple[str, int]]:
+    """Each with the tokens that a block takes."""
+    whole = 1 << (rows - 1).bit_length()
+
+    def widths(most: int) -> list[int]:
+        widest = min(whole, most)
+        return [widest, widest // 2] if widest >= 32 else [widest]
+
+    if whole <= 32 or not _is_hopper(device):
+        yield from (("mma", tokens) for tokens in widths(64))
+    if whole >= 8 and _is_hopper(device):
+        yield from (("wgmma", tokens) for tokens in widths(128))
+
+
+def _heights(product: str, tiles: int, row_blocks: float) -> list[tuple[int, int]]:
+    """(row warps, tiles for each), given how many blocks along the outputs fill the device."""
+    if product == "wgmma":  # which takes its warps in fours
+        return list(itertools.product((4, 8, 12, 16), (1, 2)))
+    even = (divide_up(tiles, max(int(row_blocks * waves), 1)) for waves in itertools.count(1))
+    height = next(height for height in even if height <= _MOST_TILES)
+    pairs = itertools.product(range(1, 17), range(1, 8))
+    return [pair for pair in pairs if pair[0] * pair[1] in (height, height + 1, 8, 16)]
+
+
+def _is_sound(tactic: Tactic) -> bool:
+    """Whether it is within the kernel's limits, and the registers that ptxas was seen to need."""
+    sums = tactic.warp_tiles * max(tactic.tokens, 8) // 2
+    packed = 3 * tactic.warp_tiles * tactic.warp_chunks
+    others = 46 if tactic.product == "wgmma" else 24 + 4 * tactic.warp_tiles
+    return (
+        tactic.stage_chunks <= MOST_STAGE_CHUNKS
+        and tactic.resident * tactic.warps <= _SM_WARPS
+        and sums + packed + others <= tactic.registers
+    )
+
+
+def _with_ring(tactic: Tactic, device: Device, chunk_bytes: int) -> Iterator[Tactic]:
+    """The tactic with its stages, unless not even three fit."""
+    wanted = _RING_BYTES // (tactic.resident * tactic.stage_bytes(chunk_bytes))
+    wanted = max(min(wanted, 6), 4 if tactic.tokens == 128 else 3)
+    deepest_first = (tactic._replace(stages=stages) for stages in range(wanted, 2, -1))
+    yield from itertools.islice((t for t in deepest_first if t.fits(device, chunk_bytes)), 1)

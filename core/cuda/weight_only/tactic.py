@@ -4,22 +4,21 @@ from typing import NamedTuple
 
 from core.device import Device
 
-TILE_ROWS, CHUNK_INPUTS = 16, 64
+WARP, TILE_ROWS, CHUNK_INPUTS = 32, 16, 64
 MOST_STAGE_CHUNKS = 32
-NORMED_TOKENS = 2
-"""Up to here the kernel norms its input itself."""
 
-_PRODUCER_WARPS = 4
-_MOST_STAGES = 16
-_BOOKKEEPING_BYTES = 384  # the barriers, and the norm's sums
+_PRODUCER_WARPS, _PRODUCER_REGISTERS = 4, 72
+_NORMED_TOKENS = 2
+_LINE_BYTES = 2 * CHUNK_INPUTS  # a token's part of a chunk
+_BOOKKEEPING_BYTES = 512  # the barriers, and the norm's sums
 _RESERVED_BYTES = 1024  # CUDA's own, for each block
 
 
 class Tactic(NamedTuple):
-    """include/weight_only/block.cuh has the kernel's view of it."""
+    """include/weight_only/block.cuh says what the numbers mean."""
 
     product: str
-    """"mma" or "wgmma"; or "cublas" on a 16-bit copy of the weight, for which the rest is unused."""
+    """"mma" or "wgmma"; or "cublas" on a 16-bit copy of the weight, which needs no numbers."""
 
     tokens: int = 0
     row_warps: int = 0
@@ -28,7 +27,7 @@ class Tactic(NamedTuple):
     warp_chunks: int = 0
     split: int = 0
     resident: int = 0
-    """Blocks that fit on an SM. With two, the next kernel's can load weights beside ours."""
+    stages: int = 0
 
     @property
     def tiles(self) -> int:
@@ -39,29 +38,61 @@ class Tactic(NamedTuple):
         return self.depth_warps * self.warp_chunks
 
     @property
+    def consumer_warps(self) -> int:
+        return self.row_warps * self.depth_warps
+
+    @property
     def warps(self) -> int:
-        return self.row_warps * self.depth_warps + _PRODUCER_WARPS
+        return self.consumer_warps + _PRODUCER_WARPS
 
-    def stage_bytes(self, chunk_bytes: int) -> int:
-        return self.stage_chunks * (self.tiles * chunk_bytes + self.tokens * CHUNK_INPUTS * 2)
-
-    def stages(self, device: Device, chunk_bytes: int) -> int:
-        """As many as fit, or 0 if the sums do not."""
-        room = (device.shared_memory + _RESERVED_BYTES) // self.resident - _RESERVED_BYTES
-        room -= _BOOKKEEPING_BYTES
-        fitting = min(room // self.stage_bytes(chunk_bytes), _MOST_STAGES)
-        return fitting if self._sum_bytes() <= room else 0
-
-    def shared_bytes(self, device: Device, chunk_bytes: int) -> int:
-        ring = self.stages(device, chunk_bytes) * self.stage_bytes(chunk_bytes)
-        return max(ring, self._sum_bytes()) + _BOOKKEEPING_BYTES
+    @property
+    def registers(self) -> int:
+        """What a consumer thread can have. Each quarter of an SM has 512 for a lane."""
+        even = 512 // divide_up(self.resident * self.warps, 4) // 8 * 8
+        if self.product != "wgmma" or self.resident > 1 or even > 168:
+            return even
+        spared = (even - _PRODUCER_REGISTERS) * _PRODUCER_WARPS // self.consumer_warps
+        return even + spared // 8 * 8
 
     def blocks(self, outputs: int, rows: int) -> int:
         clusters = divide_up(outputs, self.tiles * TILE_ROWS) * divide_up(rows, self.tokens)
         return clusters * self.split
 
-    def _sum_bytes(self) -> int:
-        return self.depth_warps * self.tokens * (self.tiles * TILE_ROWS + 4) * 4
+    def slots(self, device: Device) -> int:
+        """Blocks that run at once. A cluster stays within one group of SMs, whose sizes vary."""
+        usable = device.multiprocessors * self.resident * (8 if self.split <= 2 else 7) // 8
+        return max(usable // self.split, 1) * self.split
+
+    def stage_bytes(self, chunk_bytes: int) -> int:
+        return self.stage_chunks * (self.tiles * chunk_bytes + self.tokens * _LINE_BYTES)
+
+    def steps(self, inputs: int) -> int:
+        """The stages that it takes to get through a row."""
+        return divide_up(inputs, self.stage_chunks * CHUNK_INPUTS)
+
+    def shared_bytes(self, device: Device, chunk_bytes: int, normed_inputs: int = 0) -> int:
+        """At least so much that no more than `resident` blocks get on an SM.
+
+        A dependent launch puts blocks wherever there is room first. If some SMs could take twice
+        their share they would, and the kernel would take twice as long.
+        """
+        x_stages = self.steps(normed_inputs) or self.stages
+        chunk = self.stages * self.tiles * chunk_bytes + x_stages * self.tokens * _LINE_BYTES
+        sums = self.depth_warps * self.tokens * (self.tiles * TILE_ROWS + 4) * 4
+        needed = max(self.stage_chunks * chunk, sums) + _BOOKKEEPING_BYTES
+        return max(needed, _room(device, self.resident + 1) + 128)
+
+    def fits(self, device: Device, chunk_bytes: int, normed_inputs: int = 0) -> bool:
+        return self.shared_bytes(device, chunk_bytes, normed_inputs) <= _room(device, self.resident)
+
+    def can_norm(self, device: Device, chunk_bytes: int, inputs: int) -> bool:
+        """Whether x and its gains fit the consumers' registers, and x fits beside the ring."""
+        pieces = divide_up(inputs, 8 * WARP * self.consumer_warps)
+        return (
+            self.tokens <= _NORMED_TOKENS
+            and pieces * (8 + 4 * self.tokens) + 20 <= self.registers
+            and self.fits(device, chunk_bytes, inputs)
+        )
 
 
 CUBLAS = Tactic("cublas")
@@ -69,3 +100,8 @@ CUBLAS = Tactic("cublas")
 
 def divide_up(total: int, size: int) -> int:
     return -(-total // size)
+
+
+def _room(device: Device, blocks: int) -> int:
+    """The shared memory that each of so many blocks on an SM can have."""
+    return (device.shared_memory + _RESERVED_BYTES) // blocks - _RESERVED_BYTES

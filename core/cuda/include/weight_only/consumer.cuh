@@ -1,43 +1,66 @@
 // The warps that multiply. Weights are the A operand, decoded in registers, and tokens the B
-// operand, so that one token costs an eighth of a product's width and not a sixteenth of its height.
+// operand, which comes in eights: a few tokens waste half as much as they would as A.
 #pragma once
 #include "mma.cuh"
 #include "weight_only/block.cuh"
-#include "weight_only/epilogue.cuh"
+#include "weight_only/norm.cuh"
+#include "weight_only/reducer.cuh"
 
 class Consumer {
   static constexpr int kOctets = divide_up(kTokens, 8);  // of tokens
   using Fragment = decltype(Chunk{}.share(0));
 
   Shared& shared;
+  const Operands& given;
   const Work& work;
   const int lane, depth, first_tile, first_chunk;  // the last two within a stage
   float sums[kWarpTiles][kOctets][4] = {};
 
  public:
-  Consumer(Shared& shared, const Work& work, int warp)
-      : shared(shared), work(work), lane(threadIdx.x % kWarp), depth(warp / kRowWarps),
-        first_tile(warp % kRowWarps * kWarpTiles), first_chunk(depth * kWarpChunks) {}
+  Consumer(Shared& shared, const Operands& given, const Work& work, int warp)
+      : shared(shared), given(given), work(work), lane(threadIdx.x % kWarp),
+        depth(warp / kRowWarps), first_tile(warp % kRowWarps * kWarpTiles),
+        first_chunk(depth * kWarpChunks) {}
 
-  void run(const float* row_scales, int tiles, const Epilogue& epilogue) {
+  void run(const Epilogue& epilogue) {
     float scales[kWarpTiles][2];
 #pragma unroll
     for (int i = 0; i < 2 * kWarpTiles; ++i) {
-      const int tile = min(work.first_tile + first_tile + i / 2, tiles - 1);
-      scales[i / 2][i % 2] = row_scales[tile * kTileRows + i % 2 * 8 + lane / 4];
+      const int tile = given.clamp(work.first_tile + first_tile + i / 2);
+      scales[i / 2][i % 2] = given.row_scales[tile * kTileRows + i % 2 * 8 + lane / 4];
     }
-    await_previous_kernel();
+    if constexpr (kNormedInputs) norm_x(); else await_previous_kernel();
+    const Reducer reducer(shared, work, epilogue);
     if constexpr (kWgmma) multiply_by_wgmma(); else multiply_by_mma();
-    finish(scales, epilogue);
+    hand_over(scales);
+    reducer.run();
   }
 
  private:
+  template <int INPUTS = kNormedInputs>
+  void norm_x() {
+    constexpr int kPieces = INPUTS / kPieceInputs;
+    constexpr int kPadded = kXStages * kStageChunks * kChunkPieces;
+    auto store = [&](int token, u32 piece, uint4 values) {
+      const u32 chunk = piece / kChunkPieces, stage = chunk / kStageChunks;
+      shared.piece(stage, chunk % kStageChunks, token, piece % kChunkPieces) = values;
+    };
+    const Norm<INPUTS, kTokens, kConsumers> norm(given.gains);
+    for (int i = kPieces * kTokens + threadIdx.x; i < kPadded * kTokens; i += kConsumers)
+      store(i % kTokens, i / kTokens, {});
+    await_previous_kernel();
+    norm.run(given.x + i64(work.first_token) * given.x_stride, given.x_stride, work.tokens,
+             given.eps, shared.squares, store);
+    sync_some(1, kConsumers);
+  }
+
   void load(Fragment (&fragments)[kWarpChunks][kWarpTiles], Cursor at) {
     shared.full[at.stage].wait(at.parity);
 #pragma unroll
     for (int i = 0; i < kWarpChunks * kWarpTiles; ++i) {
       const int chunk = i / kWarpTiles, tile = i % kWarpTiles;
-      fragments[chunk][tile] = shared.weights[at.stage][first_tile + tile][first_chunk + chunk].share(lane);
+      const Chunk& packed = shared.weights[at.stage][first_tile + tile][first_chunk + chunk];
+      fragments[chunk][tile] = packed.share(lane);
     }
   }
 
@@ -47,6 +70,7 @@ class Consumer {
     for (int i = 0; i < work.stages; ++i, at.advance()) {
       Fragment fragments[kWarpChunks][kWarpTiles];
       load(fragments, at);
+      const int x_stage = kNormedInputs ? work.chunk_of(i) / kStageChunks : at.stage;
 #pragma unroll
       for (int step = 0; step < kWarpChunks * kChunkSteps; step += 2) {  // an ldmatrix feeds two
         const int chunk = step / kChunkSteps, within = step % kChunkSteps;
@@ -58,7 +82,8 @@ class Consumer {
         for (int octet = 0; octet < kOctets; ++octet) {
           u32 b[4];
           const int token = 8 * octet + lane % (kTokens < 8 ? kTokens : 8);
-          load_matrices(b, &shared.piece(at.stage, first_chunk + chunk, token, 2 * within + lane / 8));
+          const int piece = 2 * within + lane / 8;
+          load_matrices(b, &shared.piece(x_stage, first_chunk + chunk, token, piece));
 #pragma unroll
           for (int j = 0; j < 2 * kWarpTiles; ++j)
             mma<Value>(&sums[j / 2][octet], a[j / 2][j % 2], b[j % 2 * 2], b[j % 2 * 2 + 1]);
@@ -71,7 +96,7 @@ class Consumer {
 
   // One group of wgmmas runs while the operands of the next are decoded.
   void multiply_by_wgmma() {
-    constexpr int kGroupSteps = GROUP_STEPS;
+    constexpr int kGroupSteps = 2;
     Cursor at;
     int last_stage = 0;
     pin_sums();
@@ -79,7 +104,7 @@ class Consumer {
     for (int i = 0; i < work.stages; ++i, last_stage = at.stage, at.advance()) {
       Fragment fragments[kWarpChunks][kWarpTiles];
       load(fragments, at);
-      if (FENCE) fence_async_proxy();
+      fence_async_proxy();
       const i64 x = describe_swizzled(shared.x[at.stage][first_chunk]);
 #pragma unroll
       for (int step = 0; step < kWarpChunks * kChunkSteps; step += kGroupSteps) {
@@ -94,10 +119,12 @@ class Consumer {
           }
           open_wgmmas();
 #pragma unroll
-          for (int j = 0; j < kGroupSteps; ++j)
-            wgmma<Value, kTokens>(sums[tile], a[j], x + chunk * kTokens * kChunkPieces + 2 * (within + j));
+          for (int j = 0; j < kGroupSteps; ++j) {
+            const int piece = chunk * kTokens * kChunkPieces + 2 * (within + j);
+            wgmma<Value, kTokens>(sums[tile], a[j], x + piece);
+          }
           commit_wgmmas();
-          await_wgmmas<1>();
+          await_wgmmas<1>();  // so after a stage's first group, the last stage has been read
           if (step == 0 && tile == 0) shared.empty[last_stage].arrive(lane == 0 & i > 0);
         }
       }
@@ -108,43 +135,19 @@ class Consumer {
 
   void pin_sums() {
 #pragma unroll
-    for (int i = 0; i < kWarpTiles * kOctets * 4; ++i) pin(sums[i / 4 / kOctets][i / 4 % kOctets][i % 4]);
+    for (int i = 0; i < kWarpTiles * kOctets * 4; ++i)
+      pin(sums[i / 4 / kOctets][i / 4 % kOctets][i % 4]);
   }
 
-  // The sums go through shared memory. That adds up the parts of the inputs in a fixed order, and
-  // gives each thread four neighbours of one token.
-  void finish(const float (&scales)[kWarpTiles][2], const Epilogue& epilogue) {
-    constexpr u32 kQuads = kRows / 4;
-    const int first_output = work.first_tile * kTileRows, items = work.tokens * kQuads;
-    const int portion = divide_up(items, kSplit), end = min(items, portion * (work.rank + 1));
-    auto fetch = [&](int item) {
-      return item < end ? epilogue.fetch(work.first_token + item / kQuads, first_output + item % kQuads * 4) : uint2{};
-    };
-    int item = portion * work.rank + threadIdx.x;
-    uint2 residual = fetch(item);
-
+  void hand_over(const float (&scales)[kWarpTiles][2]) {
     sync_some(1, kConsumers);  // the ring is free
 #pragma unroll
     for (int i = 0; i < kWarpTiles * kOctets * 4; ++i) {
       const int tile = i / 4 / kOctets, octet = i / 4 % kOctets, half = i % 4 / 2;
       const int token = 8 * octet + lane % 4 * 2 + i % 2;
       const int row = (first_tile + tile) * kTileRows + half * 8 + lane / 4;
-      if (token < kTokens) shared.sums[depth][token][row] = sums[tile][octet][i % 4] * scales[tile][half];
+      if (token < kTokens)
+        shared.sums[depth][token][row] = sums[tile][octet][i % 4] * scales[tile][half];
     }
-    if constexpr (kSplit > 1) sync_cluster(); else sync_some(1, kConsumers);
-
-    for (; item < end; item += kConsumers) {
-      const uint2 next_residual = fetch(item + kConsumers);
-      const int token = item / kQuads, row = item % kQuads * 4;
-      float4 total = {};
-#pragma unroll
-      for (int part = 0; part < kSplit * kDepthWarps; ++part) {
-        const auto* place = reinterpret_cast<const float4*>(&shared.sums[part % kDepthWarps][token][row]);
-        if constexpr (kSplit > 1) total += load_from_block(part / kDepthWarps, place); else total += *place;
-      }
-      epilogue.finish(work.first_token + token, first_output + row, total, residual);
-      residual = next_residual;
-    }
-    if constexpr (kSplit > 1) sync_cluster_relaxed();  // others may still be reading ours
   }
 };

@@ -6,8 +6,9 @@ inline void operator+=(float4& sum, float4 more) {
   sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
 }
 
+// Works on quads: four neighbouring packed rows, from `output` on, for one token.
 struct Epilogue {
-  u16* out;            // [rows, width]
+  u16* out;  // [tokens, width]
   int width;
   bool swiglu;
   const float4* bias;  // in the packed order; or null
@@ -15,42 +16,44 @@ struct Epilogue {
   const u16* residual;  // or null
   int residual_stride;
 
-  // What `finish` adds to these four outputs. Apart from it, so that the load can start early.
-  uint2 fetch(int token, int output) const {
-    if (!residual || output >= width) return {};
+  // Whether all quads are whole and aligned, and have no bias. These take no branch to finish.
+  bool is_regular() const {
+    return !bias && width % 4 == 0 && (!residual || (i64(residual) % 8 | residual_stride % 4) == 0);
+  }
+
+  bool has(int output) const { return output < (swiglu ? 2 * width : width); }
+
+  // The quad's residual. Apart from `finish`, so that the load can start early.
+  template <bool REGULAR>
+  uint2 fetch(int token, int output, bool exists) const {
     const u16* from = residual + i64(token) * residual_stride + output;
-    if (output + 4 <= width && i64(from) % 8 == 0) return *reinterpret_cast<const uint2*>(from);
-    auto one = [&](int i) -> u32 { return output + i < width ? from[i] : 0; };
+    if (REGULAR) return residual && exists ? *reinterpret_cast<const uint2*>(from) : uint2{};
+    auto one = [&](int i) -> u32 { return residual && exists && output + i < width ? from[i] : 0; };
     return {one(0) | one(1) << 16, one(2) | one(3) << 16};
   }
 
-  // The sums of four packed rows, from `output` on.
-  void finish(int token, int output, float4 y, uint2 fetched) const {
+  template <bool REGULAR>
+  void finish(int token, int output, bool exists, float4 y, uint2 fetched) const {
+    if (!REGULAR && bias && exists) y += bias[output / 4];
     const int column = swiglu ? output / 2 : output;
-    if (column >= width) return;
-    if (bias) y += bias[output / 4];
     u16* to = out + i64(token) * width + column;
-    if (swiglu) return store(to, column, Value::pack(silu(y.x) * y.y, silu(y.z) * y.w));
     const float2 low = Value::unpack(fetched.x), high = Value::unpack(fetched.y);
-    const uint2 four = {Value::pack(alpha * y.x + low.x, alpha * y.y + low.y),
-                        Value::pack(alpha * y.z + high.x, alpha * y.w + high.y)};
-    if (width % 4 == 0) {
-      *reinterpret_cast<uint2*>(to) = four;
+    const uint2 values =
+        swiglu ? uint2{Value::pack(silu(y.x) * y.y, silu(y.z) * y.w)}
+               : uint2{Value::pack(alpha * y.x + low.x, alpha * y.y + low.y),
+                       Value::pack(alpha * y.z + high.x, alpha * y.w + high.y)};
+    if (REGULAR) {
+      if (exists && swiglu) *reinterpret_cast<u32*>(to) = values.x;
+      if (exists && !swiglu) *reinterpret_cast<uint2*>(to) = values;
     } else {
-      store(to, column, four.x);
-      if (column + 2 < width) store(to + 2, column + 2, four.y);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (exists && i < (swiglu ? 2 : 4) && column + i < width)
+          to[i] = (i < 2 ? values.x : values.y) >> i % 2 * 16;
+      }
     }
   }
 
  private:
   static float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
-
-  void store(u16* to, int column, u32 pair) const {
-    if (width % 2 == 0) {
-      *reinterpret_cast<u32*>(to) = pair;
-    } else {
-      to[0] = pair;
-      if (column + 1 < width) to[1] = pair >> 16;
-    }
-  }
 };

@@ -6,16 +6,16 @@
 
 constexpr int kThreads = kConsumers + kProducers;
 
-// Where the sums would not fit an even share of the registers, the producers give theirs up.
+// Where 128 sums would not fit an even share of the registers, the producers give theirs up.
 constexpr int kEvenRegisters = 65536 / kThreads / 8 * 8, kProducerRegisters = 72;
 constexpr int kConsumerRegisters =
     (kEvenRegisters * kThreads - kProducerRegisters * kProducers) / kConsumers / 8 * 8;
 constexpr bool kMovesRegisters =
-    kWgmma && RESIDENT == 1 && kEvenRegisters <= 168 && kWarpTiles * kTokens / 2 + 56 > kEvenRegisters;
+    kWgmma && kResident == 1 && kEvenRegisters <= 168 && kWarpTiles * kTokens / 2 >= 128;
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) gemm(
+extern "C" __global__ void __launch_bounds__(kThreads, kResident) gemm(
     const Chunk* weights, const float* row_scales, int tiles, int inputs,
-    const uint4* x, int x_stride, int rows, const float4* gains, float eps,
+    const uint4* x, int x_stride, int tokens, const float4* gains, float eps,
     u16* out, int width, int swiglu, const float4* bias, float alpha,
     const u16* residual, int residual_stride) {
   extern __shared__ __align__(1024) u8 memory[];
@@ -27,16 +27,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) gemm(
   }
   __syncthreads();
 
-  const Work work(rows, inputs);
+  const Operands given = {
+      weights, row_scales, tiles, inputs, x, x_stride / kPieceInputs, tokens, gains, eps};
+  const Work work(given);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // now known to be uniform
   if (warp < kConsumers / kWarp) {
     if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
-    Consumer(shared, work, warp)
-        .run(row_scales, tiles, {out, width, swiglu != 0, bias, alpha, residual, residual_stride});
+    Consumer(shared, given, work, warp)
+        .run({out, width, swiglu != 0, bias, alpha, residual, residual_stride});
   } else {
     if constexpr (kMovesRegisters) shrink_registers<kProducerRegisters>();
-    const int thread = threadIdx.x - kConsumers, stride = x_stride / kPieceInputs;
-    Producer{shared, work, thread, warp - kConsumers / kWarp, weights, tiles, inputs,
-             x + i64(work.first_token) * stride, stride, {gains, eps}}.run();
+    Producer{shared, given, work, warp - kConsumers / kWarp}.run();
   }
 }

@@ -1,15 +1,17 @@
 // How the skeleton wants a weight packed, and what it needs to know of the format.
 //
 // A tile is 16 rows, and a chunk is 64 inputs of a tile: four steps of a tensor-core product. The
-// matrix is stored as Chunk[tiles][chunks], filled up with zeros, and a stage's worth of zero chunks
-// follows it. For SwiGLU, gate and up rows alternate.
+// matrix is stored as Chunk[tiles][chunks], filled up with zero weights. A stage's worth of zero
+// bytes follows it, which must decode to finite values. For SwiGLU, gate and up rows alternate.
 //
-// The including file defines `Value`, the 16-bit type, and `Chunk`, a multiple of 16 bytes, with
+// A format defines `Chunk`, a multiple of 16 bytes, with
 //   Share share(int lane) const      a lane's part of it, as registers
 //   Share::decode(int step, a)       that lane's A operand of a step, as mma.cuh lays it out
 // Each row also has a float32 scale, which multiplies its sum.
 #pragma once
 #include "ptx.cuh"
+
+using Value = VALUE;  // Bfloat16 or Float16
 
 constexpr int kTileRows = 16, kChunkInputs = 64, kStepInputs = 16;
 constexpr int kChunkSteps = kChunkInputs / kStepInputs;

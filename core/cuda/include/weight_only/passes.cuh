@@ -1,35 +1,21 @@
-// The kernels around the GEMM: the norm of many rows, and the two that frame a cuBLAS product.
+// The two kernels that frame a cuBLAS product.
 #pragma once
 #include "weight_only/epilogue.cuh"
-#include "weight_only/norm.cuh"
+#include "weight_only/layout.cuh"
 
 constexpr int kPassThreads = PASS_THREADS;
-
-// A block for each row.
-extern "C" __global__ void __launch_bounds__(kPassThreads) norm_rows(
-    uint4* out, const uint4* x, int x_stride, int inputs, const float4* gains, float eps) {
-  __shared__ float scratch[1][kPassThreads / kWarp];
-  const Norm norm = {gains, eps};
-  const uint4* const row[] = {x + i64(blockIdx.x) * (x_stride / kPieceInputs)};
-  const int pieces = inputs / kPieceInputs;
-  admit_next_kernel();
-  await_previous_kernel();
-  float scale[1];
-  norm.measure<1, kPassThreads>(scale, row, inputs, threadIdx.x, scratch);
-#pragma unroll 3
-  for (int piece = threadIdx.x; piece < pieces; piece += kPassThreads)
-    out[i64(blockIdx.x) * pieces + piece] = norm.apply(row[0], piece, scale[0]);
-}
 
 // The weight as 16-bit values [tiles * 16, inputs], in the packed order of rows. A warp takes a
 // chunk, and turns it in shared memory so that it writes whole lines.
 extern "C" __global__ void __launch_bounds__(kPassThreads) expand(
     uint4* out, const Chunk* weights, const float* row_scales, int inputs) {
-  __shared__ uint4 turned[kPassThreads / kWarp][kTileRows][kChunkPieces + 1];
+  constexpr int kWarps = kPassThreads / kWarp;
+  __shared__ uint4 turned[kWarps][kTileRows][kChunkPieces + 1];
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const int chunks = divide_up(inputs, kChunkInputs), pieces = inputs / kPieceInputs;
-  const int chunk = blockIdx.x % divide_up(chunks, kPassThreads / kWarp) * (kPassThreads / kWarp) + warp;
-  const i64 tile = blockIdx.x / divide_up(chunks, kPassThreads / kWarp);
+  const int tile_blocks = divide_up(chunks, kWarps);
+  const int chunk = blockIdx.x % tile_blocks * kWarps + warp;
+  const i64 tile = blockIdx.x / tile_blocks;
   if (chunk >= chunks) return;
 
   const auto fragment = weights[tile * chunks + chunk].share(lane);
@@ -51,23 +37,34 @@ extern "C" __global__ void __launch_bounds__(kPassThreads) expand(
 #pragma unroll
   for (int first = 0; first < kTileRows; first += kWarp / kChunkPieces) {
     const int row = first + lane / kChunkPieces;
-    if (piece < pieces) out[(tile * kTileRows + row) * pieces + piece] = turned[warp][row][lane % kChunkPieces];
+    if (piece < pieces)
+      out[(tile * kTileRows + row) * pieces + piece] = turned[warp][row][lane % kChunkPieces];
   }
 }
 
-// The epilogue of a 16-bit product [rows, outputs], on a grid of (rows, blocks of 8 outputs a thread).
+template <bool REGULAR>
+inline void finish_piece(const Epilogue& epilogue, int token, int output, uint4 piece) {
+  const u32 pairs[] = {piece.x, piece.y, piece.z, piece.w};
+  uint2 residuals[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i)
+    residuals[i] = epilogue.fetch<REGULAR>(token, output + 4 * i, epilogue.has(output + 4 * i));
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const float2 low = Value::unpack(pairs[2 * i]), high = Value::unpack(pairs[2 * i + 1]);
+    epilogue.finish<REGULAR>(token, output + 4 * i, epilogue.has(output + 4 * i),
+                             {low.x, low.y, high.x, high.y}, residuals[i]);
+  }
+}
+
+// The epilogue of a 16-bit product [tokens, outputs]. The grid is (tokens, blocks along a row).
 extern "C" __global__ void __launch_bounds__(kPassThreads) finish(
     const uint4* product, int outputs, u16* out, int width, int swiglu, const float4* bias,
     float alpha, const u16* residual, int residual_stride) {
   const Epilogue epilogue = {out, width, swiglu != 0, bias, alpha, residual, residual_stride};
   const int token = blockIdx.x, output = (blockIdx.y * kPassThreads + threadIdx.x) * 8;
   if (output >= outputs) return;
-  const uint4 y = product[(i64(token) * outputs + output) / 8];
-  const uint2 fetched[] = {epilogue.fetch(token, output), epilogue.fetch(token, output + 4)};
-  auto widen = [](u32 first, u32 second) {
-    const float2 low = Value::unpack(first), high = Value::unpack(second);
-    return float4{low.x, low.y, high.x, high.y};
-  };
-  epilogue.finish(token, output, widen(y.x, y.y), fetched[0]);
-  epilogue.finish(token, output + 4, widen(y.z, y.w), fetched[1]);
+  const uint4 piece = product[(i64(token) * outputs + output) / 8];
+  if (epilogue.is_regular()) finish_piece<true>(epilogue, token, output, piece);
+  else finish_piece<false>(epilogue, token, output, piece);
 }

@@ -5,110 +5,68 @@
 // gives the next tile's weights, which meet zeros in x.
 #pragma once
 #include "weight_only/block.cuh"
-#include "weight_only/norm.cuh"
 
 struct Producer {
   Shared& shared;
+  const Operands& given;
   const Work& work;
-  int thread, warp;  // among the producers
-  const Chunk* weights;
-  int tiles, inputs;
-  const uint4* x;  // from the block's first token on
-  int x_stride;    // in pieces
-  Norm norm;
+  int warp;  // among the producers
 
-  void run() {
+  void run() const {
     const int ahead = __CUDA_ARCH__ >= 900 ? min(work.stages, kStages) : 0;
-    for (int i = 0; i < ahead; ++i) load_weights(i, chunk_of(i));
-    if (kNormedTokens && norm.gains) {
-      for (int i = 8 * thread; i < inputs / 4; i += 8 * kProducers) prefetch(norm.gains + i);
-    }
+    for (int i = 0; i < ahead; ++i) load_weights(i, i);
     await_previous_kernel();
-    // No earlier, so that one kernel at most waits beside this one, with a block on each SM.
-    admit_next_kernel();
+    admit_next_kernel();  // no earlier, so that one kernel at most takes bandwidth from this one
 
-    if constexpr (kNormedTokens) {
-      if (norm.gains) return run_normed(ahead);
-    }
-    fill(ahead, [&](int stage, int chunk) {
-      for_each_piece(stage, chunk, [&](uint4& to, int token, int piece, bool exists) {
-        copy_async(&to, x + i64(token) * x_stride + piece, exists);
-      });
-      shared.full[stage].arrive_after_copies();
-    });
-  }
-
- private:
-  int chunk_of(int i) const { return work.first_chunk + i * kStageChunks; }
-
-  template <class LoadX>
-  void fill(int ahead, LoadX load_x) {
     Cursor at;
 #pragma unroll 1
     for (int i = 0; i < work.stages; ++i, at.advance()) {
       if (i >= kStages) shared.empty[at.stage].wait(at.parity ^ 1);
-      if (i >= ahead) load_weights(at.stage, chunk_of(i));
-      load_x(at.stage, chunk_of(i));
+      if (i >= ahead) load_weights(at.stage, i);
+      if (!kNormedInputs) load_x(at.stage, i);
+      shared.full[at.stage].arrive_after_copies();
     }
     await_copies();
   }
 
-  template <int ROWS = kNormedTokens>
-  void run_normed(int ahead) {
-    const uint4* rows[ROWS];
-    float scales[ROWS];
+ private:
+  // Eight threads take a line: a token's part of a chunk.
+  void load_x(int stage, int i) const {
+    constexpr u32 kLines = kStageChunks * kTokens, kAtOnce = kProducers / kChunkPieces;
+    const u32 line = (threadIdx.x - kConsumers) / kChunkPieces % kAtOnce;
+    const u32 piece = threadIdx.x % kChunkPieces;
 #pragma unroll
-    for (int token = 0; token < ROWS; ++token)
-      rows[token] = x + i64(min(token, work.tokens - 1)) * x_stride;
-    norm.measure<ROWS, kProducers>(scales, rows, inputs, thread, shared.squares);
-    const int mine = thread / kChunkPieces % ROWS;  // the one token that this thread stages
-    float scale = scales[0];
-#pragma unroll
-    for (int token = 1; token < ROWS; ++token) scale = token == mine ? scales[token] : scale;
-
-    fill(ahead, [&](int stage, int chunk) {
-      for_each_piece(stage, chunk, [&](uint4& to, int token, int piece, bool exists) {
-        to = exists ? norm.apply(x + i64(token) * x_stride, piece, scale) : uint4{};
-      });
-      if (__CUDA_ARCH__ < 900) shared.full[stage].expect_copies();
-      shared.full[stage].arrive();
-    });
-  }
-
-  // visit(place in the stage, token, piece of its row, whether x has that) for this thread's.
-  template <class Visit>
-  void for_each_piece(int stage, int first_chunk, Visit visit) {
-    constexpr u32 kLines = kStageChunks * kTokens, kLinesAtOnce = kProducers / kChunkPieces;
-    const u32 own_piece = u32(thread) % kChunkPieces, own_line = u32(thread) / kChunkPieces % kLinesAtOnce;
-#pragma unroll
-    for (u32 first = 0; first < kLines; first += kLinesAtOnce) {
-      const int chunk = first / kTokens + own_line / kTokens;
-      const int token = first % kTokens + own_line % kTokens;
-      const int piece = (first_chunk + chunk) * kChunkPieces + own_piece;
-      if (first + kLinesAtOnce <= kLines || chunk < kStageChunks) {
-        const bool exists = token < work.tokens && piece < inputs / kPieceInputs;
-        visit(shared.piece(stage, chunk, token, own_piece), token, piece, exists);
-      }
+    for (u32 first = 0; first < kLines; first += kAtOnce) {
+      const int chunk = first / kTokens + line / kTokens, token = first % kTokens + line % kTokens;
+      if (first + kAtOnce > kLines && chunk >= kStageChunks) break;
+      const int column = (work.chunk_of(i) + chunk) * kChunkPieces + piece;
+      copy_async(&shared.piece(stage, chunk, token, piece),
+                 given.x + i64(work.first_token + token) * given.x_stride + column,
+                 token < work.tokens && column < given.inputs / kPieceInputs);
     }
   }
 
-  void load_weights(int stage, int first_chunk) {
-    constexpr int kWarps = kProducers / kWarp, kBytes = kStageChunks * sizeof(Chunk);
-    const int chunks = divide_up(inputs, kChunkInputs), lane = thread % kWarp;
+  // The warps take the tiles in turn.
+  void load_weights(int stage, int i) const {
+    constexpr int kBytes = kStageChunks * sizeof(Chunk);
+    const i64 chunks = divide_up(given.inputs, kChunkInputs);
+#if __CUDA_ARCH__ >= 900
+    if (!elect()) return;
+#endif
 #pragma unroll
-    for (int first = 0; first < kTiles; first += kWarps) {
+    for (int first = 0; first < kTiles; first += kProducers / kWarp) {
       const int tile = first + warp;
       if (tile >= kTiles) break;
-      const Chunk* from = weights + i64(min(work.first_tile + tile, tiles - 1)) * chunks + first_chunk;
-      Chunk* to = shared.weights[stage][tile];
+      const Chunk* row = given.weights + given.clamp(work.first_tile + tile) * chunks;
+      const uint4* from = reinterpret_cast<const uint4*>(row + work.chunk_of(i));
+      uint4* to = reinterpret_cast<uint4*>(shared.weights[stage][tile]);
 #if __CUDA_ARCH__ >= 900
-      if (lane == 0) copy_bulk_once(to, from, kBytes, shared.full[stage]);
+      copy_bulk_once(to, from, kBytes, shared.full[stage]);
 #else
 #pragma unroll
-      for (int i = 0; i < divide_up(kBytes / 16, kWarp); ++i) {
-        const int piece = i * kWarp + lane;
-        if (piece < kBytes / 16)
-          copy_async(reinterpret_cast<uint4*>(to) + piece, reinterpret_cast<const uint4*>(from) + piece);
+      for (int round = 0; round < divide_up(kBytes / 16, kWarp); ++round) {
+        if (const int piece = round * kWarp + threadIdx.x % kWarp; piece < kBytes / 16)
+          copy_async(to + piece, from + piece);
       }
 #endif
     }

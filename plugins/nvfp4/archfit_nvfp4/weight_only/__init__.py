@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from core import Backend, Device, Priority
-from core.cuda.weight_only import Format, WeightOnlyGemm, candidates
+from core import Backend, Device, Option, Priority
+from core.cuda.weight_only import Format, WeightOnlyGemm
 from core.ops import GemmRequest, GemmWeights, Nvfp4Weight
 from core.tuning import TacticSet
 
 _HERE = Path(__file__).parent
 _FORMAT = Format(gemm=_HERE / "gemm.cu", passes=_HERE / "passes.cu", chunk_bytes=576)
-_DECODED_SCALE = 2.0**-7  # see chunk.cuh
+_DECODED = 2.0**-7  # of a true weight; see chunk.cuh
 
 
 def backend() -> Backend:
@@ -23,18 +23,31 @@ def backend() -> Backend:
         dtypes=["bfloat16", "float16"],
         formats=["nvfp4"],
         fused=True,
+        shared_memory=99 * 1024,
         requires=["nvrtc>=12.0"],
+        workspace=_FORMAT.workspace,
+        options={"target": Option(_FORMAT.targets)},
         tactics=TacticSet(
             version=1,
-            candidates=lambda request, device, rows: candidates(request, device, rows, 576),
-            sources=[_HERE / "chunk.cuh"],
+            candidates=_FORMAT.candidates,
+            sources=_FORMAT.sources,
             compiler="nvrtc",
             layout="fragments-16x64-e5m3",
+            draws=_HERE.parent / "draws",
         ),
     )
 
 
-def build(request: GemmRequest, weights: GemmWeights[Nvfp4Weight], device: Device) -> WeightOnlyGemm:
+def build(
+    request: GemmRequest, weights: GemmWeights[Nvfp4Weight], device: Device, target: str
+) -> WeightOnlyGemm:
     weight = weights.weight
-    tensors = (weight.codes, weight.block_scales)
-    return WeightOnlyGemm(request, weights, device, _FORMAT, tensors, weight.scales / _DECODED_SCALE)
+    return WeightOnlyGemm(
+        request,
+        weights,
+        device,
+        format=_FORMAT,
+        tensors=(weight.codes, weight.block_scales),
+        row_scales=weight.scales / _DECODED,
+        target=target,
+    )

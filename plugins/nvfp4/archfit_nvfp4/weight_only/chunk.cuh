@@ -6,8 +6,6 @@
 #pragma once
 #include "weight_only/layout.cuh"
 
-using Value = VALUE;
-
 // The word is rotated left, and then these bits of each half are kept.
 struct Move {
   int rotation;
@@ -50,7 +48,8 @@ struct Chunk {
       const u32 both = scale_move(step).extract(scales[step / 2], kScaleBias);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const u32 pair = code_move(i, 0).extract(codes[step]) | code_move(i, 1).extract(codes[step]);
+        const u32 word = codes[step];
+        const u32 pair = code_move(i, 0).extract(word) | code_move(i, 1).extract(word);
         a[i] = Value::multiply(pair, i % 2 ? both_high(both) : both_low(both));
       }
     }

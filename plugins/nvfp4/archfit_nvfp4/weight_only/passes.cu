@@ -13,7 +13,8 @@ inline u32 place_code(u32 code) { return (code & 8) << 12 | (code & 7) << kManti
 // A warp for each chunk, from codes [outputs, inputs / 2] and block scales [outputs, inputs / 16].
 extern "C" __global__ void pack(
     Chunk* chunks, int outputs, int inputs, int swiglu, const u8* codes, const u8* block_scales) {
-  const int lane = threadIdx.x, tile = blockIdx.x, chunk = blockIdx.y, blocks = inputs / kStepInputs;
+  const int lane = threadIdx.x, tile = blockIdx.x, chunk = blockIdx.y;
+  const int blocks = inputs / kStepInputs;
   u32 words[kChunkSteps] = {}, scales[kChunkSteps / 2] = {};
 #pragma unroll
   for (int step = 0; step < kChunkSteps; ++step) {

@@ -1,0 +1,49 @@
+"""A weight format as its plugin describes it, and what a declaration needs to say about it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import attrs
+
+from core.cuda import compiler
+from core.cuda.weight_only import ranking
+from core.cuda.weight_only.tactic import CHUNK_INPUTS, TILE_ROWS, Tactic, divide_up
+from core.device import Device
+from core.ops import GemmRequest
+
+NORM = Path(__file__).with_name("norm.cu")
+
+
+@attrs.frozen(kw_only=True)
+class Format:
+    """Two source files, which get the macros VALUE and CHUNK_BYTES."""
+
+    gemm: Path
+    """Defines `Chunk` as weight_only/layout.cuh asks, and includes weight_only/gemm.cuh."""
+
+    passes: Path
+    """Likewise with weight_only/passes.cuh. It adds the kernel `pack`, which gets a warp for each
+    (tile, chunk), and the arguments (chunks, outputs, inputs, swiglu, *tensors)."""
+
+    chunk_bytes: int
+
+    @property
+    def sources(self) -> list[Path]:
+        return [self.gemm, self.passes, NORM]
+
+    def targets(self, device: Device) -> list[str]:
+        """Hopper's tactics need its own."""
+        return compiler.targets(device)[: 1 if device.arch == "sm_90" else None]
+
+    def candidates(self, request: GemmRequest, device: Device, rows: int) -> Sequence[Tactic]:
+        shape = (request.out_features, request.in_features)
+        return ranking.candidates(*shape, rows, device, self.chunk_bytes)
+
+    def workspace(self, request: GemmRequest, device: Device) -> int:
+        """x normed, with cuBLAS's weight and product; or while packing, the weight once more."""
+        rows, inputs = request.max_rows, request.in_features
+        tiles = divide_up(request.out_features, TILE_ROWS)
+        values = rows * inputs
+        if ranking.may_expand(request.out_features, inputs, 2 * rows):  # its bucket may be larger
+            values += tiles * TILE_ROWS * (inputs + rows)
+        return max(2 * values, tiles * divide_up(inputs, CHUNK_INPUTS) * self.chunk_bytes)
