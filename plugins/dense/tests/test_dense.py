@@ -27,7 +27,12 @@ LARGE = [
 ]
 GEMMS = [GemmRequest(dtype=dtype, max_rows=66, **shape) for dtype in DTYPES for shape in SMALL]
 GEMMS += [GemmRequest(dtype=HALF, **shape) for shape in LARGE if ON_GPU]
-COMPILED = [GemmRequest(dtype="bfloat16", max_rows=64, **shape) for shape in LARGE[:2]]
+# One that is whole and one in parts. Few outputs give the most stages, and so take the most shared
+# memory, and they give the cards of one architecture the same kernels.
+COMPILED = [
+    GemmRequest(dtype="bfloat16", max_rows=64, **shape | {"in_features": k, "out_features": 128})
+    for shape, k in zip(LARGE, (896, 6144), strict=False)
+]
 GLUE = [LayerOpsRequest(dtype=dtype, max_rows=9) for dtype in ("bfloat16", "float16", "float32")]
 
 
