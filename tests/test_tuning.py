@@ -62,7 +62,7 @@ def test_a_bucket_is_tuned_at_its_first_call_and_once_for_all_layers(tunable, ca
 
     tunable.times["slow"] = 1
     assert (layer()(6), tunable.races) == ("quick", 2)
-    assert "plans by bucket: 2 stored, 5 to be tuned on first use" in flowing(select())
+    assert "plans for each shape: 2 stored, 5 to be tuned on first use" in flowing(select())
 
 
 def test_threads_tune_a_bucket_once(tunable):

@@ -71,6 +71,8 @@ def compile(source: Path, target: str, defines: Defines | None = None) -> Binary
     options = [*flags(target, defines or {}), "--ptxas-options=-v"]
     if tuple(map(int, release.split("."))) >= (12, 9):
         options.append("--no-cache")  # its own would start the driver
+    elif target.endswith("f"):
+        raise ArchfitError(f"the family target {target} takes NVRTC 12.9 or later, not {release}")
     headers = read_headers(source)
     names = [name.encode() for name in headers]
     _, program = nvrtc.nvrtcCreateProgram(

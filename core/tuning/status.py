@@ -54,7 +54,7 @@ def in_words(state: dict[str, Any]) -> Iterator[str]:
         return
     words = {"missing": _MISSING[state["mode"]]}
     counts = (f"{n} {words.get(origin, origin)}" for origin, n in state["plans"].items() if n)
-    yield f"plans by bucket: {', '.join(counts)}"
+    yield f"plans for each shape: {', '.join(counts)}"
     for draw in state["draws"]:
         assumed = ", ".join(f"{name} is {show(value)}" for name, value in draw["assumes"].items())
         yield f"uses the pinned draw {draw['file']}" + (f" if {assumed}" if assumed else "")

@@ -6,6 +6,8 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using i64 = long long;
 
+#define HAS_PTX_8_6 (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208)
+
 constexpr int kWarp = 32;
 constexpr u32 kAllLanes = ~0u;
 
@@ -164,7 +166,11 @@ inline void copy_bulk_once(void* to, const void* from, int bytes, Barrier& barri
   asm volatile(
       "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
       "  mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;"
+#if HAS_PTX_8_6  // the older form, on sm_120, becomes a call into the driver
+      "  cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+#else
       "  cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+#endif
       "    [%0], [%1], %2, [%3], policy; }"
       :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
 }
@@ -176,7 +182,7 @@ inline void sync_cluster() {
 
 // Also shows the others what this thread wrote to its block's shared memory.
 inline void publish_to_cluster() {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#if HAS_PTX_8_6
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
   sync_cluster();
   asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
@@ -185,13 +191,14 @@ inline void publish_to_cluster() {
 #endif
 }
 
-// From the same place in the shared memory of the cluster's block `rank`.
-inline float4 load_from_block(int rank, const float4* place) {
-  float4 value;
-  asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %4, %5;"
-               "  ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [a]; }"
-               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-               : "r"(shared_address(place)), "r"(rank));
+// From the same place in the shared memory of the cluster's block `rank`; or zeros.
+inline float4 load_from_block(int rank, const float4* place, bool wanted) {
+  float4 value = {};
+  asm volatile("{ .reg .pred p; .reg .b32 a; setp.ne.u32 p, %6, 0;"
+               "  mapa.shared::cluster.u32 a, %4, %5;"
+               "  @p ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [a]; }"
+               : "+f"(value.x), "+f"(value.y), "+f"(value.z), "+f"(value.w)
+               : "r"(shared_address(place)), "r"(rank), "r"(u32(wanted)));
   return value;
 }
 

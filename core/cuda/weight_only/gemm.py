@@ -93,9 +93,11 @@ class WeightOnlyGemm:
         def gemm(x: Tensor, residual: Tensor | None = None) -> Tensor:
             out, weight = self._result(x, residual), x.new_empty((outputs, inputs))
             expand.launch(blocks, _PASS_THREADS, weight, self._chunks, self._scales, inputs)
-            if outputs == self._width and not has_epilogue and residual is None:
-                return torch.mm(prepare(x), weight.T, out=out)
-            product = torch.mm(prepare(x), weight.T)
+            is_plain = outputs == self._width and not has_epilogue and residual is None
+            product = out if is_plain else x.new_empty((len(x), outputs))
+            torch.mm(prepare(x).detach(), weight.T, out=product)  # which autocast leaves alone
+            if is_plain:
+                return out
             grid = (len(x), divide_up(outputs, 8 * _PASS_THREADS))
             finish.launch(grid, _PASS_THREADS, product, outputs, *self._epilogue(out, residual))
             return out

@@ -21,7 +21,7 @@ def tactics(outputs: int, rows: int, device: Device, chunk_bytes: int) -> Iterat
         bare = Tactic(product, tokens, split=split, resident=resident)
         row_blocks = bare.slots(device) / split / divide_up(rows, tokens)
         for row_warps, warp_tiles in _heights(product, divide_up(outputs, TILE_ROWS), row_blocks):
-            depths = sorted({warps // row_warps for warps in (4, 8, 12, 16)} - {0})
+            depths = sorted({max(warps // row_warps, 1) for warps in (4, 8, 12, 16)})
             for depth_warps, warp_chunks in itertools.product(depths, (1, 2, 4)):
                 sizes = (row_warps, warp_tiles, depth_warps, warp_chunks)
                 tactic = Tactic(product, tokens, *sizes, split, resident)
@@ -51,7 +51,8 @@ def _products(rows: int, device: Device) -> Iterator[tuple[str, int]]:
 def _heights(product: str, tiles: int, row_blocks: float) -> list[tuple[int, int]]:
     """(row warps, tiles for each), given how many blocks along the outputs fill the device."""
     if product == "wgmma":  # which takes its warps in fours
-        return list(itertools.product((4, 8, 12, 16), (1, 2)))
+        pairs = itertools.product((4, 8, 12, 16, 20), range(1, 6))
+        return [pair for pair in pairs if pair[0] * pair[1] <= _MOST_TILES]
     even = (divide_up(tiles, max(int(row_blocks * waves), 1)) for waves in itertools.count(1))
     height = next(height for height in even if height <= _MOST_TILES)
     pairs = itertools.product(range(1, 17), range(1, 8))
@@ -60,13 +61,13 @@ def _heights(product: str, tiles: int, row_blocks: float) -> list[tuple[int, int
 
 def _is_sound(tactic: Tactic) -> bool:
     """Whether it is within the kernel's limits, and the registers that ptxas was seen to need."""
-    sums = tactic.warp_tiles * max(tactic.tokens, 8) // 2
     packed = 3 * tactic.warp_tiles * tactic.warp_chunks
     others = 46 if tactic.product == "wgmma" else 24 + 4 * tactic.warp_tiles
+    others += tactic.sums // 2 if tactic.product == "mma" and tactic.tokens > 32 else 0
     return (
         tactic.stage_chunks <= MOST_STAGE_CHUNKS
         and tactic.resident * tactic.warps <= _SM_WARPS
-        and sums + packed + others <= tactic.registers
+        and tactic.sums + packed + others <= tactic.registers
     )
 
 

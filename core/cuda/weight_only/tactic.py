@@ -46,10 +46,15 @@ class Tactic(NamedTuple):
         return self.consumer_warps + _PRODUCER_WARPS
 
     @property
+    def sums(self) -> int:
+        """The registers that they take in a consumer thread."""
+        return self.warp_tiles * max(self.tokens, 8) // 2
+
+    @property
     def registers(self) -> int:
-        """What a consumer thread can have. Each quarter of an SM has 512 for a lane."""
+        """What a consumer thread can have, as gemm.cuh divides the 512 of an SM quarter's lane."""
         even = 512 // divide_up(self.resident * self.warps, 4) // 8 * 8
-        if self.product != "wgmma" or self.resident > 1 or even > 168:
+        if self.product != "wgmma" or self.resident > 1 or even > 168 or self.sums < 128:
             return even
         spared = (even - _PRODUCER_REGISTERS) * _PRODUCER_WARPS // self.consumer_warps
         return even + spared // 8 * 8

@@ -117,6 +117,8 @@ def test_every_shape_has_tactics_that_fit(profile):
     [
         ("a100", 2, "mma.sync"),
         ("rtx4090", 64, "mma.sync"),
+        ("a100", 256, "mma.sync"),
+        ("rtx5090", 256, "mma.sync"),
         ("gb10", 16, "mma.sync"),
         ("h200", 64, "wgmma.mma_async"),
         ("h200", 512, "wgmma.mma_async"),
@@ -134,11 +136,13 @@ def test_defaults_compile_without_spills_or_serialized_products(
 
     monkeypatch.setattr(kernel, "_cubin", compile_anew)
     monkeypatch.setattr(cuda.Kernel, "launch", lambda *_, **__: None)
-    tactic = BACKEND.tactics.candidates(nvfp4(5120, 14_336), device, rows)[0]
+    tactics = BACKEND.tactics.candidates(nvfp4(5120, 14_336), device, rows)
+    tactic = next(tactic for tactic in tactics if tactic != CUBLAS)
     request = nvfp4(5120, 16, torch.float16, norm=NORM)
     weight = Draw(torch.device("cpu")).weight(request, 16, 5120)
     specializer(request, GemmWeights(weight, norm=torch.ones(5120)), device)(tactic)
     assert instruction in binaries["gemm.cu"].ptx
+    assert b"__cuda_syscall" not in binaries["gemm.cu"].cubin  # which takes device memory
     assert not re.search(r"warning|serialized|[1-9]\d* bytes spill", binaries["gemm.cu"].log)
 
 
@@ -228,6 +232,42 @@ def test_e6_float16_sums_may_pass_its_range_before_the_global_scale():
     x = torch.full((3, 8192), 30.0, dtype=torch.float16, device=WHERE)
     for op in each_kind(request, weight):
         assert relative_error(op(x), x.float() @ weight.dequantize().T) < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 2, 16, 200])
+def test_dependent_launches_wait_for_the_result_before_them(rows):
+    requests = [nvfp4(2048, 4096, norm=NORM, swiglu=True), nvfp4(2048, 2048, residual=True)]
+    selection = core.select_backends(requests=requests, tuning="off")
+    reach = Reach(rows=rows, sequences=1)
+    up, down = (selection.build(r, exercise_for(r, Draw(WHERE), reach).weights()) for r in requests)
+
+    def chain(x, between):
+        for _ in range(16):
+            inner = up(x)
+            between()
+            x = down(inner, x)
+            between()
+        return x
+
+    x, graph = randn(rows, 2048, dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    chain(x, torch.cuda.synchronize)
+    with torch.cuda.graph(graph):
+        replayed = chain(x, lambda: None)
+    for _ in range(5):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(replayed, chain(x, torch.cuda.synchronize))
+
+
+@pytest.mark.gpu
+def test_autocast_and_autograd_change_nothing():
+    request = nvfp4(64, 32, alpha=0.5)
+    weight, x = Draw(WHERE).weight(request, 32, 64), randn(4, 64, dtype=request.dtype)
+    for op in each_kind(request, weight):
+        expected = op(x)
+        with torch.autocast("cuda"):
+            assert torch.equal(op(x.clone().requires_grad_()), expected)
 
 
 @pytest.mark.gpu

@@ -34,19 +34,21 @@ struct Operands {
   int clamp(int tile) const { return min(tile, tiles - 1); }
 };
 
+struct Ring {
+  uint4 x[kXStages][kStageChunks][kTokens][kChunkPieces];  // swizzled, as mma.cuh describes
+  Chunk weights[kStages][kTiles][kStageChunks];
+};
+
 struct Shared {
   union {
-    struct {
-      uint4 x[kXStages][kStageChunks][kTokens][kChunkPieces];  // swizzled, as mma.cuh describes
-      Chunk weights[kStages][kTiles][kStageChunks];
-    };
+    Ring ring;
     float sums[kDepthWarps][kTokens][kRows + 4];  // afterwards; the 4 spread them over the banks
   };
   Barrier full[kStages], empty[kStages];
   float squares[kNormedInputs ? kTokens : 1][kConsumers / kWarp];
 
   uint4& piece(int stage, int chunk, int token, int piece) {
-    return x[stage][chunk][token][piece ^ token % 8];
+    return ring.x[stage][chunk][token][piece ^ token % 8];
   }
 };
 static_assert(sizeof(Shared) <= SHARED);

@@ -59,7 +59,7 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < kWarpChunks * kWarpTiles; ++i) {
       const int chunk = i / kWarpTiles, tile = i % kWarpTiles;
-      const Chunk& packed = shared.weights[at.stage][first_tile + tile][first_chunk + chunk];
+      const Chunk& packed = shared.ring.weights[at.stage][first_tile + tile][first_chunk + chunk];
       fragments[chunk][tile] = packed.share(lane);
     }
   }
@@ -89,8 +89,7 @@ class Consumer {
             mma<Value>(&sums[j / 2][octet], a[j / 2][j % 2], b[j % 2 * 2], b[j % 2 * 2 + 1]);
         }
       }
-      __syncwarp();
-      shared.empty[at.stage].arrive(lane == 0);
+      shared.empty[at.stage].arrive();
     }
   }
 
@@ -105,7 +104,7 @@ class Consumer {
       Fragment fragments[kWarpChunks][kWarpTiles];
       load(fragments, at);
       fence_async_proxy();
-      const i64 x = describe_swizzled(shared.x[at.stage][first_chunk]);
+      const i64 x = describe_swizzled(shared.ring.x[at.stage][first_chunk]);
 #pragma unroll
       for (int step = 0; step < kWarpChunks * kChunkSteps; step += kGroupSteps) {
         const int chunk = step / kChunkSteps, within = step % kChunkSteps;
@@ -125,7 +124,7 @@ class Consumer {
           }
           commit_wgmmas();
           await_wgmmas<1>();  // so after a stage's first group, the last stage has been read
-          if (step == 0 && tile == 0) shared.empty[last_stage].arrive(lane == 0 & i > 0);
+          if (step == 0 && tile == 0) shared.empty[last_stage].arrive(i > 0);
         }
       }
     }

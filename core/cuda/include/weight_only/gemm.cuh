@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident) gemm(
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x < kStages) {
     shared.full[threadIdx.x].init(kProducers);
-    shared.empty[threadIdx.x].init(kConsumers / kWarp);
+    shared.empty[threadIdx.x].init(kConsumers);
     if (__CUDA_ARCH__ >= 900) fence_async_proxy();
   }
   __syncthreads();

@@ -2,7 +2,8 @@
 //
 // A tile is 16 rows, and a chunk is 64 inputs of a tile: four steps of a tensor-core product. The
 // matrix is stored as Chunk[tiles][chunks], filled up with zero weights. A stage's worth of zero
-// bytes follows it, which must decode to finite values. For SwiGLU, gate and up rows alternate.
+// bytes follows it. All of that must decode to finite values, since a tile's last stage runs on
+// into the next tile. For SwiGLU, gate and up rows alternate.
 //
 // A format defines `Chunk`, a multiple of 16 bytes, with
 //   Share share(int lane) const      a lane's part of it, as registers

@@ -59,7 +59,7 @@ struct Producer {
       if (tile >= kTiles) break;
       const Chunk* row = given.weights + given.clamp(work.first_tile + tile) * chunks;
       const uint4* from = reinterpret_cast<const uint4*>(row + work.chunk_of(i));
-      uint4* to = reinterpret_cast<uint4*>(shared.weights[stage][tile]);
+      uint4* to = reinterpret_cast<uint4*>(shared.ring.weights[stage][tile]);
 #if __CUDA_ARCH__ >= 900
       copy_bulk_once(to, from, kBytes, shared.full[stage]);
 #else

@@ -30,7 +30,8 @@ class Reducer {
   void run() const {
     if constexpr (kSplit > 1) publish_to_cluster(); else sync_some(1, kConsumers);
     if (epilogue.is_regular()) finish<true, kAtOnce>(); else finish<false, 1>();
-    if constexpr (kSplit > 1) sync_cluster();  // others may still be reading our sums
+    // Others may still be reading our sums. Our own reads have ended, as each has fed a store.
+    if constexpr (kSplit > 1) sync_cluster();
   }
 
  private:
@@ -43,13 +44,13 @@ class Reducer {
     return epilogue.fetch<REGULAR>(token_of(quad), output_of(quad), exists(quad));
   }
 
-  float4 add_up(u32 quad) const {
+  float4 add_up(u32 quad, bool wanted) const {
     float4 total = {};
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       const float* row = shared.sums[part % kDepthWarps][quad / kTokenQuads];
       const float4* place = reinterpret_cast<const float4*>(row) + quad % kTokenQuads;
-      if constexpr (kSplit > 1) total += load_from_block(part / kDepthWarps, place);
+      if constexpr (kSplit > 1) total += load_from_block(part / kDepthWarps, place, wanted);
       else total += *place;
     }
     return total;
@@ -65,7 +66,7 @@ class Reducer {
       for (int i = 0; i < AT_ONCE; ++i) {
         const u32 next = quad + i * kConsumers;
         residuals[i] = kMost == 1 && REGULAR ? early_residual : fetch<REGULAR>(next);
-        totals[i] = add_up(min(next, end - 1));
+        totals[i] = add_up(min(next, end - 1), exists(next));
       }
 #pragma unroll
       for (int i = 0; i < AT_ONCE; ++i) {
