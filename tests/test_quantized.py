@@ -53,6 +53,17 @@ def test_fp8_and_nvfp4_in_one_checkpoint_match_transformers(mixed):
         assert relative_error(stepwise_logits(llm, [tokens], 80)[0], expected[79:]) < 1e-5
 
 
+def test_forced_emulation_leaves_weight_only_layers_alone_unless_all_are(mixed, tmp_path):
+    folder, tokens, _, emulated = mixed
+    with core.LLM(folder, device="cpu", force="reference.emulated") as llm:
+        assert gemm_backends(llm, "fp8") == {"reference.emulated"}
+        assert gemm_backends(llm, "nvfp4") == {"reference.torch"}
+        assert relative_error(llm.logits(tokens)[:1], emulated[:1]) < 1e-4
+    quantize_checkpoint("llama", tmp_path, "modelopt nvfp4", [])
+    with pytest.raises(core.ArchfitError, match="these weights have no scale for"):
+        core.select_backends(tmp_path, device="cpu", force="reference.emulated")
+
+
 @pytest.mark.gpu
 def test_fp8_and_nvfp4_weight_only_through_the_plugins(mixed):
     """Within the bounds of an unquantized model in float16."""

@@ -1,6 +1,6 @@
 """Picking the winner for a request, by priority or because the user forced it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 import attrs
@@ -8,6 +8,7 @@ import attrs
 from core.errors import ArchfitError, summarize
 from core.hookspecs import OPS
 from core.ops import Request
+from core.ops.matrix import MatrixRequest
 from core.selection.discovery import Offer, Plugin, not_found
 from core.selection.judge import Setting, objections, takes_format
 from core.selection.verification import Verifier
@@ -47,15 +48,24 @@ class Candidates:
     forced: Mapping[str, str]
     """Operation -> a plugin's or a backend's name."""
 
+    has_input_scales: bool
+    """Whether any layer has. Forcing rounded inputs then leaves the weight-only ones alone."""
+
     @classmethod
-    def among(cls, plugins: Sequence[Plugin], force: Mapping[str, str] | str | None) -> Self:
+    def among(
+        cls,
+        plugins: Sequence[Plugin],
+        force: Mapping[str, str] | str | None,
+        requests: Iterable[Request],
+    ) -> Self:
+        has_input_scales = any(map(_has_input_scale, requests))
         offers = [offer for plugin in plugins for offer in plugin.offers]
         offers.sort(key=lambda offer: (-offer.backend.priority, offer.name))
         if isinstance(force, str):
             forced = {offer.op: force for offer in offers if _answers_to(offer, force)}
             if not forced:
                 raise not_found(f"cannot force {force!r}", plugins)
-            return cls(tuple(offers), forced)
+            return cls(tuple(offers), forced, has_input_scales)
         if not isinstance(force, Mapping | None):
             raise ArchfitError(f"force must be a name, or map operations to names, not {force!r}")
         for op, name in (force or {}).items():
@@ -63,7 +73,7 @@ class Candidates:
                 raise ArchfitError(f"cannot force {op!r}: the operations are {', '.join(OPS)}")
             if not any(offer.op == op and _answers_to(offer, name) for offer in offers):
                 raise not_found(f"cannot force {name!r} for {op}", plugins)
-        return cls(tuple(offers), force or {})
+        return cls(tuple(offers), force or {}, has_input_scales)
 
     def choose(
         self, request: Request, layers: Sequence[str], setting: Setting, verifier: Verifier
@@ -76,11 +86,7 @@ class Candidates:
 
         verdicts = [judge(offer) for offer in self.offers if offer.op == request.op]
         name = self.forced.get(request.op)
-        forced = [
-            verdict
-            for verdict in verdicts
-            if _answers_to(verdict.offer, name) and takes_format(verdict.offer.backend, request)
-        ]
+        forced = [verdict for verdict in verdicts if self._is_forced(verdict.offer, request)]
         running = forced or verdicts
         able = tuple(verdict.offer for verdict in running if not verdict.reasons)
         if not able:
@@ -106,6 +112,18 @@ class Candidates:
             rejected=rejected,
             able=able,
         )
+
+    def _is_forced(self, offer: Offer, request: Request) -> bool:
+        is_exempt = self.has_input_scales and not _has_input_scale(request)
+        return (
+            _answers_to(offer, self.forced.get(request.op))
+            and takes_format(offer.backend, request)
+            and not (offer.backend.quantizes_inputs and is_exempt)
+        )
+
+
+def _has_input_scale(request: Request) -> bool:
+    return isinstance(request, MatrixRequest) and request.quantized_inputs
 
 
 def _against_setup(offer: Offer, setting: Setting) -> list[str]:

@@ -88,7 +88,7 @@ def select_backends(
         demand = hand_made_demand(typical_requests(dtype, max_step_tokens))
 
     plugins = configure(discover(), options, tuning, device)
-    candidates = Candidates.among(plugins, force)
+    candidates = Candidates.among(plugins, force, demand)
     verifier = Verifier(device, most_sequences)
     # Another machine's packages are unknown, so its plan lists what it will need.
     here = candidates.offers if device.is_here else ()
