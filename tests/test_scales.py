@@ -123,15 +123,15 @@ def test_e3_one_weight_in_both_conventions_is_equal(tmp_path, x, force):
     assert torch.equal(*results)
 
 
-@pytest.mark.parametrize("writer", NVFP4)
+@pytest.mark.parametrize(("writer", "value"), [(NVFP4[0], 0), (NVFP4[1], 0), (NVFP4[1], torch.inf)])
 @pytest.mark.parametrize("force", FORCED)
 @pytest.mark.parametrize("scales", ["weight_(scale_2|global_scale)", "input"])
-def test_e3_an_uncalibrated_expert_changes_no_other(checkpoint, x, force, scales):
+def test_e3_an_uncalibrated_expert_changes_no_other(checkpoint, x, force, scales, value):
     checkpoint.add_experts()
     expected = checkpoint.each_expert(x, force)
     assert expected.all()
     for scale in checkpoint.named(rf"experts\.1\.\w+\.{scales}"):
-        scale.zero_()
+        scale.fill_(value)
     if scales != "input" or force == "reference.emulated":
         expected[1] = 0
     assert torch.equal(checkpoint.each_expert(x, force), expected)
@@ -167,18 +167,20 @@ def test_e4_a_nan_byte_is_refused_by_its_tensors_name(checkpoint, writer, byte):
         checkpoint.read(EXPERTS)
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+SCALES = [
+    ("modelopt nvfp4", "weight_scale_2"),
+    ("modelopt nvfp4", "input_scale"),
+    ("modelopt fp8", "weight_scale"),
+    ("modelopt fp8", "input_scale"),
+    ("compressed-tensors fp8", "weight_scale"),
+]
+INVERTED = [(NVFP4[1], "weight_global_scale"), (NVFP4[1], "input_global_scale")]
+
+
 @pytest.mark.parametrize(
-    ("writer", "scale"),
-    [
-        ("modelopt nvfp4", "weight_scale_2"),
-        ("modelopt nvfp4", "input_scale"),
-        ("modelopt fp8", "weight_scale"),
-        ("modelopt fp8", "input_scale"),
-        ("compressed-tensors nvfp4", "weight_global_scale"),
-        ("compressed-tensors nvfp4", "input_global_scale"),
-        ("compressed-tensors fp8", "weight_scale"),
-    ],
+    ("writer", "scale", "value"),
+    [(*scale, value) for scale in SCALES + INVERTED for value in (torch.nan, -torch.inf)]
+    + [(*scale, torch.inf) for scale in SCALES],
 )
 def test_e4_a_scale_that_is_not_finite_is_refused_by_name(checkpoint, scale, value):
     for module in QKV:

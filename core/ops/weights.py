@@ -97,9 +97,8 @@ class Nvfp4Weight:
         assert self.input_scale is not None
         blocks = x.float().unflatten(-1, (-1, NVFP4_BLOCK))
         peaks = blocks.abs().amax(-1, keepdim=True)
-        steps = peaks / torch.full_like(
-            peaks, _FP4_MAX
-        )  # CUDA would multiply by a scalar's inverse
+        # By a tensor, since CUDA would multiply by a scalar's inverse.
+        steps = peaks / torch.full_like(peaks, _FP4_MAX)
         scales = _round_to_fp8(_divide(steps, self.input_scale)) * self.input_scale
         values = _divide(blocks, scales).clamp(-_FP4_MAX, _FP4_MAX)
         spacing = 0.5 + 0.5 * (values.abs() >= 2) + 1.0 * (values.abs() >= 4)

@@ -40,8 +40,9 @@ def nvfp4(
 def _scalar(name: str, copies: int, inverted: bool = False) -> Stored:
     def convert(stored: Tensor) -> Tensor:
         value = stored.float()
-        if inverted:  # an uncalibrated expert's 0 stays 0, and an infinity stays to be refused
-            value = torch.where((value == 0) | value.isinf(), value, value.reciprocal())
+        if inverted:
+            # An uncalibrated expert has 0, or 2688 / 0: both give 0. -inf stays, to be refused.
+            value = torch.where((value == 0) | value.isneginf(), value, value.reciprocal())
         return value.expand(copies)
 
     return Stored(name, (), convert=convert)
