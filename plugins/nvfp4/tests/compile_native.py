@@ -33,7 +33,7 @@ def hungriest(tactics, target):
     """Longest pipelines: decode's, which is an sm_12x's hungriest; and once a family, others."""
     ranked = sorted(tactics, key=lambda t: (t.stages, t.parts if t.tokens == 32 else -t.parts))
     tiles = sorted({(t.tokens, t.depth): t for t in ranked}.values())
-    return {"sm_100a": [tiles[0], tiles[-1]], "sm_121a": tiles}.get(target, tiles[:1])
+    return {"sm_100a": [*tiles[:2], tiles[-1]], "sm_121a": tiles}.get(target, tiles[:1])
 
 
 def main(everything):
@@ -60,6 +60,8 @@ def main(everything):
                 "tactic": tactic,
                 "targets": [name.decode() for name in re.findall(rb"-arch (sm_\w+)", binaries)],
                 "instructions": sorted(set(re.findall(r"\S*mma\.\S+", gemm.asm["ptx"]))),
+                "fenced": "fence.proxy.async" in gemm.asm["ptx"].partition("tcgen05.mma")[0],
+                "shared": gemm.metadata.shared,
                 "spare": device.shared_memory - gemm.metadata.shared,
                 "compiled_by_the_call": len(set(kernels) - compiled),
             }

@@ -18,9 +18,9 @@ import core
 from archfit_nvfp4.native import gemm, layout, tactics
 from core import testing
 from core.checkpoint.tensors import CheckpointTensors
-from core.device import PROFILES
+from core.device import PROFILES, resolve_device
 from core.ops import GemmRequest, GemmWeights, LoadRequest, Norm, Nvfp4Weight
-from core.testing.rig import Rig
+from core.testing.rig import Rig, refusals
 from core.testing.tensors import Draw, same_bits, widen
 from core.testing.trial import offer_for
 from core.tuning.tactics import buckets_up_to
@@ -53,7 +53,7 @@ def moved(weight, where):
 
 
 def product(x, weight):
-    """On the host, since torch's GPU kernels divide by 6 through its reciprocal."""
+    """What the kernels should give, summed in float64 on the host."""
     weight = moved(weight, CPU)
     return weight.round_inputs(x.cpu()).double() @ weight.dequantize().double().T
 
@@ -107,6 +107,7 @@ def blackwell_tactics():
     found = {
         tactic._replace(parts=3 if tactic.parts > 1 else 1, stages=tactic.stages if ON_GPU else 3)
         for card in BLACKWELLS
+        if not ON_GPU or PROFILES[card].shared_memory <= resolve_device(None)[0].shared_memory
         for rows in buckets_up_to(2048)
         for tactic in tactics.candidates(w4a4(5120, 2048), PROFILES[card], rows)
     }
@@ -274,6 +275,10 @@ def test_each_target_gets_the_block_scaled_instruction_within_its_shared_memory(
     output = subprocess.check_output(script, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
     assert {kernel["wanted"] for kernel in kernels} == {*BLACKWELLS.values(), "sm_120f"}
+    request = w4a4(256, 256)
+    has_triton_for_sm_100 = not refusals(
+        offer_for("nvfp4.native", request), request, PROFILES["b200"]
+    )
     for kernel in kernels:
         (instruction,) = kernel["instructions"]
         assert instruction.startswith("tcgen05.mma" if "sm_10" in kernel["wanted"] else "mma.sync")
@@ -281,6 +286,20 @@ def test_each_target_gets_the_block_scaled_instruction_within_its_shared_memory(
         assert kernel["targets"] == 2 * [kernel["wanted"]]
         assert kernel["spare"] >= 0, kernel
         assert kernel["compiled_by_the_call"] == 0
+        if "sm_10" in kernel["wanted"] and has_triton_for_sm_100:
+            assert kernel["fenced"], kernel
+            assert 88 * 1024 < kernel["shared"] <= 112 * 1024, kernel  # two blocks, just
+
+
+@pytest.mark.parametrize(("version", "cards"), [("3.6.0", ["b200", "b300"]), ("3.8.0", [])])
+def test_tcgen05_takes_a_triton_that_fences_its_operands(monkeypatch, version, cards):
+    def refused(backend):
+        offer = offer_for(backend, request)
+        return [card for card in BLACKWELLS if refusals(offer, request, PROFILES[card])]
+
+    monkeypatch.setattr("core.selection.toolchain.installed_version", lambda name: version)
+    request = w4a4(256, 256)
+    assert (refused("nvfp4.native"), refused("nvfp4.emulated")) == (cards, [])
 
 
 @pytest.mark.gpu

@@ -27,11 +27,13 @@ def backends() -> list[Backend]:
         fused=True,
         shared_memory=tactics.SHARED_MEMORY,
         requires=["triton>=3.6"],
+        # Triton 3.6 has no fence.proxy.async before tcgen05 reads what cp.async wrote; 3.8 has.
+        requires_on={"sm_100a": ["triton>=3.8"], "sm_103a": ["triton>=3.8"]},
         limits=_limits,
         workspace=tactics.workspace,
         options={"target": Option(_targets)},
         tactics=TacticSet(
-            version=1,
+            version=2,
             candidates=tactics.candidates,
             sources=[_HERE / "quantize_kernel.py", _HERE / "gemm_kernel.py"],
             compiler="triton",
@@ -41,7 +43,12 @@ def backends() -> list[Backend]:
     )
     # The same kernels with float16 products in the instruction's place, for GPUs that lack it.
     emulated = attrs.evolve(
-        native, name="emulated", priority=Priority.REFERENCE - 1, targets=["sm_89"], options={}
+        native,
+        name="emulated",
+        priority=Priority.REFERENCE - 1,
+        targets=["sm_89"],
+        requires_on={},
+        options={},
     )
     return [native, emulated]
 

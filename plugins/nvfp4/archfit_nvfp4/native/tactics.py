@@ -56,8 +56,9 @@ def _parts(request: GemmRequest, device: Device, rows: int, tokens: int, depth: 
 def _stages(device: Device, tokens: int, depth: int) -> list[int]:
     """The longest pipeline that fits, and a short one that leaves room for more blocks."""
     buffers = min(device.shared_memory, _MOST_SHARED) // _bytes(OUTPUTS + tokens, depth)
-    # Operands stay in shared memory while tcgen05 works on them; the others take them out.
-    longest = buffers if device.arch.startswith(("sm_10", "sm_11")) else buffers + 1
+    # Triton takes a buffer less than the stages, except where it overlaps tcgen05's products.
+    overlaps = device.arch.startswith(("sm_10", "sm_11")) and tokens == _MOST_TOKENS
+    longest = buffers if overlaps else buffers + 1
     return [min(longest, 5), min(longest, 3)]
 
 
