@@ -70,6 +70,25 @@ def test_the_plan_names_the_field_that_keeps_a_draw_out(tunable, draw):
     assert layer(selection=selection)(4) == "slow"
 
 
+@pytest.mark.parametrize(
+    ("change", "fields", "reason"),
+    [
+        ({"dtype": "float16"}, ["dtype"], "dtype is float32, not float16"),
+        ({"in_features": 64}, [], "it has no plan for this shape"),
+        ({"in_features": 64, "dtype": "float16"}, [], "it has no plan for this shape"),
+    ],
+)
+def test_the_plan_names_a_draw_for_other_requests_before_a_damaged_one(
+    tunable, draw, change, fields, reason
+):
+    pin(draw, tunable).with_name("a.json").touch()
+    selection = select(attrs.evolve(GEMM, **change))
+    closest, damaged = tuning_of(selection)["passed_over"]
+    assert closest == {"file": draw.name, "origin": "pinned", "fields": fields, "reason": reason}
+    assert damaged["file"] == "a.json"
+    assert reason in flowing(selection)
+
+
 def test_a_profiles_plan_says_what_can_be_known(tunable, draw):
     h200 = select().choices[GEMM].winner.tunable(PROFILES["h200"]).identity()
     pin(altered(draw, h200 | {"cuda_runtime": "13.0", "cuda_driver": "13.1"}), tunable)
@@ -88,16 +107,47 @@ def test_a_pinned_draw_that_was_edited_is_not_used(tunable, draw, caplog):
     assert len(caplog.messages) == 1
 
 
-def test_verify_needs_no_gpu_for_a_gpus_draw(tunable, draw, archfit):
+@pytest.fixture
+def gb10(draw):
     identity = select().choices[GEMM].winner.tunable(PROFILES["gb10"]).identity()
-    gb10 = altered(draw, identity | {"cuda_driver": "13.0"})
+    return altered(draw, identity | {"cuda_runtime": "13.0", "cuda_driver": "13.0"})
+
+
+def test_verify_needs_no_gpu_for_a_gpus_draw(tunable, gb10, archfit):
     status, out, _ = archfit("tune", "--verify", gb10)
     assert status == 0
     assert "7 plans of tunable.gemm on NVIDIA GB10" in out
     status, _, error = archfit("tune", "--install", gb10, "--device", "cpu")
     assert status == 2
     assert "gpu is NVIDIA GB10, not CPU" in error
+    status, _, error = archfit("tune", "--install", gb10, "--device", "gb10")
+    assert status == 2
+    assert "only a description" in error
     assert not (tunable.folder / "cache").exists()
+
+
+def test_install_names_the_device_though_an_option_has_no_value_here(tunable, gb10, archfit):
+    tunable.declared["options"] = {"split": core.Option(lambda device: [1] * device.is_gpu)}
+    error = archfit("tune", "--install", gb10, "--device", "cpu")[2]
+    assert "gpu is NVIDIA GB10, not CPU; arch is sm_121, not cpu" in error
+
+
+@pytest.mark.parametrize("field", ["cuda_runtime", "cuda_driver", "compiler"])
+def test_verify_refuses_a_toolchain_that_no_machine_has(gb10, field):
+    for nonsense in (None, "banana", 13, {"gcc": "14.2"}, {"torch": "new"}):
+        with pytest.raises(ArchfitError, match=f"its {field} cannot be"):
+            core.verify_draw(altered(gb10, {field: nonsense}))
+    document = read_draw(gb10)
+    del document.identity[field]
+    with pytest.raises(ArchfitError, match=f"its identity lacks {field}"):
+        core.verify_draw(write_draw(document, gb10.parent))
+
+
+def test_a_folder_that_takes_no_draw_is_found_before_any_tuning(tunable, hybrid, archfit):
+    folder = tunable.folder / "kernel.cu" / "draws"
+    status, _, error = archfit("tune", hybrid, "--device", "cpu", "--export", folder)
+    assert (status, tunable.races) == (2, 0)
+    assert f"cannot export to {folder}" in error
 
 
 def spoil(path, suffix, text):
@@ -200,6 +250,9 @@ def loud(backend):
         ([], "give MODEL"),
         (["MODEL", "--verify", "a.json"], "give MODEL"),
         (["--install", "a.json", "--fresh"], "give MODEL"),
+        (["--verify", "a.json", "--device", "cpu"], "--verify takes no --device"),
+        (["--verify", "a.json", "--option", "a.b=1"], "--verify takes no --option"),
+        (["--install", "a.json", "--device", "cpu", "--max-batch", 2], "takes no --max-batch"),
         (["--verify", "absent.json"], "absent.json cannot be read"),
         (["MODEL", "--device", "gb10"], "can be planned for, not tuned on"),
         (["MODEL", "--force", "reference", "--export", "out"], "no draw to export"),

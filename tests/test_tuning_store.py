@@ -177,6 +177,28 @@ def test_d4_a_gpus_identity_has_its_cuda_but_not_its_ordinal(tunable, monkeypatc
     }
 
 
+@pytest.mark.parametrize(("name", "variable"), identities.ASSEMBLERS.items())
+def test_d4_an_assembler_in_place_of_tritons_counts_by_its_version(
+    tunable, monkeypatch, name, variable
+):
+    def compiler(declared):
+        tunable.tactic_set = {"compiler": declared}
+        return planner().identity["compiler"]
+
+    monkeypatch.setattr("core.selection.discovery.installed_version", lambda name: "1.0")
+    for other in identities.ASSEMBLERS.values():
+        monkeypatch.delenv(other, raising=False)
+    assert compiler("triton") == {"triton": "1.0"}
+    ptxas = tunable.folder / "ptxas"
+    ptxas.write_text("#!/bin/sh\necho Cuda compilation tools, release 13.1, V13.1.80\n")
+    ptxas.chmod(0o755)
+    monkeypatch.setenv(variable, str(ptxas))
+    assert compiler("triton") == {"triton": "1.0", name: "13.1.80"}
+    assert compiler("nvrtc") == {"nvrtc": "1.0"}
+    monkeypatch.setenv(variable, str(tunable.folder / "absent"))
+    assert compiler("triton") == {"triton": "1.0"}
+
+
 def test_the_identity_survives_a_move_and_other_line_endings(tunable):
     before, moved = planner().identity, tunable.folder / "elsewhere"
     moved.mkdir()

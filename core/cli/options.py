@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -24,6 +24,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "options": (list[str] | None, "PLUGIN.NAME=VALUE. `archfit plugins` lists them."),
     "tuning": (str, "Tune missing plans (read-write), refuse to run without (frozen), or off."),
 }
+_FLAGS = {"options": "--option"}  # it is given once for each
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -49,8 +50,15 @@ def with_selection_options(
     return run
 
 
+def given_flags(keywords: Mapping[str, Any]) -> list[str]:
+    """Those of a command's `**keywords` that are not at their defaults."""
+    api = inspect.signature(select_backends).parameters
+    given = (name for name, value in keywords.items() if value not in (api[name].default, {}))
+    return [_FLAGS.get(name, f"--{name.replace('_', '-')}") for name in given]
+
+
 def _option(name: str, text: str) -> Any:
-    flags = ["--option"] if name == "options" else []  # it is given once for each
+    flags = [_FLAGS[name]] if name in _FLAGS else []
     return typer.Option(*flags, help=text, rich_help_panel="Selection")
 
 

@@ -1,5 +1,6 @@
 """`archfit tune`: doing ahead of time what a first run would do, and handling draws."""
 
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import core
+from core.cli.options import given_flags
 from core.errors import ArchfitError, summarize
 from core.ops import LoadRequest, Request
 from core.selection import reference
@@ -34,6 +36,9 @@ def tune(
         raise ArchfitError(
             "give MODEL [--fresh] [--export FOLDER], --verify FILE or --install FILE"
         )
+    idle = [flag for flag in given_flags(keywords) if verify or flag != "--device"]
+    if model is None and idle:
+        raise ArchfitError(f"{'--verify' if verify else '--install'} takes no {' or '.join(idle)}")
     if verify:
         draw = open_draw(verify).document
         print(f"{verify} is intact and current: {_summary(draw)}")
@@ -50,6 +55,8 @@ def _tune(selection: core.Selection, fresh: bool, export: Path | None) -> None:
     shapes = _shapes(selection)
     if export and not shapes:
         raise ArchfitError("there is no draw to export: none of the chosen backends has tactics")
+    if export:
+        _probe(export)
     kernels = [
         choice
         for choice in selection.choices.values()
@@ -85,6 +92,15 @@ def _tune(selection: core.Selection, fresh: bool, export: Path | None) -> None:
         print(f"exported {path}")
     print(f"compiled the kernels of {len(kernels)} request(s)")
     print(f"done in {time.perf_counter() - start:.1f} s")
+
+
+def _probe(folder: Path) -> None:
+    """So that no tuning is done for a draw that cannot be written."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryDirectory(dir=folder, prefix=".").cleanup()
+    except OSError as error:
+        raise ArchfitError(f"cannot export to {folder}: {error.strerror}") from error
 
 
 def _shapes(selection: core.Selection) -> dict[tuple[Planner, Request], list[Request]]:

@@ -1,6 +1,7 @@
 """Holding a draw against the plugin that is installed, and installing one."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from core.selection.judge import Setting, objections
 from core.tuning.document import Document, Identity, Plan, blank_plan, differences, show
 from core.tuning.draws import read_draw
 from core.tuning.store import Store
+from core.tuning.tunable import ASSEMBLERS, device_fields
 from core.units import GiB
 
 
@@ -41,11 +43,17 @@ def open_draw(path: Path, device: Device | None = None) -> Draw:
     try:
         document = read_draw(path)
         offer, described = _origin(document.identity)
-        identity = offer.tunable(device or described).identity()
-        partial = device is None or not device.is_here
-        if differing := differences(document.identity, identity, partial):
+        # The device goes first, since on another one the options may have no value.
+        differing = differences(document.identity, device_fields(device or described), partial=True)
+        if not differing:
+            identity = offer.tunable(device or described).identity()
+            partial = device is None or not device.is_here
+            differing = differences(document.identity, identity, partial)
+        if differing:
             what = "for another configuration" if device else "stale"
             raise ArchfitError(f"it is {what}: {'; '.join(differing.values())}")
+        if not described.is_here:
+            _check_toolchain(document.identity, offer)
         if not document.plans:
             raise ArchfitError("it has no plans")
         tactics = dict(_legal(plan, offer, described) for plan in document.plans.values())
@@ -57,6 +65,8 @@ def open_draw(path: Path, device: Device | None = None) -> Draw:
 def install_draw(path: Path, device: DeviceLike = None) -> Path:
     """Add its plans to those installed for this machine, and give the file that holds them."""
     here, _ = resolve_device(device)
+    if not here.is_here:
+        raise ArchfitError(f"{here} is only a description: install the draw on its machine")
     document = open_draw(path, here).document
     store = Store(document.identity, "installed")
     try:
@@ -84,6 +94,28 @@ def _origin(identity: Identity) -> tuple[Offer, Device]:
         if offer.op == op and offer.backend.tactics:
             return attrs.evolve(offer, chosen=options), device
     raise ArchfitError(f"{name} has no tactics for {op}")
+
+
+def _check_toolchain(identity: Identity, offer: Offer) -> None:
+    """Only the draw's machine knows these fields, but it must be possible that one has them."""
+    assert offer.backend.tactics
+    names, compiler = set(offer.backend.tactics.compiler), identity.get("compiler")
+    optional = set(ASSEMBLERS if "triton" in names else ())
+    possible = {name: _is_version(identity.get(name)) for name in ("cuda_runtime", "cuda_driver")}
+    possible["compiler"] = (
+        isinstance(compiler, dict)
+        and names <= set(compiler) <= names | optional
+        and all(map(_is_version, compiler.values()))
+    )
+    for field, is_possible in possible.items():
+        if field not in identity:
+            raise ArchfitError(f"its identity lacks {field}")
+        if not is_possible:
+            raise ArchfitError(f"its {field} cannot be {show(identity[field])}")
+
+
+def _is_version(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"\d[\w.+!-]*", value))
 
 
 def _legal(plan: Plan, offer: Offer, device: Device) -> tuple[ops.Request, Any]:

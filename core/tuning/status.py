@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from core.ops import Request
-from core.tuning.document import Document, fingerprint, show
+from core.tuning.document import Document, blank_plan, fingerprint, show
 from core.tuning.planner import Planner
 from core.tuning.store import Store
 
@@ -33,18 +33,38 @@ def status(planner: Planner, request: Request) -> dict[str, Any]:
         for kind in ("installed", "stored") if origins["missing"] else ():
             files += [(kind, *other) for other in Store(planner.identity, kind).others()]
     used = {id(one.plan) for one in found.values()}
+    damaged = []
     for origin, path, document in files:
         entry: dict[str, Any] = {"file": path.name, "origin": origin}
         if not isinstance(document, Document):
-            state["passed_over"].append(entry | {"fields": [], "reason": document})
+            damaged.append(entry | {"fields": [], "reason": document})
         elif differing := planner.mismatch(document):
             reason = "; ".join(differing.values())
             state["passed_over"].append(entry | {"fields": list(differing), "reason": reason})
         elif used & set(map(id, document.plans.values())):
             assumed = {k: v for k, v in document.identity.items() if k not in planner.identity}
             state["draws"].append({"file": path.name, "assumes": assumed})
+        elif origin == "pinned" and (lack := _lack(document, keys[0])):
+            state["passed_over"].append(entry | lack)
     state["passed_over"].sort(key=lambda entry: len(entry["fields"]))
+    state["passed_over"] += damaged
     return state
+
+
+def _lack(draw: Document, key: Request) -> dict[str, Any] | None:
+    """Why a draw of the right identity has nothing for the key's shape, if so."""
+    ours = blank_plan(key).request
+    dtypes = {
+        show(plan.request.get("dtype"))
+        for plan in draw.plans.values()
+        if {**plan.request, "dtype": ours["dtype"]} == ours
+    }
+    if not dtypes:
+        return {"fields": [], "reason": "it has no plan for this shape"}
+    if ours["dtype"] in dtypes:
+        return None
+    reason = f"dtype is {' or '.join(sorted(dtypes))}, not {ours['dtype']}"
+    return {"fields": ["dtype"], "reason": reason}
 
 
 def in_words(state: dict[str, Any]) -> Iterator[str]:

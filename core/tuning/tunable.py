@@ -1,8 +1,11 @@
 """A backend with tactics on one device: what its plans are kept under, and when they hold."""
 
+import functools
 import hashlib
 import json
+import os
 import re
+import subprocess
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,9 @@ from core.tuning.tactics import Specialize, Tactic, TacticSet, bucket_of, bucket
 
 TIMING_RECIPE = 1
 """Raised when a change in the tuner can change a winner. That makes every draw stale."""
+
+ASSEMBLERS = {"ptxas": "TRITON_PTXAS_PATH", "ptxas_blackwell": "TRITON_PTXAS_BLACKWELL_PATH"}
+"""The variables that replace Triton's own."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -79,20 +85,41 @@ class Tunable:
             "tactic_set": tactics.version,
             "layout": tactics.layout,
             "timing_recipe": TIMING_RECIPE,
-            "gpu": device.name,
-            "arch": device.arch,
-            "multiprocessors": device.multiprocessors,
-            "shared_memory": device.shared_memory,
-            "unified_memory": device.unified_memory,
+            **device_fields(device),
         }
         if not device.is_here:
             return identity
         driver = driver_version() if device.is_gpu else None
+        compiler = {name: self.version_of(name) for name in tactics.compiler}
+        for name, variable in ASSEMBLERS.items() if "triton" in compiler else ():
+            if (path := os.environ.get(variable)) and (version := _assembler_version(path)):
+                compiler[name] = version
         return identity | {
             "cuda_runtime": torch.version.cuda if device.is_gpu else None,
             "cuda_driver": driver and f"{driver // 1000}.{driver % 1000 // 10}",
-            "compiler": {name: self.version_of(name) for name in tactics.compiler},
+            "compiler": compiler,
         }
+
+
+def device_fields(device: Device) -> Identity:
+    return {
+        "gpu": device.name,
+        "arch": device.arch,
+        "multiprocessors": device.multiprocessors,
+        "shared_memory": device.shared_memory,
+        "unified_memory": device.unified_memory,
+    }
+
+
+@functools.cache
+def _assembler_version(path: str) -> str | None:
+    """None for one that tells none, in whose place Triton takes its own."""
+    try:
+        text = subprocess.check_output([path, "--version"], stderr=subprocess.STDOUT)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    found = re.search(rb"release (\d+\.\d+)(?:, V([\d.]+))?", text)
+    return (found[2] or found[1]).decode() if found else None
 
 
 def _is_tactic(value: Any) -> bool:
