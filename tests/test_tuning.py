@@ -213,15 +213,20 @@ def test_the_callers_modes_and_random_numbers_are_left_alone(really_timed):
     assert tuning_of(selection)["plans"]["stored"] == 1
 
 
-@pytest.mark.parametrize(("off", "tactics"), [(False, {"quick", "default"}), (True, {"default"})])
-def test_a_trial_runs_the_plans_that_there_are_and_times_nothing(tunable, trials, off, tactics):
+@pytest.mark.parametrize("off", [False, True])
+def test_a_trial_runs_the_plans_that_there_are_and_times_nothing(tunable, trials, off):
     layer()(4)
     select(verify="always", tuning="off" if off else "frozen")
     (job,) = trials
     assert isinstance(job, Job)
     tunable.ran.clear()
     run_job(lambda step, phase: None, job, detect_cpu())
-    assert (set(tunable.ran), tunable.races) == (tactics, 1)
+    assert tunable.races == 1
+    turns = [name for name, _ in itertools.groupby(tunable.ran)]
+    if off:
+        assert turns == ["default"]
+    else:  # and in the end, each candidate once
+        assert (set(turns[:-2]), turns[-3:]) == ({"default", "quick"}, ["default", "quick", "slow"])
 
 
 def test_a_model_tunes_as_it_runs(tunable, hybrid):

@@ -10,6 +10,7 @@ from core.isolation import Phase, Report
 from core.selection.verdicts import Job
 from core.testing.capture import check_capture
 from core.testing.exercises import Reach
+from core.testing.tactics import check_tactics
 from core.testing.trial import SLACK, Trial, offer_for
 
 
@@ -32,3 +33,5 @@ def run_job(report: Report, job: Job, device: Device, slack: float = SLACK) -> N
         else:
             trial.check(trial.exercise.calls())
             trial.check_row_counts()
+            if offer.backend.tactics and not job.default_tactics:
+                check_tactics(trial, offer.tunable(device), job.request)

@@ -59,7 +59,7 @@ class Tuner:
 
         def specialize(tactic: Tactic) -> Any:
             with timing.aside(self._tunable.device):
-                return _attempt(lambda: self._first(tactic))
+                return attempt(lambda: self._first(tactic))
 
         new = {repr(tactic): tactic for tactic in tactics if repr(tactic) not in self._ops}
         with ThreadPoolExecutor() as pool:
@@ -106,7 +106,7 @@ class Tuner:
                 self._work.check(op, count)
 
         op = self._ops[repr(tactic)]
-        return op if isinstance(op, str) else _attempt(check)
+        return op if isinstance(op, str) else attempt(check)
 
     def _copies(self) -> int:
         """As many as exceed twice the L2 cache, within half of the free memory."""
@@ -118,7 +118,7 @@ class Tuner:
         return max(1, min(2 * int(cache) // size + 1, free // 2 // size, _MOST_COPIES))
 
 
-def _attempt(function: Callable[[], T]) -> T | str:
+def attempt(function: Callable[[], T]) -> T | str:
     """Its result, or its fault in words: an exception would keep the copies alive."""
     try:
         return function()

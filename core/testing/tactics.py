@@ -1,0 +1,54 @@
+"""Trying every tactic in a child, before the tuner runs them in the user's own process.
+
+The tuner weeds out those that are wrong on the plain product. It cannot survive one that crashes,
+nor see one that goes wrong only with the norm or the epilogue.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from core.isolation import Finding, Phase
+from core.ops import Request
+from core.testing.trial import Trial, Workload
+from core.tuning import timing
+from core.tuning.tactics import Tactic
+from core.tuning.tunable import Tunable
+from core.tuning.tuner import attempt
+
+
+def check_tactics(trial: Trial, tunable: Tunable, request: Request) -> None:
+    """Each at the most rows that it is a candidate for."""
+    listed = ((t, key.max_rows) for key in tunable.keys(request) for t in tunable.candidates(key))
+    cases = {repr(tactic): (tactic, min(rows, request.max_rows)) for tactic, rows in listed}
+    tactics = [tactic for tactic, _ in cases.values()]
+
+    @functools.cache
+    def examiner(request: Request) -> Callable[[Tactic, int], str | None]:
+        trial.report("drawing weights", Phase.OURS)
+        work = Workload(request, tunable.device, tunable.quantizes_inputs)
+        weights = copy.deepcopy(work.weights)
+        specialize = trial.attempt("being built", lambda: tunable.pack(request, weights))
+
+        def compile_one(tactic: Tactic) -> object:
+            with timing.aside(tunable.device):
+                return attempt(lambda: specialize(tactic))
+
+        with ThreadPoolExecutor() as pool:
+            ops = trial.attempt("compiling tactics", lambda: list(pool.map(compile_one, tactics)))
+        by_tactic = dict(zip(cases, ops, strict=True))
+
+        def fault(tactic: Tactic, rows: int) -> str | None:
+            if isinstance(op := by_tactic[repr(tactic)], str):
+                return op
+            # Once by itself, so that a fault or a hang on the device ends the trial as its own.
+            trial.attempt(f"running {tactic}", lambda: attempt(lambda: work.run(op, rows)))
+            return attempt(lambda: work.check(op, rows))
+
+        return fault
+
+    plain = tunable.key(request, request.max_rows)
+    for tactic, rows in cases.values():
+        if (fault := examiner(request)(tactic, rows)) and not examiner(plain)(tactic, rows):
+            raise Finding(f"with {tactic}, which tuning may choose, {fault}")
