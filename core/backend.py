@@ -108,6 +108,9 @@ class Backend:
     priority: int = attrs.field(validator=validators.instance_of(int))
     targets: tuple[Target, ...] = attrs.field(converter=_targets)
     excluded: tuple[Target, ...] = attrs.field(default=(), converter=_targets)
+    only_forced_on: tuple[Target, ...] = attrs.field(default=(), converter=_targets)
+    """Those of its targets where it is right, but is taken only when forced."""
+
     compiled_for: tuple[str, ...] | None = attrs.field(default=None, converter=_code)
     """If it ships compiled, what this install holds: binaries as "sm_80", PTX as "compute_80"."""
 
@@ -144,6 +147,9 @@ class Backend:
 
     workspace: Callable[[Any, Device], int] = lambda request, device: 0
     """(request, device) -> the most bytes that a call holds besides its arguments and result."""
+
+    weight_bytes: Callable[..., int] | None = None
+    """(request, device, **options) -> the bytes of its own layout of the request's matrices."""
 
     options: Mapping[str, Option] = attrs.field(
         factory=dict,

@@ -53,6 +53,11 @@ def test_check_gives_a_backend_a_dtype_that_it_takes(archfit, plug, trials):
     assert archfit("check", "--device", "h100")[0] == 2
 
 
+def test_check_tries_a_backend_that_waits_to_be_forced(archfit, plug, trials):
+    plug("shy", offering("backend(only_forced_on=['cpu'])"))
+    assert "shy.fast                passed" in archfit("check", "--device", "cpu")[1]
+
+
 @pytest.mark.gpu
 def test_check_passes_our_backends_and_catches_a_host_sync(archfit, prefer):
     prefer("syncs", dtypes=["bfloat16"])

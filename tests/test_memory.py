@@ -5,6 +5,7 @@ import pytest
 import core
 from core.cli.bench.roofline import step_bytes
 from support import described_gpu
+from support.fake_plugins import offering
 from support.models import FOUR_B, write_config
 
 GiB = 2**30
@@ -24,6 +25,23 @@ def test_the_4b_shape_fits_11_gib_with_default_settings(plan):
     assert memory.parts["KV cache"] == 4096 * 32 * 1024
     assert memory.parts["recurrent state"] == memory.max_batch * 49.5 * 2**20
     assert memory.needed_bytes <= memory.planned_bytes <= memory.available_bytes == 11 * GiB
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_backends_own_layout_counts_for_every_layer(plug, tmp_path, tied):
+    padded = """backend(
+        options={"padding": core.Option([0, 100])},
+        weight_bytes=lambda r, device, padding: 2 * r.in_features * r.out_features + padding,
+    )"""
+    plug("padded", offering(padded))
+    folder = write_config(tmp_path, FOUR_B | {"tie_word_embeddings": tied})
+    as_read, packed = (
+        core.select_backends(folder, device=described_gpu(), **keywords)
+        for keywords in ({"force": "reference"}, {"options": {"padded": {"padding": 100}}})
+    )
+    gemms = sum(layer.request.op == "gemm" for layer in packed.model.layers)
+    copy = tied * packed.model.embedding.nbytes
+    assert packed.memory.weight_bytes == as_read.memory.weight_bytes + 100 * gemms + copy
 
 
 def test_max_batch_is_the_largest_that_fits(plan):

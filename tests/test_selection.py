@@ -72,10 +72,19 @@ def test_every_reason_is_kept(plug):
     ]
 
 
-@pytest.mark.parametrize("field", ["limits", "workspace"])
+@pytest.mark.parametrize("field", ["limits", "workspace", "weight_bytes"])
 def test_a_declaration_that_raises_is_a_rejection(plug, field):
     plug("buggy", offering(f"backend({field}=lambda request, device: 1 / 0)"))
     assert "ZeroDivisionError" in reasons(choice_for())["buggy.fast"][0]
+
+
+def test_on_some_targets_a_backend_waits_to_be_forced(plug):
+    plug("shy", offering("backend(only_forced_on=['sm_80'])"))
+    assert choice_for(device="t4")["backend"] == "shy.fast"
+    assert choice_for(force="shy")["backend"] == "shy.fast"
+    choice = choice_for()
+    assert reasons(choice)["shy.fast"] == ["is taken on sm_120 only when forced"]
+    assert choice["why"] == "the highest-priority backend that can run it unforced"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is installed only on Linux")

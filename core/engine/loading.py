@@ -28,7 +28,7 @@ def load_engine(selection: Selection, model: Model) -> Engine:
         redirect_stdout=False,
         disable=not console.is_terminal,
     ) as bar:
-        task = bar.add_task("loading", total=selection.memory.weight_bytes)
+        task = bar.add_task("loading", total=sum(p.nbytes for p in model.parameters))
 
         def read(parameter: Parameter) -> Tensor:
             tensor = tensors.read(parameter)

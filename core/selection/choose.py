@@ -5,6 +5,7 @@ from typing import Self
 
 import attrs
 
+from core.device import Device
 from core.errors import ArchfitError, summarize
 from core.hookspecs import OPS
 from core.ops import Request
@@ -28,7 +29,7 @@ class Choice:
     why: str
     rejected: tuple[Rejection, ...]
     able: tuple[Offer, ...]
-    """The winner and those that it outranked."""
+    """The winner, those that it outranked, and those that wait to be forced."""
 
     verification: str | None = None
     """"tested", "verified", "pending" or "skipped". None for a reference."""
@@ -80,7 +81,7 @@ class Candidates:
     ) -> Choice:
         def judge(offer: Offer) -> Rejection:
             reasons = objections(offer.backend, request, setting)
-            reasons = reasons or _against_setup(offer, setting)
+            reasons = reasons or _against_setup(offer, request, setting.device)
             reasons = reasons or verifier.failures(offer, request, setting.cuda_graphs)
             return Rejection(offer, tuple(reasons))
 
@@ -89,15 +90,18 @@ class Candidates:
         forced = [verdict for verdict in verdicts if self._is_forced(verdict.offer, request)]
         running = forced or verdicts
         able = tuple(verdict.offer for verdict in running if not verdict.reasons)
-        if not able:
+        if not forced:
+            running = verdicts = [_unless_forced(verdict, setting.device) for verdict in verdicts]
+        winner = next((verdict.offer for verdict in running if not verdict.reasons), None)
+        if winner is None:
             who = f"{name} was forced, but cannot" if forced else "no backend can"
             raise NoBackendError(f"on {setting.device}, {who} run", request, running)
 
-        winner = able[0]
         if forced:
             why, lost = "forced", f"{winner.name} was forced"
         else:
-            why = f"the {'only' if len(able) == 1 else 'highest-priority'} backend that can run it"
+            rank = "only" if len(able) == 1 else "highest-priority"
+            why = f"the {rank} backend that can run it{' unforced' * (winner is not able[0])}"
             lost = f"outranked by {winner.name}"
         rejected = tuple(
             Rejection(verdict.offer, verdict.reasons or (lost,))
@@ -126,10 +130,18 @@ def _has_input_scale(request: Request) -> bool:
     return isinstance(request, MatrixRequest) and request.quantized_inputs
 
 
-def _against_setup(offer: Offer, setting: Setting) -> list[str]:
-    """Its options must have values, and its kernels' sources must have been installed."""
+def _unless_forced(verdict: Rejection, device: Device) -> Rejection:
+    targets = verdict.offer.backend.only_forced_on
+    if verdict.reasons or not any(target.reaches(device) for target in targets):
+        return verdict
+    return Rejection(verdict.offer, (f"is taken on {device.arch} only when forced",))
+
+
+def _against_setup(offer: Offer, request: Request, device: Device) -> list[str]:
+    """Its options must have values, its weights a size, and its sources must be installed."""
     try:
-        offer.options(setting.device)
+        offer.options(device)
+        offer.weight_bytes(request, device)
     except ArchfitError as error:
         return [str(error)]
     except (Exception, SystemExit) as error:

@@ -17,6 +17,7 @@ from core.device import Device
 from core.errors import ArchfitError, summarize
 from core.ops import Request
 from core.selection import reference
+from core.selection.judge import as_served
 from core.selection.toolchain import installed_version
 from core.tuning.dispatch import DISPATCHERS
 from core.tuning.planner import UNTIMED, Planner
@@ -53,6 +54,13 @@ class Offer:
         if self.backend.tactics is None:
             return built
         return DISPATCHERS[self.op](request, built, self.planner(device))
+
+    def weight_bytes(self, request: Request, device: Device) -> int | None:
+        """None if what it keeps is the size of the records."""
+        declared = self.backend.weight_bytes
+        if declared is None or request.weight_format is None:
+            return None
+        return int(declared(as_served(self.backend, request), device, **self.options(device)))
 
     def planner(self, device: Device) -> Planner:
         """The same one for all the layers that it builds."""

@@ -4,10 +4,13 @@ from collections.abc import Iterator, Mapping
 
 import attrs
 
+from core.checkpoint.parameters import Matrix
 from core.device import Device
 from core.errors import ArchfitError
 from core.model.layers import Model, layers_of
-from core.ops import GemmRequest
+from core.ops import GemmRequest, Request
+from core.selection.choose import Choice
+from core.selection.judge import as_served
 from core.units import MiB, format_bytes
 
 DEFAULT_MAX_BATCH = 32
@@ -50,17 +53,17 @@ class MemoryPlan:
 
 def plan_memory(
     model: Model,
+    choices: Mapping[Request, Choice],
     device: Device,
     available: int,
     max_batch: int | None,
-    workspace: int,
     cuda_graphs: bool,
 ) -> MemoryPlan:
-    """`workspace` is the largest that a chosen backend declares; calls never overlap."""
+    workspace = max(_workspace(choice, device) for choice in choices.values())  # none overlap
     page_bytes, slot_bytes = model.page_bytes, model.slot_bytes
     logits = model.vocabulary * model.dtype.itemsize
     fixed = {
-        "weights": sum(parameter.nbytes for parameter in model.parameters),
+        "weights": _weight_bytes(model, choices, device),
         "KV cache": model.context_pages * page_bytes,
         "activations": _activation_bytes(model) + workspace,
     }
@@ -144,6 +147,24 @@ def _itemize(memory: MemoryPlan) -> str:
 def _graph_sizes(max_batch: int) -> tuple[int, ...]:
     """The batch sizes to capture. A step is padded up to the next one."""
     return (*(size for size in (1, 2, 4) if size < max_batch), *range(8, max_batch, 8), max_batch)
+
+
+def _weight_bytes(model: Model, choices: Mapping[Request, Choice], device: Device) -> int:
+    """The parameters, with a winner's own layout in the place of the records that it is made of."""
+    packed = {r: choice.winner.weight_bytes(r, device) for r, choice in choices.items()}
+    total = sum(parameter.nbytes for parameter in model.parameters)
+    for layer in model.layers:
+        if (size := packed[layer.request]) is not None:
+            matrices = (weight for weight in layer.weights.values() if isinstance(weight, Matrix))
+            records = (p for matrix in matrices for p in matrix.parameters.values())
+            # A tied head's record stays, as the embedding.
+            total += size - sum(p.nbytes for p in records if p is not model.embedding)
+    return total
+
+
+def _workspace(choice: Choice, device: Device) -> int:
+    backend = choice.winner.backend
+    return int(backend.workspace(as_served(backend, choice.request), device))
 
 
 def _activation_bytes(model: Model) -> int:

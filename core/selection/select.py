@@ -102,8 +102,7 @@ def select_backends(
         choices, graphs = _choose_all(candidates, demand, setting, verifier, cuda_graphs)
         memory = MemoryPlan(available_bytes=available)
         if described is not None:  # first, so that nobody waits for a model that does not fit
-            workspace = max(_workspace(choice, device) for choice in choices.values())
-            memory = plan_memory(described, device, available, max_batch, workspace, graphs)
+            memory = plan_memory(described, choices, device, available, max_batch, graphs)
         choices = _verify(choices, verifier, verify, device, graphs)
         if not any(verifier.failures(c.winner, c.request, graphs) for c in choices.values()):
             break
@@ -196,8 +195,3 @@ def _verify(
             due = [choice for choice in marked.values() if choice.verification == status]
             act([task for c in due for task in verifier.tasks(c.winner, c.request, graphs)])
     return marked
-
-
-def _workspace(choice: Choice, device: Device) -> int:
-    backend = choice.winner.backend
-    return int(backend.workspace(as_served(backend, choice.request), device))
