@@ -89,7 +89,7 @@ class _Builder:
     def _attention(self, block: AttentionBlock) -> Forward:
         request = block.mix.request
         project, out = self._projections(block.project), self.gemm(block.out)
-        frequencies = torch.tensor(block.frequencies, dtype=torch.float32, device=self._device)
+        frequencies = block.rope.frequencies().to(self._device)
         weights = ops.AttentionWeights(**self._weights(block.mix), frequencies=frequencies)
         attend = self._selection.build(request, weights)
         cache = ops.KVCache.allocate(request, self._selection.memory.kv_pages, self._device)

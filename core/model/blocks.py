@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from core.checkpoint.config import Config
-from core.checkpoint.parameters import Matrix, Parameter, Stored
+from core.checkpoint.parameters import Parameter, Stored
 from core.checkpoint.quantization import DENSE, Quantization, Scheme
 from core.errors import ArchfitError
 from core.model.families import Family
@@ -22,9 +22,10 @@ from core.model.layers import (
     MoeBlock,
     Projections,
     RecurrenceBlock,
+    Weights,
 )
 from core.model.matrices import Piece, bank, fuse
-from core.model.rope import rotary_frequencies
+from core.model.rope import Rope
 from core.ops import AttentionRequest, GemmRequest, MoeRequest, Norm, RecurrenceRequest
 
 PAGE_SIZE = 16
@@ -55,7 +56,7 @@ class BlockReader:
         return self._config.number(key, 1.0) if self._family.granite else 1.0
 
     def attention(self, layer: str) -> AttentionBlock:
-        request, frequencies = self._attention
+        request, rope = self._attention
         name, width = f"{layer}.self_attn", request.heads * request.head_dim
         kv_width = request.kv_heads * request.head_dim
         bias = self._config.flag("attention_bias", False)
@@ -70,27 +71,29 @@ class BlockReader:
             mix=Layer(
                 name,
                 request,
-                {g: self._vector(f"{name}.{g}.weight", request.head_dim) for g in gains},
+                lambda: {g: self._vector(f"{name}.{g}.weight", request.head_dim) for g in gains},
             ),
             out=self._output(name, "o_proj", width, bias=bias and not self._family.qkv_bias),
-            frequencies=frequencies,
+            rope=rope,
         )
 
     def recurrence(self, layer: str) -> RecurrenceBlock:
         request, name = self._recurrence, f"{layer}.linear_attn"
         channels, heads = request.channels, request.value_heads
         width = heads * request.value_dim
-        taps = Stored(f"{name}.conv1d.weight", (channels, 1, request.conv_width))
-        conv = Parameter.stored_as(self._dtype, taps)
-        parameters: dict[str, Parameter | Matrix] = {
-            "conv": attrs.evolve(
-                conv, field=attrs.evolve(conv.field, shape=(channels, request.conv_width))
-            ),
-            # These two go through an exponential, and some checkpoints store them wide.
-            "a_log": Parameter.stored_as(torch.float32, Stored(f"{name}.A_log", (heads,))),
-            "dt_bias": Parameter.stored_as(torch.float32, Stored(f"{name}.dt_bias", (heads,))),
-            "norm": self._vector(f"{name}.norm.weight", request.value_dim),
-        }
+
+        def spell() -> Weights:
+            taps = Stored(f"{name}.conv1d.weight", (channels, 1, request.conv_width))
+            conv = Parameter.stored_as(self._dtype, taps)
+            field = attrs.evolve(conv.field, shape=(channels, request.conv_width))
+            return {
+                "conv": attrs.evolve(conv, field=field),
+                # These two go through an exponential, and some checkpoints store them wide.
+                "a_log": Parameter.stored_as(torch.float32, Stored(f"{name}.A_log", (heads,))),
+                "dt_bias": Parameter.stored_as(torch.float32, Stored(f"{name}.dt_bias", (heads,))),
+                "norm": self._vector(f"{name}.norm.weight", request.value_dim),
+            }
+
         parts = {
             "in_proj_qkv": channels,
             "in_proj_z": width,
@@ -99,7 +102,7 @@ class BlockReader:
         }
         return RecurrenceBlock(
             project=self.projections(name, parts, norm=f"{layer}.input_layernorm"),
-            mix=Layer(name, request, parameters),
+            mix=Layer(name, request, spell),
             out=self._output(name, "out_proj", width),
         )
 
@@ -168,13 +171,17 @@ class BlockReader:
                 norm=self._norm if norm else None,
                 **self._common | schemes[0].keywords | fusion,
             )
-        weights: dict[str, Parameter | Matrix] = {"weight": fuse(request, pieces, inputs)}
-        if request.bias:
-            biases = (Stored(f"{module}.bias", (outputs,)) for module, outputs, _ in pieces)
-            weights["bias"] = Parameter.stored_as(self._dtype, *biases)
-        if norm:
-            weights["norm"] = self._vector(f"{norm}.weight", inputs)
-        return Linear(name, request, weights, widths)
+
+        def spell() -> Weights:
+            weights: Weights = {"weight": fuse(request, pieces, inputs)}
+            if request.bias:
+                biases = (Stored(f"{module}.bias", (outputs,)) for module, outputs, _ in pieces)
+                weights["bias"] = Parameter.stored_as(self._dtype, *biases)
+            if norm:
+                weights["norm"] = self._vector(f"{norm}.weight", inputs)
+            return weights
+
+        return Linear(name, request, spell, widths)
 
     def _gate_up(self, module: str, inner: int, **fusion: Any) -> Projections:
         return self.projections(
@@ -210,11 +217,14 @@ class BlockReader:
             if granite
             else ("experts.gate_up_proj", "experts.down_proj")
         )
-        banks: dict[str, Parameter | Matrix] = {
-            key: bank(request, shape, name, _EXPERT_PARTS[key], scheme, f"{module}.{whole}")
-            for (key, shape), whole in zip(request.bank_shapes.items(), wholes, strict=True)
-        }
-        return Layer(name, request, banks)
+
+        def spell() -> Weights:
+            return {
+                key: bank(request, shape, name, _EXPERT_PARTS[key], scheme, f"{module}.{whole}")
+                for (key, shape), whole in zip(request.bank_shapes.items(), wholes, strict=True)
+            }
+
+        return Layer(name, request, spell)
 
     def _experts_scheme(self, module: str, count: int) -> Scheme:
         telling = (
@@ -237,24 +247,24 @@ class BlockReader:
             raise self._config.refusal(f"{layer}: {error}") from error
 
     @cached_property
-    def _attention(self) -> tuple[AttentionRequest, tuple[float, ...]]:
+    def _attention(self) -> tuple[AttentionRequest, Rope]:
         config, family = self._config, self._family
         heads = config.count("num_attention_heads")
         head_dim = config.count("head_dim", family.head_dim or self.hidden // heads)
-        frequencies = rotary_frequencies(config, head_dim, family.rotary_share)
+        rope = Rope.read(config, head_dim, family.rotary_share)
         request = AttentionRequest(
             heads=heads,
             kv_heads=config.count("num_key_value_heads", heads),
             head_dim=head_dim,
             scale=self.multiplier("attention_multiplier") if family.granite else head_dim**-0.5,
             qk_norm=self._norm if family.qk_norm else None,
-            rotary_dim=2 * len(frequencies),
+            rotary_dim=rope.dim,
             gated=family.gated_attention and config.flag("attn_output_gate", True),
             page_size=PAGE_SIZE,
             max_context=self._max_context,
             **self._common,
         )
-        return request, frequencies
+        return request, rope
 
     @cached_property
     def _recurrence(self) -> RecurrenceRequest:

@@ -51,8 +51,8 @@ def describe(
         max_rows=head_rows,
     )
     if tied and head.request.format == "dense":  # quantized, it has tensors of its own
-        shared = Matrix(DenseWeight, {"values": embedding})
-        head = attrs.evolve(head, weights=head.weights | {"weight": shared})
+        shared = head.weights | {"weight": Matrix(DenseWeight, {"values": embedding})}
+        head = attrs.evolve(head, spell=lambda: shared)
     return Model(
         repository=repository,
         dtype=dtype,

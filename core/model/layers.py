@@ -1,6 +1,6 @@
 """A model as data: every layer's request, and the parameters that make up its weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Generic, TypeVar
 
@@ -9,17 +9,24 @@ import torch
 
 from core.checkpoint.parameters import Matrix, Parameter
 from core.checkpoint.repository import Repository
+from core.model.rope import Rope
 from core.ops import AttentionRequest, GemmRequest, MoeRequest, Norm, RecurrenceRequest, Request
 
 R = TypeVar("R", bound=Request, covariant=True)
+Weights = dict[str, Parameter | Matrix]
+"""By their field in the operation's weights record."""
 
 
 @attrs.frozen
 class Layer(Generic[R]):
     name: str
     request: R
-    weights: dict[str, Parameter | Matrix]
-    """By their field in the operation's weights record."""
+    _spell: Callable[[], Weights]
+
+    @cached_property
+    def weights(self) -> Weights:
+        """Worked out late, since a plan looks at only one layer of a kind."""
+        return self._spell()
 
     @property
     def parameters(self) -> Iterator[Parameter]:
@@ -44,7 +51,7 @@ class AttentionBlock:
 
     mix: Layer[AttentionRequest]
     out: Linear
-    frequencies: tuple[float, ...]
+    rope: Rope
 
 
 @attrs.frozen
@@ -112,11 +119,15 @@ class Model:
         return (*(layer for block in self.blocks for layer in layers_of(block)), self.head)
 
     @property
+    def loose_parameters(self) -> list[Parameter]:
+        """Those that the engine holds itself."""
+        return [self.embedding, *(b.gain for b in self.blocks if isinstance(b, MoeBlock))]
+
+    @property
     def parameters(self) -> list[Parameter]:
         """Each one once, so a tied head adds nothing."""
-        gains = [block.gain for block in self.blocks if isinstance(block, MoeBlock)]
         others = [p for layer in self.layers for p in layer.parameters]
-        return list(dict.fromkeys([self.embedding, *gains, *others]))
+        return list(dict.fromkeys([*self.loose_parameters, *others]))
 
     @property
     def page_bytes(self) -> int:

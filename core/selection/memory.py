@@ -7,7 +7,7 @@ import attrs
 from core.checkpoint.parameters import Matrix
 from core.device import Device
 from core.errors import ArchfitError
-from core.model.layers import Model, layers_of
+from core.model.layers import Layer, Model, layers_of
 from core.ops import GemmRequest, Request
 from core.selection.choose import Choice
 from core.selection.judge import as_served
@@ -151,15 +151,18 @@ def _graph_sizes(max_batch: int) -> tuple[int, ...]:
 
 def _weight_bytes(model: Model, choices: Mapping[Request, Choice], device: Device) -> int:
     """The parameters, with a winner's own layout in the place of the records that it is made of."""
-    packed = {r: choice.winner.weight_bytes(r, device) for r, choice in choices.items()}
-    total = sum(parameter.nbytes for parameter in model.parameters)
-    for layer in model.layers:
-        if (size := packed[layer.request]) is not None:
-            matrices = (weight for weight in layer.weights.values() if isinstance(weight, Matrix))
-            records = (p for matrix in matrices for p in matrix.parameters.values())
-            # A tied head's record stays, as the embedding.
-            total += size - sum(p.nbytes for p in records if p is not model.embedding)
-    return total
+
+    def kept(layer: Layer[Request]) -> int:
+        packed = choices[layer.request].winner.weight_bytes(layer.request, device)
+        if packed is None:  # a tied head then adds nothing to the embedding
+            return sum(p.nbytes for p in layer.parameters if p is not model.embedding)
+        return packed + sum(w.nbytes for w in layer.weights.values() if not isinstance(w, Matrix))
+
+    alike: dict[Request, list[Layer[Request]]] = {}
+    for layer in model.layers[:-1]:
+        alike.setdefault(layer.request, []).append(layer)
+    body = sum(len(layers) * kept(layers[0]) for layers in alike.values())
+    return body + kept(model.head) + sum(p.nbytes for p in model.loose_parameters)
 
 
 def _workspace(choice: Choice, device: Device) -> int:
