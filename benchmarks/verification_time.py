@@ -1,11 +1,13 @@
 """What verification costs: the first start on an untested card, and later ones.
 
-python benchmarks/verification_time.py MODEL
+python benchmarks/verification_time.py MODEL [--keep FOLDER]
 
 Every measurement is a new process. The first has no verdicts and no compiled kernels.
 """
 
+import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -31,10 +33,18 @@ def measure(step: str, model: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 2:
-        measure(sys.argv[2], sys.argv[1])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--keep", help="a folder to copy the verdicts to")
+    parser.add_argument("--step", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.step:
+        measure(given.step, given.model)
     else:
         with tempfile.TemporaryDirectory() as caches:
             env = os.environ | {"ARCHFIT_CACHE_DIR": caches, "TRITON_CACHE_DIR": caches}
             for step in STEPS:
-                subprocess.run([sys.executable, __file__, sys.argv[1], step], env=env, check=True)
+                command = [sys.executable, __file__, given.model, "--step", step]
+                subprocess.run(command, env=env, check=True)
+            if given.keep:
+                shutil.copytree(f"{caches}/verdicts", f"{given.keep}/verdicts", dirs_exist_ok=True)

@@ -79,7 +79,7 @@ def _dtypes(items: Iterable[torch.dtype | str]) -> tuple[torch.dtype, ...]:
 
 
 def _requirements(items: Iterable[Requirement | str]) -> tuple[Requirement, ...]:
-    return tuple(Requirement(str(item)) for item in _listed(items))
+    return tuple(r if isinstance(r, Requirement) else Requirement(str(r)) for r in _listed(items))
 
 
 def _requirements_by_target(

@@ -1,12 +1,13 @@
 """Plugins at start-up. I1 and I2 are faults seen in other engines."""
 
 import pkgutil
+import shutil
 
 import pytest
 
 import core
 from core.selection.discovery import discover
-from support.fake_plugins import HEADER, offering
+from support.fake_plugins import HEADER, install, offering
 
 GOOD = offering("backend()")
 BROKEN = {
@@ -92,6 +93,12 @@ def test_i2_stale_egg_info_hides_nothing(plug, tmp_path, monkeypatch):
     (stale / "PKG-INFO").write_text("Metadata-Version: 2.1\nName: fake_good\nVersion: 0.1\n")
     monkeypatch.syspath_prepend(stale.parent)
     assert gemm_choice(core.select_backends(device="cpu"))["backend"] == "good.fast"
+
+
+def test_a_plugin_in_an_archive_is_found(tmp_path, monkeypatch):
+    install(tmp_path / "site", "zipped", GOOD)
+    monkeypatch.syspath_prepend(shutil.make_archive(tmp_path / "site", "zip", tmp_path / "site"))
+    assert gemm_choice(core.select_backends(device="cpu"))["backend"] == "zipped.fast"
 
 
 def test_importing_the_kernels_leaves_the_hooks_alone():

@@ -50,8 +50,8 @@ def test_targets_follow_nvidias_rules(target, reached):
 
 def test_every_reason_is_kept(plug):
     hopeless = """backend(
-        targets=["sm_90a"], excluded=["sm_120f"], shared_memory=147456, capturable=False,
-        requires=["torch<1", "not-a-thing"], dtypes=["bfloat16"], formats=["int4"], max_rows=1,
+        targets=["sm_80"], excluded=["sm_120f"], shared_memory=147456, capturable=False,
+        requires=["torch<1", "not-a-thing"], dtypes=["bfloat16"], max_rows=1,
         limits=lambda request, device: [f"dislikes K={request.in_features}"],
     )"""
     plug("fussy", offering(hopeless))
@@ -59,17 +59,29 @@ def test_every_reason_is_kept(plug):
     version = torch.__version__.split("+")[0]
     found = [reason.split("+")[0] for reason in reasons(choice)["fussy.fast"]]
     assert found == [
-        "needs sm_90a, not sm_120",
         "excludes sm_120f",
         "needs 144.00 KiB of shared memory, and the device has 99.00 KiB",
         f"needs torch<1, not {version}",
         "needs not-a-thing, which is not installed",
         "takes bfloat16, not float16",
-        "takes int4 weights, not dense",
         "takes a batch of at most 1 rows, not 8",
         "cannot be captured in a CUDA graph",
         "dislikes K=64",
     ]
+
+
+@pytest.mark.parametrize(
+    ("declared", "reason"),
+    [
+        ("targets=['sm_90a']", "needs sm_90a, not sm_120"),
+        ("formats=['int4']", "takes int4 weights, not dense"),
+    ],
+)
+def test_a_toolchain_that_cannot_help_is_not_loaded(plug, monkeypatch, declared, reason):
+    monkeypatch.setattr("core.cuda.compiler.version", lambda: pytest.fail("NVRTC was loaded"))
+    plug("other", offering(f"backend(requires=['nvrtc>=99'], {declared})"))
+    choice = choice_for(device=attrs.evolve(RTX_5070, index=0), verify="never")
+    assert reasons(choice)["other.fast"] == [reason]
 
 
 @pytest.mark.parametrize("field", ["limits", "workspace", "weight_bytes"])

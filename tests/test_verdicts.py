@@ -52,6 +52,17 @@ def test_what_a_verdict_depends_on(plug, trials, monkeypatch):
     assert not is_tried()
 
 
+def test_a_verdict_ends_with_a_change_in_cores_device_headers(plug, trials, tmp_path, monkeypatch):
+    plug("new", offering("backend(tested_on=[], requires=['nvrtc'])"))
+    monkeypatch.setattr("core.cuda.compiler.version", lambda: "12.9")
+    monkeypatch.setattr("core.selection.verdicts._CORE", tmp_path)
+    (header := tmp_path / "cuda" / "include" / "mma.cuh").parent.mkdir(parents=True)
+    for text, tried in (("before", 1), ("before", 1), ("after", 2)):
+        header.write_text(text)
+        choice_for()
+        assert len(trials) == tried
+
+
 @pytest.mark.parametrize(
     "damage", [b"", b'{"identity": ', b"\xff\xfe\x00", b"[]", b'{"failure": 1}']
 )

@@ -9,6 +9,7 @@ from core.device import Device, resolve_device
 from core.errors import ArchfitError
 from core.selection.choose import Choice
 from core.selection.discovery import Plugin
+from core.selection.judge import reaches
 from core.selection.select import batch_ceiling, select_backends
 from core.selection.verdicts import Job, Verdict
 from core.selection.verification import Verifier
@@ -83,7 +84,7 @@ def _other_dtypes(choices: list[Choice], untried: dict[Name, Any], device: Devic
         for rejection in choice.rejected
         if (rejection.offer.op, rejection.offer.name) in untried
         and choice.request.dtype not in rejection.offer.backend.dtypes
-        and any(target.reaches(device) for target in rejection.offer.backend.targets)
+        and reaches(rejection.offer.backend, device)
     ]
     dtypes = dict.fromkeys(dtype for backend in backends for dtype in backend.dtypes)
     return [dtype for dtype in dtypes if dtype != torch.bfloat16 or device.has_bfloat16]

@@ -16,7 +16,7 @@ from core.backend import API_VERSION, Backend, OptionValue
 from core.device import Device
 from core.errors import ArchfitError, summarize
 from core.ops import Request
-from core.selection import reference
+from core.selection import installed, reference
 from core.selection.judge import as_served
 from core.selection.toolchain import installed_version
 from core.tuning.dispatch import DISPATCHERS
@@ -103,7 +103,9 @@ class Plugin:
 
 def discover(only: str | None = None) -> list[Plugin]:
     """The built-in plugin and every installed one or `only` one, broken ones included."""
-    plugins = [Plugin(reference.NAME, "built in", _collect(reference.NAME, reference))]
+    manager = pluggy.PluginManager(hookspecs.PROJECT)
+    manager.add_hookspecs(hookspecs)
+    plugins = [Plugin(reference.NAME, "built in", _collect(manager, reference.NAME, reference))]
     for name, claims in sorted(_entry_points().items()):
         if only not in (None, name):
             continue
@@ -114,7 +116,7 @@ def discover(only: str | None = None) -> list[Plugin]:
             try:
                 if len(origins) > 1:  # picking one would make the plan depend on sys.path's order
                     raise ArchfitError(f"duplicate name, claimed by {' and '.join(origins)}")
-                offers = _collect(name, _Importer(entry_point).module, entry_point)
+                offers = _collect(manager, name, _Importer(entry_point).module, entry_point)
                 plugins.append(Plugin(name, origin, offers))
             except KeyboardInterrupt:
                 raise
@@ -148,13 +150,10 @@ def _entry_points() -> dict[str, list[tuple[str, metadata.EntryPoint]]]:
     egg-info could hide a plugin. Here every copy counts, but none twice.
     """
     claims: dict[str, dict[str, tuple[str, metadata.EntryPoint]]] = defaultdict(dict)
-    for distribution in metadata.distributions():
+    for distribution in installed.declaring(GROUP):
         try:
-            if GROUP not in (distribution.read_text("entry_points.txt") or ""):
-                continue
             entry_points = distribution.entry_points.select(group=GROUP)
-            fields = distribution.metadata  # which is parsed anew for every use
-            project, version = fields["Name"], fields["Version"]
+            project, version = installed.name_and_version(distribution)
         except (ValueError, TypeError, KeyError):  # damaged metadata names no plugin to blame
             continue
         origin = f"{project} {version} in {distribution.locate_file('')}"
@@ -179,21 +178,25 @@ class _Importer(ExtensionManager[Any]):
 
 
 def _collect(
-    name: str, module: object, entry_point: metadata.EntryPoint | None = None
+    manager: pluggy.PluginManager,
+    name: str,
+    module: object,
+    entry_point: metadata.EntryPoint | None = None,
 ) -> tuple[Offer, ...]:
     if (version := getattr(module, "ARCHFIT_API", None)) != API_VERSION:
         raise ArchfitError(
             f"its ARCHFIT_API is {version!r}, but this archfit has plugin API version {API_VERSION}"
         )
-    # A manager of its own: whatever a failure leaves half registered goes away with it.
-    manager = pluggy.PluginManager(hookspecs.PROJECT)
-    manager.add_hookspecs(hookspecs)
-    manager.register(module, name)
-    manager.check_pending()
+    try:
+        manager.register(module, name)
+        manager.check_pending()
+        results = {op: getattr(manager.hook, f"{op}_backends")() for op in hookspecs.OPS}
+    finally:  # so that the next one is alone too, even if a failure left this half registered
+        manager.unregister(name=name)
 
     offers: dict[tuple[str, str], Offer] = {}
     for op in hookspecs.OPS:
-        for result in getattr(manager.hook, f"{op}_backends")():
+        for result in results[op]:
             for backend in [result] if isinstance(result, Backend) else result:
                 if not isinstance(backend, Backend):
                     raise ArchfitError(

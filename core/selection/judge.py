@@ -32,6 +32,10 @@ def as_served(backend: Backend, request: Request) -> Request:
     return request
 
 
+def reaches(backend: Backend, device: Device) -> bool:
+    return any(target.reaches(device) for target in backend.targets)
+
+
 def takes_format(backend: Backend, request: Request) -> bool:
     return request.weight_format in (None, *backend.formats)
 
@@ -54,7 +58,7 @@ def objections(backend: Backend, request: Request, setting: Setting) -> list[str
 
 def _against_device(backend: Backend, setting: Setting) -> Iterator[str]:
     device = setting.device
-    if not any(target.reaches(device) for target in backend.targets):
+    if not reaches(backend, device):
         yield f"needs {' or '.join(map(str, backend.targets))}, not {device.arch}"
     elif (code := backend.compiled_for) is not None and not any(
         Target.of_code(name).reaches(device) for name in code
@@ -68,7 +72,7 @@ def _against_device(backend: Backend, setting: Setting) -> Iterator[str]:
             f"needs {format_bytes(backend.shared_memory)} of shared memory, "
             f"and the device has {format_bytes(device.shared_memory)}"
         )
-    for need in needs(backend, device):
+    for need in needs(backend, device) if setting.shortfalls else ():
         where = "" if need in backend.requires else f"on {device.arch} "
         yield from (where + shortfall for shortfall in setting.shortfalls.get(need, ()))
 

@@ -18,7 +18,7 @@ from core.selection import reference
 from core.selection.choose import Candidates, Choice, NoBackendError
 from core.selection.demand import Demand, hand_made_demand, model_demand, typical_requests
 from core.selection.discovery import discover
-from core.selection.judge import Setting, as_served
+from core.selection.judge import Setting, as_served, reaches, takes_format
 from core.selection.memory import DEFAULT_MAX_BATCH, MemoryPlan, plan_memory
 from core.selection.options import Options, configure
 from core.selection.selection import Selection, glue_for
@@ -90,14 +90,7 @@ def select_backends(
     plugins = configure(discover(), options, tuning, device)
     candidates = Candidates.among(plugins, force, demand)
     verifier = Verifier(device, most_sequences)
-    # Another machine's packages are unknown, so its plan lists what it will need.
-    here = candidates.offers if device.is_here else ()
-    required = {need for offer in here for need in needs(offer.backend, device)}
-    setting = Setting(
-        device=device,
-        cuda_graphs=False,
-        shortfalls={need: tuple(shortfalls(need, device)) for need in required},
-    )
+    setting = _setting(device, candidates, demand)
     while True:  # every turn but the last strikes a winner out
         choices, graphs = _choose_all(candidates, demand, setting, verifier, cuda_graphs)
         memory = MemoryPlan(available_bytes=available)
@@ -148,6 +141,21 @@ def _pick_dtype(
         notes.append(f"running in float16: {device.arch} has no bfloat16{cast}")
         return torch.float16
     return torch.bfloat16
+
+
+def _setting(device: Device, candidates: Candidates, demand: Demand) -> Setting:
+    """Looking at a toolchain can mean loading it, so only those that could be of use count."""
+    wanted = [*demand, *map(glue_for, demand)]
+    required = {
+        need
+        for offer in candidates.offers
+        if device.is_here  # another machine's plan lists what it will need
+        and reaches(offer.backend, device)
+        and any(r.op == offer.op and takes_format(offer.backend, r) for r in wanted)
+        for need in needs(offer.backend, device)
+    }
+    unmet = {need: found for need in required if (found := tuple(shortfalls(need, device)))}
+    return Setting(device=device, cuda_graphs=False, shortfalls=unmet)
 
 
 def _choose_all(

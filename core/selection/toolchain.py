@@ -2,10 +2,9 @@
 
 import os
 import shutil
-import sysconfig
+import sys
 from collections.abc import Iterable, Iterator
 from importlib import metadata
-from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -14,9 +13,15 @@ from core.backend import Backend
 from core.cuda import compiler
 from core.device import Device
 from core.device.builds import builds_for, special_build
+from core.selection.installed import name_and_version
 
 _TRITON_ASSEMBLES = {"sm_103": "triton>=3.6", "sm_110": "triton>=3.7", "sm_121": "triton>=3.6"}
 """The first releases whose bundled assembler knows these architectures."""
+
+_PYTHON_H = "{}/include/python{}.{}{}/Python.h".format(
+    sys.base_prefix, *sys.version_info[:2], getattr(sys, "abiflags", "")
+)
+"""Where Triton looks, which is `sysconfig`'s posix_prefix scheme."""
 
 _NVRTC = "nvrtc"
 """Required like a distribution, though its name as one changes with CUDA's major version."""
@@ -56,7 +61,7 @@ def installed_version(distribution: str) -> str | None:
     if distribution == _NVRTC:
         return compiler.version()
     try:
-        return metadata.version(distribution)
+        return name_and_version(metadata.distribution(distribution))[1]
     except metadata.PackageNotFoundError:
         return None
 
@@ -74,7 +79,7 @@ def shortfalls(requirement: Requirement, device: Device) -> Iterator[str]:
         # Triton builds a C extension before its first launch.
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
             yield "needs a C compiler for Triton: install gcc, or set CC"
-        if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
+        if not os.path.exists(_PYTHON_H):
             yield "needs Python.h for Triton: install Python's development headers"
 
 

@@ -20,7 +20,7 @@ from core.device.detect import driver_version
 from core.ops import Request
 from core.selection.discovery import Offer
 from core.selection.fingerprints import Fingerprints, roots, sha
-from core.selection.toolchain import needs
+from core.selection.toolchain import is_nvrtc, needs
 from core.storage import cache_folder, write_whole
 
 FORMAT_VERSION = 1
@@ -30,7 +30,7 @@ _CORE = Path(__file__).parents[1]
 _COMPILER_VARIABLES = ("TRITON_INTERPRET", "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, cache_hash=True)
 class Job:
     """One trial of one backend."""
 
@@ -61,7 +61,7 @@ class VerdictCache:
         self._device = device
         card = re.sub(r"\W+", "-", f"{device.name} {device.arch}")
         self._folder = cache_folder() / "verdicts" / f"v{FORMAT_VERSION}" / card
-        self._circumstances: dict[tuple[str, str], dict[str, Any]] = {}
+        self._circumstances: dict[tuple[str, str], str] = {}
         self._prints = Fingerprints()
         self._has_warned = False
 
@@ -69,25 +69,26 @@ class VerdictCache:
         is_hashed = (offer.op, offer.name) in self._circumstances
         if not is_hashed and not os.path.isdir(f"{self._folder}/{offer.name}"):
             return None  # which spares hashing its code
-        path, identity = self._locate(offer, job)
+        path = self._path(offer, job)
         with contextlib.suppress(OSError, ValueError), open(path, "rb", buffering=0) as file:
             match json.load(file):
-                case {"failure": str() | None as failure, "imported": dict(stamps), **rest}:
-                    if rest.get("identity") == identity and stamps == self._prints.stamps(stamps):
+                case {"failure": str() | None as failure, "imported": dict(stamps)}:
+                    if stamps == self._prints.stamps(stamps):
                         return Verdict(failure)
         return None
 
     def put(self, offer: Offer, job: Job, verdict: Verdict, imported: Iterable[str]) -> None:
         """`imported` has the main file of each package that the trial came to use."""
-        path, identity = self._locate(offer, job)
+        trial = attrs.asdict(job, recurse=False)
+        trial |= {"request": repr(job.request), "options": dict(job.options)}
         record = {
             "format_version": FORMAT_VERSION,
             "failure": verdict.failure,
-            "identity": identity,
+            "identity": json.loads(self._circumstances_of(offer)) | trial,
             "imported": self._prints.stamps(imported),
         }
         try:
-            write_whole(Path(path), json.dumps(record, indent=2).encode())
+            write_whole(Path(self._path(offer, job)), json.dumps(record, indent=2).encode())
         except OSError as error:
             if not self._has_warned:
                 _log.warning("verdicts cannot be kept (%s); ARCHFIT_CACHE_DIR moves them", error)
@@ -97,26 +98,29 @@ class VerdictCache:
         """Other devices keep theirs."""
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _locate(self, offer: Offer, job: Job) -> tuple[str, dict[str, Any]]:
+    def _path(self, offer: Offer, job: Job) -> str:
+        name = sha(f"{self._circumstances_of(offer)} {job!r}".encode())
+        return f"{self._folder}/{offer.name}/{name}.json"
+
+    def _circumstances_of(self, offer: Offer) -> str:
+        """As JSON."""
         if (key := (offer.op, offer.name)) not in self._circumstances:
-            self._circumstances[key] = self._describe(offer)
-        trial = attrs.asdict(job, recurse=False)
-        trial |= {"request": repr(job.request), "options": dict(job.options)}
-        identity = self._circumstances[key] | trial
-        name = sha(json.dumps(identity, sort_keys=True).encode())
-        return f"{self._folder}/{offer.name}/{name}.json", identity
+            self._circumstances[key] = json.dumps(self._describe(offer))
+        return self._circumstances[key]
 
     def _describe(self, offer: Offer) -> dict[str, Any]:
         device, entry, prints = self._device, offer.entry_point, self._prints
-        # The references and the trials themselves decide a verdict too.
-        code = [f"{_CORE}/ops", f"{_CORE}/testing", *(roots(entry.module) if entry else ())]
+        required = needs(offer.backend, device)
+        # The references and the trials decide a verdict too, and so do the kernels that core lends.
+        ours = ["ops", "testing", *(["cuda"] if any(map(is_nvrtc, required)) else [])]
+        code = [*(f"{_CORE}/{name}" for name in ours), *(roots(entry.module) if entry else ())]
         return {
             "device": [device.name, device.arch, device.multiprocessors, device.shared_memory],
             "toolchain": {
                 "python": f"{platform.python_version()} on {platform.machine()}",
                 "torch": str(torch.__version__),
                 "driver": driver_version() if device.is_gpu else None,
-                **{need.name: prints.version(need.name) for need in needs(offer.backend, device)},
+                **{need.name: prints.version(need.name) for need in required},
                 **{name: os.environ[name] for name in _COMPILER_VARIABLES if name in os.environ},
             },
             "code": [prints.digest(root) for root in code],

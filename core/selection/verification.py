@@ -6,7 +6,6 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import attrs
 import psutil
 
 from core.device import Device
@@ -37,15 +36,15 @@ class Verifier:
         served = as_served(offer.backend, request)
         batch = min(self._max_batch, request.max_rows)
         graphs = cuda_graphs and offer.backend.capturable and not isinstance(request, LoadRequest)
-        job = Job(
+        job = functools.partial(
+            Job,
             backend=offer.name,
             request=served,
             max_batch=batch,
-            captured=False,
             options=tuple(offer.options(self._device).items()),
             default_tactics=offer.backend.tactics is not None and offer.tuning == "off",
         )
-        return [(offer, job), (offer, attrs.evolve(job, captured=True))][: 1 + graphs]
+        return [(offer, job(captured=captured)) for captured in (False, True)[: 1 + graphs]]
 
     def failures(self, offer: Offer, request: Request, cuda_graphs: bool) -> list[str]:
         """As far as they are known."""
