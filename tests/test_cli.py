@@ -13,7 +13,7 @@ def test_plan_as_text_and_as_json(archfit, hybrid):
     options = ["--device", "cpu", "--max-batch", 3, "--memory-limit", "1GiB", "--dtype", "bf16"]
     status, out, _ = archfit("plan", hybrid, *options)
     assert status == 0
-    assert "not gdn.packed: needs sm_80 or later, not cpu" in out
+    assert "not gdn.packed: needs sm_70 or later, not cpu" in out
     assert "2 x linear_attn\n" in out
     plan = json.loads(archfit("plan", hybrid, *options, "--json", "--force", "moe=reference")[1])
     keywords = {"device": "cpu", "max_batch": 3, "memory_limit": 2**30, "dtype": "bfloat16"}

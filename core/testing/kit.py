@@ -116,11 +116,18 @@ def _graphs(offer: Offer, request: Request) -> None:
             raise Finding(str(error)) from None
 
 
+def _as_run_on(device: Device, request: Request) -> Request:
+    """A bfloat16 model runs in float16 on a card without that type."""
+    is_cast = request.dtype == torch.bfloat16 and not device.has_bfloat16
+    return attrs.evolve(request, dtype=torch.float16) if is_cast else request
+
+
 def _compiles(offer: Offer, requests: Sequence[Request]) -> None:
     failures, compiled = [], False
     with Child({"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}) as child:
         for name, device in PROFILES.items():
-            taken = [r for r in requests if not refusals(offer, r, device, installed=False)]
+            posed = dict.fromkeys(_as_run_on(device, request) for request in requests)
+            taken = [r for r in posed if not refusals(offer, r, device, installed=False)]
             if not taken:
                 continue
             if lacking := refusals(offer, taken[0], device):

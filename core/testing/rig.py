@@ -75,7 +75,8 @@ class Rig:
         if uses_triton(offer) and not _here().is_gpu:
             # The interpreter's products of bfloat16 are wrong. Those of float32 are the sharpest.
             wide = attrs.evolve(served, dtype=torch.float32)
-            for profile in PROFILES.values():
+            # Older cards have no tensor cores for Triton, so their paths are the exception.
+            for profile in sorted(PROFILES.values(), key=lambda card: not card.has_bfloat16):
                 device = attrs.evolve(profile, multiprocessors=_INTERPRETED_MULTIPROCESSORS)
                 if not refusals(offer, request, device):
                     return cls(offer, wide if request.dtype == torch.bfloat16 else served, device)

@@ -56,7 +56,7 @@ def layer_ops_backends() -> list[Backend]:
             name="triton",
             build="archfit_dense.layer_ops:build",
             priority=Priority.TUNED,
-            targets=["sm_80"],
+            targets=["sm_70"],
             tested_on=["sm_90"],
             capturable=True,
             dtypes=["bfloat16", "float16", "float32"],

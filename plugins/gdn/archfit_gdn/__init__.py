@@ -13,7 +13,7 @@ def recurrence_backends() -> list[Backend]:
             name="packed",
             build="archfit_gdn.recurrence:GatedDeltaNet",
             priority=Priority.TUNED,
-            targets=["sm_80"],
+            targets=["sm_70"],
             tested_on=["sm_90"],
             capturable=True,
             dtypes=["bfloat16", "float16"],

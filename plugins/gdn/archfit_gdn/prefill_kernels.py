@@ -1,4 +1,6 @@
-"""Chunked prefill of sequences of any lengths, in four launches.
+"""Prefill of sequences of any lengths: the convolution, the delta rule, and the gated norm.
+
+The delta rule is a solve and a scan over chunks, or without tensor cores a walk over tokens.
 
 In a chunk with memory S before it, let G be the running sum of the log decays and
 E[i, j] = exp(G[i] - G[j]) for j <= i, else 0. The tokens' corrections N then solve a triangular
@@ -38,6 +40,17 @@ def _load_qk(
     dk = tl.arange(0, BLOCK_K)[None, :]
     q = rows + key_head * DK + dk
     return tl.load(q, live & (dk < DK), 0), tl.load(q + HK * DK, live & (dk < DK), 0)
+
+
+@triton.jit
+def _load_memory(
+    memories: Ptr, slots: Ptr, starts: Ptr, sequence: Int, head: Int, dk: Tile, dv: Tile,
+    HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
+) -> tuple[Tile, Tile, Tile]:  # fmt: skip
+    """Cells of a head's memory, which of them exist, and what they hold: zeros at position 0."""
+    cells = memories + (tl.load(slots + sequence).to(tl.int64) * HV + head) * DV * DK + dv * DK + dk
+    exist = (dk < DK) & (dv < DV)
+    return cells, exist, tl.load(cells, exist & (tl.load(starts + sequence) > 0), 0)
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -145,9 +158,9 @@ def scan_kernel(
     dtype: tl.constexpr = mixed.dtype.element_ty
     dk = tl.arange(0, BLOCK_K)[:, None]
     dv = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
-    cells = memories + (tl.load(slots + sequence).to(tl.int64) * HV + head) * DV * DK + dv * DK + dk
-    in_memory = (dk < DK) & (dv < DV)
-    state = tl.load(cells, in_memory & (tl.load(starts + sequence) > 0), 0)  # S', key axis first
+    cells, in_memory, state = _load_memory(  # S', key axis first
+        memories, slots, starts, sequence, head, dk, dv, HV, DK, DV
+    )
 
     i = tl.arange(0, CHUNK)
     for done in range(0, count, CHUNK):
@@ -167,6 +180,34 @@ def scan_kernel(
         tl.store(out + (row * HV + head) * DV + dv, o, live & (dv < DV))
         faded = n * tl.exp(tl.minimum(g_last - g, 0))
         state = _dot(k.T, faded.to(dtype), state * tl.exp(g_last))
+    tl.store(cells, state, in_memory)
+
+
+@triton.jit(do_not_specialize=["first", *GATES])
+def walk_kernel(
+    out: Ptr, mixed: Ptr, b: Ptr, b_stride: Int, a: Ptr, a_stride: Int, a_log: Ptr, dt_bias: Ptr,
+    memories: Ptr, offsets: Ptr, slots: Ptr, starts: Ptr, first: Int,
+    HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
+    BLOCK_K: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """O and S, token after token. Grid: (rows of the memory, value head, sequence)."""
+    head, sequence = tl.program_id(1), first + tl.program_id(2)
+    begin, count = _rows(offsets, sequence)
+    if count == 0:
+        return
+    dk = tl.arange(0, BLOCK_K)[None, :]
+    dv = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    cells, in_memory, state = _load_memory(
+        memories, slots, starts, sequence, head, dk, dv, HV, DK, DV
+    )
+    for row in range(begin, begin + count):
+        token = mixed + row * (2 * HK * DK + HV * DV)
+        q, k = _load_qk(token, True, head // (HV // HK), HK, DK, BLOCK_K)
+        v = tl.load(token + 2 * HK * DK + head * DV + dv, dv < DV, 0)
+        beta = tl.sigmoid(tl.load(b + row * b_stride + head).to(tl.float32))
+        state *= tl.exp(log_decay(tl.load(a + row * a_stride + head), head, a_log, dt_bias))
+        state += beta * (v - tl.sum(state * k, 1, keep_dims=True)) * k
+        tl.store(out + (row * HV + head) * DV + dv, tl.sum(state * q, 1, keep_dims=True), dv < DV)
     tl.store(cells, state, in_memory)
 
 

@@ -1,14 +1,31 @@
-"""The launcher: a batch's decodes take the packed step, and its other sequences the chunked one."""
+"""The launcher: a batch's decodes take the packed step, and its other sequences the prefill."""
 
 import torch
 import triton
 from torch import Tensor
 
 from archfit_gdn.decode_kernel import decode_kernel
-from archfit_gdn.prefill_kernels import convolve_kernel, norm_kernel, scan_kernel, solve_kernel
-from archfit_gdn.tiles import CHUNK, CONV_TOKENS, choose_tiles, decode_tile, operand_dtype
+from archfit_gdn.prefill_kernels import (
+    convolve_kernel,
+    norm_kernel,
+    scan_kernel,
+    solve_kernel,
+    walk_kernel,
+)
+from archfit_gdn.tiles import (
+    CHUNK,
+    CONV_TOKENS,
+    choose_tiles,
+    decode_tile,
+    is_chunked,
+    operand_dtype,
+    walk_rows,
+)
 from core import Device
 from core.ops import Batch, RecurrenceRequest, RecurrenceWeights, RecurrentState
+
+Gates = tuple[Tensor, int, Tensor, int]
+"""b and a, each with its row stride."""
 
 _NORM_HEADS = 8
 
@@ -46,34 +63,49 @@ class GatedDeltaNet:
         return out
 
     def _prefill(
-        self,
-        out: Tensor,
-        qkv: Tensor,
-        z: Tensor,
-        gates: tuple[Tensor, int, Tensor, int],
-        state: RecurrentState,
-        batch: Batch,
+        self, out: Tensor, qkv: Tensor, z: Tensor, gates: Gates, state: RecurrentState, batch: Batch
     ) -> None:
-        tiles, rows, first = self._tiles, len(qkv), batch.decodes
+        tiles, first = self._tiles, batch.decodes
         key_heads, heads, _, value_dim = self._shape
-        sequences = len(batch.slots) - first
-        where = (batch.offsets, batch.slots, batch.starts, first)
+        blocks, sequences = triton.cdiv(batch.longest, CONV_TOKENS), len(batch.slots) - first
         mixed = qkv.new_empty(qkv.shape, dtype=self._operands)
-        matrices = mixed.new_empty((rows, heads, 2, CHUNK))
-        decays = qkv.new_empty((rows, heads), dtype=torch.float32)
-
-        convolve_kernel[triton.cdiv(batch.longest, CONV_TOKENS), 2 * key_heads + heads, sequences](
-            mixed, qkv, qkv.stride(0), state.conv, self._taps, *where,
+        convolve_kernel[blocks, 2 * key_heads + heads, sequences](
+            mixed, qkv, qkv.stride(0), state.conv, self._taps, *_prompts(batch),
             *self._shape, len(self._taps), CONV_TOKENS, max(tiles.key, tiles.value),
         )  # fmt: skip
+        delta_rule = self._by_chunks if is_chunked(self._device) else self._by_tokens
+        delta_rule(out, mixed, gates, state.memory, batch)
+        norm_kernel[len(qkv) - first, triton.cdiv(heads, _NORM_HEADS)](
+            out, z, z.stride(0), *self._norm, first, heads, value_dim, _NORM_HEADS, tiles.value
+        )
+
+    def _by_chunks(
+        self, out: Tensor, mixed: Tensor, gates: Gates, memory: Tensor, batch: Batch
+    ) -> None:
+        tiles, (_, heads, _, value_dim) = self._tiles, self._shape
+        sequences = len(batch.slots) - batch.decodes
+        matrices = mixed.new_empty((len(mixed), heads, 2, CHUNK))
+        decays = mixed.new_empty((len(mixed), heads), dtype=torch.float32)
         solve_kernel[triton.cdiv(batch.longest, CHUNK), heads, sequences](
-            matrices, decays, mixed, *gates, *self._decay, batch.offsets, first,
+            matrices, decays, mixed, *gates, *self._decay, batch.offsets, batch.decodes,
             *self._shape, CHUNK, tiles.key,
         )  # fmt: skip
         scan_kernel[triton.cdiv(value_dim, tiles.scan_rows), heads, sequences](
-            out, mixed, matrices, decays, state.memory, *where,
+            out, mixed, matrices, decays, memory, *_prompts(batch),
             *self._shape, CHUNK, tiles.key, tiles.scan_rows, num_stages=tiles.scan_stages,
         )  # fmt: skip
-        norm_kernel[rows - first, triton.cdiv(heads, _NORM_HEADS)](
-            out, z, z.stride(0), *self._norm, first, heads, value_dim, _NORM_HEADS, tiles.value
-        )
+
+    def _by_tokens(
+        self, out: Tensor, mixed: Tensor, gates: Gates, memory: Tensor, batch: Batch
+    ) -> None:
+        rows, (_, heads, _, value_dim) = walk_rows(self._tiles), self._shape
+        # One warp, so that no sum crosses warps.
+        walk_kernel[triton.cdiv(value_dim, rows), heads, len(batch.slots) - batch.decodes](
+            out, mixed, *gates, *self._decay, memory, *_prompts(batch),
+            *self._shape, self._tiles.key, rows, num_warps=1,
+        )  # fmt: skip
+
+
+def _prompts(batch: Batch) -> tuple[Tensor, Tensor, Tensor, int]:
+    """The sequences after the decodes, as kernels take them."""
+    return batch.offsets, batch.slots, batch.starts, batch.decodes

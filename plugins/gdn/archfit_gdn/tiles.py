@@ -15,7 +15,8 @@ CONV_TOKENS = 16
 """Tokens per program of the prefill convolution, which no window may be longer than."""
 
 MAX_HEAD_DIM = 256
-SHARED_MEMORY = 96 * 1024
+SHARED_MEMORY = 16 * 1024
+"""Before sm_80. Chunks take up to 96 KiB, which every later card has."""
 
 
 class Tiles(NamedTuple):
@@ -27,6 +28,15 @@ class Tiles(NamedTuple):
     """Rows of a head's memory per program of the prefill scan."""
 
     scan_stages: int
+
+
+def is_chunked(device: Device) -> bool:
+    """Whether prefill goes by chunks, or else token by token.
+
+    Chunks take about twice the multiplications, which pays only on tensor cores, and Triton uses
+    none before sm_80.
+    """
+    return device.capability is None or device.capability >= (8, 0)
 
 
 def operand_dtype(request: RecurrenceRequest) -> torch.dtype:
@@ -49,6 +59,11 @@ def choose_tiles(request: RecurrenceRequest, device: Device) -> Tiles:
     )
 
 
+def walk_rows(tiles: Tiles) -> int:
+    """Rows of a head's memory per program of the token-by-token prefill: 32 cells to a thread."""
+    return min(1024 // tiles.key, tiles.value)
+
+
 def decode_tile(tiles: Tiles, device: Device, heads: int, sequences: int) -> tuple[int, int]:
     """Rows of a head's memory that a decode program holds at a time, and its warps.
 
@@ -69,8 +84,7 @@ def limits(request: RecurrenceRequest, device: Device) -> Iterator[str]:
 
 
 def workspace(request: RecurrenceRequest, device: Device) -> int:
-    """Prefill's convolved rows, and per value head two chunk matrices and the log decay."""
+    """Prefill's convolved rows, and for chunks two matrices and the log decay per value head."""
     size = operand_dtype(request).itemsize
-    return request.max_rows * (
-        request.channels * size + request.value_heads * (2 * CHUNK * size + 4)
-    )
+    per_head = 2 * CHUNK * size + 4 if is_chunked(device) else 0
+    return request.max_rows * (request.channels * size + request.value_heads * per_head)

@@ -13,7 +13,7 @@ def attention_backends() -> list[Backend]:
             name="flash",
             build="archfit_paged_attention.attention:PagedAttention",
             priority=Priority.TUNED,
-            targets=["sm_80"],
+            targets=["sm_70"],
             tested_on=["sm_90"],
             capturable=True,
             dtypes=["bfloat16", "float16"],

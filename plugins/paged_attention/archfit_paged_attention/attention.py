@@ -24,7 +24,7 @@ class PagedAttention:
         self._intake = (
             weights.q_norm, weights.k_norm, float(norm.eps), float(norm.offset), weights.frequencies
         )  # fmt: skip
-        self._decode_tile = decode_tile(request)
+        self._decode_tile = decode_tile(request, device)
         self._prefill_tile = prefill_tile(request, device)
 
     def __call__(
@@ -46,7 +46,8 @@ class PagedAttention:
         splits = decode_splits(request, self._device, batch.decodes)
         masses = out.new_empty((batch.decodes, request.heads, splits), dtype=torch.float32)
         parts = masses.new_empty((*masses.shape, request.head_dim))
-        split_kernel[batch.decodes, request.kv_heads, splits](
+        tiles = request.kv_heads * triton.cdiv(request.heads // request.kv_heads, tile.queries)
+        split_kernel[batch.decodes, tiles, splits](
             parts, masses, *qkv, *paged, batch.positions, *self._intake, float(request.scale),
             *self._shape, request.rotary_dim // 2, self._block, tile.queries, tile.keys, pdl,
             num_warps=tile.warps, num_stages=tile.stages, launch_pdl=pdl,

@@ -23,9 +23,13 @@ def split_kernel(
     PAIRS: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Grid: (sequence, KV head, part). The program whose part ends with the new token writes it."""
+    """Grid: (sequence, KV head x tile of its query heads, part).
+
+    A program whose part ends with the new token writes it. Those of one KV head write the same.
+    """
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    row, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    TILES: tl.constexpr = (GROUP + BLOCK_M - 1) // BLOCK_M
+    row, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1) // TILES, tl.program_id(2)
     position = tl.load(positions + row)
     if PDL:
         gdc_launch_dependents()
@@ -37,7 +41,7 @@ def split_kernel(
     end = tl.minimum(begin + size, position + 1)
     pages = table + row * table_stride
 
-    member = tl.arange(0, BLOCK_M)
+    member = tl.program_id(1) % TILES * BLOCK_M + tl.arange(0, BLOCK_M)
     head, live = kv_head * GROUP + member, member < GROUP
     queries = norm_and_rotate(
         q + row * q_row + head[:, None] * q_head, live[:, None],

@@ -8,7 +8,8 @@ from core.ops import AttentionRequest
 
 MAX_HEAD_DIM = 256
 MAX_GROUP = 64
-SHARED_MEMORY = 96 * 1024
+SHARED_MEMORY = 48 * 1024
+"""Before sm_80. Tiles for tensor cores take up to 96 KiB, which every later card has."""
 
 _MAX_SPLITS = 64
 
@@ -25,13 +26,28 @@ def padded(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
 
 
-def decode_tile(request: AttentionRequest) -> Tile:
-    """Its queries are the heads that share one KV head."""
-    group, dim = padded(request.heads // request.kv_heads), padded(request.head_dim)
-    return Tile(group, 64 if group * dim <= 4096 else 32, warps=8 if dim > 128 else 4, stages=2)
+def _multiplies_by_fma(device: Device) -> bool:
+    """Triton uses no tensor cores before sm_80.
+
+    It then unrolls a product whole, on float32 operands in shared memory. Padding is paid for in
+    full, and much more than a thousand multiplications a thread spill by the kilobyte.
+    """
+    return device.capability is not None and device.capability < (8, 0)
+
+
+def decode_tile(request: AttentionRequest, device: Device) -> Tile:
+    """Its queries are heads that share one KV head: on tensor cores, all of them."""
+    group, dim = request.heads // request.kv_heads, padded(request.head_dim)
+    if _multiplies_by_fma(device):
+        heads = min(1 << (group - 1).bit_length(), 8)
+        return Tile(heads, 32, warps=8 if heads * dim > 512 else 4, stages=1)
+    heads = padded(group)
+    return Tile(heads, 64 if heads * dim <= 4096 else 32, warps=8 if dim > 128 else 4, stages=2)
 
 
 def prefill_tile(request: AttentionRequest, device: Device) -> Tile:
+    if _multiplies_by_fma(device):
+        return Tile(32, 16, warps=8 if request.head_dim > 128 else 4, stages=1)
     if request.head_dim <= 128:
         return Tile(64, 64, warps=4, stages=2)
     if device.shared_memory >= 200 * 1024:
