@@ -27,12 +27,16 @@ struct Bfloat16 {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
   }
   static u32 multiply(u32 a, u32 b) {
-    u32 pair;
 #if __CUDA_ARCH__ >= 900
-    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
 #else
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x80008000));
+    return multiply_add(a, b, 0x80008000);
 #endif
+  }
+  static u32 multiply_add(u32 a, u32 b, u32 c) {
+    u32 pair;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
     return pair;
   }
 };
@@ -42,7 +46,12 @@ struct Float16 {
 
   static u32 pack(float low, float high) {
     u32 pair;
+#if __CUDA_ARCH__ >= 800
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+    asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+        : "=r"(pair) : "f"(low), "f"(high));
+#endif
     return pair;
   }
   static float2 unpack(u32 pair) {
@@ -54,6 +63,16 @@ struct Float16 {
   static u32 multiply(u32 a, u32 b) {
     u32 pair;
     asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+    return pair;
+  }
+  static u32 subtract(u32 a, u32 b) {
+    u32 pair;
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+    return pair;
+  }
+  static u32 multiply_add(u32 a, u32 b, u32 c) {
+    u32 pair;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
     return pair;
   }
 };

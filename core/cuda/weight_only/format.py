@@ -16,16 +16,22 @@ NORM = Path(__file__).with_name("norm.cu")
 
 @attrs.frozen(kw_only=True)
 class Format:
-    """Two source files, which get the macros VALUE and CHUNK_BYTES."""
+    """Two source files. Their macros are VALUE, SLAB_BYTES, SLAB_CHUNKS and `defines`."""
 
     gemm: Path
-    """Defines `Chunk` as weight_only/layout.cuh asks, and includes weight_only/gemm.cuh."""
+    """Defines `Slab` as weight_only/layout.cuh asks, and includes weight_only/gemm.cuh."""
 
     passes: Path
     """Likewise with weight_only/passes.cuh. It adds the kernel `pack`, which gets a warp for each
-    (tile, chunk), and the arguments (chunks, outputs, inputs, swiglu, *tensors)."""
+    (tile, slab), and the arguments (slabs, outputs, inputs, swiglu, *tensors)."""
 
-    chunk_bytes: int
+    slab_bytes: int
+    slab_chunks: int = 1
+    defines: compiler.Defines = attrs.field(factory=dict, hash=False)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.slab_bytes // self.slab_chunks
 
     @property
     def sources(self) -> list[Path]:
@@ -37,13 +43,23 @@ class Format:
 
     def candidates(self, request: GemmRequest, device: Device, rows: int) -> Sequence[Tactic]:
         shape = (request.out_features, request.in_features)
-        return ranking.candidates(*shape, rows, device, self.chunk_bytes)
+        return ranking.candidates(*shape, rows, device, self.chunk_bytes, self.slab_chunks)
 
     def workspace(self, request: GemmRequest, device: Device) -> int:
         """x normed, with cuBLAS's weight and product; or while packing, the weight once more."""
         rows, inputs = request.max_rows, request.in_features
-        tiles = divide_up(request.out_features, TILE_ROWS)
+        tiles, _ = self.grid(request)
         values = rows * inputs
         if ranking.may_expand(request.out_features, inputs, 2 * rows):  # its bucket may be larger
             values += tiles * TILE_ROWS * (inputs + rows)
-        return max(2 * values, tiles * divide_up(inputs, CHUNK_INPUTS) * self.chunk_bytes)
+        return max(2 * values, self.weight_bytes(request))
+
+    def weight_bytes(self, request: GemmRequest) -> int:
+        """The slabs, and a scale for each row."""
+        tiles, slabs = self.grid(request)
+        return tiles * (slabs * self.slab_bytes + 4 * TILE_ROWS)
+
+    def grid(self, request: GemmRequest) -> tuple[int, int]:
+        """The matrix's tiles, and the slabs of each."""
+        slabs = divide_up(request.in_features, self.slab_chunks * CHUNK_INPUTS)
+        return divide_up(request.out_features, TILE_ROWS), slabs

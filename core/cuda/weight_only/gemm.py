@@ -25,6 +25,7 @@ from core.ops import Gemm, GemmRequest, GemmWeights
 from core.ops.weights import Weight
 
 _PASS_THREADS = 256
+_PIECE_INPUTS = 8
 _VALUES = {torch.bfloat16: "Bfloat16", torch.float16: "Float16"}
 
 
@@ -41,27 +42,31 @@ class WeightOnlyGemm:
         device: Device,
         *,
         format: Format,
-        tensors: tuple[Tensor, ...],
+        tensors: tuple[Argument, ...],
         row_scales: Tensor,
         target: str | None = None,
     ) -> None:
         self._request, self._device, self._format, self._target = request, device, format, target
-        self._tiles = divide_up(request.out_features, TILE_ROWS)
+        self._tiles, _ = format.grid(request)
+        self._inputs = divide_up(request.in_features, _PIECE_INPUTS) * _PIECE_INPUTS
         self._width = request.out_features // 2 if request.swiglu else request.out_features
         self._scales = self._in_packed_order(row_scales)
         self._bias = None if weights.bias is None else self._in_packed_order(weights.bias)
         self._gains, self._eps = None, 0.0
         if request.norm is not None and weights.norm is not None:
-            self._gains = weights.norm.float() + request.norm.offset
-            self._eps = float(request.norm.eps)
-        self._chunks = self._pack(tensors)
+            # Zeros that fill up the last piece dilute the mean square, which these two undo.
+            filled = request.in_features / self._inputs
+            gains = (weights.norm.float() + request.norm.offset) * filled**0.5
+            self._gains = F.pad(gains, (0, self._inputs - len(gains)))
+            self._eps = float(request.norm.eps * filled)
+        self._slabs = self._pack(tensors)
 
     def __call__(self, tactic: Tactic) -> Gemm:
         return self._through_cublas() if tactic == CUBLAS else self._in_one_kernel(tactic)
 
     def _in_one_kernel(self, tactic: Tactic) -> Gemm:
         device, chunk_bytes = self._device, self._format.chunk_bytes
-        inputs, outputs = self._request.in_features, self._request.out_features
+        inputs, outputs = self._inputs, self._request.out_features
         norms = self._gains is not None and tactic.can_norm(device, chunk_bytes, inputs)
         shared = tactic.shared_bytes(device, chunk_bytes, inputs * norms)
         macros = {name.upper(): value for name, value in tactic._asdict().items()}
@@ -74,7 +79,7 @@ class WeightOnlyGemm:
             out, x = self._result(x, residual), prepare(x)
             kernel.launch(
                 tactic.blocks(outputs, len(x)), tactic.warps * WARP,
-                self._chunks, self._scales, self._tiles, inputs,
+                self._slabs, self._scales, self._tiles, inputs,
                 x, x.stride(0), len(x), self._gains, self._eps, *self._epilogue(out, residual),
                 cluster=tactic.split, dependent=True,
             )  # fmt: skip
@@ -86,13 +91,13 @@ class WeightOnlyGemm:
         """For so many rows that writing the weight out once costs less than decoding it in turn."""
         request, prepare = self._request, self._norm()
         expand, finish = self._pass("expand"), self._pass("finish")
-        inputs, outputs = request.in_features, self._tiles * TILE_ROWS
+        inputs, outputs = self._inputs, self._tiles * TILE_ROWS
         blocks = self._tiles * divide_up(inputs, CHUNK_INPUTS * _PASS_THREADS // WARP)
         has_epilogue = request.swiglu or request.bias or request.alpha != 1
 
         def gemm(x: Tensor, residual: Tensor | None = None) -> Tensor:
             out, weight = self._result(x, residual), x.new_empty((outputs, inputs))
-            expand.launch(blocks, _PASS_THREADS, weight, self._chunks, self._scales, inputs)
+            expand.launch(blocks, _PASS_THREADS, weight, self._slabs, self._scales, inputs)
             is_plain = outputs == self._width and not has_epilogue and residual is None
             product = out if is_plain else x.new_empty((len(x), outputs))
             torch.mm(prepare(x).detach(), weight.T, out=product)  # which autocast leaves alone
@@ -108,12 +113,12 @@ class WeightOnlyGemm:
         """As a launch of its own, if there is one."""
         if self._gains is None:
             return _aligned
-        inputs = self._request.in_features
+        inputs = self._inputs
         threads = min(WARP * divide_up(inputs, 16 * WARP), 1024)
         kernel = self._kernel(NORM, "norm_rows", ROW_INPUTS=inputs, ROW_THREADS=threads)
 
         def norm(x: Tensor) -> Tensor:
-            x, out = _aligned(x), x.new_empty(x.shape)
+            x, out = _aligned(x), x.new_empty((len(x), inputs))
             arguments = (out, x, x.stride(0), self._gains, self._eps)
             kernel.launch(len(x), threads, *arguments, dependent=True)
             return out
@@ -130,7 +135,7 @@ class WeightOnlyGemm:
 
     def _require(self, name: str, tensor: Tensor, shape: tuple[int, int]) -> None:
         found = (tuple(tensor.shape), tensor.dtype, tensor.device)
-        if found != (wanted := (shape, self._request.dtype, self._chunks.device)):
+        if found != (wanted := (shape, self._request.dtype, self._slabs.device)):
             raise ArchfitError(f"the request calls for {name} as {wanted}, not {found}")
         if tensor.stride(1) != 1 and shape[0] and shape[1] > 1:
             raise ArchfitError(f"each row of {name} must be contiguous")
@@ -140,7 +145,9 @@ class WeightOnlyGemm:
         return out, self._width, request.swiglu, self._bias, float(request.alpha), residual, stride
 
     def _kernel(self, source: Path, name: str, shared: int = 0, **macros: Any) -> Kernel:
-        macros |= {"VALUE": _VALUES[self._request.dtype], "CHUNK_BYTES": self._format.chunk_bytes}
+        format = self._format
+        macros |= {"SLAB_BYTES": format.slab_bytes, "SLAB_CHUNKS": format.slab_chunks}
+        macros |= {"VALUE": _VALUES[self._request.dtype], **format.defines}
         return Kernel(
             source, name, self._device, target=self._target, defines=macros, shared=shared
         )
@@ -148,17 +155,17 @@ class WeightOnlyGemm:
     def _pass(self, name: str) -> Kernel:
         return self._kernel(self._format.passes, name, PASS_THREADS=_PASS_THREADS)
 
-    def _pack(self, tensors: tuple[Tensor, ...]) -> Tensor:
-        request = self._request
-        grid = (self._tiles, divide_up(request.in_features, CHUNK_INPUTS))
-        shape = (grid[0] * grid[1] + MOST_STAGE_CHUNKS, self._format.chunk_bytes)
-        chunks = self._scales.new_empty(shape, dtype=torch.uint8)
-        chunks[-MOST_STAGE_CHUNKS:] = 0
+    def _pack(self, tensors: tuple[Argument, ...]) -> Tensor:
+        request, format = self._request, self._format
+        grid, spare = format.grid(request), MOST_STAGE_CHUNKS // format.slab_chunks
+        shape = (grid[0] * grid[1] + spare, format.slab_bytes)
+        slabs = self._scales.new_empty(shape, dtype=torch.uint8)
+        slabs[-spare:] = 0
         sizes = (request.out_features, request.in_features, request.swiglu)
-        self._pass("pack").launch(grid, WARP, chunks, *sizes, *tensors)
-        if chunks.is_cuda:  # the GEMM reads weights without waiting for the kernel before it
-            torch.cuda.current_stream(chunks.device).synchronize()
-        return chunks
+        self._pass("pack").launch(grid, WARP, slabs, *sizes, *tensors)
+        if slabs.is_cuda:  # the GEMM reads weights without waiting for the kernel before it
+            torch.cuda.current_stream(slabs.device).synchronize()
+        return slabs
 
     def _in_packed_order(self, values: Tensor) -> Tensor:
         """A float32 for each row of the tiles."""
@@ -167,7 +174,9 @@ class WeightOnlyGemm:
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """Rows are read in pieces of 16 bytes."""
-    if x.data_ptr() % 16 == 0 and x.stride(0) % 8 == 0:
+    """Rows are read in whole pieces of 16 bytes."""
+    if missing := -x.shape[1] % _PIECE_INPUTS:
+        return F.pad(x, (0, missing)).contiguous()
+    if x.data_ptr() % 16 == 0 and x.stride(0) % _PIECE_INPUTS == 0:
         return x
     return x.new_empty(x.shape).copy_(x)

@@ -20,12 +20,13 @@ _CHUNK = {"mma": (23, 10.6), "wgmma": (32, 5)}
 
 @functools.lru_cache(maxsize=4096)
 def candidates(
-    outputs: int, inputs: int, rows: int, device: Device, chunk_bytes: int
+    outputs: int, inputs: int, rows: int, device: Device, chunk_bytes: int, slab_chunks: int
 ) -> tuple[Tactic, ...]:
     def estimate(tactic: Tactic) -> float:
         return _estimate(tactic, outputs, inputs, rows, device, chunk_bytes)
 
-    ranked = sorted(tactics(outputs, rows, device, chunk_bytes), key=estimate)
+    suited = tactics(outputs, rows, device, chunk_bytes)
+    ranked = sorted((t for t in suited if t.stage_chunks % slab_chunks == 0), key=estimate)
     best = ranked[: _TIMED if rows < _MANY_ROWS else _TIMED_FOR_MANY_ROWS]
     if may_expand(outputs, inputs, rows):
         best = sorted([*best, CUBLAS], key=estimate)

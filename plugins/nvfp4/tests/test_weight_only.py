@@ -1,9 +1,5 @@
 """CUDA has no interpreter, so without a GPU these kernels are only compiled."""
 
-import functools
-import re
-from concurrent.futures import ThreadPoolExecutor
-
 import attrs
 import pytest
 import torch
@@ -11,19 +7,19 @@ import torch
 import core
 from archfit_nvfp4 import weight_only
 from core import cuda, testing
-from core.cuda import cache, compiler, kernel
-from core.cuda.weight_only.tactic import CUBLAS, Tactic
-from core.device import PROFILES, resolve_device
+from core.cuda import compiler
+from core.cuda.weight_only.tactic import CUBLAS
+from core.device import PROFILES
 from core.ops import GemmRequest, GemmWeights, Norm, Nvfp4Weight
 from core.testing.exercises import Reach, exercise_for
-from core.testing.tensors import Draw, require_close, widen
-from core.testing.trial import TOLERANCE
+from core.testing.tensors import Draw
 from support import relative_error
-from support.rig import WHERE, randn, reference
+from support.rig import WHERE, randn
+from support.weight_only import LARGE, Bench, ampere_here, here
 
 pytestmark = pytest.mark.skipif(compiler.version() is None, reason="needs NVRTC")
 
-BACKEND = weight_only.backend()
+BENCH = Bench(weight_only.backend())
 NORM = Norm(1e-5, 1.0)
 DTYPES = [torch.bfloat16, torch.float16]
 
@@ -40,46 +36,6 @@ RAGGED = [
     nvfp4(48, 77, norm=NORM, bias=True, residual=True),
 ]
 REGULAR = [nvfp4(5120, 34_816, norm=NORM, swiglu=True), nvfp4(6144, 5120, residual=True)]
-ONE_OF_EACH = [
-    Tactic("mma", 1, 1, 5, 8, 1, 1, 1, 3),
-    Tactic("mma", 32, 3, 2, 2, 1, 1, 1, 3),
-    Tactic("wgmma", 16, 4, 1, 2, 2, 2, 2, 3),
-    Tactic("wgmma", 128, 8, 2, 1, 2, 3, 1, 4),
-    CUBLAS,
-]
-
-
-@functools.cache
-def here():
-    return resolve_device(None)[0]
-
-
-def specializer(request, weights, device=None):
-    device = device or here()
-    return weight_only.build(request, weights, device, cuda.targets(device)[0])
-
-
-def each_kind(request, weight):
-    """An operation for each kind of tactic that this GPU has."""
-    specialize = specializer(request, GemmWeights(weight))
-    return [specialize(t) for t in ONE_OF_EACH if t.product != "wgmma" or here().arch == "sm_90"]
-
-
-def check_candidates(request, device, buckets):
-    exercise = exercise_for(request, Draw(WHERE), Reach(rows=max(buckets), sequences=1))
-    weights = exercise.weights()
-    specialize, exact = specializer(request, weights, device), reference(widen(request), weights)
-    for bucket in buckets:
-        tactics = BACKEND.tactics.candidates(request, device, bucket)
-        with ThreadPoolExecutor() as pool:
-            ops = list(pool.map(specialize, tactics))
-        for rows in {bucket, bucket // 2 + 1}:
-            arguments = exercise.step(rows)[0].laid_out(strided=True).draw()
-            expected = exact(*widen(arguments))
-            for tactic, op in zip(tactics, ops, strict=True):
-                found = op(*arguments)
-                require_close(f"{tactic} on {rows} rows", found, expected, TOLERANCE[request.dtype])
-                assert torch.equal(found, op(*arguments))
 
 
 @pytest.mark.parametrize(
@@ -97,19 +53,8 @@ def test_contract(case):
 
 @pytest.mark.parametrize("profile", [name for name, d in PROFILES.items() if d.has_bfloat16])
 def test_every_shape_has_tactics_that_fit(profile):
-    device = PROFILES[profile]
-    for inputs, outputs, rows in [
-        (16, 1, 1),
-        (48, 77, 8192),
-        (5120, 248_320, 32),
-        (53_248, 96, 64),
-    ]:
-        tactics = BACKEND.tactics.candidates(nvfp4(inputs, outputs), device, rows)
-        kernels = [tactic for tactic in tactics if tactic != CUBLAS]
-        assert len(set(kernels)) >= 6
-        for tactic in kernels:
-            per_block = tactic.shared_bytes(device, 576) + 1024
-            assert (device.shared_memory + 1024) // per_block == tactic.resident
+    for inputs, outputs, rows in [(16, 1, 1), (48, 77, 8192), *LARGE]:
+        BENCH.check_fit(nvfp4(inputs, outputs), PROFILES[profile], rows, chunk_bytes=576)
 
 
 @pytest.mark.parametrize(
@@ -124,26 +69,9 @@ def test_every_shape_has_tactics_that_fit(profile):
         ("h200", 512, "wgmma.mma_async"),
     ],
 )
-def test_defaults_compile_without_spills_or_serialized_products(
-    profile, rows, instruction, monkeypatch
-):
-    device, binaries = PROFILES[profile], {}
-
-    def compile_anew(source, target, defines):
-        if source.name == "gemm.cu":
-            binaries[source.name] = cuda.compile(source, target, dict(defines))
-        return b""
-
-    monkeypatch.setattr(kernel, "_cubin", compile_anew)
-    monkeypatch.setattr(cuda.Kernel, "launch", lambda *_, **__: None)
-    tactics = BACKEND.tactics.candidates(nvfp4(5120, 14_336), device, rows)
-    tactic = next(tactic for tactic in tactics if tactic != CUBLAS)
-    request = nvfp4(5120, 16, torch.float16, norm=NORM)
-    weight = Draw(torch.device("cpu")).weight(request, 16, 5120)
-    specializer(request, GemmWeights(weight, norm=torch.ones(5120)), device)(tactic)
-    assert instruction in binaries["gemm.cu"].ptx
-    assert b"__cuda_syscall" not in binaries["gemm.cu"].cubin  # which takes device memory
-    assert not re.search(r"warning|serialized|[1-9]\d* bytes spill", binaries["gemm.cu"].log)
+def test_defaults_compile_without_spills_or_serialized_products(profile, rows, instruction):
+    request = nvfp4(5120, 14_336, torch.float16, norm=NORM)
+    BENCH.check_default(request, PROFILES[profile], rows, instruction)
 
 
 @pytest.mark.parametrize("profile", ["a100", "rtx4090", "h200", "thor"])
@@ -157,20 +85,13 @@ def test_without_fp4_tensor_cores_w4a4_runs_weight_only(profile):
 @pytest.mark.gpu
 @pytest.mark.parametrize("request_", RAGGED, ids=str)
 def test_f4_every_candidate_matches_the_reference(request_):
-    check_candidates(request_, here(), [1, 2, 8, 32, 64, 256])
+    BENCH.check_candidates(request_, here(), [1, 2, 8, 32, 64, 256])
 
 
 @pytest.mark.gpu
-def test_the_code_for_ampere_on_this_gpu(monkeypatch):
-    """As PTX, which the driver compiles for whatever is here."""
-
-    def as_ptx(source, target, defines):
-        return cuda.compile(source, target, defines).ptx.encode() + b"\0"
-
-    monkeypatch.setattr(cache, "cubin", as_ptx)
-    monkeypatch.setattr(kernel, "_cubin", functools.cache(kernel._cubin.__wrapped__))
-    ampere = attrs.evolve(PROFILES["rtx3090"], index=here().index)
-    check_candidates(RAGGED[0], ampere, [2, 256])
+def test_the_code_for_ampere_on_this_gpu():
+    with ampere_here() as device:
+        BENCH.check_candidates(RAGGED[0], device, [2, 256])
 
 
 @pytest.mark.gpu
@@ -187,7 +108,7 @@ def test_every_code_under_every_scale_is_exact(dtype):
         .view(torch.float8_e4m3fn),
         scales=torch.ones(254 * 8, device=WHERE),
     )
-    for op in each_kind(nvfp4(64, 254 * 8, dtype), weight):
+    for op in BENCH.each_kind(nvfp4(64, 254 * 8, dtype), weight):
         assert torch.equal(
             op(torch.eye(64, dtype=dtype, device=WHERE)).float().T, weight.dequantize()
         )
@@ -202,7 +123,7 @@ def test_e1_e4_each_row_keeps_its_global_scale_even_a_zero():
         block_scales=half.block_scales.view(torch.uint8).repeat(3, 1).view(torch.float8_e4m3fn),
         scales=torch.tensor([1.0, 2.0, 0.0], device=WHERE).repeat_interleave(16),
     )
-    for op in each_kind(request, weight):
+    for op in BENCH.each_kind(request, weight):
         once, twice, never = op(randn(5, 32, dtype=request.dtype)).chunk(3, dim=1)
         assert once.any()
         assert torch.equal(twice, 2 * once)
@@ -214,12 +135,12 @@ def test_e1_e4_each_row_keeps_its_global_scale_even_a_zero():
 def test_e5_nan_in_scratch_and_padding_stays_there(rows):
     request = nvfp4(208, 90)
     weight, x = Draw(WHERE).weight(request, 90, 208), randn(rows, 208, dtype=request.dtype)
-    clean = [op(x) for op in each_kind(request, weight)]
+    clean = [op(x) for op in BENCH.each_kind(request, weight)]
     padded = torch.full((256, 256), torch.nan, dtype=request.dtype, device=WHERE)
     padded[:rows, :208] = x
     freed = [torch.full((2**17,), 0xFF, dtype=torch.uint8, device=WHERE) for _ in range(64)]
     del freed  # what is allocated next is full of NaN
-    for op, expected in zip(each_kind(request, weight), clean, strict=True):
+    for op, expected in zip(BENCH.each_kind(request, weight), clean, strict=True):
         op(padded[rows:, :208])  # and so is shared memory
         assert torch.equal(op(padded[:rows, :208]), expected)
 
@@ -230,7 +151,7 @@ def test_e6_float16_sums_may_pass_its_range_before_the_global_scale():
     weight = Draw(WHERE).weight(request, 40, 8192)
     weight.codes.fill_(0x77)
     x = torch.full((3, 8192), 30.0, dtype=torch.float16, device=WHERE)
-    for op in each_kind(request, weight):
+    for op in BENCH.each_kind(request, weight):
         assert relative_error(op(x), x.float() @ weight.dequantize().T) < 1e-3
 
 
@@ -264,7 +185,7 @@ def test_dependent_launches_wait_for_the_result_before_them(rows):
 def test_autocast_and_autograd_change_nothing():
     request = nvfp4(64, 32, alpha=0.5)
     weight, x = Draw(WHERE).weight(request, 32, 64), randn(4, 64, dtype=request.dtype)
-    for op in each_kind(request, weight):
+    for op in BENCH.each_kind(request, weight):
         expected = op(x)
         with torch.autocast("cuda"):
             assert torch.equal(op(x.clone().requires_grad_()), expected)
@@ -274,7 +195,7 @@ def test_autocast_and_autograd_change_nothing():
 def test_unusual_and_wrong_arguments():
     request = nvfp4(64, 32, residual=True)
     weight, x = Draw(WHERE).weight(request, 32, 64), randn(4, 67, dtype=request.dtype)
-    for op in each_kind(request, weight):
+    for op in BENCH.each_kind(request, weight):
         assert op(x[:0, :64]).shape == (0, 32)
         askew = (x[:, 1:65], x[:, 3:35])
         assert torch.equal(op(*askew), op(*(tensor.contiguous() for tensor in askew)))
@@ -292,6 +213,6 @@ def test_unusual_and_wrong_arguments():
 @pytest.mark.gpu
 def test_weights_stay_four_bit():
     request, before = nvfp4(4096, 4096), torch.cuda.memory_allocated()
-    specialize = specializer(request, GemmWeights(Draw(WHERE).weight(request, 4096, 4096)))
+    specialize = BENCH.specializer(request, GemmWeights(Draw(WHERE).weight(request, 4096, 4096)))
     specialize(CUBLAS)
     assert 4.5 <= 8 * (torch.cuda.memory_allocated() - before) / 4096**2 < 5.1  # blocks of 2 MiB

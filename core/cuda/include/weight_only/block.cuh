@@ -13,7 +13,7 @@ constexpr int kStages = STAGES;           // of the ring
 constexpr bool kWgmma = WGMMA;
 
 constexpr int kTiles = kRowWarps * kWarpTiles, kRows = kTiles * kTileRows;
-constexpr int kStageChunks = kDepthWarps * kWarpChunks;
+constexpr int kStageChunks = kDepthWarps * kWarpChunks, kStageSlabs = kStageChunks / kSlabChunks;
 constexpr int kConsumers = kRowWarps * kDepthWarps * kWarp, kProducers = 4 * kWarp;
 
 // For a token or two, every block norms the whole of x itself and keeps it. That beats a launch.
@@ -22,7 +22,7 @@ constexpr int kXStages =
     kNormedInputs ? divide_up(kNormedInputs, kStageChunks * kChunkInputs) : kStages;
 
 struct Operands {
-  const Chunk* weights;
+  const Slab* weights;
   const float* row_scales;
   int tiles, inputs;
   const uint4* x;
@@ -36,7 +36,7 @@ struct Operands {
 
 struct Ring {
   uint4 x[kXStages][kStageChunks][kTokens][kChunkPieces];  // swizzled, as mma.cuh describes
-  Chunk weights[kStages][kTiles][kStageChunks];
+  Slab weights[kStages][kTiles][kStageSlabs];
 };
 
 struct Shared {
@@ -51,7 +51,7 @@ struct Shared {
     return ring.x[stage][chunk][token][piece ^ token % 8];
   }
 };
-static_assert(sizeof(Shared) <= SHARED);
+static_assert(sizeof(Shared) <= SHARED && kStageChunks % kSlabChunks == 0);
 
 // A position in the ring of stages.
 struct Cursor {

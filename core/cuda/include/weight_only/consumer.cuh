@@ -8,7 +8,7 @@
 
 class Consumer {
   static constexpr int kOctets = divide_up(kTokens, 8);  // of tokens
-  using Fragment = decltype(Chunk{}.share(0));
+  using Fragment = decltype(Slab{}.share(0, 0));
 
   Shared& shared;
   const Operands& given;
@@ -59,8 +59,9 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < kWarpChunks * kWarpTiles; ++i) {
       const int chunk = i / kWarpTiles, tile = i % kWarpTiles;
-      const Chunk& packed = shared.ring.weights[at.stage][first_tile + tile][first_chunk + chunk];
-      fragments[chunk][tile] = packed.share(lane);
+      const u32 nth = first_chunk + chunk;
+      const Slab& slab = shared.ring.weights[at.stage][first_tile + tile][nth / kSlabChunks];
+      fragments[chunk][tile] = slab.share(nth % kSlabChunks, lane);
     }
   }
 
@@ -72,24 +73,66 @@ class Consumer {
       load(fragments, at);
       const int x_stage = kNormedInputs ? work.chunk_of(i) / kStageChunks : at.stage;
 #pragma unroll
-      for (int step = 0; step < kWarpChunks * kChunkSteps; step += 2) {  // an ldmatrix feeds two
-        const int chunk = step / kChunkSteps, within = step % kChunkSteps;
-        u32 a[kWarpTiles][2][4];
-#pragma unroll
-        for (int j = 0; j < 2 * kWarpTiles; ++j)
-          fragments[chunk][j / 2].decode(within + j % 2, a[j / 2][j % 2]);
-#pragma unroll
-        for (int octet = 0; octet < kOctets; ++octet) {
-          u32 b[4];
+      for (int chunk = 0; chunk < kWarpChunks; ++chunk) {
+        // The B operands of two steps.
+        auto load_x = [&](u32 (&b)[4], int octet, int step) {
           const int token = 8 * octet + lane % (kTokens < 8 ? kTokens : 8);
-          const int piece = 2 * within + lane / 8;
-          load_matrices(b, &shared.piece(x_stage, first_chunk + chunk, token, piece));
-#pragma unroll
-          for (int j = 0; j < 2 * kWarpTiles; ++j)
-            mma<Value>(&sums[j / 2][octet], a[j / 2][j % 2], b[j % 2 * 2], b[j % 2 * 2 + 1]);
-        }
+          load_matrices(b, &shared.piece(x_stage, first_chunk + chunk, token, 2 * step + lane / 8));
+        };
+        if constexpr (Fragment::kScaleSteps > kOctets) scale_sums(fragments[chunk], load_x);
+        else scale_weights(fragments[chunk], load_x);
       }
       shared.empty[at.stage].arrive();
+    }
+  }
+
+  template <class LoadX>
+  void scale_weights(const Fragment (&fragments)[kWarpTiles], LoadX load_x) {
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; step += 2) {
+      u32 a[kWarpTiles][2][4];
+#pragma unroll
+      for (int j = 0; j < 2 * kWarpTiles; ++j)
+        fragments[j / 2].decode(step + j % 2, a[j / 2][j % 2]);
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        u32 b[4];
+        load_x(b, octet, step);
+#pragma unroll
+        for (int j = 0; j < 2 * kWarpTiles; ++j)
+          mma<Value>(&sums[j / 2][octet], a[j / 2][j % 2], b[j % 2 * 2], b[j % 2 * 2 + 1]);
+      }
+    }
+  }
+
+  // With few tokens, the steps that share a scale have fewer sums than weights.
+  template <class Share, class LoadX>
+  void scale_sums(const Share (&fragments)[kWarpTiles], LoadX load_x) {
+    constexpr int kSteps = Share::kScaleSteps;
+#pragma unroll
+    for (int first = 0; first < kChunkSteps; first += kSteps) {
+      u32 b[kOctets][kSteps / 2][4];
+#pragma unroll
+      for (int j = 0; j < kOctets * kSteps / 2; ++j)
+        load_x(b[j % kOctets][j / kOctets], j % kOctets, first + j / kOctets * 2);
+#pragma unroll
+      for (int tile = 0; tile < kWarpTiles; ++tile) {
+        float parts[kOctets][4] = {};
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          u32 a[4];
+          fragments[tile].decode_unscaled(first + step, a);
+#pragma unroll
+          for (int octet = 0; octet < kOctets; ++octet) {
+            const u32* own = &b[octet][step / 2][step % 2 * 2];
+            mma<Value>(&parts[octet], a, own[0], own[1]);
+          }
+        }
+        const float2 scales = Value::unpack(fragments[tile].scales_of(first));
+#pragma unroll
+        for (int j = 0; j < kOctets * 4; ++j)
+          sums[tile][j / 4][j % 4] += parts[j / 4][j % 4] * (j % 4 < 2 ? scales.x : scales.y);
+      }
     }
   }
 

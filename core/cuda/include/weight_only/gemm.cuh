@@ -14,7 +14,7 @@ constexpr bool kMovesRegisters =
     kWgmma && kResident == 1 && kEvenRegisters <= 168 && kWarpTiles * kTokens / 2 >= 128;
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResident) gemm(
-    const Chunk* weights, const float* row_scales, int tiles, int inputs,
+    const Slab* weights, const float* row_scales, int tiles, int inputs,
     const uint4* x, int x_stride, int tokens, const float4* gains, float eps,
     u16* out, int width, int swiglu, const float4* bias, float alpha,
     const u16* residual, int residual_stride) {

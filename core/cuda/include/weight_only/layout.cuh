@@ -1,13 +1,16 @@
 // How the skeleton wants a weight packed, and what it needs to know of the format.
 //
-// A tile is 16 rows, and a chunk is 64 inputs of a tile: four steps of a tensor-core product. The
-// matrix is stored as Chunk[tiles][chunks], filled up with zero weights. A stage's worth of zero
-// bytes follows it. All of that must decode to finite values, since a tile's last stage runs on
-// into the next tile. For SwiGLU, gate and up rows alternate.
+// A tile is 16 rows, and a chunk is 64 inputs of a tile: four steps of a tensor-core product. A
+// slab is one chunk, or two that share their scales. The matrix is stored as Slab[tiles][slabs],
+// and a stage's worth of zero bytes follows it. All of that must decode to finite values, since a
+// tile's last stage runs on into the next tile. For SwiGLU, gate and up rows alternate.
 //
-// A format defines `Chunk`, a multiple of 16 bytes, with
-//   Share share(int lane) const      a lane's part of it, as registers
-//   Share::decode(int step, a)       that lane's A operand of a step, as mma.cuh lays it out
+// A format defines `Slab`, a multiple of 16 bytes, with
+//   Share share(int chunk, int lane) const   a lane's part of one of its chunks, as registers
+//   Share::decode(int step, a)               that lane's A operand of a step, as in mma.cuh
+//   Share::kScaleSteps                       the steps of a chunk that have one scale: 1, 2 or 4
+// If those are several, a few tokens have their sums scaled instead of the weights, through
+//   Share::decode_unscaled(int step, a)      and u32 Share::scales_of(int step), for the two rows
 // Each row also has a float32 scale, which multiplies its sum.
 #pragma once
 #include "ptx.cuh"
@@ -16,6 +19,7 @@ using Value = VALUE;  // Bfloat16 or Float16
 
 constexpr int kTileRows = 16, kChunkInputs = 64, kStepInputs = 16;
 constexpr int kChunkSteps = kChunkInputs / kStepInputs;
+constexpr int kSlabChunks = SLAB_CHUNKS, kSlabInputs = kSlabChunks * kChunkInputs;
 
 // Activations move in pieces of 16 bytes.
 constexpr int kPieceInputs = 8, kChunkPieces = kChunkInputs / kPieceInputs;

@@ -8,7 +8,7 @@ constexpr int kPassThreads = PASS_THREADS;
 // The weight as 16-bit values [tiles * 16, inputs], in the packed order of rows. A warp takes a
 // chunk, and turns it in shared memory so that it writes whole lines.
 extern "C" __global__ void __launch_bounds__(kPassThreads) expand(
-    uint4* out, const Chunk* weights, const float* row_scales, int inputs) {
+    uint4* out, const Slab* weights, const float* row_scales, int inputs) {
   constexpr int kWarps = kPassThreads / kWarp;
   __shared__ uint4 turned[kWarps][kTileRows][kChunkPieces + 1];
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
@@ -18,7 +18,8 @@ extern "C" __global__ void __launch_bounds__(kPassThreads) expand(
   const i64 tile = blockIdx.x / tile_blocks;
   if (chunk >= chunks) return;
 
-  const auto fragment = weights[tile * chunks + chunk].share(lane);
+  const Slab& slab = weights[tile * divide_up(inputs, kSlabInputs) + chunk / kSlabChunks];
+  const auto fragment = slab.share(chunk % kSlabChunks, lane);
   const float* own_scales = row_scales + tile * kTileRows + lane / 4;
   const float scales[] = {own_scales[0], own_scales[8]};
 #pragma unroll

@@ -48,8 +48,8 @@ struct Producer {
 
   // The warps take the tiles in turn.
   void load_weights(int stage, int i) const {
-    constexpr int kBytes = kStageChunks * sizeof(Chunk);
-    const i64 chunks = divide_up(given.inputs, kChunkInputs);
+    constexpr int kBytes = kStageSlabs * sizeof(Slab);
+    const i64 slabs = divide_up(given.inputs, kSlabInputs);
 #if __CUDA_ARCH__ >= 900
     if (!elect()) return;
 #endif
@@ -57,8 +57,8 @@ struct Producer {
     for (int first = 0; first < kTiles; first += kProducers / kWarp) {
       const int tile = first + warp;
       if (tile >= kTiles) break;
-      const Chunk* row = given.weights + given.clamp(work.first_tile + tile) * chunks;
-      const uint4* from = reinterpret_cast<const uint4*>(row + work.chunk_of(i));
+      const Slab* row = given.weights + given.clamp(work.first_tile + tile) * slabs;
+      const uint4* from = reinterpret_cast<const uint4*>(row + u32(work.chunk_of(i)) / kSlabChunks);
       uint4* to = reinterpret_cast<uint4*>(shared.ring.weights[stage][tile]);
 #if __CUDA_ARCH__ >= 900
       copy_bulk_once(to, from, kBytes, shared.full[stage]);

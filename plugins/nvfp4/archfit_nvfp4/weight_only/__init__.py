@@ -8,8 +8,8 @@ from core.ops import GemmRequest, GemmWeights, Nvfp4Weight
 from core.tuning import TacticSet
 
 _HERE = Path(__file__).parent
-_FORMAT = Format(gemm=_HERE / "gemm.cu", passes=_HERE / "passes.cu", chunk_bytes=576)
-_DECODED = 2.0**-7  # of a true weight; see chunk.cuh
+_FORMAT = Format(gemm=_HERE / "gemm.cu", passes=_HERE / "passes.cu", slab_bytes=576)
+_DECODED = 2.0**-7  # of a true weight; see slab.cuh
 
 
 def backend() -> Backend:
@@ -26,6 +26,7 @@ def backend() -> Backend:
         shared_memory=99 * 1024,
         requires=["nvrtc>=12.0"],
         workspace=_FORMAT.workspace,
+        weight_bytes=lambda request, device, target: _FORMAT.weight_bytes(request),
         options={"target": Option(_FORMAT.targets)},
         tactics=TacticSet(
             version=1,

@@ -1,2 +1,2 @@
-#include "chunk.cuh"
+#include "slab.cuh"
 #include "weight_only/gemm.cuh"

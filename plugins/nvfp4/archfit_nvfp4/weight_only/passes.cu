@@ -1,5 +1,5 @@
 // Packing, and the skeleton's other kernels that no tactic changes.
-#include "chunk.cuh"
+#include "slab.cuh"
 #include "weight_only/passes.cuh"
 
 // From the magnitude of an E4M3 value. NaN stays NaN.
@@ -12,7 +12,7 @@ inline u32 place_code(u32 code) { return (code & 8) << 12 | (code & 7) << kManti
 
 // A warp for each chunk, from codes [outputs, inputs / 2] and block scales [outputs, inputs / 16].
 extern "C" __global__ void pack(
-    Chunk* chunks, int outputs, int inputs, int swiglu, const u8* codes, const u8* block_scales) {
+    Slab* slabs, int outputs, int inputs, int swiglu, const u8* codes, const u8* block_scales) {
   const int lane = threadIdx.x, tile = blockIdx.x, chunk = blockIdx.y;
   const int blocks = inputs / kStepInputs;
   u32 words[kChunkSteps] = {}, scales[kChunkSteps / 2] = {};
@@ -32,7 +32,7 @@ extern "C" __global__ void pack(
       scales[step / 2] |= scale_move(step).insert(placed);
     }
   }
-  Chunk& to = chunks[i64(tile) * gridDim.y + chunk];
+  Slab& to = slabs[i64(tile) * gridDim.y + chunk];
   to.codes[lane] = {words[0], words[1], words[2], words[3]};
   if (lane % 4 == 0) to.scales[lane / 4] = {scales[0], scales[1]};
 }

@@ -1,4 +1,4 @@
-// NVFP4 as a chunk of the weight-only skeleton.
+// NVFP4 as a slab of the weight-only skeleton, of one chunk.
 //
 // An E2M1 value's bits, put at a 16-bit float's sign and at the low end of its exponent, are that
 // value times a tiny power of two. So decoding only moves bits, and one exact multiplication by the
@@ -37,11 +37,13 @@ inline Move scale_move(int step) { return {step % 2 * 8, 0xffu << (kMantissaBit 
 // Either way a decoded weight is 2^-7 of the true one, which the row's scale undoes.
 constexpr u32 kScaleBias = Value::kIsBfloat16 ? 0x70007000 : 0;
 
-struct Chunk {
+struct Slab {
   uint4 codes[kWarp];
   uint2 scales[kWarp / 4];
 
   struct Share {
+    static constexpr int kScaleSteps = 1;
+
     u32 codes[4], scales[2];
 
     void decode(int step, u32 (&a)[4]) const {
@@ -55,10 +57,10 @@ struct Chunk {
     }
   };
 
-  Share share(int lane) const {
+  Share share(int, int lane) const {
     const uint4 words = codes[lane];
     const uint2 factors = scales[lane / 4];
     return {{words.x, words.y, words.z, words.w}, {factors.x, factors.y}};
   }
 };
-static_assert(sizeof(Chunk) == CHUNK_BYTES);
+static_assert(sizeof(Slab) == SLAB_BYTES);
