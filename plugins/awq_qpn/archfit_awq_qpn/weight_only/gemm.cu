@@ -1,0 +1,2 @@
+#include "slab.cuh"
+#include "weight_only/gemm.cuh"

@@ -1,0 +1,17 @@
+"""Launches every kind of tactic on ragged shapes: a script for compute-sanitizer to watch."""
+
+import sys
+
+from archfit_awq_qpn import weight_only
+from core.ops import GemmRequest, Norm
+from support.weight_only import Bench
+
+LAYERS = [
+    {"in_features": 2592, "out_features": 278, "group_size": 32, "swiglu": True},
+    {"in_features": 50, "out_features": 77, "zero_points": True, "norm": Norm(1e-6)},
+]
+
+if __name__ == "__main__":
+    for layer in LAYERS:
+        request = GemmRequest(dtype="bfloat16", format="int4", **layer)
+        Bench(weight_only.backend()).launch_each_kind(request, tool=sys.argv[1])

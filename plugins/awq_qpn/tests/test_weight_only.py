@@ -1,0 +1,154 @@
+"""The kernel for sm_80 and later. Without a GPU it is only compiled."""
+
+from pathlib import Path
+
+import attrs
+import pytest
+import torch
+
+import core
+from archfit_awq_qpn import weight_only
+from core import testing
+from core.cuda import compiler
+from core.cuda.weight_only.tactic import Tactic
+from core.device import PROFILES
+from core.ops import GemmRequest, GemmWeights, Int4Weight, Norm
+from core.testing.tensors import Draw
+from support import relative_error
+from support.rig import WHERE
+from support.sanitizer import TOOLS, run_sanitized
+from support.weight_only import LARGE, ROWS, Bench, ampere_here, here
+
+pytestmark = pytest.mark.skipif(compiler.version() is None, reason="needs NVRTC")
+
+BENCH = Bench(weight_only.backend())
+NORM = Norm(1e-5, 1.0)
+DTYPES = [torch.bfloat16, torch.float16]
+
+
+def int4(inputs, outputs, group=128, dtype=torch.bfloat16, zero_points=True, **more):
+    shape = {"in_features": inputs, "out_features": outputs, "group_size": group}
+    return GemmRequest(dtype=dtype, format="int4", zero_points=zero_points, **shape, **more)
+
+
+RAGGED = [
+    int4(2592, 1078, 32, norm=NORM, swiglu=True, bias=True),
+    int4(10_944, 96, 64, torch.float16, zero_points=False, residual=True, alpha=0.22),
+    int4(50, 77, None, norm=Norm(2.0), bias=True, residual=True),  # an eps that matters
+]
+REGULAR = [int4(4096, 28_672, norm=NORM, swiglu=True), int4(9216, 2560, residual=True)]
+
+
+@pytest.mark.parametrize(
+    "case",
+    testing.cases(
+        "awq_qpn.weight_only",
+        [attrs.evolve(request, max_rows=300) for request in RAGGED] + REGULAR,
+        compiled=[int4(1024, 512, norm=NORM, swiglu=True, max_rows=1)],
+    ),
+    ids=str,
+)
+def test_contract(case):
+    case.run()
+
+
+@pytest.mark.parametrize("profile", ["a100", "rtx4090", "h200", "b200", "gb10"])
+@pytest.mark.parametrize(("group", "chunk_bytes"), [(32, 608), (128, 536)])
+def test_every_shape_has_tactics_that_fit(profile, group, chunk_bytes):
+    for inputs, outputs, rows in [(128, 1, 1), (128, 77, 8192), *LARGE]:
+        BENCH.check_fit(int4(inputs, outputs, group), PROFILES[profile], rows, chunk_bytes)
+
+
+@pytest.mark.parametrize(
+    ("profile", "rows", "group", "instruction"),
+    [
+        ("a100", 2, 32, "mma.sync"),
+        ("rtx4090", 16, 128, "mma.sync"),
+        ("rtx5090", 256, 64, "mma.sync"),
+        ("h200", 64, 32, "wgmma.mma_async"),
+        ("h200", 512, 128, "wgmma.mma_async"),
+    ],
+)
+def test_defaults_compile_without_spills_or_serialized_products(profile, rows, group, instruction):
+    request = int4(5120, 14_336, group, torch.float16, zero_points=group != 64, norm=NORM)
+    BENCH.check_default(request, PROFILES[profile], rows, instruction)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bucket", [1, 8, 16, 64, 256])
+@pytest.mark.parametrize("request_", RAGGED, ids=str)
+def test_every_candidate_matches_the_reference(request_, bucket):
+    BENCH.check_candidates(request_, here(), [bucket])
+
+
+@pytest.mark.gpu
+def test_f4_splits_that_do_not_divide_the_groups():
+    """100 groups among eight warps, and among eight blocks where there are clusters."""
+    request = int4(12_800, 520, dtype=torch.float16)
+    splits = (1, 8) if here().arch == "sm_90" else (1,)
+    eightfold = [Tactic("mma", 1, 1, 2, 8, 1, split, 1, 3) for split in splits]
+    BENCH.check_tactics(request, here(), 1, eightfold)
+    BENCH.check_candidates(request, here(), [1])
+
+
+@pytest.mark.gpu
+def test_the_code_for_ampere_on_this_gpu():
+    with ampere_here() as device:
+        BENCH.check_candidates(RAGGED[0], device, [2, 256])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("group", "zero_points"), [(32, True), (64, False), (96, True), (128, True), (None, True)]
+)
+def test_every_weight_is_rounded_just_once(dtype, group, zero_points):
+    """Under scales of either sign, from float16's subnormals to the largest that it can take."""
+    request = int4(384, 200, group, dtype, zero_points)
+    drawn = Draw(WHERE).weight(request, 200, 384)
+    scales = torch.empty_like(drawn.scales).uniform_(-24, 12).exp2()
+    scales[::3] *= -1
+    scales[5] = 0
+    weight = attrs.evolve(drawn, scales=scales)
+    for op in BENCH.each_kind(request, weight):
+        found = op(torch.eye(384, dtype=dtype, device=WHERE))
+        assert torch.equal(found.T, weight.dequantize().to(dtype))
+
+
+@pytest.mark.gpu
+def test_f3_float16_sums_may_pass_its_range_on_the_way():
+    request = int4(8192, 40, dtype=torch.float16, zero_points=False)
+    codes = torch.full((40, 4096), 0xFF, dtype=torch.uint8, device=WHERE)
+    weight = Int4Weight(codes=codes, scales=torch.ones(40, 64, dtype=request.dtype, device=WHERE))
+    x = torch.full((3, 8192), 100.0, dtype=request.dtype, device=WHERE)
+    x[:, 4096:] = -99
+    for op in BENCH.each_kind(request, weight):
+        assert relative_error(op(x), x.float() @ weight.dequantize().T) < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("group", "zero_points", "bits"), [(128, True, 4.19), (32, False, 4.5)])
+def test_weights_take_what_the_plan_counts(group, zero_points, bits):
+    request = int4(4096, 4096, group, zero_points=zero_points)
+    declared = BENCH.backend.weight_bytes(request, here(), target=None)
+    assert 8 * declared / 4096**2 == pytest.approx(bits, abs=0.01)
+    before = torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
+    specialize = BENCH.specializer(request, GemmWeights(Draw(WHERE).weight(request, 4096, 4096)))
+    specialize(next(iter(ROWS)))
+    kept = torch.cuda.memory_stats()["requested_bytes.all.current"] - before
+    assert kept == pytest.approx(declared, rel=0.005)
+
+
+def test_a_group_that_splits_a_step_is_refused():
+    with pytest.raises(core.ArchfitError, match="multiple of 32 or a whole row, not of 16"):
+        core.select_backends(
+            requests=[int4(64, 64, 16)], device="h200", force={"gemm": "awq_qpn.weight_only"}
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", TOOLS)
+def test_compute_sanitizer_finds_nothing(tool):
+    if here().arch != "sm_90":
+        pytest.skip("needs Hopper for every kind of tactic")
+    run_sanitized(tool, Path(__file__).with_name("launch_weight_only.py"), tool)
