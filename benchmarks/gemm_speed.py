@@ -29,7 +29,7 @@ Linear = Callable[[Tensor], Tensor]
 
 
 def request_for(format: str, shape: Shape) -> GemmRequest:
-    sizes = {"out_features": shape[0], "in_features": shape[1]}
+    sizes: dict[str, Any] = {"out_features": shape[0], "in_features": shape[1]}
     return GemmRequest(dtype="bfloat16", format=format, **sizes, **FORMATS[format])
 
 

@@ -16,8 +16,8 @@ from core.device import PROFILES, resolve_device
 from core.ops import GemmWeights
 from core.testing.exercises import Reach, exercise_for
 from core.testing.tensors import Draw, require_close, widen
-from core.testing.trial import TOLERANCE
-from support.rig import WHERE, reference
+from core.testing.trial import TOLERANCE, offer_for
+from support.rig import WHERE, randn
 
 LARGE = [(5120, 248_320, 32), (53_248, 96, 64)]
 """(inputs, outputs, rows)"""
@@ -78,9 +78,10 @@ class Bench:
         weights = exercise.weights()
         with ThreadPoolExecutor() as pool:
             ops = list(pool.map(self.specializer(request, weights, device), tactics))
+        exact = offer_for("reference.torch", request).build(widen(request), weights, here())
         for rows in {bucket, bucket // 2 + 1}:
             arguments = exercise.step(rows)[0].laid_out(strided=True).draw()
-            expected = reference(widen(request), weights)(*widen(arguments))
+            expected = exact(*widen(arguments))
             for tactic, op in zip(tactics, ops, strict=True):
                 found = op(*arguments)
                 require_close(f"{tactic} on {rows} rows", found, expected, TOLERANCE[request.dtype])
@@ -90,6 +91,19 @@ class Bench:
         for bucket in buckets:
             tactics = self.backend.tactics.candidates(request, device, bucket)
             self.check_tactics(request, device, bucket, tactics)
+
+    def check_nan_stays_outside(self, request, rows):
+        inputs = request.in_features
+        weight = Draw(WHERE).weight(request, request.out_features, inputs)
+        x = randn(rows, inputs, dtype=request.dtype)
+        clean = [op(x) for op in self.each_kind(request, weight)]
+        padded = torch.full((256, 256), torch.nan, dtype=request.dtype, device=WHERE)
+        padded[:rows, :inputs] = x
+        freed = [torch.full((2**17,), 0xFF, dtype=torch.uint8, device=WHERE) for _ in range(64)]
+        del freed  # what is allocated next is full of NaN
+        for op, expected in zip(self.each_kind(request, weight), clean, strict=True):
+            op(padded[rows:, :inputs])  # and so is shared memory
+            assert torch.equal(op(padded[:rows, :inputs]), expected)
 
     def check_fit(self, request, device, rows, chunk_bytes):
         kernels = set(self.backend.tactics.candidates(request, device, rows)) - {CUBLAS}

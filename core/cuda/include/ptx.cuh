@@ -31,7 +31,7 @@ struct Bfloat16 {
     asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
 #else
-    return multiply_add(a, b, 0x80008000);
+    return multiply_add(a, b, 0x80008000);  // adding -0 keeps the sign of a zero
 #endif
   }
   static u32 multiply_add(u32 a, u32 b, u32 c) {
@@ -117,7 +117,7 @@ inline void admit_next_kernel() {
 #endif
 }
 
-// ---- Shared memory, and copies to it. ----
+// ---- Shared memory. Copies to it and `Barrier` take sm_80 or later. ----
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 

@@ -7,7 +7,13 @@ import attrs
 
 from core.cuda import compiler
 from core.cuda.weight_only import ranking
-from core.cuda.weight_only.tactic import CHUNK_INPUTS, TILE_ROWS, Tactic, divide_up
+from core.cuda.weight_only.tactic import (
+    CHUNK_INPUTS,
+    MOST_STAGE_CHUNKS,
+    TILE_ROWS,
+    Tactic,
+    divide_up,
+)
 from core.device import Device
 from core.ops import GemmRequest
 
@@ -55,9 +61,10 @@ class Format:
         return max(2 * values, self.weight_bytes(request))
 
     def weight_bytes(self, request: GemmRequest) -> int:
-        """The slabs, and a scale for each row."""
+        """The slabs with the zeros after them, and a scale for each row."""
         tiles, slabs = self.grid(request)
-        return tiles * (slabs * self.slab_bytes + 4 * TILE_ROWS)
+        tail = MOST_STAGE_CHUNKS * self.chunk_bytes
+        return tiles * (slabs * self.slab_bytes + 4 * TILE_ROWS) + tail
 
     def grid(self, request: GemmRequest) -> tuple[int, int]:
         """The matrix's tiles, and the slabs of each."""

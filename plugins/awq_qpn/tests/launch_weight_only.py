@@ -7,11 +7,13 @@ from core.ops import GemmRequest, Norm
 from support.weight_only import Bench
 
 LAYERS = [
-    {"in_features": 2592, "out_features": 278, "group_size": 32, "swiglu": True},
-    {"in_features": 50, "out_features": 77, "zero_points": True, "norm": Norm(1e-6)},
+    {"dtype": "bfloat16", "in_features": 2592, "out_features": 278, "group_size": 32}
+    | {"zero_points": True, "swiglu": True, "bias": True},
+    {"dtype": "float16", "in_features": 50, "out_features": 77, "norm": Norm(1e-6)}
+    | {"residual": True},
 ]
 
 if __name__ == "__main__":
     for layer in LAYERS:
-        request = GemmRequest(dtype="bfloat16", format="int4", **layer)
+        request = GemmRequest(format="int4", **layer)
         Bench(weight_only.backend()).launch_each_kind(request, tool=sys.argv[1])

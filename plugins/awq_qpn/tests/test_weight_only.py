@@ -1,5 +1,6 @@
 """The kernel for sm_80 and later. Without a GPU it is only compiled."""
 
+import gc
 from pathlib import Path
 
 import attrs
@@ -86,7 +87,7 @@ def test_f4_splits_that_do_not_divide_the_groups():
     """100 groups among eight warps, and among eight blocks where there are clusters."""
     request = int4(12_800, 520, dtype=torch.float16)
     splits = (1, 8) if here().arch == "sm_90" else (1,)
-    eightfold = [Tactic("mma", 1, 1, 2, 8, 1, split, 1, 3) for split in splits]
+    eightfold = [Tactic("mma", 1, 1, 2, 8, 2, split, 1, 3) for split in splits]
     BENCH.check_tactics(request, here(), 1, eightfold)
     BENCH.check_candidates(request, here(), [1])
 
@@ -100,7 +101,8 @@ def test_the_code_for_ampere_on_this_gpu():
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("group", "zero_points"), [(32, True), (64, False), (96, True), (128, True), (None, True)]
+    ("group", "zero_points"),
+    [(32, True), (64, False), (96, True), (128, True), (384, False), (None, True)],
 )
 def test_every_weight_is_rounded_just_once(dtype, group, zero_points):
     """Under scales of either sign, from float16's subnormals to the largest that it can take."""
@@ -116,30 +118,43 @@ def test_every_weight_is_rounded_just_once(dtype, group, zero_points):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 129])
+@pytest.mark.parametrize(("inputs", "group"), [(160, 32), (202, None)])
+def test_nan_in_scratch_and_padding_stays_there(inputs, group, rows):
+    BENCH.check_nan_stays_outside(int4(inputs, 90, group), rows)
+
+
+@pytest.mark.gpu
 def test_f3_float16_sums_may_pass_its_range_on_the_way():
     request = int4(8192, 40, dtype=torch.float16, zero_points=False)
     codes = torch.full((40, 4096), 0xFF, dtype=torch.uint8, device=WHERE)
     weight = Int4Weight(codes=codes, scales=torch.ones(40, 64, dtype=request.dtype, device=WHERE))
-    x = torch.full((3, 8192), 100.0, dtype=request.dtype, device=WHERE)
+    x = torch.full((256, 8192), 100.0, dtype=request.dtype, device=WHERE)
     x[:, 4096:] = -99
     for op in BENCH.each_kind(request, weight):
         assert relative_error(op(x), x.float() @ weight.dequantize().T) < 1e-3
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(("group", "zero_points", "bits"), [(128, True, 4.19), (32, False, 4.5)])
-def test_weights_take_what_the_plan_counts(group, zero_points, bits):
-    request = int4(4096, 4096, group, zero_points=zero_points)
+def test_bits_per_weight(group, zero_points, bits):
+    request = int4(8192, 8192, group, zero_points=zero_points)
+    declared = BENCH.backend.weight_bytes(request, PROFILES["a100"], target="sm_80")
+    assert 8 * declared / 8192**2 == pytest.approx(bits, abs=0.01)
+
+
+@pytest.mark.gpu
+def test_weights_take_what_the_plan_counts():
+    request = int4(4000, 4090, 32)
     declared = BENCH.backend.weight_bytes(request, here(), target=None)
-    assert 8 * declared / 4096**2 == pytest.approx(bits, abs=0.01)
+    gc.collect()
     before = torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
-    specialize = BENCH.specializer(request, GemmWeights(Draw(WHERE).weight(request, 4096, 4096)))
+    specialize = BENCH.specializer(request, GemmWeights(Draw(WHERE).weight(request, 4090, 4000)))
     specialize(next(iter(ROWS)))
     kept = torch.cuda.memory_stats()["requested_bytes.all.current"] - before
-    assert kept == pytest.approx(declared, rel=0.005)
+    assert kept == declared
 
 
-def test_a_group_that_splits_a_step_is_refused():
+def test_small_groups_are_refused():
     with pytest.raises(core.ArchfitError, match="multiple of 32 or a whole row, not of 16"):
         core.select_backends(
             requests=[int4(64, 64, 16)], device="h200", force={"gemm": "awq_qpn.weight_only"}

@@ -133,16 +133,7 @@ def test_e1_e4_each_row_keeps_its_global_scale_even_a_zero():
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 7, 129])
 def test_e5_nan_in_scratch_and_padding_stays_there(rows):
-    request = nvfp4(208, 90)
-    weight, x = Draw(WHERE).weight(request, 90, 208), randn(rows, 208, dtype=request.dtype)
-    clean = [op(x) for op in BENCH.each_kind(request, weight)]
-    padded = torch.full((256, 256), torch.nan, dtype=request.dtype, device=WHERE)
-    padded[:rows, :208] = x
-    freed = [torch.full((2**17,), 0xFF, dtype=torch.uint8, device=WHERE) for _ in range(64)]
-    del freed  # what is allocated next is full of NaN
-    for op, expected in zip(BENCH.each_kind(request, weight), clean, strict=True):
-        op(padded[rows:, :208])  # and so is shared memory
-        assert torch.equal(op(padded[:rows, :208]), expected)
+    BENCH.check_nan_stays_outside(nvfp4(208, 90), rows)
 
 
 @pytest.mark.gpu

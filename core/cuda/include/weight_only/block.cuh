@@ -15,6 +15,7 @@ constexpr bool kWgmma = WGMMA;
 constexpr int kTiles = kRowWarps * kWarpTiles, kRows = kTiles * kTileRows;
 constexpr int kStageChunks = kDepthWarps * kWarpChunks, kStageSlabs = kStageChunks / kSlabChunks;
 constexpr int kConsumers = kRowWarps * kDepthWarps * kWarp, kProducers = 4 * kWarp;
+static_assert(kStageChunks % kSlabChunks == 0);
 
 // For a token or two, every block norms the whole of x itself and keeps it. That beats a launch.
 constexpr int kNormedInputs = NORMED_INPUTS;  // or 0
@@ -24,7 +25,7 @@ constexpr int kXStages =
 struct Operands {
   const Slab* weights;
   const float* row_scales;
-  int tiles, inputs;
+  int tiles, inputs;  // the inputs rounded up to whole pieces
   const uint4* x;
   int x_stride, tokens;  // the stride in pieces
   const float4* gains;
@@ -51,7 +52,7 @@ struct Shared {
     return ring.x[stage][chunk][token][piece ^ token % 8];
   }
 };
-static_assert(sizeof(Shared) <= SHARED && kStageChunks % kSlabChunks == 0);
+static_assert(sizeof(Shared) <= SHARED);
 
 // A position in the ring of stages.
 struct Cursor {
@@ -78,4 +79,5 @@ struct Work {
   }
 
   int chunk_of(int stage) const { return first_chunk + stage * kStageChunks; }
+  int slab_of(int stage) const { return u32(chunk_of(stage)) / kSlabChunks; }
 };

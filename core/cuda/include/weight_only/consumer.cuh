@@ -8,7 +8,7 @@
 
 class Consumer {
   static constexpr int kOctets = divide_up(kTokens, 8);  // of tokens
-  using Fragment = decltype(Slab{}.share(0, 0));
+  using Share = Slab::Share;
 
   Shared& shared;
   const Operands& given;
@@ -54,14 +54,14 @@ class Consumer {
     sync_some(1, kConsumers);
   }
 
-  void load(Fragment (&fragments)[kWarpChunks][kWarpTiles], Cursor at) {
+  void load(Share (&shares)[kWarpChunks][kWarpTiles], Cursor at) {
     shared.full[at.stage].wait(at.parity);
 #pragma unroll
     for (int i = 0; i < kWarpChunks * kWarpTiles; ++i) {
       const int chunk = i / kWarpTiles, tile = i % kWarpTiles;
       const u32 nth = first_chunk + chunk;
       const Slab& slab = shared.ring.weights[at.stage][first_tile + tile][nth / kSlabChunks];
-      fragments[chunk][tile] = slab.share(nth % kSlabChunks, lane);
+      shares[chunk][tile] = slab.share(nth % kSlabChunks, lane);
     }
   }
 
@@ -69,8 +69,8 @@ class Consumer {
     Cursor at;
 #pragma unroll 1
     for (int i = 0; i < work.stages; ++i, at.advance()) {
-      Fragment fragments[kWarpChunks][kWarpTiles];
-      load(fragments, at);
+      Share shares[kWarpChunks][kWarpTiles];
+      load(shares, at);
       const int x_stage = kNormedInputs ? work.chunk_of(i) / kStageChunks : at.stage;
 #pragma unroll
       for (int chunk = 0; chunk < kWarpChunks; ++chunk) {
@@ -79,21 +79,21 @@ class Consumer {
           const int token = 8 * octet + lane % (kTokens < 8 ? kTokens : 8);
           load_matrices(b, &shared.piece(x_stage, first_chunk + chunk, token, 2 * step + lane / 8));
         };
-        if constexpr (Fragment::kScaleSteps > kOctets) scale_sums(fragments[chunk], load_x);
-        else scale_weights(fragments[chunk], load_x);
+        if constexpr (Share::kScaleSteps > kOctets) scale_sums(shares[chunk], load_x);
+        else scale_weights(shares[chunk], load_x);
       }
       shared.empty[at.stage].arrive();
     }
   }
 
   template <class LoadX>
-  void scale_weights(const Fragment (&fragments)[kWarpTiles], LoadX load_x) {
+  void scale_weights(const Share (&shares)[kWarpTiles], LoadX load_x) {
 #pragma unroll
     for (int step = 0; step < kChunkSteps; step += 2) {
       u32 a[kWarpTiles][2][4];
 #pragma unroll
       for (int j = 0; j < 2 * kWarpTiles; ++j)
-        fragments[j / 2].decode(step + j % 2, a[j / 2][j % 2]);
+        shares[j / 2].decode(step + j % 2, a[j / 2][j % 2]);
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
         u32 b[4];
@@ -105,9 +105,10 @@ class Consumer {
     }
   }
 
-  // With few tokens, the steps that share a scale have fewer sums than weights.
-  template <class Share, class LoadX>
-  void scale_sums(const Share (&fragments)[kWarpTiles], LoadX load_x) {
+  // With few tokens, the steps that have one scale make fewer sums than they have weights.
+  // `Scaled` is Share, as a parameter so that formats that never get here need not support it.
+  template <class Scaled, class LoadX>
+  void scale_sums(const Scaled (&shares)[kWarpTiles], LoadX load_x) {
     constexpr int kSteps = Share::kScaleSteps;
 #pragma unroll
     for (int first = 0; first < kChunkSteps; first += kSteps) {
@@ -121,14 +122,14 @@ class Consumer {
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
           u32 a[4];
-          fragments[tile].decode_unscaled(first + step, a);
+          shares[tile].decode_unscaled(first + step, a);
 #pragma unroll
           for (int octet = 0; octet < kOctets; ++octet) {
             const u32* own = &b[octet][step / 2][step % 2 * 2];
             mma<Value>(&parts[octet], a, own[0], own[1]);
           }
         }
-        const float2 scales = Value::unpack(fragments[tile].scales_of(first));
+        const float2 scales = Value::unpack(shares[tile].scales_of(first));
 #pragma unroll
         for (int j = 0; j < kOctets * 4; ++j)
           sums[tile][j / 4][j % 4] += parts[j / 4][j % 4] * (j % 4 < 2 ? scales.x : scales.y);
@@ -144,8 +145,8 @@ class Consumer {
     pin_sums();
 #pragma unroll 1
     for (int i = 0; i < work.stages; ++i, last_stage = at.stage, at.advance()) {
-      Fragment fragments[kWarpChunks][kWarpTiles];
-      load(fragments, at);
+      Share shares[kWarpChunks][kWarpTiles];
+      load(shares, at);
       fence_async_proxy();
       const i64 x = describe_swizzled(shared.ring.x[at.stage][first_chunk]);
 #pragma unroll
@@ -156,7 +157,7 @@ class Consumer {
           u32 a[kGroupSteps][4];
 #pragma unroll
           for (int j = 0; j < kGroupSteps; ++j) {
-            fragments[chunk][tile].decode(within + j, a[j]);
+            shares[chunk][tile].decode(within + j, a[j]);
             for (u32& pair : a[j]) pin(pair);
           }
           open_wgmmas();

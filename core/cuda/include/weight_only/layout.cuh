@@ -1,17 +1,18 @@
 // How the skeleton wants a weight packed, and what it needs to know of the format.
 //
 // A tile is 16 rows, and a chunk is 64 inputs of a tile: four steps of a tensor-core product. A
-// slab is one chunk, or two that share their scales. The matrix is stored as Slab[tiles][slabs],
-// and a stage's worth of zero bytes follows it. All of that must decode to finite values, since a
-// tile's last stage runs on into the next tile. For SwiGLU, gate and up rows alternate.
+// slab is one chunk, or two so that a scale can span both. The matrix is Slab[tiles][slabs], and a
+// stage's worth of zero bytes follows it. Padding meets zeros in x, and so does the next tile where
+// a tile's last stage runs on into it. So all of it must decode to finite values.
+// For SwiGLU, gate and up rows alternate. Each row has a float32 scale, which multiplies its sum.
 //
 // A format defines `Slab`, a multiple of 16 bytes, with
-//   Share share(int chunk, int lane) const   a lane's part of one of its chunks, as registers
-//   Share::decode(int step, a)               that lane's A operand of a step, as in mma.cuh
-//   Share::kScaleSteps                       the steps of a chunk that have one scale: 1, 2 or 4
-// If those are several, a few tokens have their sums scaled instead of the weights, through
-//   Share::decode_unscaled(int step, a)      and u32 Share::scales_of(int step), for the two rows
-// Each row also has a float32 scale, which multiplies its sum.
+//   Share share(int chunk, int lane)     a lane's part of one of its chunks, as registers
+//   Share::decode(int step, a)           that lane's A operand of a step, as mma.cuh lays it out
+//   Share::kScaleSteps                   how many steps of a chunk have one scale: 1, 2 or 4
+// and with kScaleSteps > 1 also
+//   Share::decode_unscaled(int step, a)
+//   u32 Share::scales_of(int step)       a pair of Values, for the rows lane / 4 and lane / 4 + 8
 #pragma once
 #include "ptx.cuh"
 

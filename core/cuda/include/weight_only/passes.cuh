@@ -19,13 +19,13 @@ extern "C" __global__ void __launch_bounds__(kPassThreads) expand(
   if (chunk >= chunks) return;
 
   const Slab& slab = weights[tile * divide_up(inputs, kSlabInputs) + chunk / kSlabChunks];
-  const auto fragment = slab.share(chunk % kSlabChunks, lane);
+  const auto share = slab.share(chunk % kSlabChunks, lane);
   const float* own_scales = row_scales + tile * kTileRows + lane / 4;
   const float scales[] = {own_scales[0], own_scales[8]};
 #pragma unroll
   for (int step = 0; step < kChunkSteps; ++step) {
     u32 a[4];
-    fragment.decode(step, a);
+    share.decode(step, a);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float2 wide = Value::unpack(a[i]);

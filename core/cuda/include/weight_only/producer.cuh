@@ -58,7 +58,7 @@ struct Producer {
       const int tile = first + warp;
       if (tile >= kTiles) break;
       const Slab* row = given.weights + given.clamp(work.first_tile + tile) * slabs;
-      const uint4* from = reinterpret_cast<const uint4*>(row + u32(work.chunk_of(i)) / kSlabChunks);
+      const uint4* from = reinterpret_cast<const uint4*>(row + work.slab_of(i));
       uint4* to = reinterpret_cast<uint4*>(shared.ring.weights[stage][tile]);
 #if __CUDA_ARCH__ >= 900
       copy_bulk_once(to, from, kBytes, shared.full[stage]);

@@ -10,7 +10,7 @@ inline u32 encode_scale(u32 magnitude) {
 
 inline u32 place_code(u32 code) { return (code & 8) << 12 | (code & 7) << kMantissaBit; }
 
-// A warp for each chunk, from codes [outputs, inputs / 2] and block scales [outputs, inputs / 16].
+// A warp for each slab, from codes [outputs, inputs / 2] and block scales [outputs, inputs / 16].
 extern "C" __global__ void pack(
     Slab* slabs, int outputs, int inputs, int swiglu, const u8* codes, const u8* block_scales) {
   const int lane = threadIdx.x, tile = blockIdx.x, chunk = blockIdx.y;
