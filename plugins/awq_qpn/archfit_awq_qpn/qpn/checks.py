@@ -1,0 +1,43 @@
+"""What a kernel takes for granted about a pointer, checked on the host."""
+
+import torch
+from torch import Tensor
+
+from core import ArchfitError, Device
+
+
+def home_of(device: Device) -> torch.device:
+    """Where its tensors are. A GPU that is only described has them on the CPU, for dry runs."""
+    return device.torch_device if device.is_here else torch.device("cpu")
+
+
+def require_form(
+    name: str, tensor: Tensor, where: torch.device, dtype: torch.dtype, *shape: int
+) -> None:
+    if tensor.device != where:
+        raise ArchfitError(f"{name} must be on the device {where}, not {tensor.device}")
+    if tensor.dtype != dtype:
+        raise ArchfitError(f"{name} must have the dtype {dtype}, not {tensor.dtype}")
+    if tensor.shape != shape:
+        raise ArchfitError(f"{name} must have the shape {shape}, not {tuple(tensor.shape)}")
+
+
+def require_placement(name: str, tensor: Tensor, alignment: int) -> None:
+    if not tensor.is_contiguous():
+        raise ArchfitError(f"{name} must be contiguous, but has the strides {tensor.stride()}")
+    if excess := tensor.data_ptr() % alignment:
+        raise ArchfitError(f"{name} needs an alignment of {alignment} bytes, but is {excess} off")
+
+
+def require_apart(name: str, tensors: dict[str, Tensor]) -> None:
+    """That one shares no byte with the rest, all of which are contiguous."""
+    start, size = tensors[name].data_ptr(), tensors[name].nbytes
+    for other, tensor in tensors.items():
+        theirs = tensor.data_ptr()
+        if other != name and max(start, theirs) < min(start + size, theirs + tensor.nbytes):
+            raise ArchfitError(f"{name} is written, so it must not alias {other}")
+
+
+def leading(tensor: Tensor) -> int:
+    """The length of the first axis. A scalar is left for `require_form` to refuse."""
+    return tensor.shape[0] if tensor.dim() else 0

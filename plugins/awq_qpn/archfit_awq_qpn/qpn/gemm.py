@@ -1,0 +1,62 @@
+"""The dense GEMM: passes of 8 rows, or for a large batch slabs in float16 through cuBLAS."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from archfit_awq_qpn.qpn import sizes
+from archfit_awq_qpn.qpn.checks import leading, require_form
+from archfit_awq_qpn.qpn.packing import in_whole_steps, pack
+from archfit_awq_qpn.qpn.sizes import PASS_ROWS, STEP, TILE, WARP, divide_up
+from core import ArchfitError, Device
+from core.cuda import Kernel
+from core.ops import GemmRequest, GemmWeights, Int4Weight
+
+_SOURCE = Path(__file__).with_name("gemm.cu")
+_EXPAND_THREADS = 512
+
+
+class QpnGemm:
+    def __init__(
+        self,
+        request: GemmRequest,
+        weights: GemmWeights[Int4Weight],
+        device: Device,
+        metadata_bytes: int,
+    ) -> None:
+        self._inputs, self._outputs = request.in_features, request.out_features
+        self._tiling = tiling = sizes.gemm_tiling(request)
+        self._codes, self._metadata = pack(weights.weight, tiling, device, metadata_bytes)
+        defines, shared = {"RECORD_BYTES": metadata_bytes}, tiling.parts() * sizes.PARTIAL_BYTES
+        self._gemm = Kernel(_SOURCE, "gemm", device, defines=defines, shared=shared)
+        self._expand = Kernel(_SOURCE, "expand", device, defines=defines)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if residual is not None:
+            raise ArchfitError("the request calls for no residual")
+        require_form("x", x, self._codes.device, torch.float16, leading(x), self._inputs)
+        out = x.new_empty((len(x), self._outputs))
+        multiply = self._in_passes if len(x) <= sizes.MOST_DIRECT_ROWS else self._in_slabs
+        multiply(out, in_whole_steps(x))
+        return out
+
+    def _in_passes(self, out: Tensor, x: Tensor) -> None:
+        tiles, steps, groups = self._tiling
+        self._gemm.launch(
+            tiles * divide_up(len(x), PASS_ROWS), self._tiling.parts() * WARP,
+            out, x, *out.shape, self._codes, self._metadata, steps, groups,
+        )  # fmt: skip
+
+    def _in_slabs(self, out: Tensor, x: Tensor) -> None:
+        (tiles, steps, groups), most = self._tiling, self._tiling.slab_tiles
+        slab = x.new_empty((most * TILE, steps * STEP))
+        blocks = divide_up(self._codes[0].numel(), _EXPAND_THREADS)
+        for first in range(0, tiles, most):
+            self._expand.launch(
+                (blocks, min(most, tiles - first)), _EXPAND_THREADS,
+                slab, self._codes[first:], self._metadata[first:], steps, groups,
+            )  # fmt: skip
+            columns = out[:, first * TILE : (first + most) * TILE]
+            # With `out`, autocast leaves the product alone.
+            torch.mm(x.detach(), slab[: columns.shape[1]].T, out=columns)
