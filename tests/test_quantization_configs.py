@@ -65,6 +65,24 @@ def test_j3_a_name_matches_whole_parts(formats):
     assert found["layers.1.mlp.experts"] == found["layers.2.mlp.gate+shared_expert_gate"] == "dense"
 
 
+def test_j3_compressed_tensors_skips_the_router_alone(formats):
+    settings = compressed_tensors("pack-quantized", INT4, ignore=["re:.*mlp.gate$"])
+    settings["config_groups"]["group_0"]["targets"] = ["re:.*mlp.*"]
+    found = formats(settings, mlp_only_layers=[0])
+    assert (found["layers.0.mlp.gate_proj+up_proj"], found["layers.1.mlp.gate"]) == (
+        "int4",
+        "dense",
+    )
+
+
+def test_awq_as_other_tools_write_it(formats):
+    names = dict.fromkeys(["format", "checkpoint_format"], "gemm")
+    skipped = {"modules_to_not_convert": ["linear_attn.in_proj"]}
+    found = formats(AWQ | names | skipped | {"dynamic": None, "lm_head": True})
+    assert found["layers.0.linear_attn.in_proj_qkv+in_proj_z+in_proj_b+in_proj_a"] == "dense"
+    assert found["layers.0.linear_attn.out_proj"] == found["lm_head"] == "int4"
+
+
 def test_a_compressed_tensors_name_does_not_cover_the_modules_inside(formats):
     layer = "model.language_model.layers.0"
     ignore = [f"{layer}.linear_attn", f"{layer}.linear_attn.out_proj", f"{layer}.mlp.experts"]
@@ -93,6 +111,33 @@ def test_j5_formats_for_each_group(formats):
     assert found["lm_head"] == "dense"
 
 
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (AWQ | {"version": "Marlin", "zero_point": False}, "version 'Marlin'"),
+        (AWQ | {"version": "GEMV"}, "version 'GEMV'"),
+        (AWQ | {"format": "llm-awq"}, "format 'llm-awq'"),
+        (AWQ | {"backend": "llm-awq"}, "backend 'llm-awq'"),
+        ({"quant_method": "awq", "checkpoint_format": "gemv_fast"}, "checkpoint_format 'gemv_f"),
+        (AWQ | {"bits": 8}, "8 bits"),
+        (AWQ | {"dynamic": {"+:.*down_proj": {"bits": 8}}}, r"\(dynamic\)"),
+        (AWQ | {"quant_method": "gptq"}, "quant_method 'gptq'"),
+        (compressed_tensors("mixed-precision", INT4), "format 'mixed-precision'"),
+        (compressed_tensors("marlin-24", INT4), "format 'marlin-24'"),
+        (compressed_tensors("int-quantized", INT4), "format 'int-quantized'"),
+        (compressed_tensors("pack-quantized", INT4 | {"num_bits": 8}), "int8 weights"),
+        (compressed_tensors("pack-quantized", INT4 | {"strategy": "tensor"}), "by tensor"),
+        (compressed_tensors("pack-quantized", INT4, FP8), "and float8 activations"),
+        (compressed_tensors("pack-quantized", INT4 | {"actorder": "group"}), "actorder"),
+        (compressed_tensors("pack-quantized", INT4 | {"actorder": True}), "actorder"),
+        (compressed_tensors("pack-quantized", INT4, moe_sparsity_config={"a": 1}), "pruned"),
+    ],
+)
+def test_j5_no_other_layout_is_taken_for_the_common_one(formats, settings, message):
+    with pytest.raises(core.ArchfitError, match=message):
+        formats(settings)
+
+
 def test_modelopt_described_by_its_side_file_alone(formats, tmp_path, caplog):
     settings = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "exclude_modules": ["*.mlp.*"]}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
@@ -109,19 +154,12 @@ def test_modelopt_described_by_its_side_file_alone(formats, tmp_path, caplog):
     [
         ({"bits": 4}, "quant_method is missing"),
         ({"quant_method": "fp8"}, "quant_method 'fp8' is not supported"),
-        (AWQ | {"version": "Marlin"}, "version 'Marlin'"),
-        (AWQ | {"backend": "llm-awq"}, "llm-awq"),
         ({"quant_method": "awq", "q_group_size": 1024}, "groups of 1024"),
-        (AWQ | {"bits": 3}, "3 bits"),
         (AWQ | {"group_size": 1024}, r"layers\.0\.linear_attn\..*2560 inputs are not whole int4"),
         (AWQ | {"modules_to_not_convert": ["experts.5"]}, r"dense in layers\.0\.mlp\.experts\.5"),
         ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "without a quantized_lay"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "'W4A8_AWQ' is not supported"),
         ({"quant_algo": "NVFP4", "group_size": 32}, "group_size of 16"),
-        (compressed_tensors("mixed-precision", INT4), "format 'mixed-precision'"),
-        (compressed_tensors("pack-quantized", INT4 | {"num_bits": 8}), "int8 weights"),
-        (compressed_tensors("pack-quantized", INT4, FP8), "and float8 activations"),
-        (compressed_tensors("pack-quantized", INT4 | {"actorder": "group"}), "actorder"),
         (compressed_tensors("float-quantized", FP8 | {"strategy": "block"}), "by block"),
         (compressed_tensors("pack-quantized", INT4, ignore=["re:("]), "no regular expression"),
         (compressed_tensors("pack-quantized", INT4, transform_config={"a": 1}), "transform_config"),

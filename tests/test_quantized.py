@@ -37,7 +37,8 @@ def mixed(tmp_path_factory):
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("mixed")
     oracle = mixed_checkpoint(folder)
-    tokens = tokens_without_ties(oracle, 90)
+    # Only 16 bits need the slow search.
+    tokens = tokens_without_ties(oracle, 90) if torch.cuda.is_available() else random_tokens(90)
     exact = oracle_logits(oracle, tokens)
     return folder, tokens, exact, oracle_logits(round_fp8_inputs(oracle), tokens)
 

@@ -96,7 +96,11 @@ class CheckpointTensors:
     def _entry(self, part: Stored) -> _Entry:
         entry = self._entries.get(part.name)
         if entry is None:
-            raise ArchfitError(f"{self._name} lacks the tensor {part.name}")
+            module = part.name.rpartition(".")[0]
+            beside = [name for name in self._entries if name.rpartition(".")[0] == module]
+            stored = ", ".join(sorted(name.removeprefix(f"{module}.") for name in beside))
+            hint = f"; {module} has {stored}, so the config may misdescribe it" * bool(stored)
+            raise ArchfitError(f"{self._name} lacks the tensor {part.name}{hint}")
         if part.dtype is None and entry.dtype not in _FLOATS:
             raise ArchfitError(f"{entry.file}: {part.name} is {entry.dtype}, not a plain float")
         if part.dtype not in (None, _DTYPES.get(entry.dtype)):

@@ -4,6 +4,7 @@ import json
 import re
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from support.models import edit_json, write_checkpoint
@@ -21,27 +22,30 @@ def compressed_tensors(layout, weights, inputs=None, **changes):
 
 def pack(values, order=range(8)):
     """Eight values of the last axis to a word, where nibble i holds the value order[i]."""
-    eights = values.unflatten(-1, (-1, 8))[..., list(order)]
+    eights = F.pad(values, (0, -values.shape[-1] % 8)).unflatten(-1, (-1, 8))[..., list(order)]
     return (eights << 4 * torch.arange(8)).sum(-1).int().contiguous()
 
 
-def int4(outputs, inputs, group=GROUP, symmetric=False):
+def int4(outputs, inputs, group=GROUP, symmetric=False, dtype=torch.float16):
+    """A group of None is a whole row."""
+    group = group or inputs
     codes = torch.randint(16, (outputs, inputs))
     zeros = torch.randint(16, (outputs, inputs // group)) * (not symmetric) + 8 * symmetric
-    scales = ((0.5 + torch.rand(zeros.shape)) * inputs**-0.5 / 6).half()
+    scales = ((0.5 + torch.rand(zeros.shape)) * inputs**-0.5 / 6).to(dtype)
     wide = (codes - zeros.repeat_interleave(group, 1)) * scales.float().repeat_interleave(group, 1)
     return wide, codes, zeros, scales
 
 
-def awq(outputs, inputs):
-    wide, codes, zeros, scales = int4(outputs, inputs)
+def awq(outputs, inputs, **scheme):
+    wide, codes, zeros, scales = int4(outputs, inputs, **scheme)
     order = (0, 2, 4, 6, 1, 3, 5, 7)
     tensors = {"qweight": pack(codes.T, order), "qzeros": pack(zeros.T, order), "scales": scales.T}
     return wide, tensors
 
 
-def packed(outputs, inputs, symmetric=False):
-    wide, codes, zeros, scales = int4(outputs, inputs, inputs if symmetric else GROUP, symmetric)
+def packed(outputs, inputs, symmetric=False, **scheme):
+    scheme.setdefault("group", None if symmetric else GROUP)
+    wide, codes, zeros, scales = int4(outputs, inputs, symmetric=symmetric, **scheme)
     tensors = {"weight_packed": pack(codes), "weight_scale": scales}
     tensors["weight_shape"] = torch.tensor(wide.shape)
     return wide, tensors if symmetric else tensors | {"weight_zero_point": pack(zeros.T).T}
@@ -70,6 +74,16 @@ def nvfp4(outputs, inputs, inverted=False, scale=None):
         tensors["input_global_scale"] = 1 / input_scale[None]
     wide = E2M1[codes] * blocks.float().repeat_interleave(16, 1) * scale
     return wide, tensors | {"weight_scale": blocks}
+
+
+def int4_settings(writer, group, symmetric=False):
+    """The quantization_config that goes with `awq` or `packed`."""
+    if writer is awq:
+        settings = {"quant_method": "awq", "version": "gemm", "bits": 4}
+        return settings | {"group_size": group or -1, "zero_point": not symmetric}
+    weights = {"num_bits": 4, "type": "int", "group_size": group, "symmetric": symmetric}
+    weights["strategy"] = "group" if group else "channel"
+    return compressed_tensors("pack-quantized", weights, ignore=["lm_head"])
 
 
 _FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}

@@ -13,12 +13,7 @@ from core.ops.weights import nibbles
 
 
 def read(settings: Config) -> Quantization:
-    if (version := settings.text(settings.spelling("version", "format"), "gemm")).lower() != "gemm":
-        raise settings.refusal(f"the AWQ version {version!r} is not supported; gemm is")
-    if settings.text("backend", "") == "llm-awq":
-        raise settings.refusal("the AWQ backend 'llm-awq' is not supported; AutoAWQ's gemm is")
-    if (bits := settings.count(settings.spelling("bits", "w_bit"), 4)) != 4:
-        raise settings.refusal(f"AWQ with {bits} bits is not supported; 4 bits are")
+    _refuse_other_layouts(settings)
     key = settings.spelling("group_size", "q_group_size")
     group = None if settings.values.get(key) == -1 else settings.count(key, 128)
 
@@ -30,14 +25,28 @@ def read(settings: Config) -> Quantization:
             "zeros": Stored(f"{module}.qzeros", (groups, words), torch.int32, _by_output),
         }
 
-    # AutoAWQ takes an entry as any piece of a name. So do we for a word, unless it is a router's.
+    # AutoAWQ takes an entry as any piece of a name. So do we, unless it could be a router's or
+    # has a number, where `layers.1` does not mean `layers.11`.
     listed = settings.items("modules_to_not_convert", str)
-    pieces = [f"*{entry}*" for entry in listed if re.fullmatch(r"[a-z_]+(?<!gate)", entry)]
-    # This layout stores zero points whatever `zero_point` says, and never holds the head.
+    pieces = [f"*{entry}*" for entry in listed if re.fullmatch(r"[a-z_.]+(?<!gate)", entry)]
+    head = [] if settings.flag("lm_head", False) else ["lm_head"]  # which only GPTQModel can set
+    # The layout always has zero points. With `zero_point` false, AutoRound fills them with 8.
     return Quantization(
         default=Scheme(format="int4", group_size=group, zero_points=True, spell=spell),
-        ignored=Modules([*listed, *pieces, "lm_head"], settings),
+        ignored=Modules([*listed, *pieces, *head], settings),
     )
+
+
+def _refuse_other_layouts(settings: Config) -> None:
+    for key in ("version", "format", "checkpoint_format"):  # a file may have all three
+        if (layout := settings.text(key, "gemm")).lower() != "gemm":
+            raise settings.refusal(f"the AWQ {key} {layout!r} is not supported; gemm is")
+    if settings.text("backend", "") == "llm-awq":
+        raise settings.refusal("the AWQ backend 'llm-awq' is not supported; AutoAWQ's gemm is")
+    if (bits := settings.count(settings.spelling("bits", "w_bit"), 4)) != 4:
+        raise settings.refusal(f"AWQ with {bits} bits is not supported; 4 bits are")
+    if settings.section("dynamic").values:
+        raise settings.refusal("AWQ with settings for each module (dynamic) is not supported")
 
 
 def _by_output(words: Tensor) -> Tensor:

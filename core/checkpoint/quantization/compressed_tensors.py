@@ -16,6 +16,8 @@ def read(settings: Config) -> Quantization:
         raise settings.refusal("a transform_config (rotated weights) is not supported")
     if (sparse := settings.section("sparsity_config").text("format", "dense")) != "dense":
         raise settings.refusal(f"the sparse format {sparse!r} is not supported")
+    if settings.section("moe_sparsity_config").values:
+        raise settings.refusal("a moe_sparsity_config (pruned experts) is not supported")
     default, targets = DENSE, []
     notes = [kv_cache_note("a kv_cache_scheme")] if "kv_cache_scheme" in settings else []
     groups = settings.section("config_groups")
@@ -45,7 +47,7 @@ def _scheme(group: Config, layout: str) -> Scheme:
     if "output_activations" in group:
         raise group.refusal("quantized output_activations are not supported")
     if weights.values.get("actorder") not in (None, False, "weight", "static"):
-        raise weights.refusal("activation reordering (actorder) is not supported")
+        raise weights.refusal("activation reordering by group (actorder, g_idx) is not supported")
     kind, strategy = _kind(weights), weights.text("strategy", "group")
     symmetric, inputs_kind = weights.flag("symmetric", True), inputs.values and _kind(inputs)
     match layout, kind, strategy:
