@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import core
+from core import ops
 from core.device import PROFILES, builds, detect, resolve_device
 from support import ROOT
 from support.models import FOUR_B, write_config
@@ -19,6 +20,9 @@ from support.models import FOUR_B, write_config
 GiB = 2**30
 Status = enum.IntEnum("Status", {"OK": 0, "CUDA_ERROR_OUT_OF_MEMORY": 2, "CUDA_ERROR_UNKNOWN": 999})
 CUDA_13_CODE = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
+AWQ = ops.GemmRequest(
+    dtype="float16", in_features=256, out_features=64, format="int4", group_size=128
+)
 # 70 GiB of weights, nearly all of them experts.
 BIG_MOE = FOUR_B | {
     "model_type": "qwen3_5_moe_text",
@@ -169,6 +173,56 @@ def test_a_torch_that_cannot_run_on_the_card_is_an_error(machine, profile, keywo
 def test_a_torch_that_can(machine, profile, keywords):
     machine(profile, **keywords)
     assert resolve_device(None)[0].name == PROFILES[profile].name
+
+
+FOR_CUDA_12 = 'pip install "nvidia-cuda-nvrtc-cu12"'
+
+
+@pytest.mark.parametrize(
+    ("profile", "cuda", "nvrtc", "problem", "command"),
+    [
+        ("v100", "12.8", None, "needs NVRTC, which cannot be loaded", FOR_CUDA_12),
+        (
+            "v100",
+            "12.6",
+            "13.0",
+            "on sm_70 needs nvrtc<13, not 13.0",
+            f"pip uninstall -y nvidia-cuda-nvrtc && {FOR_CUDA_12}",
+        ),
+        (
+            "b300",
+            "12.8",
+            "12.8",
+            "on sm_103 needs nvrtc>=12.9, not 12.8",
+            FOR_CUDA_12.replace("cu12", "cu12>=12.9"),
+        ),
+        (
+            "h100",
+            "13.0",
+            None,
+            "needs NVRTC, which cannot be loaded",
+            'pip install "nvidia-cuda-nvrtc"',
+        ),
+    ],
+)
+def test_an_nvrtc_that_cannot_target_the_card_is_a_rejection_with_the_pip_command(
+    machine, monkeypatch, caplog, profile, cuda, nvrtc, problem, command
+):
+    machine(profile, cuda=cuda, code=["compute_70"])
+    monkeypatch.setattr("core.cuda.compiler.version", lambda: nvrtc)
+    (choice,) = core.select_backends(requests=[AWQ], verify="never").to_dict()["choices"]
+    reasons = {rejection["backend"]: rejection["reasons"] for rejection in choice["rejected"]}
+    assert reasons["awq_qpn.qpn"] == [f"{problem} (run: {command})"]
+    assert choice["backend"] == "reference.torch"
+    assert command in caplog.text
+
+
+def test_a_v100_with_the_documented_install_gets_its_kernel(machine, monkeypatch):
+    machine("v100", cuda="12.8", code=["sm_70"])
+    monkeypatch.setattr("core.cuda.compiler.version", lambda: "12.8")
+    assert core.select_backends(requests=[AWQ], verify="never").choices[AWQ].winner.name == (
+        "awq_qpn.qpn"
+    )
 
 
 def test_a_torch_without_cuda_runs_on_the_cpu_and_says_what_to_install(machine, caplog):

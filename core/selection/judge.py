@@ -72,9 +72,11 @@ def _against_device(backend: Backend, setting: Setting) -> Iterator[str]:
             f"needs {format_bytes(backend.shared_memory)} of shared memory, "
             f"and the device has {format_bytes(device.shared_memory)}"
         )
+    places: dict[str, str] = {}  # two requirements of one package may fall short alike
     for need in needs(backend, device) if setting.shortfalls else ():
-        where = "" if need in backend.requires else f"on {device.arch} "
-        yield from (where + shortfall for shortfall in setting.shortfalls.get(need, ()))
+        for shortfall in setting.shortfalls.get(need, ()):
+            places.setdefault(shortfall, "" if need in backend.requires else f"on {device.arch} ")
+    yield from (where + shortfall for shortfall, where in places.items())
 
 
 def _against_request(backend: Backend, request: Request, setting: Setting) -> Iterator[str]:

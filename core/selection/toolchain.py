@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from importlib import metadata
 
+import torch
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -25,6 +26,8 @@ _PYTHON_H = "{}/include/python{}.{}{}/Python.h".format(
 
 _NVRTC = "nvrtc"
 """Required like a distribution, though its name as one changes with CUDA's major version."""
+
+_NVRTC_WHEELS = {"13": "nvidia-cuda-nvrtc", "12": "nvidia-cuda-nvrtc-cu12"}
 
 _NVRTC_COMPILES = {
     "sm_70": "<13",
@@ -68,19 +71,34 @@ def installed_version(distribution: str) -> str | None:
 
 def shortfalls(requirement: Requirement, device: Device) -> Iterator[str]:
     version = installed_version(requirement.name)
-    if version is None:
-        source = (
-            ": it comes with torch's CUDA builds, and cuda-bindings must match its major version"
-        )
-        yield f"needs {requirement}, which is not installed{source * is_nvrtc(requirement)}"
+    if version is None and is_nvrtc(requirement):
+        yield f"needs NVRTC, which cannot be loaded{_nvrtc_remedy(requirement, None, device)}"
+    elif version is None:
+        yield f"needs {requirement}, which is not installed"
     elif not requirement.specifier.contains(version, prereleases=True):
-        yield f"needs {requirement}, not {version}"
+        remedy = _nvrtc_remedy(requirement, version, device) if is_nvrtc(requirement) else ""
+        yield f"needs {requirement}, not {version}{remedy}"
     elif is_triton(requirement) and device.index is not None:
         # Triton builds a C extension before its first launch.
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
             yield "needs a C compiler for Triton: install gcc, or set CC"
         if not os.path.exists(_PYTHON_H):
             yield "needs Python.h for Triton: install Python's development headers"
+
+
+def _nvrtc_remedy(requirement: Requirement, loaded: str | None, device: Device) -> str:
+    """The pip command, which keeps to torch's major version of CUDA where that will do."""
+    fitting = requirement.specifier & _NVRTC_COMPILES.get(device.arch, "")
+    majors = [major for major in _NVRTC_WHEELS if fitting.contains(f"{major}.9")]
+    if not majors:
+        return ""
+    torchs = (torch.version.cuda or "").partition(".")[0]
+    major, present = torchs if torchs in majors else majors[0], (loaded or "").partition(".")[0]
+    wheel = _NVRTC_WHEELS[major] + (str(fitting) if present == major else "")
+    command = f'pip install "{wheel}"'
+    if present in _NVRTC_WHEELS and present > major:  # it could be found first
+        command = f"pip uninstall -y {_NVRTC_WHEELS[present]} && {command}"
+    return f" (run: {command})"
 
 
 def shopping_list(backends: Iterable[Backend], device: Device) -> list[str]:
