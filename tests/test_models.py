@@ -36,6 +36,14 @@ def plugins_in_use(llm):
     return {c["plugin"] for c in choices if c["op"] in ("gemm", "attention", "recurrence")}
 
 
+def require_twice_the_floor(llm, tokens, expected, floor, record_property):
+    prefill, (decode,) = llm.logits(tokens), stepwise_logits(llm, [tokens], 1)
+    batched = stepwise_logits(llm, [tokens] * 3, 1)[2]
+    floors = [relative_error(logits, expected) / floor for logits in (prefill, decode, batched)]
+    record_property("prefill, decode and batched decode over the floor", floors)
+    assert all(error < 2 for error in floors)
+
+
 @pytest.mark.parametrize("family", CONFIGS)
 def test_each_family_matches_transformers(tiny, family):
     folder, oracle = tiny(family)
@@ -68,15 +76,41 @@ def test_acceptance_checkpoints_with_rounded_activations(name):
 
 @needs_shared
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", INT4 + NVFP4)
-def test_quantized_acceptance_checkpoints_on_a_gpu(name):
+@pytest.mark.parametrize("name", NVFP4)
+def test_nvfp4_acceptance_checkpoints_on_a_gpu(name):
     folder, tokens, expected, floor = acceptance(name)
     # FP4 tensor cores would round the activations, which `expected` does not.
     force = {"gemm": "nvfp4.weight_only"} if torch.cuda.get_device_capability() >= (10, 0) else None
     with core.LLM(folder, max_batch=1, force=force) as llm:
-        assert gemm_backends(llm, "nvfp4") == ({"nvfp4.weight_only"} if name in NVFP4 else set())
+        assert gemm_backends(llm, "nvfp4") == {"nvfp4.weight_only"}
         for logits in (llm.logits(tokens), stepwise_logits(llm, [tokens], 1)[0]):
             assert relative_error(logits, expected) < 2 * floor
+
+
+@needs_shared
+@pytest.mark.gpu
+@pytest.mark.parametrize("qpn_metadata_bytes", [None, 4, 3])
+@pytest.mark.parametrize("name", INT4)
+def test_int4_acceptance_checkpoints_through_the_plugins(name, qpn_metadata_bytes, record_property):
+    """Unforced, and with QPN forced in either of its layouts."""
+    folder, tokens, expected, floor = acceptance(name)
+    keywords = qpn_metadata_bytes and {
+        "dtype": "float16",
+        "force": {"gemm": "awq_qpn.qpn", "moe": "awq_qpn.qpn"},
+        "options": {"awq_qpn": {"metadata_bytes": qpn_metadata_bytes}},
+    }
+    on_qpn = bool(keywords) or torch.cuda.get_device_capability() < (8, 0)
+    wanted = {("gemm", "awq_qpn.qpn" if on_qpn else "awq_qpn.weight_only")}
+    if "moe" in name:
+        wanted.add(("moe", "awq_qpn.qpn" if on_qpn else "reference.torch"))
+    with core.LLM(folder, max_batch=4, **keywords or {}) as llm:
+        int4 = [c for c in llm.selection.to_dict()["choices"] if c["format"] == "int4"]
+        assert {(c["op"], c["backend"]) for c in int4} == wanted
+        if keywords:
+            assert {c["options"]["metadata_bytes"] for c in int4} == {qpn_metadata_bytes}
+        assert "reference" not in plugins_in_use(llm)
+        assert llm.selection.cuda_graphs == (on_qpn or "moe" not in name)
+        require_twice_the_floor(llm, tokens, expected, floor, record_property)
 
 
 @needs_shared
@@ -87,18 +121,7 @@ def test_acceptance_checkpoints_through_the_plugins(name, record_property):
     with core.LLM(folder, max_batch=4) as llm:
         assert "reference" not in plugins_in_use(llm)
         assert llm.selection.cuda_graphs == ("moe" not in name)
-        errors = [
-            relative_error(logits, expected)
-            for logits in (
-                llm.logits(tokens),
-                stepwise_logits(llm, [tokens], 1)[0],
-                stepwise_logits(llm, [tokens] * 3, 1)[2],
-            )
-        ]
-    record_property(
-        "prefill, decode and batched decode over the floor", [e / floor for e in errors]
-    )
-    assert max(errors) < 2 * floor
+        require_twice_the_floor(llm, tokens, expected, floor, record_property)
 
 
 @pytest.mark.gpu
