@@ -87,6 +87,7 @@ def plugins() -> None:
             facts = [
                 f"needs {' or '.join(map(str, backend.targets))}",
                 *(f"excludes {target}" for target in backend.excluded),
+                *(f"only when forced on {target}" for target in backend.only_forced_on),
                 f"run on {', '.join(backend.tested_on) or 'nothing'}",
                 "capturable" if backend.capturable else "not capturable",
                 f"priority {backend.priority:d}",
