@@ -4,6 +4,5 @@ docs/cuda.md says how it works, and what a format has to provide.
 """
 
 from core.cuda.weight_only.format import Format
-from core.cuda.weight_only.gemm import WeightOnlyGemm
 
-__all__ = ["Format", "WeightOnlyGemm"]
+__all__ = ["Format"]

@@ -1,21 +1,27 @@
-"""A weight format as its plugin describes it, and what a declaration needs to say about it."""
+"""A weight format as its plugin describes it, and what a declaration needs to say about it.
 
-from collections.abc import Sequence
+Every selection imports this, so what only a running backend needs is imported late.
+"""
+
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import attrs
+from torch import Tensor
 
 from core.cuda import compiler
-from core.cuda.weight_only import ranking
+from core.cuda.kernel import Argument
 from core.cuda.weight_only.tactic import (
     CHUNK_INPUTS,
     MOST_STAGE_CHUNKS,
     TILE_ROWS,
     Tactic,
     divide_up,
+    may_expand,
 )
 from core.device import Device
-from core.ops import GemmRequest
+from core.ops import Gemm, GemmRequest, GemmWeights
+from core.ops.weights import Weight
 
 NORM = Path(__file__).with_name("norm.cu")
 
@@ -48,15 +54,32 @@ class Format:
         return compiler.targets(device)[: 1 if device.arch == "sm_90" else None]
 
     def candidates(self, request: GemmRequest, device: Device, rows: int) -> Sequence[Tactic]:
+        from core.cuda.weight_only import ranking
+
         shape = (request.out_features, request.in_features)
         return ranking.candidates(*shape, rows, device, self.chunk_bytes, self.slab_chunks)
+
+    def build(
+        self,
+        request: GemmRequest,
+        weights: GemmWeights[Weight],
+        device: Device,
+        *,
+        tensors: tuple[Argument, ...],
+        row_scales: Tensor,
+        target: str | None = None,
+    ) -> Callable[[Tactic], Gemm]:
+        """Packs `tensors` once. `row_scales` multiply the sums of what the format decodes."""
+        from core.cuda.weight_only.gemm import WeightOnlyGemm
+
+        return WeightOnlyGemm(self, request, weights, device, tensors, row_scales, target)
 
     def workspace(self, request: GemmRequest, device: Device) -> int:
         """x normed, with cuBLAS's weight and product; or while packing, the weight once more."""
         rows, inputs = request.max_rows, request.in_features
         tiles, _ = self.grid(request)
         values = rows * inputs
-        if ranking.may_expand(request.out_features, inputs, 2 * rows):  # its bucket may be larger
+        if may_expand(request.out_features, inputs, 2 * rows):  # its bucket may be larger
             values += tiles * TILE_ROWS * (inputs + rows)
         return max(2 * values, self.weight_bytes(request))
 

@@ -30,21 +30,17 @@ _VALUES = {torch.bfloat16: "Bfloat16", torch.float16: "Float16"}
 
 
 class WeightOnlyGemm:
-    """Packs `tensors` once. Called with a tactic it gives the operation, as `TacticSet` asks.
-
-    `row_scales` multiply the sums of what the format decodes.
-    """
+    """Called with a tactic it gives the operation, as `TacticSet` asks."""
 
     def __init__(
         self,
+        format: Format,
         request: GemmRequest,
         weights: GemmWeights[Weight],
         device: Device,
-        *,
-        format: Format,
         tensors: tuple[Argument, ...],
         row_scales: Tensor,
-        target: str | None = None,
+        target: str | None,
     ) -> None:
         self._request, self._device, self._format, self._target = request, device, format, target
         self._tiles, _ = format.grid(request)

@@ -7,12 +7,18 @@ estimates matters, and on other cards the tuner corrects that.
 import functools
 
 from core.cuda.weight_only.space import tactics
-from core.cuda.weight_only.tactic import CHUNK_INPUTS, CUBLAS, TILE_ROWS, Tactic, divide_up
+from core.cuda.weight_only.tactic import (
+    CHUNK_INPUTS,
+    CUBLAS,
+    MANY_ROWS,
+    TILE_ROWS,
+    Tactic,
+    divide_up,
+    may_expand,
+)
 from core.device import Device
 
 _TIMED, _TIMED_FOR_MANY_ROWS = 12, 6
-_MANY_ROWS = 256
-_LARGEST_EXPANDED_BYTES = 2**29
 
 _CHUNK = {"mma": (23, 10.6), "wgmma": (32, 5)}
 """What a chunk costs its warp's quarter of the SM: to decode, and for every eight tokens."""
@@ -27,14 +33,10 @@ def candidates(
 
     suited = tactics(outputs, rows, device, chunk_bytes)
     ranked = sorted((t for t in suited if t.stage_chunks % slab_chunks == 0), key=estimate)
-    best = ranked[: _TIMED if rows < _MANY_ROWS else _TIMED_FOR_MANY_ROWS]
+    best = ranked[: _TIMED if rows < MANY_ROWS else _TIMED_FOR_MANY_ROWS]
     if may_expand(outputs, inputs, rows):
         best = sorted([*best, CUBLAS], key=estimate)
     return tuple(best)
-
-
-def may_expand(outputs: int, inputs: int, rows: int) -> bool:
-    return rows >= _MANY_ROWS and 2 * outputs * inputs <= _LARGEST_EXPANDED_BYTES
 
 
 def _estimate(

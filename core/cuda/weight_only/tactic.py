@@ -6,9 +6,11 @@ from core.device import Device
 
 WARP, TILE_ROWS, CHUNK_INPUTS = 32, 16, 64
 MOST_STAGE_CHUNKS = 32
+MANY_ROWS = 256
 
 _PRODUCER_WARPS, _PRODUCER_REGISTERS = 4, 72
 _NORMED_TOKENS = 2
+_LARGEST_EXPANDED_BYTES = 2**29
 _LINE_BYTES = 2 * CHUNK_INPUTS  # a token's part of a chunk
 _BOOKKEEPING_BYTES = 512  # the barriers, and the norm's sums
 _RESERVED_BYTES = 1024  # CUDA's own, for each block
@@ -101,6 +103,11 @@ class Tactic(NamedTuple):
 
 
 CUBLAS = Tactic("cublas")
+
+
+def may_expand(outputs: int, inputs: int, rows: int) -> bool:
+    """Whether CUBLAS is a candidate."""
+    return rows >= MANY_ROWS and 2 * outputs * inputs <= _LARGEST_EXPANDED_BYTES
 
 
 def divide_up(total: int, size: int) -> int:

@@ -116,7 +116,7 @@ def test_an_output_may_touch_another_tensor_but_not_overlap_it(call, written):
 def test_what_the_operator_is_not_made_for(device):
     with pytest.raises(ArchfitError, match="none of the layouts and readers"):
         Experts(REQUEST, device, metadata_bytes=5)
-    with pytest.raises(ArchfitError, match="no multiple of 32"):
+    with pytest.raises(ArchfitError, match="groups of a multiple of 32"):
         Experts(mixture(64, 32, 16, experts=4, top_k=2), device)
     with pytest.raises(ArchfitError, match=r"gate_up\.codes of shape"):
         Experts(REQUEST, device).pack(weights_of(mixture(64, 64, 32, experts=4, top_k=2)))

@@ -155,7 +155,7 @@ def test_weights_take_what_the_plan_counts():
 
 
 def test_small_groups_are_refused():
-    with pytest.raises(core.ArchfitError, match="multiple of 32 or a whole row, not of 16"):
+    with pytest.raises(core.ArchfitError, match="multiple of 32 or a whole row, not 16"):
         core.select_backends(
             requests=[int4(64, 64, 16)], device="h200", force={"gemm": "awq_qpn.weight_only"}
         )

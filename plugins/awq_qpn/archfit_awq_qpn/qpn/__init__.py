@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from archfit_awq_qpn import groups
 from archfit_awq_qpn.qpn import sizes
 from core import Backend, Device, Option, Priority
-from core.ops import GemmRequest, MoeRequest
+from core.ops import MoeRequest
 
 _METADATA = {"metadata_bytes": Option([4, 3])}
 _BOTH: dict[str, Any] = {
@@ -24,7 +25,7 @@ def gemm_backend() -> Backend:
     return Backend(
         **_BOTH,
         build=f"{__name__}.gemm:QpnGemm",
-        limits=_group_limits,
+        limits=groups.limits,
         workspace=sizes.gemm_workspace,
         weight_bytes=sizes.gemm_weight_bytes,
         options=_METADATA,
@@ -43,12 +44,7 @@ def moe_backend() -> Backend:
     )
 
 
-def _group_limits(request: GemmRequest | MoeRequest, device: Device) -> Iterator[str]:
-    if request.group_size and request.group_size % sizes.STEP:
-        yield f"takes groups of a multiple of {sizes.STEP} or a whole row, not {request.group_size}"
-
-
 def _moe_limits(request: MoeRequest, device: Device) -> Iterator[str]:
-    yield from _group_limits(request, device)
+    yield from groups.limits(request, device)
     if request.experts > sizes.MOST_EXPERTS:
         yield f"routes among at most {sizes.MOST_EXPERTS} experts, not {request.experts}"

@@ -1,15 +1,15 @@
 """From Ampere on: grouped int4 on core's weight-only skeleton."""
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
+from archfit_awq_qpn import groups
 from core import Backend, Device, Option, Priority
-from core.cuda.weight_only import Format, WeightOnlyGemm
+from core.cuda.weight_only import Format
 from core.ops import GemmRequest, GemmWeights, Int4Weight
-from core.tuning import TacticSet
+from core.tuning import Specialize, TacticSet
 
 _HERE = Path(__file__).parent
 _SLAB_ROWS, _SLAB_INPUTS = 16, 128
@@ -30,7 +30,7 @@ def backend() -> Backend:
         fused=True,
         shared_memory=99 * 1024,
         requires=["nvrtc>=12.0"],
-        limits=_limits,
+        limits=groups.limits,
         workspace=lambda request, device: _format_of(request).workspace(request, device),
         weight_bytes=lambda request, device, target: _format_of(request).weight_bytes(request),
         options={"target": Option(usual.targets)},
@@ -46,23 +46,17 @@ def backend() -> Backend:
 
 def build(
     request: GemmRequest, weights: GemmWeights[Int4Weight], device: Device, target: str
-) -> WeightOnlyGemm:
+) -> Specialize:
     weight = weights.weight
-    outputs, groups = weight.scales.shape
-    return WeightOnlyGemm(
+    outputs, count = weight.scales.shape
+    return _format_of(request).build(
         request,
         weights,
         device,
-        format=_format_of(request),
-        tensors=(weight.codes, weight.scales, weight.zeros, groups),
+        tensors=(weight.codes, weight.scales, weight.zeros, count),
         row_scales=torch.full((outputs,), 1 / _DECODED[request.dtype], device=weight.codes.device),
         target=target,
     )
-
-
-def _limits(request: GemmRequest, device: Device) -> Iterator[str]:
-    if request.group_size and request.group_size % 32:
-        yield f"takes groups of a multiple of 32 or a whole row, not of {request.group_size}"
 
 
 def _format_of(request: GemmRequest) -> Format:

@@ -4,7 +4,8 @@ Codes are row by row, as in a checkpoint. Rows are padded with zeros to whole ti
 so that the GEMM loads nothing but whole tiles.
 """
 
-import attrs
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -19,8 +20,7 @@ INPUTS = 256
 """What K is padded to a multiple of."""
 
 
-@attrs.frozen(kw_only=True, eq=False)
-class Packed:
+class Packed(NamedTuple):
     """A weight of padded size [N, K]. With SwiGLU, gate and up rows alternate."""
 
     codes: Tensor

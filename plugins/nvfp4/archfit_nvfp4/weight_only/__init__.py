@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from core import Backend, Device, Option, Priority
-from core.cuda.weight_only import Format, WeightOnlyGemm
+from core.cuda.weight_only import Format
 from core.ops import GemmRequest, GemmWeights, Nvfp4Weight
-from core.tuning import TacticSet
+from core.tuning import Specialize, TacticSet
 
 _HERE = Path(__file__).parent
 _FORMAT = Format(gemm=_HERE / "gemm.cu", passes=_HERE / "passes.cu", slab_bytes=576)
@@ -41,13 +41,12 @@ def backend() -> Backend:
 
 def build(
     request: GemmRequest, weights: GemmWeights[Nvfp4Weight], device: Device, target: str
-) -> WeightOnlyGemm:
+) -> Specialize:
     weight = weights.weight
-    return WeightOnlyGemm(
+    return _FORMAT.build(
         request,
         weights,
         device,
-        format=_FORMAT,
         tensors=(weight.codes, weight.block_scales),
         row_scales=weight.scales / _DECODED,
         target=target,
