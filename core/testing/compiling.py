@@ -11,7 +11,8 @@ import torch
 
 from core.cuda import Kernel
 from core.device import PROFILES, Device
-from core.isolation import Finding, Phase, Report
+from core.errors import summarize
+from core.isolation import Phase, Report
 from core.ops import Request
 from core.testing.exercises import Call, Reach, exercise_for
 from core.testing.rig import uses_triton
@@ -23,7 +24,8 @@ _LONGEST_CONTEXT = 4096
 
 def compile_kernels(
     report: Report, backend: str, requests: Sequence[Request], profile: str
-) -> None:
+) -> str | None:
+    """What is wrong, if anything. Raising would end the process, which the next profile needs."""
     device = PROFILES[profile]
     triton = uses_triton(offer_for(backend, requests[0]))
     kernels = _compile_instead_of_launching(device) if triton else []
@@ -33,18 +35,22 @@ def compile_kernels(
         offer = offer_for(backend, request)
         weights, calls = _drawn(request)
         report(f"compiling {request}", Phase.THEIRS)
-        op = offer.build(request, weights, device)
-        for call, arguments in calls:
-            call.apply(op, *arguments)
+        try:
+            op = offer.build(request, weights, device)
+            for call, arguments in calls:
+                call.apply(op, *arguments)
+        except Exception as error:
+            return f"raised {summarize(error)} while compiling {request}"
         for kernel in kernels:
             if kernel.metadata.shared > device.shared_memory:
-                raise Finding(
+                return (
                     f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, "
                     f"and there are {device.shared_memory}, for {request}"
                 )
     if not kernels and not launched:
         compiler = "Triton" if triton else "NVRTC"
-        raise Finding(f"it requires {compiler}, but launched no {compiler} kernel")
+        return f"it requires {compiler}, but launched no {compiler} kernel"
+    return None
 
 
 @functools.cache

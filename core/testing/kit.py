@@ -21,6 +21,8 @@ from core.selection.verification import TRIAL
 from core.testing.rig import Rig, prepare_interpreter, refusals, uses_nvrtc, uses_triton
 from core.testing.samples import samples
 
+_COMPILE = "core.testing.compiling:compile_kernels"
+
 
 @attrs.frozen
 class Case:
@@ -123,7 +125,7 @@ def _as_run_on(device: Device, request: Request) -> Request:
 
 
 def _compiles(offer: Offer, requests: Sequence[Request]) -> None:
-    failures, compiled = [], False
+    failures, tried = [], False
     with Child({"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}) as child:
         for name, device in PROFILES.items():
             posed = dict.fromkeys(_as_run_on(device, request) for request in requests)
@@ -137,11 +139,13 @@ def _compiles(offer: Offer, requests: Sequence[Request]) -> None:
                 continue
             served = [as_served(offer.backend, request) for request in taken]
             try:
-                child.call("core.testing.compiling:compile_kernels", offer.name, served, name)
-                compiled = True
+                failure = child.call(_COMPILE, offer.name, served, name)
             except ChildError as error:
-                failures.append(f"on {name} ({device.arch}): {error}")
+                failure = str(error)
+            if failure:
+                failures.append(f"on {name} ({device.arch}): {failure}")
+            tried = True
     if failures:
         raise Finding("\n".join(failures))
-    if not compiled:
+    if not tried:
         raise SkipTest(f"{offer.name} can be compiled for no profile here")
