@@ -1,7 +1,8 @@
-"""Triton's interpreter spends a third of its time or more on work whose result nobody sees."""
+"""Triton's interpreter spends most of its time on work whose result nobody sees."""
 
 import dataclasses
 import functools
+import os
 
 import pytest
 
@@ -9,6 +10,8 @@ import pytest
 @pytest.fixture(autouse=True)
 def quick_interpreter(monkeypatch):
     interpreter = pytest.importorskip("triton.runtime.interpreter")
+    if os.environ.get("TRITON_INTERPRET") != "1":  # the compiler shares some of what is patched
+        return
 
     # It repeats all int32 arithmetic in int64, for an assertion that only `debug` turns on.
     builder = interpreter.interpreter_builder
@@ -38,3 +41,23 @@ def quick_interpreter(monkeypatch):
 
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+    # It works out and checks the same few shapes again for every value.
+    block, tensor = interpreter.tl.block_type, interpreter.tl.tensor
+    init_block, init_tensor = block.__init__, tensor.__init__
+    blocks, tensors = {}, {}
+
+    def block_again(self, element_ty, shape):
+        if (key := (element_ty.name, *shape)) not in blocks:
+            init_block(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    def tensor_again(self, handle, type):
+        if type.name not in tensors:
+            init_tensor(self, handle, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle)
+
+    monkeypatch.setattr(block, "__init__", block_again)
+    monkeypatch.setattr(tensor, "__init__", tensor_again)
