@@ -53,6 +53,9 @@ class Environment:
             for entry in place.iterdir() if any(place.glob("*.dist-info")) else ():
                 if not entry.name.startswith(OURS) and not (site / entry.name).exists():
                     (site / entry.name).symlink_to(entry)
+        command = [folder / "bin/python", "-P", ROOT / "tests/support/warm_python.py"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.warm = subprocess.Popen(command, cwd=folder, env=ENV, **pipes)
 
     def run(self, program, *arguments):
         return run(self.folder / "bin" / program, *arguments, cwd=self.folder)
@@ -61,13 +64,23 @@ class Environment:
         offline = ["--no-index", "--no-build-isolation"] * (command != "uninstall")
         self.run("python", "-m", "pip", command, *offline, *arguments)
 
+    def archfit(self, *arguments):
+        """The installed command, without the seconds that importing torch takes."""
+        output, errors = self.folder / "output", self.folder / "errors"
+        command = [output, errors, self.folder / "bin/archfit", *arguments]
+        print(json.dumps(list(map(str, command))), file=self.warm.stdin, flush=True)
+        assert self.warm.stdout.readline() == "0\n", errors.read_text()[-3000:]
+        return output.read_text()
+
     def plan(self, model, device):
-        return json.loads(self.run("archfit", "plan", model, "--device", device, "--json"))
+        return json.loads(self.archfit("plan", model, "--device", device, "--json"))
 
 
 @pytest.fixture
 def environment(tmp_path):
-    return Environment(tmp_path / "venv")
+    environment = Environment(tmp_path / "venv")
+    with environment.warm:
+        yield environment
 
 
 @pytest.fixture
@@ -79,8 +92,8 @@ def generates(environment, editable):
 
     def check():
         options = ["--prompt", "w1 w2", "--max-new-tokens", 3, "--dtype", "float32"]
-        assert environment.run("archfit", "generate", editable, *options) == f"{expected}\n"
-        listing = environment.run("archfit", "plugins")
+        assert environment.archfit("generate", editable, *options) == f"{expected}\n"
+        listing = environment.archfit("plugins")
         assert "broken" not in listing
         return [line.split()[0] for line in listing.splitlines() if line[0] != " "]
 
@@ -90,10 +103,12 @@ def generates(environment, editable):
 def test_from_wheels_core_alone_and_with_each_plugin(environment, generates, clone, tmp_path):
     sources = [clone, *(clone / "plugins" / name for name in PLUGINS)]
     environment.pip("wheel", "--no-deps", "-w", tmp_path, *sources)
-    environment.pip("install", *tmp_path.glob("archfit-*.whl"))
+    environment.pip("install", *tmp_path.glob("*.whl"))
+    assert generates() == ["reference", *PLUGINS]
+    environment.pip("uninstall", "-y", *(f"archfit-{name}" for name in PLUGINS))
     assert generates() == ["reference"]
     for name in PLUGINS:
-        environment.pip("install", *tmp_path.glob(f"archfit_{name}-*.whl"))
+        environment.pip("install", "--no-deps", *tmp_path.glob(f"archfit_{name}-*.whl"))
         assert generates() == ["reference", name]
         environment.pip("uninstall", "-y", f"archfit-{name}")
 
@@ -102,6 +117,7 @@ def test_from_a_git_url(environment, generates, clone):
     url = f"git+{clone.as_uri()}"
     environment.pip("install", url, f"{url}#subdirectory=plugins/gdn")
     assert generates() == ["reference", "gdn"]
+    assert "gdn.packed" in environment.run("archfit", "plugins")
 
 
 def test_the_example_plugin_is_selected_and_passes_the_kit(environment, generates, clone, editable):
