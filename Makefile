@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+# Their compiles are the longest tests. Started late, one would leave the other worker idle.
+SLOWEST := plugins/gdn plugins/paged_attention plugins/dense
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: install demo test lint
@@ -13,7 +15,7 @@ demo: install
 	$(BIN)/archfit generate $(DEMO_MODEL)
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(SLOWEST) $(filter-out $(SLOWEST),$(PLUGINS)) tests
 
 lint: install
 	$(BIN)/ruff check .
