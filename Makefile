@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 # Their compiles are the longest tests. Started late, one would leave the other worker idle.
 SLOWEST := plugins/gdn plugins/paged_attention plugins/dense
+VOLTA_COMPILER := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(VENV)/nvrtc12)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: install demo test lint
@@ -14,7 +15,7 @@ demo: install
 	$(BIN)/archfit plan $(DEMO_MODEL)
 	$(BIN)/archfit generate $(DEMO_MODEL)
 
-test: install
+test: install $(VOLTA_COMPILER)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(SLOWEST) $(filter-out $(SLOWEST),$(PLUGINS)) tests
 
 lint: install
@@ -28,6 +29,10 @@ $(VENV)/.installed: pyproject.toml $(addsuffix /pyproject.toml,$(PLUGINS)) | $(B
 	torch=$$($(BIN)/python -I core/device/builds.py) && \
 	    $(BIN)/python -m pip install $${torch:+"$$torch"} -e '.[dev]' $(addprefix -e ./,$(PLUGINS))
 	touch $@
+
+# Tests compile for the V100, which takes CUDA 12. In site-packages, torch would load this instead.
+$(VENV)/nvrtc12: | $(VENV)/.installed
+	$(BIN)/python -m pip install --no-deps --target $@ nvidia-cuda-nvrtc-cu12
 
 $(BIN)/pip:
 	@command -v "$(PYTHON)" >/dev/null || { \

@@ -1,6 +1,6 @@
 """A toolchain for sm_70, which CUDA 13 has dropped.
 
-`make install` puts NVRTC 12 in a folder of its own. In site-packages, torch would load it in place
+`make test` puts NVRTC 12 in a folder of its own. In site-packages, torch would load it in place
 of NVRTC 13.
 """
 
@@ -14,6 +14,8 @@ from pathlib import Path
 
 from core.cuda import Binary, compiler
 
+FOLDER = Path(sys.prefix, "nvrtc12")
+
 _LIBRARY = "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"
 _ELF_ARCHITECTURE = 0x30  # the low byte of e_flags
 
@@ -22,7 +24,7 @@ _ELF_ARCHITECTURE = 0x30  # the low byte of e_flags
 def nvrtc_12():
     """None if there is none."""
     compiler.version()  # first, since cuda-bindings takes any NVRTC that is already loaded
-    places = [Path(folder, _LIBRARY) for folder in (Path(sys.prefix, "nvrtc12"), *sys.path)]
+    places = [Path(folder, _LIBRARY) for folder in (FOLDER, *sys.path)]
     return next((ctypes.CDLL(str(place)) for place in places if place.exists()), None)
 
 

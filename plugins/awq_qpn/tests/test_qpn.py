@@ -2,9 +2,7 @@
 
 import functools
 import gc
-import platform
 import re
-import sys
 import weakref
 from pathlib import Path
 
@@ -26,13 +24,14 @@ from support.sanitizer import TOOLS, run_sanitized
 
 from . import qpn_oracle as oracle
 from .qpn_rig import VARIANTS, Layer, dense, each_layout, here, mixture, routed, weights_of
-from .qpn_volta import compile_for_volta, disassemble, nvrtc_12
+from .qpn_volta import FOLDER, compile_for_volta, disassemble, nvrtc_12
 
 pytestmark = pytest.mark.skipif(compiler.version() is None, reason="needs NVRTC")
 
 V100 = PROFILES["v100"]
 GEMM = dense(704, 77, 64, max_rows=200)
 MOE = mixture(192, 64, 64, experts=12, top_k=3, max_rows=200)
+SMALL = [attrs.evolve(request, max_rows=2) for request in (GEMM, MOE)]
 REQUESTS = [
     dense(2560, 1078, 128, norm=Norm(1e-5, 1.0), swiglu=True, bias=True, max_rows=300),
     dense(70, 77, None, zero_points=False, residual=True, alpha=0.22, max_rows=100),
@@ -50,8 +49,7 @@ def recipes(monkeypatch):
     return asked
 
 
-# Compiling for every architecture would take half a minute, so the tests below pick four.
-@pytest.mark.parametrize("case", testing.cases("awq_qpn.qpn", REQUESTS, compiled=[]), ids=str)
+@pytest.mark.parametrize("case", testing.cases("awq_qpn.qpn", REQUESTS, compiled=SMALL), ids=str)
 def test_contract(case):
     case.run()
 
@@ -110,10 +108,8 @@ def stack_bytes(binary):
 
 
 def test_every_kernel_for_volta_uses_its_tensor_cores_and_spills_nothing(recipes, tmp_path):
-    is_promised = Path(sys.prefix, ".installed").exists() and platform.machine() == "x86_64"
-    if nvrtc_12() is None and not (is_promised and sys.platform == "linux"):
-        pytest.skip("needs NVRTC 12")
-    assert nvrtc_12(), "make install must put NVRTC 12 in the environment's folder nvrtc12"
+    if nvrtc_12() is None and not FOLDER.exists():
+        pytest.skip("needs NVRTC 12, which `make test` installs on Linux for x86-64")
     build_each(VARIANTS)
     assert {source for source, _ in recipes} == set(Path(qpn.__file__).parent.glob("*.cu"))
 
@@ -131,14 +127,6 @@ def test_every_kernel_for_turing_spills_nothing(recipes):
     build_each(VARIANTS)
     binaries = [cuda.compile(source, "sm_75", dict(defines)) for source, defines in recipes]
     assert set().union(*map(stack_bytes, binaries)) == {0}
-
-
-@pytest.mark.parametrize("target", ["sm_80", "sm_120a"])
-def test_it_compiles_for_later_cards(recipes, target):
-    build_each(VARIANTS[-1:])
-    binaries = [cuda.compile(source, target, dict(defines)) for source, defines in recipes]
-    assert not any("warning" in binary.log for binary in binaries)
-    assert sum("mma.sync.aligned.m8n8k4" in binary.ptx for binary in binaries) == 2
 
 
 @pytest.mark.gpu

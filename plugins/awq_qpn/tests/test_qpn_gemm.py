@@ -25,15 +25,6 @@ SHAPES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def cublas_sums_in_float32():
-    matmul = torch.backends.cuda.matmul
-    before = matmul.allow_fp16_reduced_precision_reduction
-    matmul.allow_fp16_reduced_precision_reduction = False
-    yield
-    matmul.allow_fp16_reduced_precision_reduction = before
-
-
 def bytes_on_gpu(values):
     return torch.tensor(values, dtype=torch.uint8, device=WHERE)
 

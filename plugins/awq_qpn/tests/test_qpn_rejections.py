@@ -1,5 +1,6 @@
 """Wrong arguments are refused before any launch, so without a GPU a described one will do."""
 
+import attrs
 import pytest
 import torch
 
@@ -118,6 +119,10 @@ def test_what_the_operator_is_not_made_for(device):
         Experts(REQUEST, device, metadata_bytes=5)
     with pytest.raises(ArchfitError, match="groups of a multiple of 32"):
         Experts(mixture(64, 32, 16, experts=4, top_k=2), device)
+    dense_experts = {"format": "dense", "group_size": None, "zero_points": False}
+    for changes in ({"dtype": torch.bfloat16}, {"dtype": torch.float32}, dense_experts):
+        with pytest.raises(ArchfitError, match="takes float16 with int4 weights, not moe"):
+            Experts(attrs.evolve(REQUEST, **changes), device)
     with pytest.raises(ArchfitError, match=r"gate_up\.codes of shape"):
         Experts(REQUEST, device).pack(weights_of(mixture(64, 64, 32, experts=4, top_k=2)))
 

@@ -3,7 +3,17 @@
 import torch
 from torch import Tensor
 
+from archfit_awq_qpn import groups
 from core import ArchfitError, Device
+from core.ops import GemmRequest, MoeRequest
+
+
+def require_request(request: GemmRequest | MoeRequest, device: Device) -> None:
+    """For callers that no selection stands in front of."""
+    if (request.dtype, request.format) != (torch.float16, "int4"):
+        raise ArchfitError(f"QPN takes float16 with int4 weights, not {request}")
+    for reason in groups.limits(request, device):
+        raise ArchfitError(f"QPN {reason}")
 
 
 def home_of(device: Device) -> torch.device:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from archfit_awq_qpn import groups
 from archfit_awq_qpn.qpn import checks, sizes
 from archfit_awq_qpn.qpn.packing import pack
 from archfit_awq_qpn.qpn.sizes import MOST_WARPS, PARTIAL_BYTES, PASS_ROWS, STEP, WARP, divide_up
@@ -48,8 +47,7 @@ class Experts:
     ) -> None:
         if (variant := (metadata_bytes, w13_reader)) not in _W13_READERS:
             raise ArchfitError(f"{variant} is none of the layouts and readers {[*_W13_READERS]}")
-        for reason in groups.limits(request, device):
-            raise ArchfitError(f"the operator {reason}")
+        checks.require_request(request, device)
         self._request, self._device, self._metadata_bytes = request, device, metadata_bytes
         self._w13, self._w2 = sizes.moe_tilings(request)
         self._slots = min(request.top_k, MOST_WARPS)  # a token's routes that W2 runs side by side

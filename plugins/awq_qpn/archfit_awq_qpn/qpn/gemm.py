@@ -1,12 +1,14 @@
 """The dense GEMM: passes of 8 rows, or for a large batch slabs in float16 through cuBLAS."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from archfit_awq_qpn.qpn import sizes
-from archfit_awq_qpn.qpn.checks import leading, require_form
+from archfit_awq_qpn.qpn.checks import leading, require_form, require_request
 from archfit_awq_qpn.qpn.packing import in_whole_steps, pack
 from archfit_awq_qpn.qpn.sizes import PASS_ROWS, STEP, TILE, WARP, divide_up
 from core import ArchfitError, Device
@@ -25,6 +27,7 @@ class QpnGemm:
         device: Device,
         metadata_bytes: int,
     ) -> None:
+        require_request(request, device)
         self._inputs, self._outputs = request.in_features, request.out_features
         self._tiling = tiling = sizes.gemm_tiling(request)
         self._codes, self._metadata = pack(weights.weight, tiling, device, metadata_bytes)
@@ -58,5 +61,19 @@ class QpnGemm:
                 slab, self._codes[first:], self._metadata[first:], steps, groups,
             )  # fmt: skip
             columns = out[:, first * TILE : (first + most) * TILE]
-            # With `out`, autocast leaves the product alone.
-            torch.mm(x.detach(), slab[: columns.shape[1]].T, out=columns)
+            with _sums_in_float32():  # and with `out`, autocast leaves the product alone
+                torch.mm(x.detach(), slab[: columns.shape[1]].T, out=columns)
+
+
+@contextlib.contextmanager
+def _sums_in_float32() -> Iterator[None]:
+    """By default torch lets cuBLAS round the parts of a split sum to float16."""
+    settings = torch.backends.cuda.matmul
+    if not settings.allow_fp16_reduced_precision_reduction:
+        yield
+        return
+    settings.allow_fp16_reduced_precision_reduction = False
+    try:
+        yield
+    finally:
+        settings.allow_fp16_reduced_precision_reduction = True
