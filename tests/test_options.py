@@ -38,6 +38,13 @@ def test_build_gets_the_declared_value(values, result):
     assert op(torch.ones(1, 32))[0, 0] == result
 
 
+def test_an_option_that_no_winner_takes_is_noted():
+    keywords = {"requests": [GEMM], "device": "cpu", "options": {"knobs": {"exact": False}}}
+    assert not core.select_backends(**keywords, force="knobs.wide").notes
+    (note,) = core.select_backends(**keywords).notes
+    assert note == "the option knobs.exact has no effect: no chosen backend takes it"
+
+
 def test_a_value_is_a_reason_against_a_backend_that_lacks_it():
     assert choice_for()["options"] == {"scale": 1}
     choice = choice_for(device="h200", options={"knobs": {"scale": 3}})

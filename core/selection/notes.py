@@ -6,6 +6,7 @@ from core.ops.matrix import MatrixRequest
 from core.selection import reference
 from core.selection.choose import Choice
 from core.selection.judge import takes_format
+from core.selection.options import Options
 from core.selection.verification import Verifier, describe
 from core.units import format_dtype
 
@@ -48,6 +49,14 @@ def fallbacks(choices: Collection[Choice]) -> Iterator[str]:
         found.update(dict.fromkeys(reasons or ["no plugin offers it"]))
     for what, found in causes.items():
         yield f"{what} falls back to the slow reference backend: {'; '.join(found)}"
+
+
+def idle_options(choices: Collection[Choice], options: Options) -> Iterator[str]:
+    used = {(c.winner.plugin, name) for c in choices for name in c.winner.backend.options}
+    for plugin, values in options.items():
+        for name in values:
+            if (plugin, name) not in used:
+                yield f"the option {plugin}.{name} has no effect: no chosen backend takes it"
 
 
 def exact_activations(choices: Collection[Choice]) -> Iterator[str]:

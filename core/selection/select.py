@@ -105,6 +105,7 @@ def select_backends(
         notes.append(remarks.eager_backends(choices.values(), verifier))
     notes += remarks.fallbacks(choices.values()) if device.is_gpu else ()
     notes += remarks.exact_activations(choices.values()) if described else ()
+    notes += remarks.idle_options(choices.values(), options or {})
     broken = tuple(plugin for plugin in plugins if plugin.error)
     for remark in [f"broken plugin {plugin.name}: {plugin.error}" for plugin in broken] + notes:
         _log.warning("%s", remark)
