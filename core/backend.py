@@ -131,8 +131,8 @@ class Backend:
     max_rows: int | None = attrs.field(
         default=None, validator=validators.optional(validators.instance_of(int))
     )
-    shared_memory: int = attrs.field(default=0, validator=validators.instance_of(int))
-    """Bytes per block that the device must offer."""
+    shared_memory: int | Callable[[Device], int] = 0
+    """Bytes per block that the device must offer, or device -> those."""
 
     requires: tuple[Requirement, ...] = attrs.field(default=(), converter=_requirements)
     """Distributions as pip spells them, such as "triton>=3.6"."""

@@ -159,7 +159,8 @@ def test_published_configs_on_every_profile(name):
         for backend in (choice.winner.backend for choice in selection.choices.values()):
             assert any(target.reaches(device) for target in backend.targets)
             assert not any(target.reaches(device) for target in backend.excluded)
-            assert backend.shared_memory <= device.shared_memory
+            needed = backend.shared_memory
+            assert (needed(device) if callable(needed) else needed) <= device.shared_memory
             assert selection.model.dtype in backend.dtypes
 
 

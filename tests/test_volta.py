@@ -112,6 +112,15 @@ def test_a1_an_awq_model_plans_with_graphs_and_without_references(tmp_path, prof
     assert plan.cuda_graphs
 
 
+@pytest.mark.parametrize("name", ["llama attention", "qwen3.5 recurrence"])
+def test_a2_only_old_cards_get_by_with_little_shared_memory(name):
+    request = STATEFUL[name]
+    forced = {"requests": [request], "force": {request.op: BACKENDS[request.op]}}
+    core.select_backends(**forced, device=PROFILES["t4"])
+    with pytest.raises(core.ArchfitError, match=r"needs 96\.00 KiB of shared memory"):
+        core.select_backends(**forced, device=attrs.evolve(PROFILES["t4"], capability=(8, 0)))
+
+
 @pytest.mark.skipif(ON_GPU, reason="Triton interprets only where there is no GPU")
 @pytest.mark.parametrize("name", STATEFUL)
 def test_a_v100s_tiles_in_the_interpreter(name):
@@ -124,6 +133,8 @@ def test_a_v100s_tiles_in_the_interpreter(name):
 def old_card(request, monkeypatch):
     """This GPU with that card's tiles: compiled for itself, or from the card's very PTX."""
     profile, code = request.param.split()
+    if PROFILES[profile].capability > torch.cuda.get_device_capability():
+        pytest.skip(f"this GPU is older than a {profile}")
     device = pose_as(profile, monkeypatch)
     launched = use_ptx_of(device, monkeypatch) if code == "ptx" else None
     yield device

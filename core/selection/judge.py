@@ -41,12 +41,11 @@ def takes_format(backend: Backend, request: Request) -> bool:
 
 
 def objections(backend: Backend, request: Request, setting: Setting) -> list[str]:
-    reasons = [
-        *_against_device(backend, setting),
-        *_against_request(backend, request, setting),
-    ]
+    reasons: list[str] = []
     served = as_served(backend, request)
     try:
+        reasons += _against_device(backend, setting)
+        reasons += _against_request(backend, request, setting)
         broken = backend.limits(served, setting.device) or ()
         reasons += [broken] if isinstance(broken, str) else map(str, broken)
         if not reasons:
@@ -67,9 +66,10 @@ def _against_device(backend: Backend, setting: Setting) -> Iterator[str]:
     for target in backend.excluded:
         if target.reaches(device):
             yield f"excludes {target}"
-    if device.is_gpu and backend.shared_memory > device.shared_memory:
+    declared = backend.shared_memory if device.is_gpu else 0
+    if (needed := declared(device) if callable(declared) else declared) > device.shared_memory:
         yield (
-            f"needs {format_bytes(backend.shared_memory)} of shared memory, "
+            f"needs {format_bytes(needed)} of shared memory, "
             f"and the device has {format_bytes(device.shared_memory)}"
         )
     places: dict[str, str] = {}  # two requirements of one package may fall short alike

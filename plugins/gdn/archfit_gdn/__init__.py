@@ -1,6 +1,6 @@
 """Gated DeltaNet. This module only declares it."""
 
-from archfit_gdn.tiles import SHARED_MEMORY, limits, workspace
+from archfit_gdn.tiles import limits, shared_memory, workspace
 from core import Backend, Priority, hookimpl
 
 ARCHFIT_API = 1
@@ -17,7 +17,7 @@ def recurrence_backends() -> list[Backend]:
             tested_on=["sm_90"],
             capturable=True,
             dtypes=["bfloat16", "float16"],
-            shared_memory=SHARED_MEMORY,
+            shared_memory=shared_memory,
             requires=["triton>=3.6"],
             limits=limits,
             workspace=workspace,

@@ -15,8 +15,6 @@ CONV_TOKENS = 16
 """Tokens per program of the prefill convolution, which no window may be longer than."""
 
 MAX_HEAD_DIM = 256
-SHARED_MEMORY = 16 * 1024
-"""Before sm_80. Chunks take up to 96 KiB, which every later card has."""
 
 
 class Tiles(NamedTuple):
@@ -74,6 +72,10 @@ def decode_tile(tiles: Tiles, device: Device, heads: int, sequences: int) -> tup
     few = heads << (sequences - 1).bit_length() <= 2 * device.multiprocessors
     rows = min(max((8192 if few else 2048) // tiles.key, tiles.value // 8), tiles.value)
     return rows, min(max(rows * tiles.key // 512, 1), 8)
+
+
+def shared_memory(device: Device) -> int:
+    return (96 if is_chunked(device) else 16) * 1024
 
 
 def limits(request: RecurrenceRequest, device: Device) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Attention over a paged KV cache. This module only declares it."""
 
-from archfit_paged_attention.tiles import SHARED_MEMORY, limits, workspace
+from archfit_paged_attention.tiles import limits, shared_memory, workspace
 from core import Backend, Priority, hookimpl
 
 ARCHFIT_API = 1
@@ -18,7 +18,7 @@ def attention_backends() -> list[Backend]:
             capturable=True,
             dtypes=["bfloat16", "float16"],
             fused=True,
-            shared_memory=SHARED_MEMORY,
+            shared_memory=shared_memory,
             requires=["triton>=3.6"],
             limits=limits,
             workspace=workspace,

@@ -8,8 +8,6 @@ from core.ops import AttentionRequest
 
 MAX_HEAD_DIM = 256
 MAX_GROUP = 64
-SHARED_MEMORY = 48 * 1024
-"""Before sm_80. Tiles for tensor cores take up to 96 KiB, which every later card has."""
 
 _MAX_SPLITS = 64
 
@@ -68,6 +66,10 @@ def decode_splits(request: AttentionRequest, device: Device, sequences: int) -> 
 def _full_grid(request: AttentionRequest, device: Device) -> int:
     """About as many decode programs as the card runs at once."""
     return device.multiprocessors * (2 if request.head_dim > 128 else 4)
+
+
+def shared_memory(device: Device) -> int:
+    return (48 if _multiplies_by_fma(device) else 96) * 1024
 
 
 def limits(request: AttentionRequest, device: Device) -> Iterator[str]:

@@ -29,10 +29,9 @@ REQUESTS = [
     for shape in (SHAPES.values() if ON_GPU else [SHAPES["odd"]])
     for dtype in DTYPES
 ]
-# One for each tile. Qwen3.5 has a decode tile of its own, and shares the rest with the largest.
 COMPILED = [
-    AttentionRequest(dtype="bfloat16", max_rows=rows, **shape)
-    for shape, rows in ((SHAPES["qwen3.5"], 1), (SHAPES["llama"], 40), (LARGEST, 40))
+    AttentionRequest(dtype="bfloat16", max_rows=40, **shape)
+    for shape in (SHAPES["qwen3.5"], SHAPES["llama"], LARGEST)
 ]
 
 

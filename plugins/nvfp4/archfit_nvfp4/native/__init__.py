@@ -31,6 +31,7 @@ def backends() -> list[Backend]:
         requires_on={"sm_100a": ["triton>=3.8"], "sm_103a": ["triton>=3.8"]},
         limits=_limits,
         workspace=tactics.workspace,
+        weight_bytes=layout.weight_bytes,
         options={"target": Option(_targets)},
         tactics=TacticSet(
             version=2,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from core import Device
 from core.ops import GemmRequest, GemmWeights, Nvfp4Weight
 
 NAME = "rows-128x256-scales-128x4"
@@ -60,6 +61,12 @@ def pack(request: GemmRequest, weights: GemmWeights[Nvfp4Weight]) -> Packed:
         input_scale=weight.input_scale,
         gain=weights.norm,
     )
+
+
+def weight_bytes(request: GemmRequest, device: Device, **options: str) -> int:
+    """The codes, their block scales, and a scale for each row."""
+    inputs = padded(request.in_features, INPUTS)
+    return padded(request.out_features, OUTPUTS) * (inputs // 2 + inputs // 16 + 4)
 
 
 def swizzle(scales: Tensor, tile: int) -> Tensor:
