@@ -11,7 +11,7 @@ import pluggy
 from core.backend import Backend
 
 PROJECT = "archfit"
-OPS = ("load", "gemm", "attention", "recurrence", "moe", "layer_ops")
+OPS = ("load", "gemm", "attention", "recurrence", "moe", "placement", "layer_ops")
 
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
@@ -40,6 +40,11 @@ def recurrence_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
 @hookspec
 def moe_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
     """Backends that build (MoeRequest, MoeWeights) into a `Moe`."""
+
+
+@hookspec
+def placement_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
+    """Backends that build (PlacementRequest, None) into a `Placement`."""
 
 
 @hookspec

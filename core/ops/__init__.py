@@ -6,6 +6,7 @@ from core.ops.gemm import Gemm, GemmRequest, GemmWeights
 from core.ops.layer_ops import LayerOps, LayerOpsRequest, Norm
 from core.ops.load import Load, LoadRequest, Transfer
 from core.ops.moe import Moe, MoeRequest, MoeWeights
+from core.ops.placement import Placement, PlacementRequest, Pool, Traffic
 from core.ops.recurrence import (
     L2_EPS,
     Recurrence,
@@ -39,11 +40,15 @@ __all__ = [
     "MoeWeights",
     "Norm",
     "Nvfp4Weight",
+    "Placement",
+    "PlacementRequest",
+    "Pool",
     "Recurrence",
     "RecurrenceRequest",
     "RecurrenceWeights",
     "RecurrentState",
     "Request",
     "Span",
+    "Traffic",
     "Transfer",
 ]

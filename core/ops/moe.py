@@ -1,6 +1,6 @@
 """A mixture of SwiGLU experts, kept in banks: tensors whose first axis is the expert."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Generic
 
 import attrs
@@ -68,6 +68,14 @@ class Moe:
     An id outside the banks adds nothing.
     """
 
+    run_in_waves: Callable[[Banks, Tensor, Tensor, Tensor, Iterable[Tensor]], Tensor] | None = None
+    """Optional: `run`, bit for bit, on banks that are still being filled.
+
+    The last argument deals the ids out in waves: copies that have -1 for the routes of the other
+    waves. An expert belongs to one wave, and may be read only by work that is queued after that
+    wave was taken. Queuing it before the next is taken lets it overlap the next wave's copies.
+    """
+
     def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
         return self.run(self.banks, x, *self.route(logits))
 
@@ -84,20 +92,23 @@ def reference_moe(request: MoeRequest, weights: MoeWeights[W], round_inputs: boo
         ids, shares = ranked.indices[:, : request.top_k], ranked.values[:, : request.top_k]
         return ids.int(), shares / shares.sum(-1, keepdim=True) if request.renormalize else shares
 
-    def run(banks: Banks, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+    def run(
+        banks: Banks, x: Tensor, ids: Tensor, shares: Tensor, waves: Iterable[Tensor] | None = None
+    ) -> Tensor:
         gate_up, down = banks[: len(names)], banks[len(names) :]
         # Summing by rank, and not by expert, keeps the banks' order out of the rounding.
         outputs = x.new_zeros((*ids.shape, x.shape[1]))
-        for expert in set(ids.flatten().tolist()):
-            if 0 <= expert < len(down[0]):
-                rows, ranks = torch.where(ids == expert)
-                inner = linear(x[rows], matrix(gate_up, expert), round_inputs)
-                inner = ReferenceLayerOps().swiglu(inner)
-                outputs[rows, ranks] = linear(inner, matrix(down, expert), round_inputs)
+        for wave in [ids] if waves is None else waves:
+            for expert in set(wave.flatten().tolist()):
+                if 0 <= expert < len(down[0]):
+                    rows, ranks = torch.where(wave == expert)
+                    inner = linear(x[rows], matrix(gate_up, expert), round_inputs)
+                    inner = ReferenceLayerOps().swiglu(inner)
+                    outputs[rows, ranks] = linear(inner, matrix(down, expert), round_inputs)
         return (outputs * shares[..., None]).sum(1).to(x.dtype)
 
     banks = (*tensors_of(weights.gate_up).values(), *tensors_of(weights.down).values())
-    return Moe(banks=banks, route=route, run=run)
+    return Moe(banks=banks, route=route, run=run, run_in_waves=run)
 
 
 def reference_moe_workspace(request: MoeRequest) -> int:
