@@ -6,6 +6,10 @@ import pytest
 
 import core
 from core import ops, testing
+from core.device import resolve_device
+from core.selection.discovery import find_offers
+from core.selection.verification import Verifier
+from support import ROOT
 from support.fake_plugins import offering
 
 FAULTS = {
@@ -36,6 +40,25 @@ FAULTS = {
     "stops_short": "larger than most buffers is not exact",
 }
 
+EXPERT_FAULTS = {
+    "EvictsWhatItNeeds": "is not exact",
+    "MixesLayersUp": "is not exact",
+    "DropsAnOddByte": r"for 1 row\(s\) is not exact",
+    "KeepsTheDevicesBanks": r"for 1 row\(s\) is not exact",
+    "ClampsStrays": "with ids outside the banks is not exact",
+    "CountsNoHits": r"its traffic has \d+ hits and misses for \d+ experts",
+    "reads_ahead_of_its_waves": "in waves and at once differ",
+    "rounds_otherwise_in_waves": "in waves and at once differ",
+    "takes_one_wave": "in waves is off by",
+    "spreads_nan": "beside a NaN one and a repetitive one is not finite",
+    "needs_a_row": r"for 0 row\(s\) is .*\(0,\)",
+}
+
+
+@pytest.fixture
+def wrong_experts(plug):
+    plug("experts", (ROOT / "tests/support/wrong_experts.py").read_text())
+
 
 def first(kind, backend):
     return next(case for case in testing.cases(backend) if f"-{kind}-" in case.name)
@@ -52,6 +75,29 @@ def test_the_references_keep_their_own_contract(case):
 def test_a_wrong_result_is_found(wrong, fault):
     with pytest.raises(AssertionError, match=FAULTS[fault]):
         first("results", f"wrong.{fault}").run()
+
+
+@pytest.mark.parametrize("fault", EXPERT_FAULTS)
+def test_h1_h3_a_wrong_placement_or_moe_kernel_is_found(wrong_experts, fault):
+    with pytest.raises(AssertionError, match=EXPERT_FAULTS[fault]):
+        first("results", f"experts.{fault}").run()
+
+
+def test_a_strangers_placement_passes(wrong_experts):
+    found = testing.cases("experts.Right")
+    assert len(found) == 4
+    for case in found:
+        case.run()
+
+
+def test_verification_tells_a_right_placement_from_a_wrong_one(wrong_experts, cache):
+    request = ops.PlacementRequest(dtype="float16", experts=16, top_k=4, max_rows=200)
+    verifier = Verifier(resolve_device(None)[0], max_batch=4)
+    right, mixed = (find_offers(f"experts.{name}")[0] for name in ("Right", "MixesLayersUp"))
+    verifier.settle([t for offer in (right, mixed) for t in verifier.tasks(offer, request, False)])
+    assert len(verifier.verdicts) == 2
+    assert not verifier.failures(right, request, False)
+    assert "is not exact" in verifier.failures(mixed, request, False)[0]
 
 
 def test_three_wrong_columns_of_a_whole_vocabulary_are_found(wrong):

@@ -14,7 +14,7 @@ from core.device import PROFILES, Device
 from core.errors import summarize
 from core.isolation import Phase, Report
 from core.ops import Request
-from core.testing.exercises import Call, Reach, exercise_for
+from core.testing.exercises import Call, Exercise, Reach, exercise_for
 from core.testing.rig import uses_triton
 from core.testing.tensors import Draw
 from core.testing.trial import offer_for
@@ -33,10 +33,10 @@ def compile_kernels(
     Kernel.launch = lambda self, *_, **__: launched.append(self)  # type: ignore[method-assign]
     for request in requests:
         offer = offer_for(backend, request)
-        weights, calls = _drawn(request)
+        exercise, weights, calls = _drawn(request)
         report(f"compiling {request}", Phase.THEIRS)
         try:
-            op = offer.build(request, weights, device)
+            op = exercise.prepare(offer.build(request, weights, device))
             for call, arguments in calls:
                 call.apply(op, *arguments)
         except Exception as error:
@@ -54,11 +54,11 @@ def compile_kernels(
 
 
 @functools.cache
-def _drawn(request: Request) -> tuple[Any, list[tuple[Call, tuple[Any, ...]]]]:
+def _drawn(request: Request) -> tuple[Exercise[Any], Any, list[tuple[Call, tuple[Any, ...]]]]:
     """Weights, and calls with their arguments. No kernel runs, so they serve every profile."""
     reach = Reach(rows=request.max_rows, sequences=32, context=_LONGEST_CONTEXT)
     exercise = exercise_for(request, Draw(torch.device("cpu")), reach)
-    return exercise.weights(), [(call, call.draw()) for call in exercise.calls()]
+    return exercise, exercise.weights(), [(call, call.draw()) for call in exercise.calls()]
 
 
 def _compile_instead_of_launching(device: Device) -> list[Any]:

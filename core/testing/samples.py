@@ -38,6 +38,7 @@ _SHAPES: dict[str, tuple[Any, list[dict[str, Any]]]] = {
             {"hidden": 128, "intermediate": 384, "experts": 5, "top_k": 3, "renormalize": False},
         ],
     ),
+    "placement": (ops.PlacementRequest, [{"experts": 8, "top_k": 2}, {"experts": 37, "top_k": 3}]),
     "layer_ops": (ops.LayerOpsRequest, [{}]),
     "load": (ops.LoadRequest, [{}]),
 }

@@ -67,6 +67,17 @@ def widen(value: Any) -> Any:
     return value
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's, as [first axis, the rest]."""
+    return tensor.view(-1).view(torch.uint8).view(len(tensor), -1)
+
+
+def poison(tensor: Tensor) -> Tensor:
+    """Fills a contiguous one with bits that are NaN in every float type, and returns it."""
+    tensor.view(-1).view(torch.uint8).fill_(0xFF)
+    return tensor
+
+
 def same_bits(left: Any, right: Any) -> bool:
     """Of tensors, or tuples or records of them. Unlike torch.equal, true of equal NaNs."""
 

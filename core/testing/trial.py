@@ -54,7 +54,9 @@ class Standard:
         self.exercise = exercise_for(request, Draw(self._where), reach)
         self.weights = self.exercise.weights()
         name = f"{reference.NAME}.{'emulated' if rounds else 'torch'}"
-        self._reference = offer_for(name, request).build(widen(request), self.weights, device)
+        self._reference = self.exercise.reference()
+        if self._reference is None:
+            self._reference = offer_for(name, request).build(widen(request), self.weights, device)
 
     def _compare_result(
         self,
@@ -72,7 +74,7 @@ class Standard:
             raise Finding(f"{what} is {seen!r:.80}, not {form}")
         if not found.is_contiguous():
             raise Finding(f"{what} is not contiguous")
-        if exact:
+        if exact or not expected.numel():
             if not torch.equal(found, expected):
                 raise Finding(f"{what} is not exact")
             return
@@ -111,7 +113,9 @@ class Trial(Standard):
         report("drawing weights", Phase.OURS)
         super().__init__(request, device, reach, offer.backend.quantizes_inputs, slack)
         theirs = copy.deepcopy(self.weights)
-        self.op = self.attempt("being built", lambda: offer.build(request, theirs, device))
+        self.op = self.attempt(
+            "being built", lambda: self.exercise.prepare(offer.build(request, theirs, device))
+        )
         if not same_bits(theirs, self.weights):  # a tied head's are the embedding too
             raise Finding("building changed the weights that it was given")
 

@@ -5,7 +5,9 @@ from typing import Any
 from core.ops import Request
 from core.testing.exercises.base import Call, Exercise, Reach
 from core.testing.exercises.load import LoadExercise
-from core.testing.exercises.rows import GemmExercise, LayerOpsExercise, MoeExercise
+from core.testing.exercises.moe import MoeExercise
+from core.testing.exercises.placement import PlacementExercise
+from core.testing.exercises.rows import GemmExercise, LayerOpsExercise
 from core.testing.exercises.sequences import AttentionExercise, RecurrenceExercise
 from core.testing.tensors import Draw
 
@@ -16,6 +18,7 @@ _EXERCISES: dict[str, type[Exercise[Any]]] = {
     "attention": AttentionExercise,
     "recurrence": RecurrenceExercise,
     "moe": MoeExercise,
+    "placement": PlacementExercise,
     "layer_ops": LayerOpsExercise,
     "load": LoadExercise,
 }

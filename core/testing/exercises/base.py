@@ -57,6 +57,14 @@ class Exercise(abc.ABC, Generic[R]):
     def weights(self) -> Any:
         return None
 
+    def prepare(self, built: Any) -> Any:
+        """From what a backend builds to what the calls are applied to."""
+        return built
+
+    def reference(self) -> Any:
+        """What the calls are applied to for the right results, if no reference backend has it."""
+        return None
+
     @abc.abstractmethod
     def step(self, rows: int) -> list[Call]:
         """The calls of a decode step, which is what a graph captures."""

@@ -13,7 +13,7 @@ _SWEEP_FLOPS = {"cuda": 2e14, "cpu": 1e11}
 """What a sweep over row counts may cost: a few seconds on a small card, or on two cores."""
 
 
-def _landmarks(most: int) -> set[int]:
+def landmarks(most: int) -> set[int]:
     """Every decode batch, and the sizes at which kernels change their tiles."""
     powers = [1 << bit for bit in range(6, most.bit_length())]
     near = {size for power in powers for size in (power - 1, power, power + 1, power * 3 // 2)}
@@ -52,56 +52,8 @@ class GemmExercise(Exercise[ops.GemmRequest]):
         most = self.reach.rows
         flops = self.request.in_features * self.request.out_features * most**2
         stride = 1 << int(flops / _SWEEP_FLOPS[self.draw.where.type]).bit_length()
-        landmarks = _landmarks(most)
-        return sorted(landmarks), sorted(set(range(stride, most, stride)) - landmarks)
-
-
-class MoeExercise(Exercise[ops.MoeRequest]):
-    def weights(self) -> Any:
-        shapes = self.request.bank_shapes.items()
-        return ops.MoeWeights(**{name: self.draw.weight(self.request, *s) for name, s in shapes})
-
-    def step(self, rows: int) -> list[Call]:
-        request, draw = self.request, self.draw
-
-        def arguments() -> tuple[Tensor, Tensor]:
-            # Ranks as logits: the leading ones are exact in every dtype, so that none tie.
-            noise = draw.normal(rows, request.experts, dtype=torch.float32)
-            logits = (noise.argsort(1) / -4).to(request.dtype)
-            return draw.normal(rows, request.hidden, dtype=request.dtype), logits
-
-        return [Call(f"{rows} row(s)", arguments)]
-
-    def calls(self) -> Iterator[Call]:
-        yield from super().calls()
-        (call,) = self.largest()
-
-        def lopsided() -> tuple[Tensor, Tensor]:
-            x, logits = call.draw()
-            return x, logits[:1].repeat(len(x), 1)
-
-        yield Call(f"{call.label} that all pick the same experts", lopsided)
-
-    def edge_calls(self) -> Iterator[Call]:
-        last = self.request.experts - 1
-
-        def with_strays(moe: ops.Moe, x: Tensor, logits: Tensor) -> Tensor:
-            ids, shares = moe.route(logits)
-            for row, stray in enumerate((-1, last + 1, 2**31 - 1)):
-                ids[row : row + 1] = stray
-            return moe.run(moe.banks, x, ids, shares)
-
-        def reversed_banks(moe: ops.Moe, x: Tensor, logits: Tensor) -> Tensor:
-            ids, shares = moe.route(logits)
-            banks = tuple(torch.stack(bank.unbind()[::-1]) for bank in moe.banks)
-            return moe.run(banks, x, last - ids, shares)
-
-        (call,) = self.step(min(9, self.reach.rows))
-        yield Call("ids outside the banks", call.draw, with_strays)
-        yield Call("banks in another order", call.draw, reversed_banks)
-
-    def row_counts(self) -> tuple[list[int], list[int]]:
-        return sorted(_landmarks(self.reach.rows)), []
+        required = landmarks(most)
+        return sorted(required), sorted(set(range(stride, most, stride)) - required)
 
 
 class LayerOpsExercise(Exercise[ops.LayerOpsRequest]):

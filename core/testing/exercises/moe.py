@@ -1,0 +1,108 @@
+"""A mixture of experts: any routing, on banks in any order, whole or still being filled."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core import ops
+from core.isolation import Finding
+from core.testing.exercises.base import Call, Exercise
+from core.testing.exercises.rows import landmarks
+from core.testing.tensors import poison, same_bits
+
+_WAVES = 3
+
+
+class MoeExercise(Exercise[ops.MoeRequest]):
+    def weights(self) -> Any:
+        shapes = self.request.bank_shapes.items()
+        return ops.MoeWeights(**{name: self.draw.weight(self.request, *s) for name, s in shapes})
+
+    def step(self, rows: int) -> list[Call]:
+        request, draw = self.request, self.draw
+
+        def arguments() -> tuple[Tensor, Tensor]:
+            # Ranks as logits: the leading ones are exact in every dtype, so that none tie.
+            noise = draw.normal(rows, request.experts, dtype=torch.float32)
+            logits = (noise.argsort(1) / -4).to(request.dtype)
+            return draw.normal(rows, request.hidden, dtype=request.dtype), logits
+
+        return [Call(f"{rows} row(s)", arguments)]
+
+    def calls(self) -> Iterator[Call]:
+        yield from super().calls()
+        (call,) = self.largest()
+
+        def lopsided() -> tuple[Tensor, Tensor]:
+            x, logits = call.draw()
+            return x, logits[:1].repeat(len(x), 1)
+
+        yield Call(f"{call.label} that all pick the same experts", lopsided)
+        yield Call(f"{call.label} in waves", call.draw, _in_waves)
+
+    def edge_calls(self) -> Iterator[Call]:
+        last = self.request.experts - 1
+
+        def with_strays(moe: ops.Moe, x: Tensor, logits: Tensor) -> Tensor:
+            ids, shares = moe.route(logits)
+            for row, stray in enumerate((-1, last + 1, 2**31 - 1)):
+                ids[row : row + 1] = stray
+            return moe.run(moe.banks, x, ids, shares)
+
+        def reversed_banks(moe: ops.Moe, x: Tensor, logits: Tensor) -> Tensor:
+            ids, shares = moe.route(logits)
+            banks = tuple(torch.stack(bank.unbind()[::-1]) for bank in moe.banks)
+            return moe.run(banks, x, last - ids, shares)
+
+        (call,) = self.step(min(9, self.reach.rows))
+        yield Call("ids outside the banks", call.draw, with_strays)
+        yield Call("banks in another order", call.draw, reversed_banks)
+        if self.reach.rows > 2:
+            yield Call("the rows beside a NaN one and a repetitive one", call.draw, _beside_padding)
+        yield from self.step(0)
+        for sized in (call, *self.largest()):
+            yield Call(f"{sized.label} on banks that are being filled", sized.draw, _while_filling)
+
+    def row_counts(self) -> tuple[list[int], list[int]]:
+        return sorted(landmarks(self.reach.rows)), []
+
+
+def _beside_padding(moe: ops.Moe, x: Tensor, logits: Tensor) -> Tensor:
+    """A graph's padded rows can have NaN logits, for which a router may repeat one id."""
+    logits = logits.clone()
+    logits[0] = torch.nan
+    ids, shares = moe.route(logits)
+    ids[1] = 0
+    return moe.run(moe.banks, x, ids, shares)[2:]
+
+
+def _wave(ids: Tensor, nth: int) -> Tensor:
+    return torch.where(ids % _WAVES == nth, ids, -1)
+
+
+def _in_waves(moe: ops.Moe, x: Tensor, logits: Tensor) -> Tensor:
+    if moe.run_in_waves is None:
+        return moe(x, logits)
+    ids, shares = moe.route(logits)
+    return moe.run_in_waves(moe.banks, x, ids, shares, (_wave(ids, n) for n in range(_WAVES)))
+
+
+def _while_filling(moe: ops.Moe, x: Tensor, logits: Tensor) -> Tensor:
+    ids, shares = moe.route(logits)
+    whole = moe.run(moe.banks, x, ids, shares)
+    if moe.run_in_waves is None:
+        return whole
+    banks = tuple(poison(bank.new_empty(bank.shape)) for bank in moe.banks)
+
+    def waves() -> Iterator[Tensor]:
+        yield torch.full_like(ids, -1)  # as when no expert was there already
+        for nth in range(_WAVES):
+            for ours, theirs in zip(banks, moe.banks, strict=True):
+                ours[nth::_WAVES] = theirs[nth::_WAVES]
+            yield _wave(ids, nth)
+
+    if not same_bits(moe.run_in_waves(banks, x, ids, shares, waves()), whole):
+        raise Finding(f"its results for {len(x)} row(s) in waves and at once differ")
+    return whole
