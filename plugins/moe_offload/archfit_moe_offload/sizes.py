@@ -1,18 +1,25 @@
-"""What the declaration and the kernels both have to know."""
+"""What the declaration and the launchers both have to know."""
 
 from core import Device
 from core.ops import PlacementRequest
 
 MOST_EXPERTS = 4096
-"""Of a layer. The lookup keeps a few words of shared memory for each."""
+"""Of a layer. The kernels keep a few words of shared memory for each."""
 
 WAVES = 4
 """Of a prefill: the hits, and then the misses in equal parts."""
 
-_TABLES = 4 << 20
-"""An expert of any layer takes 4 bytes and a slot 16, so this serves 200,000 of both."""
+PIECE_BYTES = 512
+"""What a warp fetches at a time. On the host, an expert's share of a bank is whole pieces."""
+
+_TABLE_BYTES = 4 << 20
+"""An expert of any layer takes 8 bytes and a slot 40, so this serves 80,000 of each."""
+
+
+def round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
 
 
 def workspace(request: PlacementRequest, device: Device) -> int:
     """The tables, and a call's slot ids: all of them, and each wave's."""
-    return _TABLES + 4 * (1 + WAVES) * request.max_rows * request.top_k
+    return _TABLE_BYTES + 4 * (1 + WAVES) * request.max_rows * request.top_k

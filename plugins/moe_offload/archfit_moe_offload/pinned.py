@@ -1,0 +1,97 @@
+"""Page-locked host memory of an exact size. torch's own is rounded up to a power of two."""
+
+import contextlib
+import mmap
+import sys
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from cuda.bindings import driver
+
+from core import ArchfitError
+from core.tuning.timing import CAPTURE_LOCK
+
+_TOUCHED_AT_ONCE = 16 << 20
+_FLAGS = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
+
+_dropped: deque[tuple[torch.Tensor, torch.device]] = deque()
+"""Still registered. One that is dropped during a capture stays here until the next pin or drop."""
+
+
+class Pinned:
+    """Kernels on `where` can read it while this object lives."""
+
+    def __init__(self, nbytes: int, where: torch.device) -> None:
+        _unregister_dropped()
+        try:
+            self.bytes = torch.from_numpy(_touched_pages(nbytes))
+        except OSError as error:
+            raise _cannot_pin(nbytes, str(error)) from error
+        self.address = self.bytes.data_ptr()
+        """As kernels see it, which on Windows is not as the host does."""
+
+        if where.type != "cuda":  # launchers run on the CPU to be compiled for a described GPU
+            return
+        with idle(where):
+            (status,) = driver.cuMemHostRegister(self.address, nbytes, _FLAGS)
+            if status:
+                raise _cannot_pin(nbytes, status.name)
+            weakref.finalize(self, _drop, self.bytes, where).atexit = False
+            status, alias = driver.cuMemHostGetDevicePointer(self.address, 0)
+            if status:
+                raise _cannot_pin(nbytes, status.name)
+        self.address = int(alias)
+
+
+def _touched_pages(nbytes: int) -> np.ndarray:
+    """The driver would fault them in too, but on one thread."""
+    if sys.platform == "linux":
+        mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK):  # a fork would copy pinned pages
+            with contextlib.suppress(OSError):
+                mapping.madvise(advice)
+    else:
+        mapping = mmap.mmap(-1, nbytes)
+    pages = np.frombuffer(mapping, dtype=np.uint8)
+
+    def touch(start: int) -> None:
+        pages[start : start + _TOUCHED_AT_ONCE : mmap.PAGESIZE] = 0
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(touch, range(0, nbytes, _TOUCHED_AT_ONCE)))
+    return pages
+
+
+def _cannot_pin(nbytes: int, cause: str) -> ArchfitError:
+    return ArchfitError(
+        f"cannot pin {nbytes / 2**20:,.0f} MiB of host memory for a layer's experts ({cause}). "
+        "The host must have room for all of them, and Windows and WSL pin at most half of theirs"
+    )
+
+
+@contextlib.contextmanager
+def idle(where: torch.device) -> Iterator[None]:
+    """Waiting for the device also makes its context this thread's, which the driver needs."""
+    with CAPTURE_LOCK, torch.cuda.device(where):
+        torch.cuda.synchronize()
+        yield
+
+
+def _drop(memory: torch.Tensor, where: torch.device) -> None:
+    _dropped.append((memory, where))
+    if not torch.cuda.is_current_stream_capturing():  # which a wait would break
+        _unregister_dropped()
+
+
+def _unregister_dropped() -> None:
+    with contextlib.suppress(IndexError):  # which ends the loop, whoever took the last
+        while True:
+            memory, where = _dropped.popleft()
+            with idle(where):
+                (status,) = driver.cuMemHostUnregister(memory.data_ptr())
+            if status:
+                raise RuntimeError(f"cuMemHostUnregister failed with {status.name}")

@@ -1,0 +1,123 @@
+"""The pool, and the layers that are placed in it."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from archfit_moe_offload.banks import Banks, Form, HostBanks, Slots, forms_of
+from archfit_moe_offload.directory import Directory
+from archfit_moe_offload.pinned import idle
+from archfit_moe_offload.sizes import WAVES
+from core import ArchfitError, Device
+from core.ops import Moe, Placement, PlacementRequest, Traffic
+
+WAVE_ROWS = 128
+"""With fewer rows, a kernel has too little work to hide behind the copies to repay its launches."""
+
+RunInWaves = Callable[[Banks, Tensor, Tensor, Tensor, Iterable[Tensor]], Tensor]
+
+
+def build(request: PlacementRequest, weights: None, device: Device) -> Placement:
+    return functools.partial(LruPool, request, device)
+
+
+class LruPool:
+    def __init__(self, request: PlacementRequest, device: Device, slots: int) -> None:
+        if not isinstance(slots, int) or slots < request.experts:
+            raise ArchfitError(
+                f"a pool needs a slot for each of a layer's {request.experts} experts, "
+                f"and has {slots!r}"
+            )
+        self._device, self._experts, self._count = device, request.experts, slots
+        self._forms: list[Form] = []
+        # Launchers run on the CPU to be compiled for a GPU that is only described.
+        self.where = device.torch_device if device.is_here else torch.device("cpu")
+        self.side_stream = torch.cuda.Stream(self.where, priority=-1) if device.is_here else None
+        self.directory = Directory(slots, request.experts, device, self.where)
+
+    def place(self, moe: Moe) -> Moe:
+        forms = self._check(moe.banks)
+        layer = _Layer(self, moe)
+        self._forms = forms
+        return Moe(banks=(), route=moe.route, run=layer.run)
+
+    def traffic(self) -> Traffic:
+        with idle(self.where):
+            hits, misses = self.directory.hits_and_misses.tolist()
+        return Traffic(hits, misses, misses * sum(form.nbytes for form in self._forms))
+
+    @functools.cached_property
+    def slots(self) -> Slots:
+        """Allocated late, so that layers can pass through that memory while they are loaded."""
+        if self._device.is_here and torch.cuda.is_current_stream_capturing():
+            raise ArchfitError(
+                "a pool's first call allocates its slots, so it cannot be captured in a CUDA "
+                "graph: call one of its layers beforehand"
+            )
+        return Slots(self._forms, self._count, self._experts, self._device, self.where)
+
+    def _check(self, banks: Banks) -> list[Form]:
+        if not any(bank.numel() for bank in banks):
+            raise ArchfitError("this layer has no banks to place; has it been placed already?")
+        if any(bank.shape[:1] != (self._experts,) for bank in banks):
+            shapes = [list(bank.shape) for bank in banks]
+            raise ArchfitError(f"the pool is for banks of {self._experts} experts, not {shapes}")
+        forms = forms_of(banks)
+        if self._forms and forms != self._forms:
+            raise ArchfitError(
+                f"the layers of a pool must have like banks, but its experts are {self._forms} "
+                f"and this layer's are {forms}"
+            )
+        return forms
+
+
+class _Layer:
+    """It keeps the kernel's functions and not the `Moe`, which would keep the device's banks."""
+
+    def __init__(self, pool: LruPool, moe: Moe) -> None:
+        self._pool, self._run, self._run_in_waves = pool, moe.run, moe.run_in_waves
+        self._table = pool.directory.new_table()
+        self._host = HostBanks(moe.banks, pool.where)
+
+    def run(self, banks: Banks, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+        pool = self._pool
+        if ids.dtype != torch.int32 or ids.device != pool.where:
+            raise ArchfitError(
+                f"ids must be torch.int32 on {pool.where}, not {ids.dtype} on {ids.device}"
+            )
+        slots = pool.slots
+        if not ids.numel():
+            return self._run(slots.banks, x, ids, shares)
+        if self._run_in_waves and pool.side_stream is not None and len(ids) >= WAVE_ROWS:
+            return self._overlap(self._run_in_waves, pool.side_stream, x, ids, shares)
+        slot_ids = pool.directory.look_up(self._table, ids)
+        slots.fetch(self._host, pool.directory.moves)
+        return self._run(slots.banks, x, slot_ids, shares)
+
+    def _overlap(
+        self, run: RunInWaves, side: torch.cuda.Stream, x: Tensor, ids: Tensor, shares: Tensor
+    ) -> Tensor:
+        """Every fetch is queued before the kernel's code runs, so no fault of that loses one."""
+        directory, slots = self._pool.directory, self._pool.slots
+        main = torch.cuda.current_stream(self._pool.where)
+        slot_ids, (hits, *misses) = directory.look_up_in_waves(self._table, ids)
+        side.wait_stream(main)  # for the moves, and for all that still reads their slots
+        arrivals = []
+        with torch.cuda.stream(side):
+            for part in range(WAVES - 1):
+                slots.fetch(self._host, directory.moves, part, WAVES - 1)
+                arrivals.append(side.record_event())
+
+        def waves() -> Iterator[Tensor]:
+            yield hits
+            for wave in misses:
+                main.wait_event(arrivals.pop(0))
+                yield wave
+
+        try:
+            return run(slots.banks, x, slot_ids, shares, waves())
+        finally:
+            if arrivals:
+                main.wait_event(arrivals[-1])
