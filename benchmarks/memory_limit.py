@@ -6,6 +6,8 @@ python benchmarks/memory_limit.py CONFIG_FOLDER [LIMIT]
 import random
 import sys
 
+import torch
+
 import core
 from core.checkpoint.random import random_weights
 from core.cli.bench.measure import peak_memory
@@ -18,7 +20,7 @@ REQUESTS = 96
 
 
 def main(folder: str, limit: str = "11GiB") -> int:
-    selection = core.select_backends(folder, memory_limit=limit)
+    selection = core.select_backends(folder, device="cuda", memory_limit=limit)
     model, memory, device = selection.model, selection.memory, selection.device.torch_device
     assert model is not None
     engine = Engine(selection, model, random_weights(device))
@@ -35,7 +37,12 @@ def main(folder: str, limit: str = "11GiB") -> int:
         f"{selection.device}, limit {limit}, max_batch {memory.max_batch}, graphs "
         f"{selection.cuda_graphs}: peak {format_bytes(peak)}; the plan needs "
         f"{format_bytes(memory.needed_bytes)}, and {format_bytes(memory.planned_bytes)} "
-        "with its whole KV pool"
+        "with its whole pools"
+    )
+    tensors, held = torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
+    print(
+        f"of that peak: tensors {format_bytes(tensors)}, torch's cache "
+        f"{format_bytes(held - tensors)}, outside torch {format_bytes(peak - held)}"
     )
     return 0 if peak <= memory.planned_bytes else 1
 

@@ -69,6 +69,13 @@ def prefer(plug):
 
 
 @pytest.fixture
+def placement(plug):
+    """Installs the placement `fake.fifo`, which runs on the CPU unless it is declared otherwise."""
+    source = (ROOT / "tests/support/placement.py").read_text()
+    return lambda declared="": plug("fake", f"{source}\nDECLARED = dict({declared})")
+
+
+@pytest.fixture
 def archfit(monkeypatch, capsys):
     """Runs the command, and gives its exit status, its output and its error output."""
     log = logging.getLogger("archfit")

@@ -65,6 +65,6 @@ def test_check_passes_our_backends_and_catches_a_host_sync(archfit, prefer):
     outcomes = {tuple(line.split()[1:3]) for line in out.splitlines() if "request(s)" in line}
     assert {name for name, outcome in outcomes if outcome != "passed:"} == {"wrong.syncs"}
     ours = {"dense.fused", "dense.cublas", "dense.triton", "gdn.packed", "paged_attention.flash"}
-    ours |= {"awq_qpn.qpn", "awq_qpn.weight_only"}
+    ours |= {"awq_qpn.qpn", "awq_qpn.weight_only", "moe_fused.grouped", "moe_offload.lru"}
     assert ours < {name for name, _ in outcomes}
     assert (status, "it cannot be captured with 1 row(s)" in out) == (1, True)

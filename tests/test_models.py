@@ -1,13 +1,12 @@
 """Logits and greedy tokens against transformers and the acceptance data."""
 
-import json
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import core
-from support import SHARED, needs_shared, relative_error
+from support import needs_shared, relative_error
+from support.acceptance import acceptance, require_twice_the_floor
 from support.models import (
     CONFIGS,
     gemm_backends,
@@ -23,25 +22,9 @@ NVFP4 = ["qwen3-nvfp4-modelopt"] + [f"{m}-nvfp4-compressed-tensors" for m in ("q
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def acceptance(name):
-    """The folder, its tokens, their logits, and the bfloat16 noise floor."""
-    expected = SHARED / "checkpoints" / "expected" / name
-    tensors = load_file(f"{expected}.safetensors")
-    floor = json.loads(expected.with_name(f"{name}.json").read_text())["bf16_floor"]
-    return SHARED / "checkpoints" / name, tensors["input_ids"][0].tolist(), tensors["logits"], floor
-
-
 def plugins_in_use(llm):
     choices = llm.selection.to_dict()["choices"]
-    return {c["plugin"] for c in choices if c["op"] in ("gemm", "attention", "recurrence")}
-
-
-def require_twice_the_floor(llm, tokens, expected, floor, record_property):
-    prefill, (decode,) = llm.logits(tokens), stepwise_logits(llm, [tokens], 1)
-    batched = stepwise_logits(llm, [tokens] * 3, 1)[2]
-    floors = [relative_error(logits, expected) / floor for logits in (prefill, decode, batched)]
-    record_property("prefill, decode and batched decode over the floor", floors)
-    assert all(error < 2 for error in floors)
+    return {c["plugin"] for c in choices if c["op"] in ("gemm", "attention", "recurrence", "moe")}
 
 
 @pytest.mark.parametrize("family", CONFIGS)
@@ -102,14 +85,14 @@ def test_int4_acceptance_checkpoints_through_the_plugins(name, qpn_metadata_byte
     on_qpn = bool(keywords) or torch.cuda.get_device_capability() < (8, 0)
     wanted = {("gemm", "awq_qpn.qpn" if on_qpn else "awq_qpn.weight_only")}
     if "moe" in name:
-        wanted.add(("moe", "awq_qpn.qpn" if on_qpn else "reference.torch"))
+        wanted.add(("moe", "awq_qpn.qpn" if on_qpn else "moe_fused.grouped"))
     with core.LLM(folder, max_batch=4, **keywords or {}) as llm:
         int4 = [c for c in llm.selection.to_dict()["choices"] if c["format"] == "int4"]
         assert {(c["op"], c["backend"]) for c in int4} == wanted
         if keywords:
             assert {c["options"]["metadata_bytes"] for c in int4} == {qpn_metadata_bytes}
         assert "reference" not in plugins_in_use(llm)
-        assert llm.selection.cuda_graphs == (on_qpn or "moe" not in name)
+        assert llm.selection.cuda_graphs
         require_twice_the_floor(llm, tokens, expected, floor, record_property)
 
 
@@ -120,7 +103,7 @@ def test_acceptance_checkpoints_through_the_plugins(name, record_property):
     folder, tokens, expected, floor = acceptance(name)
     with core.LLM(folder, max_batch=4) as llm:
         assert "reference" not in plugins_in_use(llm)
-        assert llm.selection.cuda_graphs == ("moe" not in name)
+        assert llm.selection.cuda_graphs
         require_twice_the_floor(llm, tokens, expected, floor, record_property)
 
 

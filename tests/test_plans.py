@@ -150,11 +150,16 @@ def test_published_configs_on_every_profile(name):
         pytest.approx(weights, rel=0.01) if "NVFP4" in name else pytest.approx(weights, abs=1e7)
     )
     for profile, device in PROFILES.items():
-        if weights > device.available_bytes - 1.5 * 2**30:
+        is_too_large = weights > device.available_bytes - 1.5 * 2**30
+        if is_too_large:
+            with pytest.raises(core.ArchfitError, match=r"does not fit .* GiB are available"):
+                core.select_backends(folder, device=profile, moe_backend="fused")
+        if is_too_large and ("A3B" not in name or device.unified_memory):
             with pytest.raises(core.ArchfitError, match=r"does not fit .* GiB are available"):
                 core.select_backends(folder, device=profile)
             continue
         selection = core.select_backends(folder, device=profile)
+        assert bool(selection.memory.host_bytes) == is_too_large
         assert selection.memory.weight_bytes == expected
         for backend in (choice.winner.backend for choice in selection.choices.values()):
             assert any(target.reaches(device) for target in backend.targets)

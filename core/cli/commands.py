@@ -10,6 +10,7 @@ import typer
 
 import core
 from core.cli.options import Json
+from core.ops import Traffic
 from core.selection.memory import DEFAULT_MAX_BATCH
 from core.units import format_bytes
 
@@ -60,6 +61,8 @@ def generate(
     if len(times) > 1:
         facts.append(f"then {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s")
     print(", ".join(facts), file=sys.stderr)
+    if traffic := llm.selection.traffic():
+        print(f"offloaded experts: {_in_words(traffic)}", file=sys.stderr)
 
 
 def bench(
@@ -94,4 +97,11 @@ def bench(
         "peak memory": f"{format_bytes(result['peak_bytes'])}, "
         f"planned {format_bytes(selection.memory.planned_bytes)}",
     }
+    if offload := result["offload"]:
+        traffic = Traffic(*(offload[field] for field in Traffic._fields))
+        rows["offload"] = f"{_in_words(traffic)} in a run, prefill included"
     print("\n".join(f"{name:<13}{value}" for name, value in rows.items()))
+
+
+def _in_words(traffic: Traffic) -> str:
+    return f"hit rate {traffic.hit_rate:.1%}, {format_bytes(traffic.bytes_moved)} moved"

@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
+import attrs
 import typer
 
 import core
@@ -80,10 +81,12 @@ def _tune(selection: core.Selection, fresh: bool, export: Path | None) -> None:
         # Before anything else can fail.
         documents = [Document(planner.identity, plans) for planner, plans in draws.items()]
         written = [write_draw(document, export) for document in documents] if export else []
+        # A kernel is the same wherever its experts live, and this spares a pool.
+        resident = attrs.evolve(selection, memory=attrs.evolve(selection.memory, slots={}))
         for choice in kernels:
             progress.show(choice.winner.name, str(choice.request), "compiling")
             with timing.alone(device):
-                _run_once(selection, choice.request)
+                _run_once(resident, choice.request)
             progress.advance()
 
     for document, counts in zip(documents, origins.values(), strict=True):

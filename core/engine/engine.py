@@ -39,6 +39,7 @@ class Engine:
             self._runner: Runner | None = self._on_device(Runner, selection, model, read)
             if selection.device.is_gpu:
                 self._warm_up(selection.memory.max_batch)
+                selection.pools.restart_count()
         except ArchfitError:
             raise
         except Exception as error:  # kernels compile at their first launch

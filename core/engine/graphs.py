@@ -46,6 +46,8 @@ class DecodeGraphs:
         size = self._sizes[bisect.bisect_left(self._sizes, rows)]
         captured = self._graphs[size]
         captured.tokens[:rows].copy_(tokens)
+        if rows < size:  # padded rows are routed too, and equal ones all go to the same experts
+            captured.tokens[rows:].zero_()
         captured.batch.refill([*spans, *[PADDING] * (size - rows)])
         captured.graph.replay()
         return captured.logits[:rows]

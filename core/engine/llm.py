@@ -112,7 +112,7 @@ class LLM:
         return self._engine.logits(to_tokens(prompt, self._tokenizer, self._model, 0, "the prompt"))
 
     def close(self) -> None:
-        """Give the weights' and the caches' memory back."""
+        """Give the weights' and the caches' memory back, on the host too."""
         self._engine.close()
 
     def __enter__(self) -> Self:

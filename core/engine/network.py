@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from core import ops
-from core.checkpoint.parameters import Matrix, Read
+from core.checkpoint.parameters import Matrix, Parameter, Read
 from core.model.layers import (
     AttentionBlock,
     Block,
@@ -19,7 +19,9 @@ from core.model.layers import (
     Projections,
     RecurrenceBlock,
 )
-from core.selection.selection import Selection, glue_for
+from core.selection.demand import glue_for
+from core.selection.selection import Selection
+from core.tuning.timing import CAPTURE_LOCK
 
 Forward = Callable[[Tensor, ops.Batch], Tensor]
 """A block: the residual stream [rows, hidden] in, and out again with the block's share added."""
@@ -47,7 +49,7 @@ class Network:
 
 class _Builder:
     def __init__(self, selection: Selection, read: Read) -> None:
-        self._selection, self._read = selection, read
+        self._selection, self._source = selection, read
         self._device = selection.device.torch_device
 
     def block(self, block: Block) -> Forward:
@@ -64,7 +66,24 @@ class _Builder:
         assert_never(block)
 
     def gemm(self, layer: Linear) -> ops.Gemm:
-        return self._selection.build(layer.request, ops.GemmWeights(**self._weights(layer)))
+        gemm = self._selection.build(layer.request, ops.GemmWeights(**self._weights(layer)))
+        self._return_freed_memory()
+        return gemm
+
+    def _read(self, parameter: Parameter) -> Tensor:
+        tensor = self._source(parameter)
+        self._return_freed_memory()  # what converting it took
+        return tensor
+
+    def _return_freed_memory(self) -> None:
+        """Before the next tensor is allocated, and not just when loading ends.
+
+        torch would cut that tensor out of a record's freed block, and could then neither give the
+        rest back nor fit the next layer's record in it.
+        """
+        if self._selection.device.is_gpu:
+            with CAPTURE_LOCK:
+                torch.cuda.empty_cache()
 
     def _weights(self, layer: Layer[ops.Request]) -> dict[str, Any]:
         return {
@@ -118,8 +137,9 @@ class _Builder:
     def _moe(self, block: MoeBlock) -> Forward:
         glue, gain = self._glue(block.experts), self._read(block.gain)
         router = self._projections(block.router)
-        banks = ops.MoeWeights(**self._weights(block.experts))
-        experts = self._selection.build(block.experts.request, banks)
+        layer = block.experts
+        experts = self._selection.build(layer.request, ops.MoeWeights(**self._weights(layer)))
+        self._return_freed_memory()
         shared = block.shared and (self._gate_up(block.shared.up), self.gemm(block.shared.down))
 
         def forward(x: Tensor, batch: ops.Batch) -> Tensor:

@@ -38,6 +38,7 @@ class Runner:
     def __init__(self, selection: Selection, model: Model, read: Read) -> None:
         self._device, self._on_gpu = selection.device.torch_device, selection.device.is_gpu
         self._head_rows = model.head.request.max_rows
+        self._pools = selection.pools
         self._network = Network(selection, model, read)
         self._graphs = None
         if sizes := selection.memory.graph_sizes:
@@ -75,12 +76,13 @@ class Runner:
         return map(self._network.head, hidden.split(self._head_rows))
 
     def close(self) -> None:
-        """Let go of all device memory, even if a traceback still holds on to these objects."""
+        """Let go of all device and pinned memory, even if a traceback still holds these objects."""
         with CAPTURE_LOCK:
             if self._on_gpu:
                 torch.cuda.synchronize(self._device)
             self._graphs = None
             vars(self._network).clear()
+            self._pools.release()
             gc.collect()
             if self._on_gpu:
                 torch.cuda.empty_cache()

@@ -7,10 +7,12 @@ import torch
 
 from core.device import Device, resolve_device
 from core.errors import ArchfitError
-from core.selection.choose import Choice
-from core.selection.discovery import Plugin
+from core.ops import Request
+from core.selection.choose import Rejection
+from core.selection.discovery import Offer, Plugin
 from core.selection.judge import reaches
 from core.selection.select import batch_ceiling, select_backends
+from core.selection.selection import Selection
 from core.selection.verdicts import Job, Verdict
 from core.selection.verification import Verifier
 
@@ -43,13 +45,11 @@ def check(model: str | None = None, fresh: bool = False, **keywords: Any) -> Che
     selection = select_backends(model, **keywords)
     verifier = Verifier(device, batch_ceiling(keywords.get("max_batch")))
 
-    choices = list(selection.choices.values())
-    able = [(offer, choice.request) for choice in choices for offer in choice.able]
-    untried = _untried(choices)
+    able, untried = _able(selection), _untried(selection)
     if model is None and keywords.get("dtype") is None:
-        for dtype in _other_dtypes(choices, untried, device):
-            for choice in select_backends(**keywords | {"dtype": dtype}).choices.values():
-                able += [(o, choice.request) for o in choice.able if (o.op, o.name) in untried]
+        for dtype in _other_dtypes(selection, untried):
+            others = _able(select_backends(**keywords | {"dtype": dtype}))
+            able += [(o, request) for o, request in others if (o.op, o.name) in untried]
             tried = {(offer.op, offer.name) for offer, _ in able}
             untried = {name: reasons for name, reasons in untried.items() if name not in tried}
 
@@ -68,22 +68,34 @@ def check(model: str | None = None, fresh: bool = False, **keywords: Any) -> Che
     )
 
 
-def _untried(choices: list[Choice]) -> dict[Name, tuple[str, ...]]:
+def _able(selection: Selection) -> list[tuple[Offer, Request]]:
+    """Placements too, whether or not this selection has a use for one."""
+    chosen = [(offer, r) for r, choice in selection.choices.items() for offer in choice.able]
+    return chosen + [(v.offer, request) for v, request in _rejected(selection) if not v.reasons]
+
+
+def _rejected(selection: Selection) -> list[tuple[Rejection, Request]]:
+    passed_over = selection.experts.passed_over if selection.experts else {}
+    verdicts = [*((r, c.rejected) for r, c in selection.choices.items()), *passed_over.items()]
+    return [(verdict, request) for request, found in verdicts for verdict in found]
+
+
+def _untried(selection: Selection) -> dict[Name, tuple[str, ...]]:
     """Each with its reasons for the request that it came closest to."""
-    tried = {(offer.op, offer.name) for choice in choices for offer in choice.able}
-    rejections = sorted((r for c in choices for r in c.rejected), key=lambda r: -len(r.reasons))
+    tried = {(offer.op, offer.name) for offer, _ in _able(selection)}
+    rejections = sorted((r for r, _ in _rejected(selection)), key=lambda r: -len(r.reasons))
     names = (((r.offer.op, r.offer.name), r.reasons) for r in rejections)
     return {name: reasons for name, reasons in names if name not in tried}
 
 
-def _other_dtypes(choices: list[Choice], untried: dict[Name, Any], device: Device) -> list[Any]:
+def _other_dtypes(selection: Selection, untried: dict[Name, Any]) -> list[Any]:
     """Those that would give a backend its turn which does not take the device's default."""
+    device = selection.device
     backends = [
         rejection.offer.backend
-        for choice in choices
-        for rejection in choice.rejected
+        for rejection, request in _rejected(selection)
         if (rejection.offer.op, rejection.offer.name) in untried
-        and choice.request.dtype not in rejection.offer.backend.dtypes
+        and request.dtype not in rejection.offer.backend.dtypes
         and reaches(rejection.offer.backend, device)
     ]
     dtypes = dict.fromkeys(dtype for backend in backends for dtype in backend.dtypes)

@@ -35,10 +35,14 @@ class Choice:
     """"tested", "verified", "pending" or "skipped". None for a reference."""
 
 
+Choices = dict[Request, Choice]
+
+
 class NoBackendError(ArchfitError):
     def __init__(self, problem: str, request: Request, rejected: Sequence[Rejection]) -> None:
         lines = [f"  {r.offer.name}: {'; '.join(r.reasons)}" for r in rejected]
         super().__init__("\n".join([f"{problem} {request}", *lines]))
+        self.request, self.rejected = request, rejected
 
 
 @attrs.frozen
@@ -76,18 +80,23 @@ class Candidates:
                 raise not_found(f"cannot force {name!r} for {op}", plugins)
         return cls(tuple(offers), force or {}, has_input_scales)
 
-    def choose(
-        self, request: Request, layers: Sequence[str], setting: Setting, verifier: Verifier
-    ) -> Choice:
+    def verdicts(self, request: Request, setting: Setting, verifier: Verifier) -> list[Rejection]:
+        """For every backend of the request's operation. One that can run it has no reasons."""
+
         def judge(offer: Offer) -> Rejection:
             reasons = objections(offer.backend, request, setting)
             reasons = reasons or _against_setup(offer, request, setting.device)
             reasons = reasons or verifier.failures(offer, request, setting.cuda_graphs)
             return Rejection(offer, tuple(reasons))
 
-        verdicts = [judge(offer) for offer in self.offers if offer.op == request.op]
+        return [judge(offer) for offer in self.offers if offer.op == request.op]
+
+    def choose(
+        self, request: Request, layers: Sequence[str], setting: Setting, verifier: Verifier
+    ) -> Choice:
+        verdicts = self.verdicts(request, setting, verifier)
         name = self.forced.get(request.op)
-        forced = [verdict for verdict in verdicts if self._is_forced(verdict.offer, request)]
+        forced = [verdict for verdict in verdicts if self.is_forced(verdict.offer, request)]
         running = forced or verdicts
         able = tuple(verdict.offer for verdict in running if not verdict.reasons)
         if not forced:
@@ -117,7 +126,7 @@ class Candidates:
             able=able,
         )
 
-    def _is_forced(self, offer: Offer, request: Request) -> bool:
+    def is_forced(self, offer: Offer, request: Request) -> bool:
         is_exempt = self.has_input_scales and not _has_input_scale(request)
         return (
             _answers_to(offer, self.forced.get(request.op))

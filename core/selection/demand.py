@@ -36,8 +36,23 @@ def hand_made_demand(requests: Iterable[ops.Request]) -> Demand:
     return {request: [] for request in listed}
 
 
+def glue_for(request: ops.Request) -> ops.LayerOpsRequest:
+    """The layer ops that go with a request."""
+    return ops.LayerOpsRequest(dtype=request.dtype, max_rows=request.max_rows)
+
+
+def placement_for(request: ops.MoeRequest) -> ops.PlacementRequest:
+    """What it takes to offload a request's experts."""
+    return ops.PlacementRequest(
+        dtype=request.dtype, max_rows=request.max_rows, experts=request.experts, top_k=request.top_k
+    )
+
+
 def typical_requests(dtype: torch.dtype, rows: int) -> list[ops.Request]:
-    """One for each operation and weight format, small enough to verify quickly anywhere."""
+    """One for each operation and weight format, small enough to verify quickly anywhere.
+
+    A placement's follows from the experts', where it is wanted.
+    """
     common: dict[str, Any] = {"dtype": dtype, "max_rows": rows}
     norm, formats = ops.Norm(1e-6), TYPICAL_FORMATS.values()
     gemm: dict[str, Any] = {"in_features": 1024, "out_features": 1024, "norm": norm, **common}

@@ -1,45 +1,53 @@
-"""The memory plan: what a model needs, how many sequences fit, and how large the KV pool gets."""
+"""The memory plan: what a model needs, how many sequences fit, and who gets what is left."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import attrs
 
-from core.checkpoint.parameters import Matrix
 from core.device import Device
-from core.errors import ArchfitError
-from core.model.layers import Layer, Model, layers_of
-from core.ops import GemmRequest, Request
-from core.selection.choose import Choice
-from core.selection.judge import as_served
-from core.units import MiB, format_bytes
+from core.model.layers import Model
+from core.ops import MoeRequest
+from core.selection import footprint
+from core.selection.choose import Choices
+from core.selection.offload import Offload
+from core.units import MiB
 
 DEFAULT_MAX_BATCH = 32
-SAMPLING_ROWS = 8
-"""Rows that the sampler sorts at a time."""
 
-_SAMPLING_BYTES_PER_LOGIT = 48
-_FOUR_BIT_BYTES = 4.5 / 8  # with the scales
 _CONTEXT_BYTES = 768 * MiB  # with cuBLAS and our kernels loaded
 _RESERVE_BYTES = 256 * MiB  # for the allocator's rounding and cuBLAS's workspaces
 _GRAPH_BYTES = 8 * MiB  # the driver's copy of one graph, and the graph's share of their pool
+
+_SHARES = 8
+"""Slots decide an offloaded model's speed. So while they can use it, further sequences get only
+one of this many shares of the spare memory, and the KV pool one of what then remains."""
 
 
 @attrs.frozen(kw_only=True)
 class MemoryPlan:
     available_bytes: int
     parts: Mapping[str, int] = attrs.field(factory=dict)
-    """What must fit, by name. Its KV cache is that of one full context."""
+    """What must fit, by name: with one full context of KV cache, and the least expert pool."""
+
+    weight_bytes: int = 0
+    """Wherever they live."""
+
+    host_bytes: int = 0
+    """The offloaded experts."""
 
     max_batch: int = 0
     kv_pages: int = 0
     spare_kv_bytes: int = 0
     """What the KV pool takes beyond one context."""
 
-    graph_sizes: tuple[int, ...] = ()
+    slots: Mapping[MoeRequest, int] = attrs.field(factory=dict)
+    """In the pool of each request whose experts are offloaded."""
 
-    @property
-    def weight_bytes(self) -> int:
-        return self.parts.get("weights", 0)
+    pool_bytes: int = 0
+    spare_pool_bytes: int = 0
+    """What the slots add to the peak, beyond the least pool."""
+
+    graph_sizes: tuple[int, ...] = ()
 
     @property
     def needed_bytes(self) -> int:
@@ -48,139 +56,112 @@ class MemoryPlan:
     @property
     def planned_bytes(self) -> int:
         """The most that the engine will hold."""
-        return self.needed_bytes + self.spare_kv_bytes
+        return self.needed_bytes + self.spare_kv_bytes + self.spare_pool_bytes
+
+    @property
+    def fits(self) -> bool:
+        return self.needed_bytes <= self.available_bytes
 
 
-def plan_memory(
-    model: Model,
-    choices: Mapping[Request, Choice],
-    device: Device,
-    available: int,
-    max_batch: int | None,
-    cuda_graphs: bool,
-) -> MemoryPlan:
-    workspace = max(_workspace(choice, device) for choice in choices.values())  # none overlap
-    page_bytes, slot_bytes = model.page_bytes, model.slot_bytes
-    logits = model.vocabulary * model.dtype.itemsize
-    fixed = {
-        "weights": _weight_bytes(model, choices, device),
-        "KV cache": model.context_pages * page_bytes,
-        "activations": _activation_bytes(model) + workspace,
-    }
+class Budget:
+    """The plans of one model on one set of backends."""
 
-    def plan(batch: int) -> MemoryPlan:
-        sizes = _graph_sizes(batch) if cuda_graphs else ()
-        parts = fixed | {
-            "recurrent state": batch * slot_bytes,
-            "graphs": sum(_GRAPH_BYTES + size * logits for size in sizes),
-            "CUDA context": _CONTEXT_BYTES if device.is_gpu else 0,
-            "reserve": _RESERVE_BYTES,
+    def __init__(
+        self,
+        model: Model,
+        choices: Choices,
+        device: Device,
+        available: int,
+        cuda_graphs: bool,
+        offload: Offload,
+    ) -> None:
+        self._model, self._available, self._cuda_graphs = model, available, cuda_graphs
+        self._offload = offload
+        self._weights = footprint.weight_bytes(model, choices, device)
+        self._loading = footprint.loading_bytes(model, choices, device, bool(offload.kinds))
+        self._fixed = {
+            "weights": self._weights - offload.host_bytes,
+            "host banks": offload.host_bytes if shares_host_memory(device) else 0,
+            "expert pool": offload.least_bytes + offload.workspace_bytes,
+            "KV cache": model.context_pages * model.page_bytes,
+            "activations": footprint.activation_bytes(model, choices, device),
         }
-        spare = (batch - 1) * model.context_pages
-        if page_bytes:
-            spare = min(spare, max(0, available - sum(parts.values())) // page_bytes)
-        return MemoryPlan(
-            available_bytes=available,
-            parts=parts,
-            max_batch=batch,
-            kv_pages=model.context_pages + spare,
-            spare_kv_bytes=spare * page_bytes,
-            graph_sizes=sizes,
-        )
+        self._overheads = {
+            "CUDA context": _CONTEXT_BYTES if device.is_gpu else 0,
+            "reserve": _RESERVE_BYTES + footprint.rounding_bytes(model, choices, device),
+        }
 
-    most = min(max_batch or DEFAULT_MAX_BATCH, model.max_step_tokens)  # each one decodes a row
-    for batch in range(most, most - 1 if max_batch else 0, -1):
-        if (memory := plan(batch)).needed_bytes <= available:
-            return memory
-    fitting = next((n for n in range(batch - 1, 0, -1) if plan(n).needed_bytes <= available), 0)
-    raise ArchfitError(
-        f"{model.repository.name} does not fit on {device}: it needs "
-        f"{format_bytes(memory.needed_bytes)} ({_itemize(memory)}) at max_batch={batch}, "
-        f"and {format_bytes(available)} are available{describe_pool(device)}. "
-        + " ".join(_advice(model, device, memory, fitting))
-    )
-
-
-def describe_pool(device: Device) -> str:
-    if not device.unified_memory:
-        return ""
-    return f" (unified, after {format_bytes(device.host_reserve_bytes)} for the host)"
-
-
-def _advice(model: Model, device: Device, memory: MemoryPlan, fitting: int) -> Iterator[str]:
-    """What would help. `fitting` is the largest batch that fits, or 0."""
-    available, weights = memory.available_bytes, memory.weight_bytes
-    adjustable = sum(memory.parts[part] for part in ("KV cache", "activations"))
-    if fitting:
-        yield f"A smaller max_batch helps: up to {fitting} fits."
-    elif memory.needed_bytes - adjustable < available:
-        yield "A smaller max_context shrinks the KV cache, and max_step_tokens the activations."
-    else:
-        yield "The weights alone leave no room."
-        shrinkable = sum(
-            parameter.nbytes
-            for layer in model.layers[:-1]
-            if layer.request.weight_format == "dense"
-            for parameter in layer.parameters
-        )
-        smaller = weights - shrinkable * (1 - _FOUR_BIT_BYTES / model.dtype.itemsize)
-        if model.dtype.itemsize > 2 and shrinkable:
-            yield "A 16-bit dtype halves them."
-        if memory.needed_bytes - weights + smaller <= available:
-            yield f"A 4-bit checkpoint, with about {format_bytes(smaller)} of them, would fit."
+    def plan(self, max_batch: int | None) -> MemoryPlan:
+        """It may not fit. Without `max_batch`, it is then that of one sequence."""
+        offload, model = self._offload, self._model
+        growth = offload.most_bytes - offload.least_bytes
+        if max_batch is None:
+            room = max(0, self._left(1))
+            batch = self.largest_batch(DEFAULT_MAX_BATCH, min(growth, room - room // _SHARES)) or 1
         else:
-            yield "It takes a device with more memory."
-    if available < device.available_bytes >= memory.needed_bytes:
-        yield f"It fits without memory_limit, in {format_bytes(device.available_bytes)}."
-    elif (
-        device.total_bytes - device.host_reserve_bytes
-        >= memory.needed_bytes
-        > (device.available_bytes)
-    ):
-        yield "It fits if what else uses that memory is closed."
+            batch = min(max_batch, model.max_step_tokens)
 
-
-def _itemize(memory: MemoryPlan) -> str:
-    return ", ".join(f"{name} {format_bytes(size)}" for name, size in memory.parts.items() if size)
-
-
-def _graph_sizes(max_batch: int) -> tuple[int, ...]:
-    """The batch sizes to capture. A step is padded up to the next one."""
-    return (*(size for size in (1, 2, 4) if size < max_batch), *range(8, max_batch, 8), max_batch)
-
-
-def _weight_bytes(model: Model, choices: Mapping[Request, Choice], device: Device) -> int:
-    """The parameters, with a winner's own layout in the place of the records that it is made of."""
-
-    def kept(layer: Layer[Request]) -> int:
-        packed = choices[layer.request].winner.weight_bytes(layer.request, device)
-        if packed is None:  # a tied head then adds nothing to the embedding
-            return sum(p.nbytes for p in layer.parameters if p is not model.embedding)
-        return packed + sum(w.nbytes for w in layer.weights.values() if not isinstance(w, Matrix))
-
-    alike: dict[Request, list[Layer[Request]]] = {}
-    for layer in model.layers[:-1]:
-        alike.setdefault(layer.request, []).append(layer)
-    body = sum(len(layers) * kept(layers[0]) for layers in alike.values())
-    return body + kept(model.head) + sum(p.nbytes for p in model.loose_parameters)
-
-
-def _workspace(choice: Choice, device: Device) -> int:
-    backend = choice.winner.backend
-    return int(backend.workspace(as_served(backend, choice.request), device))
-
-
-def _activation_bytes(model: Model) -> int:
-    """The widest block's inputs and outputs in a full step, and the logits and their sampling."""
-    widest = max(
-        sum(
-            layer.request.in_features + layer.request.out_features
-            for layer in layers_of(block)
-            if isinstance(layer.request, GemmRequest)
+        parts, left = self._parts(batch), max(0, self._left(batch))
+        idle = parts["loading"]  # by the time that the slots are allocated
+        pages = (batch - 1) * model.context_pages
+        if model.page_bytes:
+            share = max(left // _SHARES, left - max(0, growth - idle))
+            pages = min(pages, share // model.page_bytes)
+        budget = offload.least_bytes + min(growth, left - pages * model.page_bytes + idle)
+        pool_bytes = offload.pool_bytes(budget)
+        return MemoryPlan(
+            available_bytes=self._available,
+            parts=parts,
+            weight_bytes=self._weights,
+            host_bytes=offload.host_bytes,
+            max_batch=batch,
+            kv_pages=model.context_pages + pages,
+            spare_kv_bytes=pages * model.page_bytes,
+            slots=offload.slots(budget),
+            pool_bytes=pool_bytes,
+            spare_pool_bytes=max(0, pool_bytes - offload.least_bytes - idle),
+            graph_sizes=self._graph_sizes(batch),
         )
-        for block in model.blocks
+
+    def largest_batch(self, most: int, leave: int = 0) -> int:
+        """That fits with `leave` bytes to spare, or 0. Each sequence decodes a row of a step."""
+        batches = range(min(most, self._model.max_step_tokens), 0, -1)
+        return next((batch for batch in batches if self._left(batch) >= leave), 0)
+
+    def _left(self, batch: int) -> int:
+        return self._available - sum(self._parts(batch).values())
+
+    def _parts(self, batch: int) -> dict[str, int]:
+        model, fixed = self._model, self._fixed
+        logits = model.vocabulary * model.dtype.itemsize
+        graphs = sum(_GRAPH_BYTES + size * logits for size in self._graph_sizes(batch))
+        not_yet_taken = fixed["expert pool"] + fixed["activations"] + graphs
+        return {
+            **fixed,
+            "recurrent state": batch * model.slot_bytes,
+            "graphs": graphs,
+            "loading": max(0, self._loading - not_yet_taken),
+            **self._overheads,
+        }
+
+    def _graph_sizes(self, batch: int) -> tuple[int, ...]:
+        """The batch sizes to capture. A step is padded up to the next one."""
+        if not self._cuda_graphs:
+            return ()
+        return (*(size for size in (1, 2, 4) if size < batch), *range(8, batch, 8), batch)
+
+
+def plan_without_model(available: int, offload: Offload) -> MemoryPlan:
+    """What else the caller will put on the device is unknown, so the pools do not grow."""
+    if not offload.kinds:
+        return MemoryPlan(available_bytes=available)
+    return MemoryPlan(
+        available_bytes=available,
+        parts={"expert pool": offload.least_bytes + offload.workspace_bytes},
+        slots=offload.slots(offload.least_bytes),
+        pool_bytes=offload.pool_bytes(offload.least_bytes),
     )
-    # Doubled, since torch's allocator keeps freed blocks and steps come in all sizes.
-    step = 2 * model.max_step_tokens * widest * model.dtype.itemsize
-    logits = model.head.request.max_rows * model.vocabulary * (model.dtype.itemsize + 4)
-    return step + logits + SAMPLING_ROWS * model.vocabulary * _SAMPLING_BYTES_PER_LOGIT
+
+
+def shares_host_memory(device: Device) -> bool:
+    return device.unified_memory or not device.is_gpu

@@ -7,6 +7,7 @@ from core.selection import reference
 from core.selection.choose import Choice
 from core.selection.judge import takes_format
 from core.selection.options import Options
+from core.selection.placement import Decision, Wish
 from core.selection.verification import Verifier, describe
 from core.units import format_dtype
 
@@ -57,6 +58,19 @@ def idle_options(choices: Collection[Choice], options: Options) -> Iterator[str]
         for name in values:
             if (plugin, name) not in used:
                 yield f"the option {plugin}.{name} has no effect: no chosen backend takes it"
+
+
+def idle_offload(wish: Wish, forced: str | None, experts: Decision | None) -> Iterator[str]:
+    """What the user said about an offload that does not take place."""
+    if experts and experts.is_offloaded:
+        return
+    cause = "the experts are resident" if experts else "there are no experts"
+    said = {
+        'moe_backend="offload"': wish.mode == "offload",
+        "moe_pool": wish.pool is not None,
+        f"forcing the placement {forced}": forced is not None,
+    }
+    yield from (f"{what} has no effect: {cause}" for what, is_said in said.items() if is_said)
 
 
 def exact_activations(choices: Collection[Choice]) -> Iterator[str]:

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from core.device import Device
+from core.ops import MoeRequest
+from core.selection.demand import placement_for
 from core.selection.judge import takes_format
-from core.selection.memory import describe_pool
+from core.selection.shortage import describe_pool
 from core.selection.toolchain import shopping_list
 from core.tuning.status import in_words, status
 from core.units import format_bytes, format_dtype
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 _WIDTH = 100
+_RESIDENT = "core.resident"
+"""The placement that takes no backend, as it is listed when it was passed over."""
+
 _TRUST = {
     "tested": "tested on {arch}",
     "verified": "verified here",
@@ -52,35 +56,48 @@ def as_dict(selection: "Selection") -> dict[str, Any]:
             "needed_bytes": memory.needed_bytes,
             "planned_bytes": memory.planned_bytes,
             "available_bytes": memory.available_bytes,
+            "host_bytes": memory.host_bytes,
+            "pool_bytes": memory.pool_bytes,
             "host_reserve_bytes": device.host_reserve_bytes,
             "parts": dict(memory.parts),
         },
         "toolchain": shopping_list((c.winner.backend for c in selection.choices.values()), device),
-        "choices": [_choice(choice, device) for choice in selection.choices.values()],
+        "choices": [_choice(choice, selection) for choice in selection.choices.values()],
         "broken_plugins": [{"name": p.name, "error": p.error} for p in selection.broken_plugins],
         "notes": list(selection.notes),
     }
 
 
-def _choice(choice: "Choice", device: Device) -> dict[str, Any]:
-    winner = choice.winner
-    return {
+def _choice(choice: "Choice", selection: "Selection") -> dict[str, Any]:
+    winner, device = choice.winner, selection.device
+    entry: dict[str, Any] = {
         "op": choice.request.op,
         "format": choice.request.weight_format,
         "request": str(choice.request),
         "layers": list(choice.layers),
         "plugin": winner.plugin,
         "backend": winner.name,
-        "placement": "resident" if choice.request.op == "moe" else None,
+        "placement": None,
+        "slots": None,
         "why": choice.why,
         "verification": choice.verification,
         "options": winner.options(device),
         "tuning": winner.backend.tactics and status(winner.planner(device), choice.request),
-        "rejected": [
-            {"plugin": r.offer.plugin, "backend": r.offer.name, "reasons": list(r.reasons)}
-            for r in choice.rejected
-        ],
+        "rejected": [_rejection(r.offer.name, r.reasons) for r in choice.rejected],
     }
+    if isinstance(request := choice.request, MoeRequest) and (experts := selection.experts):
+        entry["placement"], entry["slots"] = experts.name, selection.memory.slots.get(request)
+        entry["why"] += f"; {experts}"
+        if experts.is_offloaded:
+            entry["rejected"].append(_rejection(_RESIDENT, [experts.why]))
+        for verdict in experts.passed_over.get(placement_for(request), ()):
+            reasons = [str(experts), *verdict.reasons]
+            entry["rejected"].append(_rejection(verdict.offer.name, reasons))
+    return entry
+
+
+def _rejection(backend: str, reasons: Iterable[str]) -> dict[str, Any]:
+    return {"plugin": backend.rpartition(".")[0], "backend": backend, "reasons": list(reasons)}
 
 
 def as_text(selection: "Selection") -> str:
@@ -96,14 +113,36 @@ def as_text(selection: "Selection") -> str:
             "memory",
             "needs {needed_bytes} of {available_bytes}".format(**sizes) + describe_pool(device),
             parts,
-            f"{sizes['planned_bytes']} with the KV pool of {model['kv_tokens']} tokens",
+            f"{sizes['planned_bytes']} with the KV pool of {model['kv_tokens']} tokens"
+            + " and the experts' slots" * bool(selection.memory.slots),
         )
+    lines += _expert_lines(selection)
     if not device.is_here:
         lines += _entry("toolchain", plan["toolchain"][0], _listing(plan["toolchain"][1:]))
     lines += ["", *_choice_lines(selection, plan["choices"])]
     remarks = [f"broken plugin {p['name']}: {p['error']}" for p in plan["broken_plugins"]]
     remarks += [f"note: {note}" for note in plan["notes"]]
     return "\n".join([*lines, "", *remarks]).rstrip()
+
+
+def _expert_lines(selection: "Selection") -> list[str]:
+    experts, memory = selection.experts, selection.memory
+    if experts is None:
+        return []
+    if not experts.is_offloaded:
+        unused = {r.offer.name: r.reasons for found in experts.passed_over.values() for r in found}
+        losers = (f"not {name}: {'; '.join(why) or 'not needed'}" for name, why in unused.items())
+        return _entry("experts", "resident", experts.why, *losers)
+    slots, pool = sum(memory.slots.values()), format_bytes(memory.pool_bytes)
+    if selection.model is None:
+        sizes = [f"the device holds {slots} in {pool}, which moe_pool sets"]
+    else:
+        count = sum(r.experts * len(selection.choices[r].layers) for r in memory.slots)
+        sizes = [
+            f"they take {format_bytes(memory.host_bytes)} of pinned host memory",
+            f"the device holds {slots} of {count} in {pool}",
+        ]
+    return _entry("experts", "offloaded", experts.why, *sizes)
 
 
 def _choice_lines(selection: "Selection", entries: list[dict[str, Any]]) -> list[str]:

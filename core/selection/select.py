@@ -15,21 +15,19 @@ from core.errors import ArchfitError, require_count
 from core.model.describe import describe
 from core.selection import notes as remarks
 from core.selection import reference
-from core.selection.choose import Candidates, Choice, NoBackendError
-from core.selection.demand import Demand, hand_made_demand, model_demand, typical_requests
+from core.selection.choose import Candidates, Choice, Choices
+from core.selection.chooser import Chooser
+from core.selection.demand import hand_made_demand, model_demand, typical_requests
 from core.selection.discovery import discover
-from core.selection.judge import Setting, as_served, reaches, takes_format
-from core.selection.memory import DEFAULT_MAX_BATCH, MemoryPlan, plan_memory
+from core.selection.memory import DEFAULT_MAX_BATCH, shares_host_memory
 from core.selection.options import Options, configure
-from core.selection.selection import Selection, glue_for
-from core.selection.toolchain import needs, shortfalls
+from core.selection.placement import Arranger, Wish
+from core.selection.selection import Selection
 from core.selection.verification import Verifier
 from core.units import parse_bytes, parse_dtype
 
 _log = logging.getLogger("archfit")
 _VERIFY_MODES = ("auto", "always", "never")
-
-Choices = dict[ops.Request, Choice]
 
 
 def select_backends(
@@ -44,6 +42,8 @@ def select_backends(
     memory_limit: int | str | None = None,
     cuda_graphs: bool | None = None,
     verify: str | bool = "auto",
+    moe_backend: str = "auto",
+    moe_pool: int | str | None = None,
     force: Mapping[str, str] | str | None = None,
     options: Options | None = None,
     tuning: str = "read-write",
@@ -63,6 +63,7 @@ def select_backends(
         verify = "always" if verify else "never"
     if verify not in _VERIFY_MODES:
         raise ArchfitError(f"verify must be one of {', '.join(_VERIFY_MODES)}, not {verify!r}")
+    wish = Wish.parse(moe_backend, moe_pool)
     if model is not None and requests is not None:
         raise ArchfitError("give a model or requests, not both")
     device, notes = resolve_device(device)
@@ -90,13 +91,18 @@ def select_backends(
     plugins = configure(discover(), options, tuning, device)
     candidates = Candidates.among(plugins, force, demand)
     verifier = Verifier(device, most_sequences)
-    setting = _setting(device, candidates, demand)
+    arranger = Arranger(
+        wish=wish,
+        chooser=Chooser(candidates, demand, device, verifier, cuda_graphs),
+        demand=demand,
+        model=described,
+        available=available,
+        max_batch=max_batch,
+    )
     while True:  # every turn but the last strikes a winner out
-        choices, graphs = _choose_all(candidates, demand, setting, verifier, cuda_graphs)
-        memory = MemoryPlan(available_bytes=available)
-        if described is not None:  # first, so that nobody waits for a model that does not fit
-            memory = plan_memory(described, choices, device, available, max_batch, graphs)
-        choices = _verify(choices, verifier, verify, device, graphs)
+        plan = arranger.arrange()  # first, so that nobody waits for a model that does not fit
+        graphs, experts = plan.cuda_graphs, plan.experts
+        choices = _verify(plan.choices, verifier, verify, device, graphs)
         if not any(verifier.failures(c.winner, c.request, graphs) for c in choices.values()):
             break
 
@@ -106,6 +112,11 @@ def select_backends(
     notes += remarks.fallbacks(choices.values()) if device.is_gpu else ()
     notes += remarks.exact_activations(choices.values()) if described else ()
     notes += remarks.idle_options(choices.values(), options or {})
+    notes += remarks.idle_offload(wish, candidates.forced.get("placement"), experts)
+    if experts and experts.is_offloaded and shares_host_memory(device):
+        notes.append(str(experts))
+    elif experts:
+        _log.info("%s", experts)
     broken = tuple(plugin for plugin in plugins if plugin.error)
     for remark in [f"broken plugin {plugin.name}: {plugin.error}" for plugin in broken] + notes:
         _log.warning("%s", remark)
@@ -113,7 +124,8 @@ def select_backends(
         device=device,
         cuda_graphs=graphs,
         choices=choices,
-        memory=memory,
+        memory=plan.memory,
+        experts=experts,
         model=described,
         broken_plugins=broken,
         notes=tuple(notes),
@@ -142,47 +154,6 @@ def _pick_dtype(
         notes.append(f"running in float16: {device.arch} has no bfloat16{cast}")
         return torch.float16
     return torch.bfloat16
-
-
-def _setting(device: Device, candidates: Candidates, demand: Demand) -> Setting:
-    """Looking at a toolchain can mean loading it, so only those that could be of use count."""
-    wanted = [*demand, *map(glue_for, demand)]
-    required = {
-        need
-        for offer in candidates.offers
-        if device.is_here  # another machine's plan lists what it will need
-        and reaches(offer.backend, device)
-        and any(r.op == offer.op and takes_format(offer.backend, r) for r in wanted)
-        for need in needs(offer.backend, device)
-    }
-    unmet = {need: found for need in required if (found := tuple(shortfalls(need, device)))}
-    return Setting(device=device, cuda_graphs=False, shortfalls=unmet)
-
-
-def _choose_all(
-    candidates: Candidates,
-    demand: Demand,
-    setting: Setting,
-    verifier: Verifier,
-    cuda_graphs: bool | None,
-) -> tuple[Choices, bool]:
-    """The choices, and whether they were made for graphs. One eager layer makes a step eager."""
-
-    def attempt(graphs: bool) -> tuple[Choices, bool]:
-        ours = attrs.evolve(setting, cuda_graphs=graphs)
-        choices = {r: candidates.choose(r, names, ours, verifier) for r, names in demand.items()}
-        for request, choice in list(choices.items()):
-            glue = glue_for(request)
-            if as_served(choice.winner.backend, request) is not request and glue not in choices:
-                choices[glue] = candidates.choose(glue, [], ours, verifier)
-        return choices, graphs
-
-    if cuda_graphs is not None or not setting.device.is_gpu:
-        return attempt(bool(cuda_graphs))
-    try:
-        return attempt(graphs=True)
-    except NoBackendError:
-        return attempt(graphs=False)
 
 
 def _verify(

@@ -24,7 +24,10 @@ FORMAT_VERSION = 1
 def measure(
     selection: Selection, batch: int, input_tokens: int, output_tokens: int, repeats: int
 ) -> dict[str, Any]:
-    """Each figure is the median over `repeats` runs, after one run that compiles."""
+    """Each figure is the median over `repeats` runs, after one run that compiles.
+
+    The traffic of offloaded experts is that of the last run.
+    """
     model, device = selection.model, selection.device.torch_device
     if model is None:
         raise ArchfitError("a benchmark needs a model")
@@ -45,7 +48,12 @@ def measure(
     try:
         ids = random.Random(0)
         prompts = [ids.choices(range(model.vocabulary), k=input_tokens) for _ in range(batch)]
-        _, *runs = (_run(engine, model, prompts, length) for _ in range(repeats + 1))
+        runs = []
+        for _ in range(repeats + 1):
+            selection.pools.restart_count()
+            runs.append(_run(engine, model, prompts, length))
+        del runs[0]
+        traffic = selection.traffic()
         peak = peak_memory(device)
     finally:
         engine.close()
@@ -61,6 +69,7 @@ def measure(
         "read_by": reader,
         "roofline_share": roofline / figures["time_per_token_s"],
         "peak_bytes": peak,
+        "offload": traffic and traffic._asdict() | {"hit_rate": traffic.hit_rate},
         "plan": selection.to_dict(),
     }
 

@@ -1,0 +1,41 @@
+"""How much more of the host's memory this process can take."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_MOUNT = Path("/sys/fs/cgroup")
+_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+"""By the controller's name, which cgroup v2 leaves empty: limit, usage and the counters' prefix."""
+
+
+def available_host_bytes() -> int:
+    """In a container, the machine's own figure can be far above what the process is allowed."""
+    return max(0, min([psutil.virtual_memory().available, *_cgroup_headrooms()]))
+
+
+def _cgroup_headrooms() -> Iterator[int]:
+    """Under the limit of the process's cgroup, and of each one that contains it."""
+    try:
+        lines = _MEMBERSHIP.read_text().splitlines()
+    except OSError:  # not on Linux
+        return
+    for _, controller, path in (line.split(":", 2) for line in lines):
+        group = PurePosixPath(path.lstrip("/"))
+        for each in (group, *group.parents) if controller in _FILES else ():
+            # A container sees only its own part of the tree, and no limit is spelled "max".
+            with contextlib.suppress(OSError, ValueError):
+                yield _headroom(_MOUNT / controller / each, *_FILES[controller])
+
+
+def _headroom(folder: Path, limit: str, usage: str, prefix: str) -> int:
+    """The page cache counts as used, but gives way."""
+    free = int((folder / limit).read_text()) - int((folder / usage).read_text())
+    counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+    return free + sum(int(counters.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))

@@ -1,0 +1,68 @@
+"""Choosing for all the requests together, since one eager layer makes a whole step eager."""
+
+import attrs
+
+from core.device import Device
+from core.ops import MoeRequest, Request
+from core.selection.choose import Candidates, Choices, NoBackendError, Rejection
+from core.selection.demand import Demand, glue_for, placement_for
+from core.selection.judge import Setting, as_served, reaches, takes_format
+from core.selection.toolchain import needs, shortfalls
+from core.selection.verification import Verifier
+
+
+class Chooser:
+    def __init__(
+        self,
+        candidates: Candidates,
+        demand: Demand,
+        device: Device,
+        verifier: Verifier,
+        cuda_graphs: bool | None,
+    ) -> None:
+        """It serves `demand`, and the layer ops and placements that go with it."""
+        self.device = device
+        self._candidates, self._verifier, self._cuda_graphs = candidates, verifier, cuda_graphs
+        self._setting = _setting(device, candidates, demand)
+
+    def choose(self, demand: Demand) -> tuple[Choices, bool]:
+        """The choices, and whether they were made for graphs."""
+        if self._cuda_graphs is not None or not self.device.is_gpu:
+            return self._attempt(demand, bool(self._cuda_graphs))
+        try:
+            return self._attempt(demand, graphs=True)
+        except NoBackendError:
+            return self._attempt(demand, graphs=False)
+
+    def verdicts(self, request: Request, graphs: bool) -> tuple[Rejection, ...]:
+        """On those that would be in the running for a request that needs no winner."""
+        setting = attrs.evolve(self._setting, cuda_graphs=graphs)
+        verdicts = self._candidates.verdicts(request, setting, self._verifier)
+        forced = [v for v in verdicts if self._candidates.is_forced(v.offer, request)]
+        return tuple(forced or verdicts)
+
+    def _attempt(self, demand: Demand, graphs: bool) -> tuple[Choices, bool]:
+        choose, verifier = self._candidates.choose, self._verifier
+        setting = attrs.evolve(self._setting, cuda_graphs=graphs)
+        choices = {r: choose(r, names, setting, verifier) for r, names in demand.items()}
+        for request, choice in list(choices.items()):
+            glue = glue_for(request)
+            if as_served(choice.winner.backend, request) is not request and glue not in choices:
+                choices[glue] = choose(glue, [], setting, verifier)
+        return choices, graphs
+
+
+def _setting(device: Device, candidates: Candidates, demand: Demand) -> Setting:
+    """Looking at a toolchain can mean loading it, so only those that could be of use count."""
+    placements = (placement_for(request) for request in demand if isinstance(request, MoeRequest))
+    wanted = [*demand, *map(glue_for, demand), *placements]
+    required = {
+        need
+        for offer in candidates.offers
+        if device.is_here  # another machine's plan lists what it will need
+        and reaches(offer.backend, device)
+        and any(r.op == offer.op and takes_format(offer.backend, r) for r in wanted)
+        for need in needs(offer.backend, device)
+    }
+    unmet = {need: found for need in required if (found := tuple(shortfalls(need, device)))}
+    return Setting(device=device, cuda_graphs=False, shortfalls=unmet)

@@ -1,0 +1,97 @@
+"""The bytes that a model takes on the chosen backends, however many sequences it serves."""
+
+from core.checkpoint.parameters import Matrix
+from core.device import Device
+from core.model.layers import Layer, Model, layers_of
+from core.ops import GemmRequest, LoadRequest, MoeRequest, PlacementRequest, Request
+from core.selection.choose import Choice, Choices
+from core.selection.judge import as_served
+from core.units import MiB
+
+SAMPLING_ROWS = 8
+"""Rows that the sampler sorts at a time."""
+
+_SAMPLING_BYTES_PER_LOGIT = 48
+_SEGMENT_BYTES = 2 * MiB  # the unit in which torch takes memory from the driver
+
+
+def weight_bytes(model: Model, choices: Choices, device: Device) -> int:
+    """The parameters, with a winner's own layout in the place of the records that it is made of."""
+
+    def kept(layer: Layer[Request]) -> int:
+        packed = choices[layer.request].winner.weight_bytes(layer.request, device)
+        if packed is None:
+            return _record_bytes(model, layer)
+        return packed + sum(w.nbytes for w in layer.weights.values() if not isinstance(w, Matrix))
+
+    layers = sum(count * kept(layer) for layer, count in _kinds(model))
+    return layers + sum(p.nbytes for p in model.loose_parameters)
+
+
+def bank_bytes(request: MoeRequest, choices: Choices, device: Device) -> int:
+    """One layer's experts, as their kernel keeps them."""
+    if (packed := choices[request].winner.weight_bytes(request, device)) is not None:
+        return packed
+    records = (request.fields(*shape) for shape in request.bank_shapes.values())
+    return sum(field.nbytes for fields in records for field in fields.values())
+
+
+def loading_bytes(model: Model, choices: Choices, device: Device, is_offloaded: bool) -> int:
+    """The most that is on the device only while one layer is being built."""
+
+    def passing(layer: Layer[Request]) -> int:
+        request, size = layer.request, 0
+        if _repacks(choices[request], device):
+            size += _record_bytes(model, layer) + workspace_bytes(choices[request], device)
+        if is_offloaded and isinstance(request, MoeRequest):
+            size += bank_bytes(request, choices, device)
+        return size
+
+    staging = workspace_bytes(choices[LoadRequest(dtype=model.dtype)], device)
+    return staging + max(passing(layer) for layer, _ in _kinds(model))
+
+
+def rounding_bytes(model: Model, choices: Choices, device: Device) -> int:
+    """Records mostly have round sizes, but a backend's own layout seldom fills its last segment."""
+    repacked = (count for layer, count in _kinds(model) if _repacks(choices[layer.request], device))
+    return _SEGMENT_BYTES * sum(repacked)
+
+
+def activation_bytes(model: Model, choices: Choices, device: Device) -> int:
+    """The widest block's inputs and outputs in a full step, a workspace, logits and sampling."""
+    widest = max(
+        sum(
+            layer.request.in_features + layer.request.out_features
+            for layer in layers_of(block)
+            if isinstance(layer.request, GemmRequest)
+        )
+        for block in model.blocks
+    )
+    # Doubled, since torch's allocator keeps freed blocks and steps come in all sizes.
+    step = 2 * model.max_step_tokens * widest * model.dtype.itemsize
+    kernels = (c for c in choices.values() if not isinstance(c.request, PlacementRequest))
+    workspace = max(workspace_bytes(choice, device) for choice in kernels)  # none overlap
+    logits = model.head.request.max_rows * model.vocabulary * (model.dtype.itemsize + 4)
+    return step + workspace + logits + SAMPLING_ROWS * model.vocabulary * _SAMPLING_BYTES_PER_LOGIT
+
+
+def workspace_bytes(choice: Choice, device: Device) -> int:
+    backend = choice.winner.backend
+    return int(backend.workspace(as_served(backend, choice.request), device))
+
+
+def _repacks(choice: Choice, device: Device) -> bool:
+    return choice.winner.weight_bytes(choice.request, device) is not None
+
+
+def _record_bytes(model: Model, layer: Layer[Request]) -> int:
+    """A tied head adds nothing to the embedding."""
+    return sum(p.nbytes for p in layer.parameters if p is not model.embedding)
+
+
+def _kinds(model: Model) -> list[tuple[Layer[Request], int]]:
+    """One layer of each kind, and how many there are. The head is a kind of its own."""
+    alike: dict[Request, list[Layer[Request]]] = {}
+    for layer in model.layers[:-1]:
+        alike.setdefault(layer.request, []).append(layer)
+    return [*((layers[0], len(layers)) for layers in alike.values()), (model.head, 1)]

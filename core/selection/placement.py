@@ -1,0 +1,168 @@
+"""Where a model's experts live: resident if they fit, and offloaded if that is what helps."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import attrs
+
+from core.device import Device
+from core.errors import ArchfitError
+from core.model.layers import Model
+from core.ops import MoeRequest, PlacementRequest
+from core.selection import shortage
+from core.selection.choose import Choices, NoBackendError, Rejection
+from core.selection.chooser import Chooser
+from core.selection.demand import Demand, placement_for
+from core.selection.memory import Budget, MemoryPlan, plan_without_model, shares_host_memory
+from core.selection.offload import Offload
+from core.units import format_bytes, parse_bytes
+
+_MODES = ("auto", "fused", "offload")
+
+
+@attrs.frozen
+class Wish:
+    """`select_backends`' keywords `moe_backend` and `moe_pool`."""
+
+    mode: str
+    pool: int | None
+
+    @classmethod
+    def parse(cls, mode: str, pool: int | str | None) -> Self:
+        if mode not in _MODES:
+            raise ArchfitError(f"moe_backend must be one of {', '.join(_MODES)}, not {mode!r}")
+        return cls(mode, None if pool is None else parse_bytes("moe_pool", pool))
+
+
+@attrs.frozen(kw_only=True)
+class Decision:
+    is_offloaded: bool
+    why: str
+    passed_over: Mapping[PlacementRequest, tuple[Rejection, ...]] = attrs.field(factory=dict)
+    """The placements that resident experts do without. One with no reasons could have run."""
+
+    @property
+    def name(self) -> str:
+        return "offload" if self.is_offloaded else "resident"
+
+    def __str__(self) -> str:
+        return f"experts are {'offloaded' if self.is_offloaded else 'resident'}: {self.why}"
+
+
+@attrs.frozen(kw_only=True)
+class Arrangement:
+    choices: Choices
+    cuda_graphs: bool
+    memory: MemoryPlan
+    shortage: str | None = None
+    """Why it does not fit."""
+
+    experts: Decision | None = None
+    """None if there are none."""
+
+
+@attrs.frozen(kw_only=True)
+class Arranger:
+    wish: Wish
+    chooser: Chooser
+    demand: Demand
+    model: Model | None
+    available: int
+    max_batch: int | None
+
+    def arrange(self) -> Arrangement:
+        """One that fits, or else an error."""
+        if self.wish.mode == "offload" and self._placements:
+            return self._offload_as_asked()
+        resident = self._attempt(offload=False)
+        if resident.shortage is None:
+            return self._keep_resident(resident) if self._placements else resident
+        if not self._placements:
+            raise ArchfitError(resident.shortage)
+        if shares_host_memory(self.chooser.device):
+            futile = "Offloading its experts would only add a copy, as this is the host's memory."
+            raise ArchfitError(f"{resident.shortage} {futile}")
+        if self.wish.mode == "fused":
+            advice = 'moe_backend="auto" would try offloading its experts to host memory.'
+            raise ArchfitError(f"{resident.shortage} {advice}")
+        return self._offload(
+            f"to keep them resident, the model needs {self._needs(resident.memory)}",
+            obstacle=f"{resident.shortage} Its experts cannot be offloaded",
+        )
+
+    @property
+    def _placements(self) -> list[PlacementRequest]:
+        return [placement_for(r) for r in self.demand if isinstance(r, MoeRequest)]
+
+    def _attempt(self, offload: bool, pool: int | None = None) -> Arrangement:
+        device = self.chooser.device
+        placements: Demand = {request: [] for request in self._placements if offload}
+        choices, graphs = self.chooser.choose(self.demand | placements)
+        sizes = Offload.of(choices, device, pool) if offload else Offload()
+        problem = None
+        if self.model is None:
+            memory = plan_without_model(self.available, sizes)
+            if not memory.fits:
+                problem = f"on {device}, the expert pool needs {self._needs(memory)}."
+        else:
+            budget = Budget(self.model, choices, device, self.available, graphs, sizes)
+            if not (memory := budget.plan(self.max_batch)).fits:
+                fitting = budget.largest_batch(memory.max_batch)
+                problem = shortage.explain(self.model, device, memory, fitting)
+        return Arrangement(choices=choices, cuda_graphs=graphs, memory=memory, shortage=problem)
+
+    def _keep_resident(self, resident: Arrangement) -> Arrangement:
+        if self.wish.mode == "fused":
+            why = 'moe_backend is "fused"'
+        elif shares_host_memory(self.chooser.device):
+            why = f"{_where(self.chooser.device)}, offloading would only add a copy"
+        elif self.model is None:
+            why = "without a model, nothing says that they do not fit"
+        else:
+            why = f"the model needs {self._needs(resident.memory)}"
+        verdicts = {r: self.chooser.verdicts(r, resident.cuda_graphs) for r in self._placements}
+        decision = Decision(is_offloaded=False, why=why, passed_over=verdicts)
+        return attrs.evolve(resident, experts=decision)
+
+    def _offload_as_asked(self) -> Arrangement:
+        device, why = self.chooser.device, 'moe_backend is "offload"'
+        obstacle = f"{why}, but the experts cannot be offloaded"
+        if shares_host_memory(device):
+            why += f", although {_where(device)} that only adds a copy and slows every step"
+        if not device.is_gpu:
+            obstacle += " from a CPU, where they are in host memory already"
+        return self._offload(why, obstacle)
+
+    def _offload(self, why: str, obstacle: str) -> Arrangement:
+        device = self.chooser.device
+        try:
+            offloaded = self._attempt(offload=True, pool=self.wish.pool)
+        except NoBackendError as error:
+            if not isinstance(error.request, PlacementRequest):
+                raise
+            cause = error if error.rejected else "no installed plugin offers a placement"
+            raise ArchfitError(f"{obstacle}: {cause}") from error
+        if offloaded.shortage:
+            raise ArchfitError(self._blame_pool(offloaded.memory) or offloaded.shortage)
+        if self.model and device.index is not None:
+            shortage.require_host_memory(self.model, device, offloaded.memory)
+        return attrs.evolve(offloaded, experts=Decision(is_offloaded=True, why=why))
+
+    def _blame_pool(self, memory: MemoryPlan) -> str | None:
+        """If the user's pool is all that keeps the plan from fitting."""
+        if self.wish.pool is None or self._attempt(offload=True).shortage:
+            return None
+        most = format_bytes(memory.pool_bytes - (memory.needed_bytes - self.available))
+        return (
+            f"moe_pool is too large for {self.chooser.device}: with it the plan needs "
+            f"{self._needs(memory)}. A pool of about {most} fits."
+        )
+
+    def _needs(self, memory: MemoryPlan) -> str:
+        needed, available = map(format_bytes, (memory.needed_bytes, self.available))
+        return f"{needed}, and {available} are available"
+
+
+def _where(device: Device) -> str:
+    """Of a device that shares the host's memory."""
+    return "on unified memory" if device.is_gpu else "on a CPU"

@@ -1,0 +1,33 @@
+"""The pools that a selection's offloaded layers are placed in, and the count of their traffic."""
+
+from collections.abc import Callable
+
+from core.ops import MoeRequest, Pool, Traffic
+from core.tuning.timing import CAPTURE_LOCK
+
+
+class Pools:
+    def __init__(self) -> None:
+        self._pools: dict[MoeRequest, Pool] = {}
+        self._offset = Traffic()
+        """What to add to the pools' own counts."""
+
+    def get(self, request: MoeRequest, make: Callable[[], Pool]) -> Pool:
+        """Only equal requests are sure to have banks that are alike."""
+        if request not in self._pools:
+            self._pools[request] = make()
+        return self._pools[request]
+
+    def traffic(self) -> Traffic:
+        with CAPTURE_LOCK:
+            counts = [self._offset, *(pool.traffic() for pool in self._pools.values())]
+        return Traffic(*map(sum, zip(*counts, strict=True)))
+
+    def restart_count(self) -> None:
+        self._offset = Traffic()
+        self._offset = Traffic(*(-count for count in self.traffic()))
+
+    def release(self) -> None:
+        """Each pool then lives only as long as its layers. The count stays."""
+        self._offset = self.traffic()
+        self._pools.clear()

@@ -1,0 +1,80 @@
+"""What to say when memory is short: the figures, and what would help."""
+
+from collections.abc import Iterator
+
+from core.device import Device
+from core.device.host import available_host_bytes
+from core.errors import ArchfitError
+from core.model.layers import Model
+from core.ops import MoeRequest
+from core.selection.memory import MemoryPlan
+from core.units import GiB, format_bytes
+
+_FOUR_BIT_BYTES = 4.5 / 8  # with the scales
+_HOST_RESERVE_BYTES = 2 * GiB  # pinned memory cannot be swapped, and the process has yet to grow
+
+
+def explain(model: Model, device: Device, memory: MemoryPlan, fitting: int) -> str:
+    """Why the plan does not fit. `fitting` is the largest batch that does, or 0."""
+    parts = ", ".join(f"{name} {format_bytes(n)}" for name, n in memory.parts.items() if n)
+    offloaded = " with its experts offloaded" * bool(memory.slots)
+    return (
+        f"{model.repository.name} does not fit on {device}{offloaded}: it needs "
+        f"{format_bytes(memory.needed_bytes)} ({parts}) at max_batch={memory.max_batch}, "
+        f"and {format_bytes(memory.available_bytes)} are available{describe_pool(device)}. "
+        + " ".join(_advice(model, device, memory, fitting))
+    )
+
+
+def require_host_memory(model: Model, device: Device, memory: MemoryPlan) -> None:
+    available = max(0, available_host_bytes() - _HOST_RESERVE_BYTES)
+    if memory.host_bytes > available:
+        raise ArchfitError(
+            f"{model.repository.name} does not fit in host memory: offloaded from {device}, its "
+            f"experts take {format_bytes(memory.host_bytes)} there, and {format_bytes(available)} "
+            f"are available (within any cgroup limit, and after {format_bytes(_HOST_RESERVE_BYTES)}"
+            " in reserve). It takes more free host memory, or a smaller checkpoint."
+        )
+
+
+def describe_pool(device: Device) -> str:
+    if not device.unified_memory:
+        return ""
+    return f" (unified, after {format_bytes(device.host_reserve_bytes)} for the host)"
+
+
+def _advice(model: Model, device: Device, memory: MemoryPlan, fitting: int) -> Iterator[str]:
+    available, needed = memory.available_bytes, memory.needed_bytes
+    if fitting:
+        yield f"A smaller max_batch helps: up to {fitting} fits."
+    elif needed - memory.parts["KV cache"] - _spared_activations(memory) < available:
+        yield "A smaller max_context shrinks the KV cache, and max_step_tokens the activations."
+    else:
+        yield "The weights alone leave no room."
+        yield from _smaller_weights(model, memory)
+    if available < device.available_bytes >= needed:
+        yield f"It fits without memory_limit, in {format_bytes(device.available_bytes)}."
+    elif device.total_bytes - device.host_reserve_bytes >= needed > device.available_bytes:
+        yield "It fits if what else uses that memory is closed."
+
+
+def _spared_activations(memory: MemoryPlan) -> int:
+    """Smaller ones save nothing where loading takes their room, and more."""
+    return 0 if memory.parts["loading"] else memory.parts["activations"]
+
+
+def _smaller_weights(model: Model, memory: MemoryPlan) -> Iterator[str]:
+    dense = [layer for layer in model.layers[:-1] if layer.request.weight_format == "dense"]
+    if model.dtype.itemsize > 2 and dense:
+        yield "A 16-bit dtype halves them."
+    shrinkage = 1 - _FOUR_BIT_BYTES / model.dtype.itemsize
+    saved = shrinkage * sum(p.nbytes for layer in dense for p in layer.parameters)
+    saved_here = saved
+    if memory.slots and any(isinstance(layer.request, MoeRequest) for layer in dense):
+        here = sum(memory.parts[part] for part in ("host banks", "expert pool", "loading"))
+        saved_here += shrinkage * (here - memory.host_bytes)
+    if memory.needed_bytes - saved_here <= memory.available_bytes:
+        smaller = format_bytes(memory.weight_bytes - saved)
+        yield f"A 4-bit checkpoint, with about {smaller} of them, would fit."
+    else:
+        yield "It takes a device with more memory."

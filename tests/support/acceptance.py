@@ -1,0 +1,24 @@
+"""Third-party checkpoints, and the logits that they must give."""
+
+import json
+
+from safetensors.torch import load_file
+
+from support import SHARED, relative_error
+from support.models import stepwise_logits
+
+
+def acceptance(name):
+    """The folder, its tokens, their logits, and the bfloat16 noise floor."""
+    expected = SHARED / "checkpoints" / "expected" / name
+    tensors = load_file(f"{expected}.safetensors")
+    floor = json.loads(expected.with_name(f"{name}.json").read_text())["bf16_floor"]
+    return SHARED / "checkpoints" / name, tensors["input_ids"][0].tolist(), tensors["logits"], floor
+
+
+def require_twice_the_floor(llm, tokens, expected, floor, record_property):
+    prefill, (decode,) = llm.logits(tokens), stepwise_logits(llm, [tokens], 1)
+    batched = stepwise_logits(llm, [tokens] * 3, 1)[2]
+    floors = [relative_error(logits, expected) / floor for logits in (prefill, decode, batched)]
+    record_property("prefill, decode and batched decode over the floor", floors)
+    assert all(error < 2 for error in floors)
