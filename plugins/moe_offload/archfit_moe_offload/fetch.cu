@@ -59,6 +59,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) fetch(
   // In global memory, these would be read from behind the slow loads of other warps.
   __shared__ Bank banks[BANKS];
   __shared__ Move list[EXPERTS];
+#pragma unroll 1
   for (int i = threadIdx.x; i < BANKS; i += THREADS)
     banks[i] = {hosts[i], slots[i], bytes[i], int((bytes[i] + PIECE_BYTES - 1) / PIECE_BYTES)};
 #pragma unroll 1

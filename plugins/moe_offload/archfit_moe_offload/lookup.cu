@@ -58,13 +58,14 @@ inline Span compact(Home** log, Span span) {
 
 // slot_ids [routes] from ids [routes], and unless it is null, waves [WAVES, wave_stride].
 // Within a call the hits count as used before the misses, and lower ids before higher ones.
-extern "C" __global__ void __launch_bounds__(THREADS) look_up(
+extern "C" __global__ void __launch_bounds__(THREADS, 1) look_up(
     int* slot_ids, int* waves, int wave_stride, const int* ids, int routes, Home* homes,
     Home** log, int capacity, Span* in_use, Moves* moves, u64* hits_and_misses) {
   __shared__ int slot_of[EXPERTS];
   __shared__ int wave_of[EXPERTS];  // kNowhere for those that are not routed to
   __shared__ u16 missed[EXPERTS];
   const int thread = threadIdx.x;
+  __builtin_assume(thread >= 0 && thread < THREADS);  // or loops of one turn get unrolled
   const auto mark = [](int id) {
     if (is_expert(id)) atomicExch(&wave_of[id], 0);
   };
