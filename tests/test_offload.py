@@ -214,6 +214,14 @@ def test_a_placement_that_fails_is_named(placement, moe):
         core.LLM(moe, device="cpu", moe_backend="offload")
 
 
+def test_tune_runs_the_placement_too(archfit, placement, tiny):
+    placement("build=lambda *_: lambda slots: Pool(1 // 0)")
+    options = [tiny("qwen3_moe")[0], "--device", "cpu", "--max-step-tokens", 8]
+    assert archfit("tune", *options)[0] == 0
+    status, _, err = archfit("tune", *options, "--moe-backend", "offload")
+    assert (status, "fake.fifo failed to run placement" in err) == (2, True)
+
+
 def test_generate_and_bench_report_the_traffic(archfit, tmp_path, moe, device):
     for file in moe.iterdir():
         (tmp_path / file.name).symlink_to(file)

@@ -128,7 +128,8 @@ def _run_once(selection: core.Selection, request: Any) -> None:
     reach = Reach(rows=most, sequences=sequences, context=context)
     try:
         exercise = exercise_for(request, Draw(selection.device.torch_device), reach)
-        op, calls = selection.build(request, exercise.weights()), list(exercise.calls())
+        op = exercise.prepare(selection.build(request, exercise.weights()))
+        calls = list(exercise.calls())
         for rows in buckets_up_to(most) if request.op == "gemm" else ():
             calls += exercise.step(min(rows, most))
         for call in calls:
