@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import torch
 
 from core.device import Device
 from core.errors import ArchfitError
@@ -13,6 +14,9 @@ from core.errors import ArchfitError
 INCLUDE = Path(__file__).parent / "include"
 
 Defines = Mapping[str, int | str]
+
+VALUES = {torch.bfloat16: "Bfloat16", torch.float16: "Float16"}
+"""The 16-bit floats, as ptx.cuh calls them."""
 
 
 @attrs.frozen

@@ -167,6 +167,16 @@ struct Barrier {
   }
 };
 
+// A position in a ring of stages that barriers guard.
+template <int SIZE>
+struct Cursor {
+  int stage = 0, parity = 0;
+
+  void advance() {
+    if (++stage == SIZE) stage = 0, parity ^= 1;
+  }
+};
+
 // ---- From sm_90 on: the copy engine and clusters. ----
 
 // True in one lane of a whole warp. The assembler knows that, and issues a bulk copy with no loop.
@@ -180,18 +190,21 @@ inline bool elect() {
 // Orders ordinary accesses to shared memory before those of the copy engine and of wgmma.
 inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Holds the barrier's phase open until the bytes have landed. They leave the L2 cache first.
-inline void copy_bulk_once(void* to, const void* from, int bytes, Barrier& barrier) {
+// Holds the barrier's phase open until the bytes have landed. Those read `once` leave L2 first.
+inline void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier, bool once = true) {
+  i64 policy;
+  if (once) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   asm volatile(
-      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
       "  mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;"
 #if HAS_PTX_8_6  // the older form, on sm_120, becomes a call into the driver
       "  cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
 #else
       "  cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
 #endif
-      "    [%0], [%1], %2, [%3], policy; }"
-      :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
+      "    [%0], [%1], %2, [%3], %4;"
+      :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
+      : "memory");
 }
 
 // Orders no memory, so it does not wait for this thread's stores.

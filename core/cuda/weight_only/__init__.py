@@ -4,5 +4,6 @@ docs/cuda.md says how it works, and what a format has to provide.
 """
 
 from core.cuda.weight_only.format import Format
+from core.cuda.weight_only.slabs import NVFP4_SLAB, Slab, int4_limits, int4_slab, pack_arguments
 
-__all__ = ["Format"]
+__all__ = ["NVFP4_SLAB", "Format", "Slab", "int4_limits", "int4_slab", "pack_arguments"]

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from core.cuda import compiler
 from core.cuda.kernel import Argument
+from core.cuda.weight_only.slabs import Slab
 from core.cuda.weight_only.tactic import (
-    CHUNK_INPUTS,
     MOST_STAGE_CHUNKS,
     TILE_ROWS,
     Tactic,
@@ -28,7 +28,7 @@ NORM = Path(__file__).with_name("norm.cu")
 
 @attrs.frozen(kw_only=True)
 class Format:
-    """Two source files. Their macros are VALUE, SLAB_BYTES, SLAB_CHUNKS and `defines`."""
+    """Two source files. They are compiled with the macros of `slab`."""
 
     gemm: Path
     """Defines `Slab` as weight_only/layout.cuh asks, and includes weight_only/gemm.cuh."""
@@ -37,13 +37,11 @@ class Format:
     """Likewise with weight_only/passes.cuh. It adds the kernel `pack`, which gets a warp for each
     (tile, slab), and the arguments (slabs, outputs, inputs, swiglu, *tensors)."""
 
-    slab_bytes: int
-    slab_chunks: int = 1
-    defines: compiler.Defines = attrs.field(factory=dict, hash=False)
+    slab: Slab = attrs.field(hash=False)
 
     @property
     def chunk_bytes(self) -> int:
-        return self.slab_bytes // self.slab_chunks
+        return self.slab.nbytes // self.slab.chunks
 
     @property
     def sources(self) -> list[Path]:
@@ -57,7 +55,7 @@ class Format:
         from core.cuda.weight_only import ranking
 
         shape = (request.out_features, request.in_features)
-        return ranking.candidates(*shape, rows, device, self.chunk_bytes, self.slab_chunks)
+        return ranking.candidates(*shape, rows, device, self.chunk_bytes, self.slab.chunks)
 
     def build(
         self,
@@ -69,7 +67,7 @@ class Format:
         row_scales: Tensor,
         target: str | None = None,
     ) -> Callable[[Tactic], Gemm]:
-        """Packs `tensors` once. `row_scales` multiply the sums of what the format decodes."""
+        """Packs `tensors` once. `row_scales` multiply the rows of the matrix."""
         from core.cuda.weight_only.gemm import WeightOnlyGemm
 
         return WeightOnlyGemm(self, request, weights, device, tensors, row_scales, target)
@@ -87,9 +85,9 @@ class Format:
         """The slabs with the zeros after them, and a scale for each row."""
         tiles, slabs = self.grid(request)
         tail = MOST_STAGE_CHUNKS * self.chunk_bytes
-        return tiles * (slabs * self.slab_bytes + 4 * TILE_ROWS) + tail
+        return tiles * (slabs * self.slab.nbytes + 4 * TILE_ROWS) + tail
 
     def grid(self, request: GemmRequest) -> tuple[int, int]:
         """The matrix's tiles, and the slabs of each."""
-        slabs = divide_up(request.in_features, self.slab_chunks * CHUNK_INPUTS)
+        slabs = divide_up(request.in_features, self.slab.inputs)
         return divide_up(request.out_features, TILE_ROWS), slabs

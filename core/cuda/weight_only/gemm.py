@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from core.cuda.arguments import PIECE_VALUES, in_whole_pieces
 from core.cuda.kernel import Argument, Kernel
 from core.cuda.weight_only.format import NORM, Format
 from core.cuda.weight_only.tactic import (
@@ -25,8 +26,6 @@ from core.ops import Gemm, GemmRequest, GemmWeights
 from core.ops.weights import Weight
 
 _PASS_THREADS = 256
-_PIECE_INPUTS = 8
-_VALUES = {torch.bfloat16: "Bfloat16", torch.float16: "Float16"}
 
 
 class WeightOnlyGemm:
@@ -44,9 +43,9 @@ class WeightOnlyGemm:
     ) -> None:
         self._request, self._device, self._format, self._target = request, device, format, target
         self._tiles, _ = format.grid(request)
-        self._inputs = divide_up(request.in_features, _PIECE_INPUTS) * _PIECE_INPUTS
+        self._inputs = divide_up(request.in_features, PIECE_VALUES) * PIECE_VALUES
         self._width = request.out_features // 2 if request.swiglu else request.out_features
-        self._scales = self._in_packed_order(row_scales)
+        self._scales = self._in_packed_order(row_scales / format.slab.decoded[request.dtype])
         self._bias = None if weights.bias is None else self._in_packed_order(weights.bias)
         self._gains, self._eps = None, 0.0
         if request.norm is not None and weights.norm is not None:
@@ -69,7 +68,7 @@ class WeightOnlyGemm:
         macros["WGMMA"] = macros.pop("PRODUCT") == "wgmma"
         macros |= {"NORMED_INPUTS": inputs * norms, "SHARED": shared}
         kernel = self._kernel(self._format.gemm, "gemm", shared, **macros)
-        prepare = _aligned if norms else self._norm()
+        prepare = in_whole_pieces if norms else self._norm()
 
         def gemm(x: Tensor, residual: Tensor | None = None) -> Tensor:
             out, x = self._result(x, residual), prepare(x)
@@ -108,13 +107,13 @@ class WeightOnlyGemm:
     def _norm(self) -> Callable[[Tensor], Tensor]:
         """As a launch of its own, if there is one."""
         if self._gains is None:
-            return _aligned
+            return in_whole_pieces
         inputs = self._inputs
         threads = min(WARP * divide_up(inputs, 16 * WARP), 1024)
         kernel = self._kernel(NORM, "norm_rows", ROW_INPUTS=inputs, ROW_THREADS=threads)
 
         def norm(x: Tensor) -> Tensor:
-            x, out = _aligned(x), x.new_empty((len(x), inputs))
+            x, out = in_whole_pieces(x), x.new_empty((len(x), inputs))
             arguments = (out, x, x.stride(0), self._gains, self._eps)
             kernel.launch(len(x), threads, *arguments, dependent=True)
             return out
@@ -141,9 +140,7 @@ class WeightOnlyGemm:
         return out, self._width, request.swiglu, self._bias, float(request.alpha), residual, stride
 
     def _kernel(self, source: Path, name: str, shared: int = 0, **macros: Any) -> Kernel:
-        format = self._format
-        macros |= {"SLAB_BYTES": format.slab_bytes, "SLAB_CHUNKS": format.slab_chunks}
-        macros |= {"VALUE": _VALUES[self._request.dtype], **format.defines}
+        macros |= self._format.slab.macros(self._request.dtype)
         return Kernel(
             source, name, self._device, target=self._target, defines=macros, shared=shared
         )
@@ -153,8 +150,8 @@ class WeightOnlyGemm:
 
     def _pack(self, tensors: tuple[Argument, ...]) -> Tensor:
         request, format = self._request, self._format
-        grid, spare = format.grid(request), MOST_STAGE_CHUNKS // format.slab_chunks
-        shape = (grid[0] * grid[1] + spare, format.slab_bytes)
+        grid, spare = format.grid(request), MOST_STAGE_CHUNKS // format.slab.chunks
+        shape = (grid[0] * grid[1] + spare, format.slab.nbytes)
         slabs = self._scales.new_empty(shape, dtype=torch.uint8)
         slabs[-spare:] = 0
         sizes = (request.out_features, request.in_features, request.swiglu)
@@ -167,12 +164,3 @@ class WeightOnlyGemm:
         """A float32 for each row of the tiles."""
         values = values.reshape(2, -1).T.flatten() if self._request.swiglu else values
         return F.pad(values.float(), (0, self._tiles * TILE_ROWS - len(values)))
-
-
-def _aligned(x: Tensor) -> Tensor:
-    """Rows are read in whole pieces of 16 bytes."""
-    if missing := -x.shape[1] % _PIECE_INPUTS:
-        return F.pad(x, (0, missing)).contiguous()
-    if x.data_ptr() % 16 == 0 and x.stride(0) % _PIECE_INPUTS == 0:
-        return x
-    return x.new_empty(x.shape).copy_(x)

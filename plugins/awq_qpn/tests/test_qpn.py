@@ -111,7 +111,8 @@ def test_every_kernel_for_volta_uses_its_tensor_cores_and_spills_nothing(recipes
     if nvrtc_12() is None and not FOLDER.exists():
         pytest.skip("needs NVRTC 12, which `make test` installs on Linux for x86-64")
     build_each(VARIANTS)
-    assert {source for source, _ in recipes} == set(Path(qpn.__file__).parent.glob("*.cu"))
+    ours = {*Path(qpn.__file__).parent.glob("*.cu"), Path(cuda.__file__).with_name("router.cu")}
+    assert {source for source, _ in recipes} == ours
 
     multiplying = []
     for source, defines in recipes:

@@ -49,8 +49,8 @@ def test_every_draw_is_intact_and_of_these_kernels():
 
 def test_a_changed_kernel_makes_a_draw_stale(tmp_path):
     copy = shutil.copytree(PACKAGE, tmp_path / PACKAGE.name)
-    with (copy / "weight_only" / "slab.cuh").open("a") as header:
-        header.write("constexpr int kChanged = 1;\n")
+    with (copy / "weight_only" / "gemm.cu").open("a") as source:
+        source.write("constexpr int kChanged = 1;\n")
     command = [sys.executable, "-m", "core.cli", "tune", "--verify", DRAWS[0]]
     path = os.pathsep.join([str(tmp_path), *sys.path])
     done = subprocess.run(

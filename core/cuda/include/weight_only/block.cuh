@@ -54,15 +54,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED);
 
-// A position in the ring of stages.
-struct Cursor {
-  int stage = 0, parity = 0;
-
-  void advance() {
-    if (++stage == kStages) stage = 0, parity ^= 1;
-  }
-};
-
 // This block's share. Neighbours take the same weights for other tokens, and meet them in L2.
 struct Work {
   int rank, first_token, tokens, first_tile, first_chunk, stages;

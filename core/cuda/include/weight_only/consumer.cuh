@@ -54,7 +54,7 @@ class Consumer {
     sync_some(1, kConsumers);
   }
 
-  void load(Share (&shares)[kWarpChunks][kWarpTiles], Cursor at) {
+  void load(Share (&shares)[kWarpChunks][kWarpTiles], Cursor<kStages> at) {
     shared.full[at.stage].wait(at.parity);
 #pragma unroll
     for (int i = 0; i < kWarpChunks * kWarpTiles; ++i) {
@@ -66,7 +66,7 @@ class Consumer {
   }
 
   void multiply_by_mma() {
-    Cursor at;
+    Cursor<kStages> at;
 #pragma unroll 1
     for (int i = 0; i < work.stages; ++i, at.advance()) {
       Share shares[kWarpChunks][kWarpTiles];
@@ -140,9 +140,9 @@ class Consumer {
   // One group of wgmmas runs while the operands of the next are decoded.
   void multiply_by_wgmma() {
     constexpr int kGroupSteps = 2;
-    Cursor at;
+    Cursor<kStages> at;
     int last_stage = 0;
-    pin_sums();
+    pin(sums);
 #pragma unroll 1
     for (int i = 0; i < work.stages; ++i, last_stage = at.stage, at.advance()) {
       Share shares[kWarpChunks][kWarpTiles];
@@ -158,7 +158,7 @@ class Consumer {
 #pragma unroll
           for (int j = 0; j < kGroupSteps; ++j) {
             shares[chunk][tile].decode(within + j, a[j]);
-            for (u32& pair : a[j]) pin(pair);
+            pin(a[j]);
           }
           open_wgmmas();
 #pragma unroll
@@ -173,13 +173,7 @@ class Consumer {
       }
     }
     await_wgmmas<0>();
-    pin_sums();
-  }
-
-  void pin_sums() {
-#pragma unroll
-    for (int i = 0; i < kWarpTiles * kOctets * 4; ++i)
-      pin(sums[i / 4 / kOctets][i / 4 % kOctets][i % 4]);
+    pin(sums);
   }
 
   void hand_over(const float (&scales)[kWarpTiles][2]) {

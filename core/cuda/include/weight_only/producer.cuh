@@ -18,7 +18,7 @@ struct Producer {
     await_previous_kernel();
     admit_next_kernel();  // no earlier, so that one kernel at most takes bandwidth from this one
 
-    Cursor at;
+    Cursor<kStages> at;
 #pragma unroll 1
     for (int i = 0; i < work.stages; ++i, at.advance()) {
       if (i >= kStages) shared.empty[at.stage].wait(at.parity ^ 1);
@@ -61,7 +61,7 @@ struct Producer {
       const uint4* from = reinterpret_cast<const uint4*>(row + work.slab_of(i));
       uint4* to = reinterpret_cast<uint4*>(shared.ring.weights[stage][tile]);
 #if __CUDA_ARCH__ >= 900
-      copy_bulk_once(to, from, kBytes, shared.full[stage]);
+      copy_bulk(to, from, kBytes, shared.full[stage]);
 #else
 #pragma unroll
       for (int round = 0; round < divide_up(kBytes / 16, kWarp); ++round) {

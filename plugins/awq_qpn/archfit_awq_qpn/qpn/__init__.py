@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from archfit_awq_qpn import groups
 from archfit_awq_qpn.qpn import sizes
 from core import Backend, Device, Option, Priority
+from core.cuda.router import Router
+from core.cuda.weight_only import int4_limits
 from core.ops import MoeRequest
 
 _METADATA = {"metadata_bytes": Option([4, 3])}
@@ -25,7 +26,7 @@ def gemm_backend() -> Backend:
     return Backend(
         **_BOTH,
         build=f"{__name__}.gemm:QpnGemm",
-        limits=groups.limits,
+        limits=lambda request, device: int4_limits(request),
         workspace=sizes.gemm_workspace,
         weight_bytes=sizes.gemm_weight_bytes,
         options=_METADATA,
@@ -45,6 +46,5 @@ def moe_backend() -> Backend:
 
 
 def _moe_limits(request: MoeRequest, device: Device) -> Iterator[str]:
-    yield from groups.limits(request, device)
-    if request.experts > sizes.MOST_EXPERTS:
-        yield f"routes among at most {sizes.MOST_EXPERTS} experts, not {request.experts}"
+    yield from int4_limits(request)
+    yield from Router.limits(request)

@@ -3,33 +3,17 @@
 import torch
 from torch import Tensor
 
-from archfit_awq_qpn import groups
-from core import ArchfitError, Device
+from core import ArchfitError
+from core.cuda.weight_only import int4_limits
 from core.ops import GemmRequest, MoeRequest
 
 
-def require_request(request: GemmRequest | MoeRequest, device: Device) -> None:
+def require_request(request: GemmRequest | MoeRequest) -> None:
     """For callers that no selection stands in front of."""
     if (request.dtype, request.format) != (torch.float16, "int4"):
         raise ArchfitError(f"QPN takes float16 with int4 weights, not {request}")
-    for reason in groups.limits(request, device):
+    for reason in int4_limits(request):
         raise ArchfitError(f"QPN {reason}")
-
-
-def home_of(device: Device) -> torch.device:
-    """Where its tensors are. A GPU that is only described has them on the CPU, for dry runs."""
-    return device.torch_device if device.is_here else torch.device("cpu")
-
-
-def require_form(
-    name: str, tensor: Tensor, where: torch.device, dtype: torch.dtype, *shape: int
-) -> None:
-    if tensor.device != where:
-        raise ArchfitError(f"{name} must be on the device {where}, not {tensor.device}")
-    if tensor.dtype != dtype:
-        raise ArchfitError(f"{name} must have the dtype {dtype}, not {tensor.dtype}")
-    if tensor.shape != shape:
-        raise ArchfitError(f"{name} must have the shape {shape}, not {tuple(tensor.shape)}")
 
 
 def require_placement(name: str, tensor: Tensor, alignment: int) -> None:

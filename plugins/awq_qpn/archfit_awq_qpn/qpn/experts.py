@@ -11,6 +11,7 @@ from archfit_awq_qpn.qpn.packing import pack
 from archfit_awq_qpn.qpn.sizes import MOST_WARPS, PARTIAL_BYTES, PASS_ROWS, STEP, WARP, divide_up
 from core import ArchfitError, Device
 from core.cuda import Kernel
+from core.cuda.arguments import home_of, require_form
 from core.ops import Int4Weight, MoeRequest, MoeWeights
 
 Banks = tuple[Tensor, ...]
@@ -47,7 +48,7 @@ class Experts:
     ) -> None:
         if (variant := (metadata_bytes, w13_reader)) not in _W13_READERS:
             raise ArchfitError(f"{variant} is none of the layouts and readers {[*_W13_READERS]}")
-        checks.require_request(request, device)
+        checks.require_request(request)
         self._request, self._device, self._metadata_bytes = request, device, metadata_bytes
         self._w13, self._w2 = sizes.moe_tilings(request)
         self._slots = min(request.top_k, MOST_WARPS)  # a token's routes that W2 runs side by side
@@ -70,7 +71,7 @@ class Experts:
 
     def pack(self, weights: MoeWeights[Int4Weight]) -> Banks:
         """W13's codes and metadata, and W2's."""
-        weights.check(self._request, checks.home_of(self._device))
+        weights.check(self._request, home_of(self._device))
         return (
             *pack(weights.gate_up, self._w13, self._device, self._metadata_bytes, interleaved=True),
             *pack(weights.down, self._w2, self._device, self._metadata_bytes),
@@ -153,9 +154,8 @@ class Experts:
             "out": (rows.out, torch.float16, wide, 16),
             "intermediate": (rows.intermediate, torch.float16, (*routes, w2.steps * STEP), 16),
         }
-        where = checks.home_of(self._device)
         for name, (tensor, dtype, shape, alignment) in expected.items():
-            checks.require_form(name, tensor, where, dtype, *shape)
+            require_form(name, tensor, self._device, dtype, *shape)
             checks.require_placement(name, tensor, alignment)
         tensors = {name: tensor for name, (tensor, *_) in expected.items()}
         for written in ("out", "intermediate"):

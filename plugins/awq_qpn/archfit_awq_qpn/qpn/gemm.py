@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from archfit_awq_qpn.qpn import sizes
-from archfit_awq_qpn.qpn.checks import leading, require_form, require_request
+from archfit_awq_qpn.qpn.checks import leading, require_request
 from archfit_awq_qpn.qpn.packing import in_whole_steps, pack
 from archfit_awq_qpn.qpn.sizes import PASS_ROWS, STEP, TILE, WARP, divide_up
 from core import ArchfitError, Device
 from core.cuda import Kernel
+from core.cuda.arguments import require_form
 from core.ops import GemmRequest, GemmWeights, Int4Weight
 
 _SOURCE = Path(__file__).with_name("gemm.cu")
@@ -27,7 +28,8 @@ class QpnGemm:
         device: Device,
         metadata_bytes: int,
     ) -> None:
-        require_request(request, device)
+        require_request(request)
+        self._device = device
         self._inputs, self._outputs = request.in_features, request.out_features
         self._tiling = tiling = sizes.gemm_tiling(request)
         self._codes, self._metadata = pack(weights.weight, tiling, device, metadata_bytes)
@@ -38,7 +40,7 @@ class QpnGemm:
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if residual is not None:
             raise ArchfitError("the request calls for no residual")
-        require_form("x", x, self._codes.device, torch.float16, leading(x), self._inputs)
+        require_form("x", x, self._device, torch.float16, leading(x), self._inputs)
         out = x.new_empty((len(x), self._outputs))
         multiply = self._in_passes if len(x) <= sizes.MOST_DIRECT_ROWS else self._in_slabs
         multiply(out, in_whole_steps(x))

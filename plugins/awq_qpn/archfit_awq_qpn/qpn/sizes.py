@@ -16,9 +16,6 @@ _ROUND_STEPS = 4
 MOST_WARPS = 10
 PARTIAL_BYTES = PASS_ROWS * TILE * 4
 
-MOST_EXPERTS = 8192
-"""The router keeps four bytes of shared memory for each."""
-
 MOST_ROUTES = 2**14
 """That one launch takes. Sorting them is quadratic, and each needs a row of scratch."""
 

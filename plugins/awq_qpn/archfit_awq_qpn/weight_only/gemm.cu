@@ -1,2 +1,2 @@
-#include "slab.cuh"
+#include "weight_only/int4/slab.cuh"
 #include "weight_only/gemm.cuh"

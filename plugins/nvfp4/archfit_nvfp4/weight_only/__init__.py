@@ -3,13 +3,12 @@
 from pathlib import Path
 
 from core import Backend, Device, Option, Priority
-from core.cuda.weight_only import Format
+from core.cuda.weight_only import NVFP4_SLAB, Format, pack_arguments
 from core.ops import GemmRequest, GemmWeights, Nvfp4Weight
 from core.tuning import Specialize, TacticSet
 
 _HERE = Path(__file__).parent
-_FORMAT = Format(gemm=_HERE / "gemm.cu", passes=_HERE / "passes.cu", slab_bytes=576)
-_DECODED = 2.0**-7  # of a true weight; see slab.cuh
+_FORMAT = Format(gemm=_HERE / "gemm.cu", passes=_HERE / "passes.cu", slab=NVFP4_SLAB)
 
 
 def backend() -> Backend:
@@ -47,7 +46,7 @@ def build(
         request,
         weights,
         device,
-        tensors=(weight.codes, weight.block_scales),
-        row_scales=weight.scales / _DECODED,
+        tensors=pack_arguments(weight),
+        row_scales=weight.scales,
         target=target,
     )

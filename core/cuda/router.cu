@@ -1,11 +1,13 @@
 // Softmax and top-k in one launch, with a warp for each token.
 #include "ptx.cuh"
 
+using Value = VALUE;
+
 extern __shared__ u32 keys[];  // one for each expert; a lane reads only those that it wrote
 
 // Orders as the logits do, and gives a tie to the lower id.
 inline u32 key_of(float logit, int expert) {
-  const u32 bits = Float16::pack(logit + 0.f, 0);  // the sum turns -0 into 0
+  const u32 bits = Value::pack(logit + 0.f, 0);  // the sum turns -0 into 0
   return (bits ^ (bits & 0x8000 ? 0xffff : 0x8000)) << 16 | (0xffff - expert);
 }
 
@@ -15,10 +17,14 @@ inline u32 largest_key(u32 at_most, int experts) {
   u32 best = 0;
   for (int expert = threadIdx.x; expert < experts; expert += kWarp)
     if (keys[expert] <= at_most) best = max(best, keys[expert]);
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kAllLanes, best);
+#else
 #pragma unroll
   for (int distance = kWarp / 2; distance; distance /= 2)
     best = max(best, __shfl_xor_sync(kAllLanes, best, distance));
   return best;
+#endif
 }
 
 // ids and shares [tokens, top_k] from logits [tokens, experts].
@@ -27,9 +33,11 @@ extern "C" __global__ void route(
     int renormalize) {
   const i64 token = blockIdx.x;
   const int lane = threadIdx.x;
-  const auto logit = [=](int id) { return Float16::unpack(logits[token * stride + id]).x; };
+  const auto logit = [=](int id) { return Value::unpack(logits[token * stride + id]).x; };
   ids += token * top_k;
   shares += token * top_k;
+  await_previous_kernel();
+  admit_next_kernel();
   for (int expert = lane; expert < experts; expert += kWarp)
     keys[expert] = key_of(logit(expert), expert);
 

@@ -1,0 +1,36 @@
+"""What a kernel takes for granted about a pointer, seen to on the host."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from core.device import Device
+from core.errors import ArchfitError
+
+PIECE_VALUES = 8
+"""16-bit values in the widest load."""
+
+
+def home_of(device: Device) -> torch.device:
+    """Where its tensors are. A GPU that is only described has them on the CPU, for dry runs."""
+    return device.torch_device if device.is_here else torch.device("cpu")
+
+
+def require_form(
+    name: str, tensor: Tensor, device: Device, dtype: torch.dtype, *shape: int
+) -> None:
+    if tensor.device != (where := home_of(device)):
+        raise ArchfitError(f"{name} must be on the device {where}, not {tensor.device}")
+    if tensor.dtype != dtype:
+        raise ArchfitError(f"{name} must have the dtype {dtype}, not {tensor.dtype}")
+    if tensor.shape != shape:
+        raise ArchfitError(f"{name} must have the shape {shape}, not {tuple(tensor.shape)}")
+
+
+def in_whole_pieces(x: Tensor) -> Tensor:
+    """A 16-bit matrix with rows that can be read 16 bytes at a time, filled up with zeros."""
+    if missing := -x.shape[1] % PIECE_VALUES:
+        return F.pad(x, (0, missing)).contiguous()
+    if x.data_ptr() % 16 == 0 and x.stride(0) % PIECE_VALUES == 0 and x.stride(1) == 1:
+        return x
+    return x.new_empty(x.shape).copy_(x)

@@ -1,0 +1,42 @@
+"""Routing in one launch, for any MoE backend with 16-bit logits."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from core.cuda.arguments import require_form
+from core.cuda.compiler import VALUES
+from core.cuda.kernel import Kernel
+from core.device import Device
+from core.ops import MoeRequest
+
+_MOST_EXPERTS = 8192  # each takes four bytes of shared memory
+_WARP = 32
+
+
+class Router:
+    """A `Moe.route`."""
+
+    def __init__(self, request: MoeRequest, device: Device) -> None:
+        self._request, self._device = request, device
+        source, defines = Path(__file__).with_suffix(".cu"), {"VALUE": VALUES[request.dtype]}
+        self._kernel = Kernel(source, "route", device, defines=defines, shared=4 * request.experts)
+
+    @staticmethod
+    def limits(request: MoeRequest) -> Iterator[str]:
+        if request.experts > _MOST_EXPERTS:
+            yield f"routes among at most {_MOST_EXPERTS} experts, not {request.experts}"
+
+    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        request, rows = self._request, len(logits) if logits.dim() else 0
+        require_form("logits", logits, self._device, request.dtype, rows, request.experts)
+        ids = logits.new_empty((rows, request.top_k), dtype=torch.int32)
+        shares = torch.empty_like(ids, dtype=torch.float32)
+        logits = logits if logits.stride(1) == 1 else logits.contiguous()
+        self._kernel.launch(
+            rows, _WARP, ids, shares, logits, logits.stride(0),
+            request.experts, request.top_k, request.renormalize, dependent=True,
+        )  # fmt: skip
+        return ids, shares

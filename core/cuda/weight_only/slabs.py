@@ -1,0 +1,58 @@
+"""The host's side of a `Slab`, and of the two that include/weight_only has for 4-bit weights."""
+
+import math
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+import torch
+
+from core.cuda.compiler import VALUES, Defines
+from core.cuda.kernel import Argument
+from core.cuda.weight_only.tactic import CHUNK_INPUTS, TILE_ROWS
+from core.ops import GemmRequest, Int4Weight, MoeRequest, Nvfp4Weight
+
+_SMALLEST_GROUP = 32
+
+
+class Slab(NamedTuple):
+    """How 16 rows by one or two chunks of 64 inputs are stored."""
+
+    nbytes: int
+    chunks: int = 1
+    defines: Defines = MappingProxyType({})
+    decoded: Mapping[torch.dtype, float] = dict.fromkeys(VALUES, 1.0)
+    """How much of a true weight a decoded one is."""
+
+    @property
+    def inputs(self) -> int:
+        return self.chunks * CHUNK_INPUTS
+
+    def macros(self, dtype: torch.dtype) -> Defines:
+        """What its header needs."""
+        sizes = {"SLAB_BYTES": self.nbytes, "SLAB_CHUNKS": self.chunks}
+        return {"VALUE": VALUES[dtype], **sizes, **self.defines}
+
+
+NVFP4_SLAB = Slab(576, decoded=dict.fromkeys(VALUES, 2.0**-7))
+
+
+def int4_slab(request: GemmRequest | MoeRequest) -> Slab:
+    """A longer group is stored as several of the longest that divides it and a slab."""
+    inputs = 2 * CHUNK_INPUTS
+    group = math.gcd(request.group_size or 0, inputs)
+    row_bytes = inputs // 2 + inputs // group * (2 + request.zero_points)
+    defines = {"GROUP_INPUTS": group, "ZERO_POINTS": request.zero_points}
+    return Slab(TILE_ROWS * row_bytes, 2, defines, {torch.float16: 1.0, torch.bfloat16: 2.0**-6})
+
+
+def int4_limits(request: GemmRequest | MoeRequest) -> Iterator[str]:
+    if (group := request.group_size) and group % _SMALLEST_GROUP:
+        yield f"takes groups of a multiple of {_SMALLEST_GROUP} or a whole row, not {group}"
+
+
+def pack_arguments(weight: Int4Weight | Nvfp4Weight) -> tuple[Argument, ...]:
+    """The last ones of its format's kernel `pack`."""
+    if isinstance(weight, Nvfp4Weight):
+        return weight.codes, weight.block_scales
+    return weight.codes, weight.scales, weight.zeros, weight.scales.shape[-1]
