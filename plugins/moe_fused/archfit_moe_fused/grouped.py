@@ -1,0 +1,84 @@
+"""The path for many tokens: sort the routes by expert, multiply in groups, and add them up."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from archfit_moe_fused.layout import PANEL_ROWS, divide_up
+from archfit_moe_fused.packing import Bank
+from archfit_moe_fused.sources import WARP, kernel_for, macros_of, plain_kernel
+from archfit_moe_fused.tiles import Tile
+from core import Device
+from core.cuda.arguments import PIECE_VALUES
+from core.cuda.compiler import VALUES
+from core.ops import MoeRequest
+
+_SORT_THREADS, _COMBINE_THREADS = 1024, 128
+
+
+class Grouped:
+    def __init__(self, request: MoeRequest, device: Device, tile: Tile) -> None:
+        self._tile = tile
+        self._blocks = device.multiprocessors * tile.resident
+        shared = tile.shared_bytes(device)
+        self._product = kernel_for(
+            request,
+            device,
+            "grouped",
+            shared,
+            SHARED=shared,
+            TOP_K=request.top_k,
+            **macros_of(tile),
+        )
+        self._sort = plain_kernel(device, "sort", SORT_THREADS=_SORT_THREADS)
+        self._combine = plain_kernel(
+            device,
+            "combine",
+            VALUE=VALUES[request.dtype],
+            TOP_K=request.top_k,
+            THREADS=_COMBINE_THREADS,
+        )
+
+    def __call__(
+        self,
+        banks: tuple[Bank, Bank],
+        x: Tensor,
+        ids: Tensor,
+        shares: Tensor,
+        waves: Iterable[Tensor],
+        inner: Tensor,
+        out: Tensor,
+    ) -> None:
+        gate_up, down = banks
+        outputs = x.new_empty((len(inner), down.panels * PANEL_ROWS))
+        for wave in waves:
+            order, groups = self._sorted(wave, len(down.weights))
+            self._multiply(gate_up, order, groups, x, inner, is_down=False)
+            self._multiply(down, order, groups, inner, outputs, is_down=True)
+        pieces = out.shape[1] // PIECE_VALUES
+        self._combine.launch(
+            (len(out), divide_up(pieces, _COMBINE_THREADS)), _COMBINE_THREADS,
+            out, pieces, outputs, outputs.shape[1] // PIECE_VALUES, ids, shares, len(down.weights),
+            dependent=True,
+        )  # fmt: skip
+
+    def _sorted(self, ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+        routes, tile = ids.numel(), self._tile
+        room = min(routes, experts + routes // tile.tokens)
+        order, groups = ids.new_empty(routes), ids.new_empty((room, 4))
+        blocks = min(1 << (routes // _SORT_THREADS // 2).bit_length(), 32)
+        self._sort.launch(
+            blocks, _SORT_THREADS,
+            order, groups, room, ids, routes, experts, tile.tokens, tile.granule, dependent=True,
+        )  # fmt: skip
+        return order, groups
+
+    def _multiply(
+        self, bank: Bank, order: Tensor, groups: Tensor, x: Tensor, out: Tensor, is_down: bool
+    ) -> None:
+        tile = self._tile
+        self._product.launch(
+            self._blocks, (4 * tile.panels + tile.producer_warps) * WARP,
+            *bank, groups, len(groups), order, x, x.stride(0), x.shape[1],
+            is_down, out, dependent=True,
+        )  # fmt: skip

@@ -1,0 +1,92 @@
+// The decode path, for so few tokens that their routes seldom share an expert: nothing is sorted,
+// and weights go from memory straight to registers.
+//
+// A block takes one tile. For gate and up that is of one route's expert, and for down of all of a
+// token's experts, whose weighted sum it forms. Each warp takes a part of the inputs of one route.
+#include "bank.cuh"
+#include "mma.cuh"
+
+constexpr bool kDown = DOWN;
+constexpr int kTopK = TOP_K, kRoutes = kDown ? kTopK : 1;  // of a block
+constexpr int kParts = PARTS, kWarps = WARPS;               // of a route, and of a block
+constexpr int kAhead = AHEAD;  // chunks that a warp asks for at once
+
+// A lane's rows g and g + 8 of a tile times x, over some chunks. `pairs` of x exist.
+inline float2 multiply(const Slab* tile, int first, int end, const u32* x, int pairs) {
+  const int lane = threadIdx.x % kWarp;
+  float sums[4] = {};
+#pragma unroll 1
+  for (; first < end; first += kAhead) {
+    Slab::Share shares[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      const u32 chunk = min(first + i, end - 1);
+      shares[i] = tile[chunk / kSlabChunks * kPanelTiles].share(chunk % kSlabChunks, lane);
+    }
+    if (kDown) await_previous_kernel();
+    u32 inputs[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      const int pair = (first + i) * kWarp + lane;
+      inputs[i] = first + i < end && pair < pairs ? x[pair] : 0;
+    }
+    __syncwarp();  // or the assembler saves registers by putting loads off
+    // With a pair to a lane, column c of B has the chunk's c-th eight inputs. Two count in a step.
+#pragma unroll
+    for (int i = 0; i < kAhead * kChunkSteps; ++i) {
+      const int step = i % kChunkSteps, column = lane / 4 - 2 * step;
+      const u32 own = inputs[i / kChunkSteps];
+      u32 a[4];
+      shares[i / kChunkSteps].decode(step, a);
+      mma<Value>(&sums, a, column == 0 ? own : 0, column == 1 ? own : 0);
+    }
+  }
+  return {sums[0] + sums[1], sums[2] + sums[3]};
+}
+
+inline float sum_of_four_lanes(float value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+
+// The grid is (tiles, rows of out). Strides and widths are in values.
+extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) direct(
+    const Slab* weights, const float4* row_scales, int panels, int slabs, int experts,
+    const int* ids, const float* shares, const u32* x, int x_stride, int x_width,
+    u16* out, int out_width) {
+  __shared__ float2 parts[kWarps][kStripQuads];
+  const Bank bank = {weights, row_scales, panels, slabs};
+  const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4;
+  const int tile = blockIdx.x, quad = tile / kStripTiles * kStripQuads + g, j = tile % kStripTiles;
+
+  // Down starts once gate and up has waited, so only its x is still to come.
+  if (!kDown) await_previous_kernel(), admit_next_kernel();
+  float2 total = {};
+#pragma unroll 1
+  for (int nth = warp; nth < kRoutes * kParts; nth += kWarps) {
+    const int route = blockIdx.y * kRoutes + nth / kParts, part = nth % kParts;
+    const int expert = __ldcg(ids + route), chunks = slabs * kSlabChunks;
+    if (u32(expert) >= experts) continue;
+    const float share = kDown ? __ldcg(shares + route) : 1;
+    const float4 scales = bank.scales(expert, quad);
+    const float2 sums = multiply(
+        bank.panel(expert, tile / kPanelTiles) + tile % kPanelTiles,
+        chunks * part / kParts, chunks * (part + 1) / kParts,
+        x + i64(kDown ? route : route / kTopK) * (x_stride / 2), x_width / 2);
+    total.x += sums.x * (j ? scales.z : scales.x) * share;
+    total.y += sums.y * (j ? scales.w : scales.y) * share;
+  }
+  if (kDown) await_previous_kernel(), admit_next_kernel();
+
+  total = {sum_of_four_lanes(total.x), sum_of_four_lanes(total.y)};
+  if (threadIdx.x % 4 == 0) parts[warp][g] = total;
+  __syncthreads();
+  if (warp > 0 || threadIdx.x % 4) return;
+#pragma unroll
+  for (int other = 1; other < kWarps; ++other)
+    total.x += parts[other][g].x, total.y += parts[other][g].y;
+  u16* row = out + i64(blockIdx.y) * out_width;
+  const int pair = 2 * quad + j;
+  if (!kDown) row[pair] = Value::pack(swiglu(total.x, total.y), 0);
+  else if (2 * pair < out_width) reinterpret_cast<u32*>(row)[pair] = Value::pack(total.x, total.y);
+}

@@ -1,0 +1,34 @@
+// Either product of the experts, for routes that were sorted into groups. The blocks stay until
+// all groups are done, so the grid depends on the device alone.
+#include "consumer.cuh"
+#include "producer.cuh"
+
+// Twelve warps have 168 registers each, which is too few for the widest sums.
+constexpr bool kMovesRegisters = kWgmma && kConsumers + kProducers == 12 * kWarp && RESIDENT == 1;
+
+// Strides and widths are in values.
+extern "C" __global__ void __launch_bounds__(kConsumers + kProducers, RESIDENT) grouped(
+    const Slab* weights, const float4* row_scales, int panels, int slabs,
+    const Group* groups, int room, const int* order, const uint4* x, int x_stride, int x_width,
+    int is_down, u16* out) {
+  extern __shared__ __align__(1024) u8 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  if (threadIdx.x < kStages) {
+    shared.full[threadIdx.x].init(kProducers);
+    shared.empty[threadIdx.x].init(kConsumers);
+    if (__CUDA_ARCH__ >= 900) fence_async_proxy();
+  }
+  __syncthreads();
+
+  const Operands given = {
+      {weights, row_scales, panels, slabs}, groups, room, order,
+      x, x_stride / kPieceInputs, x_width / kPieceInputs, is_down != 0, out};
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // now known to be uniform
+  if (warp < kConsumers / kWarp) {
+    if constexpr (kMovesRegisters) grow_registers<224>();
+    Consumer(shared, given, warp).run();
+  } else {
+    if constexpr (kMovesRegisters) shrink_registers<56>();
+    Producer(shared, given, warp - kConsumers / kWarp).run();
+  }
+}

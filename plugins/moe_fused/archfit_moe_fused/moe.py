@@ -1,0 +1,84 @@
+"""The backend: a router, and for each number of rows the path that suits it."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from archfit_moe_fused import layout, tiles
+from archfit_moe_fused.direct import Direct
+from archfit_moe_fused.grouped import Grouped
+from archfit_moe_fused.packing import Bank, pack
+from core import ArchfitError, Device
+from core.cuda.arguments import in_whole_pieces, require_form
+from core.cuda.router import Router
+from core.ops import Moe, MoeRequest, MoeWeights
+
+
+def build(request: MoeRequest, weights: MoeWeights[Any], device: Device) -> Moe:
+    experts, banks = Experts(request, device), pack(request, weights, device)
+    return Moe(banks=banks, route=Router(request, device), run=experts, run_in_waves=experts)
+
+
+class Experts:
+    """`Moe.run`, and with waves `Moe.run_in_waves`."""
+
+    def __init__(self, request: MoeRequest, device: Device) -> None:
+        self._request, self._device = request, device
+        self._matrices, self._forms = layout.matrices(request), layout.bank_forms(request)
+        self._paths = dict(_paths(request, device))
+
+    def __call__(
+        self,
+        banks: tuple[Tensor, ...],
+        x: Tensor,
+        ids: Tensor,
+        shares: Tensor,
+        waves: Iterable[Tensor] | None = None,
+    ) -> Tensor:
+        request, device, rows = self._request, self._device, len(x)
+        require_form("x", x, device, request.dtype, rows, request.hidden)
+        require_form("ids", ids, device, torch.int32, rows, request.top_k)
+        require_form("shares", shares, device, torch.float32, rows, request.top_k)
+        x, ids, shares = in_whole_pieces(x), ids.contiguous(), shares.contiguous()
+        out = x.new_empty(x.shape)
+        if rows:
+            inner = x.new_empty((ids.numel(), self._matrices[1].inputs))
+            path = next(path for most, path in self._paths.items() if rows <= most)
+            waves = [ids] if waves is None else map(Tensor.contiguous, waves)
+            path(self._unpack(banks), x, ids, shares, waves, inner, out)
+        return out if out.shape[1] == request.hidden else out[:, : request.hidden].contiguous()
+
+    def _unpack(self, banks: tuple[Tensor, ...]) -> tuple[Bank, Bank]:
+        if len(banks) != len(self._forms):
+            raise ArchfitError(f"these experts have {len(self._forms)} banks, not {len(banks)}")
+        for nth, (bank, (dtype, shape)) in enumerate(zip(banks, self._forms, strict=True)):
+            require_form(f"bank {nth}", bank, self._device, dtype, len(banks[0]), *shape)
+            if not bank.is_contiguous() or bank.data_ptr() % 16:
+                raise ArchfitError(f"bank {nth} must be contiguous, and aligned to 16 bytes")
+        gate_up, down = (
+            Bank(banks[i], banks[2 + i] if banks[2:] else None, matrix.panels, matrix.slabs)
+            for i, matrix in enumerate(self._matrices)
+        )
+        return gate_up, down
+
+
+def _paths(request: MoeRequest, device: Device) -> Iterator[tuple[float, Direct | Grouped]]:
+    """By the most rows that each takes. Only those that the request can reach are compiled."""
+    options: list[tuple[float, Callable[[], Direct | Grouped]]] = [
+        *((most, partial(Direct, request, device, *s)) for most, *s in tiles.splits_for(request)),
+        *(
+            (most, partial(Grouped, request, device, t))
+            for most, t in tiles.tiles_for(request, device)
+        ),
+    ]
+    covered = 0.0
+    for most, compile in options:
+        if most >= request.max_rows:
+            yield math.inf, compile()
+            return
+        if most > covered:
+            yield (covered := most), compile()

@@ -1,0 +1,42 @@
+"""The CUDA sources, compiled for a request's weight format."""
+
+from pathlib import Path
+
+from archfit_moe_fused.layout import has_row_scales, matrices
+from archfit_moe_fused.tiles import Split, Tile
+from core import Device
+from core.cuda import Kernel
+from core.ops import MoeRequest
+
+WARP = 32
+
+_FOLDER = Path(__file__).with_name("kernels")
+_HEADERS = {
+    "dense": "dense.cuh",
+    "fp8": "fp8.cuh",
+    "int4": "weight_only/int4/slab.cuh",
+    "nvfp4": "weight_only/nvfp4/slab.cuh",
+}
+
+
+def kernel_for(
+    request: MoeRequest, device: Device, name: str, shared: int = 0, **macros: int | str
+) -> Kernel:
+    """The one that its source is named after."""
+    slab = matrices(request)[0].slab
+    macros |= {
+        **slab.macros(request.dtype),
+        "SLAB_HEADER": f"<{_HEADERS[request.format]}>",
+        "UNDO": repr(1 / slab.decoded[request.dtype]),
+        "ROW_SCALES": has_row_scales(request),
+    }
+    return plain_kernel(device, name, shared, **macros)
+
+
+def plain_kernel(device: Device, name: str, shared: int = 0, **macros: int | str) -> Kernel:
+    """One that reads no weights."""
+    return Kernel(_FOLDER / f"{name}.cu", name, device, defines=macros, shared=shared)
+
+
+def macros_of(shape: Split | Tile) -> dict[str, int]:
+    return {name.upper(): value for name, value in shape._asdict().items()}

@@ -1,0 +1,94 @@
+"""Which path a call takes and in what shape, as pure functions of sizes and the device."""
+
+import math
+from typing import NamedTuple
+
+from archfit_moe_fused.layout import PANEL_TILES, Matrix, divide_up, matrices
+from core import ArchfitError, Device
+from core.cuda.weight_only import Slab
+from core.ops import MoeRequest
+
+_ANY = 2**31
+_MOST_STAGE_CHUNKS, _MOST_STAGES = 4, 12
+_LINE_BYTES = 128  # a token's part of a chunk
+_BARRIER_BYTES = 256
+_RESERVED_BYTES = 1024  # CUDA's own, for each block
+
+
+class Split(NamedTuple):
+    """Of the direct path. kernels/direct.cu says what the numbers mean."""
+
+    parts: int
+    warps: int
+    ahead: int
+    resident: int
+
+
+class Tile(NamedTuple):
+    """Of the grouped path. kernels/block.cuh says what the numbers mean."""
+
+    tokens: int
+    granule: int
+    panels: int
+    producer_warps: int
+    resident: int = 1
+    wgmma: bool = False
+    stage_slabs: int = 0
+    stages: int = 0
+
+    def stage_bytes(self, slab: Slab) -> int:
+        weights = self.panels * PANEL_TILES * slab.nbytes
+        return self.stage_slabs * (weights + slab.chunks * self.tokens * _LINE_BYTES)
+
+    def shared_bytes(self, device: Device) -> int:
+        """Its whole share of an SM, so that none gets more than `resident` blocks."""
+        return (device.shared_memory + _RESERVED_BYTES) // self.resident - _RESERVED_BYTES
+
+
+def splits_for(request: MoeRequest) -> list[tuple[int, Split, Split]]:
+    """Gate and up's and down's, each pair with the most rows that it suits.
+
+    One token's down has about a block for each SM, which asks for all its weights while gate and up
+    ends. At four experts to a route, about one route in eight repeats another, and sorting pays.
+    """
+    gate_up, down = matrices(request)
+
+    def split(matrix: Matrix, routes: int, warps: int, ahead: int, resident: int = 1) -> Split:
+        parts, chunks = max(1, warps // routes), matrix.slabs * matrix.slab.chunks
+        return Split(
+            parts, min(parts * routes, warps), min(divide_up(chunks, parts), ahead), resident
+        )
+
+    first, top_k = split(gate_up, 1, warps=4, ahead=4), request.top_k
+    return [
+        (1, first, split(down, top_k, warps=16, ahead=6)),
+        (request.experts // (4 * top_k), first, split(down, top_k, warps=8, ahead=6, resident=2)),
+    ]
+
+
+def tiles_for(request: MoeRequest, device: Device) -> list[tuple[int, Tile]]:
+    """Each with the most rows that it suits, which is while most experts have but one group."""
+    hopper = device.arch == "sm_90"
+    options = {
+        6: [Tile(16, 8, 1, 1, resident) for resident in (4, 3, 2, 1)],
+        20: [Tile(32, 8, 2, 4)],
+        _ANY: [Tile(160, 32, 2, 4, wgmma=True) if hopper else Tile(128, 32, 1, 4)],
+    }
+    return [
+        (mean * request.experts // request.top_k, _with_ring(tiles, request, device))
+        for mean, tiles in options.items()
+    ]
+
+
+def _with_ring(options: list[Tile], request: MoeRequest, device: Device) -> Tile:
+    """The first that has room for one, with stages as long as leave enough of them."""
+    gate_up, down = matrices(request)
+    slab = down.slab
+    common = math.gcd(gate_up.slabs, down.slabs, _MOST_STAGE_CHUNKS // slab.chunks)
+    for option in options:
+        for slabs in (n for n in (4, 2, 1) if common % n == 0):
+            tile = option._replace(stage_slabs=slabs)
+            stages = (tile.shared_bytes(device) - _BARRIER_BYTES) // tile.stage_bytes(slab)
+            if stages >= (2 if slabs == 1 or tile.resident > 1 else 3):
+                return tile._replace(stages=min(stages, _MOST_STAGES))
+    raise ArchfitError(f"{device} has too little shared memory for {request}")

@@ -1,0 +1,57 @@
+"""Layers to test on."""
+
+import functools
+
+import torch
+
+from archfit_moe_fused import moe
+from core.ops import MoeRequest, MoeWeights
+from core.ops.moe import reference_moe
+from core.testing.tensors import Draw, widen
+from support import relative_error
+from support.rig import WHERE, randn
+from support.weight_only import here
+
+INT4 = {"format": "int4", "group_size": 128, "zero_points": True}
+
+
+def request_for(hidden, intermediate, experts, top_k, dtype="bfloat16", max_rows=512, **weights):
+    sizes = {"hidden": hidden, "intermediate": intermediate, "experts": experts, "top_k": top_k}
+    return MoeRequest(dtype=dtype, max_rows=max_rows, **sizes, **weights)
+
+
+RAGGED = [
+    request_for(301, 70, 9, 2),
+    request_for(264, 200, 6, 3, "float16", format="fp8", quantized_inputs=True),
+    request_for(352, 96, 7, 2, format="int4", group_size=32, renormalize=False),
+    request_for(272, 80, 10, 2, "float16", format="nvfp4"),
+]
+"""No size is a whole number of slabs or panels."""
+
+
+def weights_for(request, where=WHERE):
+    draw = Draw(torch.device(where))
+    return MoeWeights(**{name: draw.weight(request, *s) for name, s in request.bank_shapes.items()})
+
+
+class Layer:
+    def __init__(self, request, device=None, weights=None):
+        self.request, self.weights = request, weights or weights_for(request)
+        self.moe = moe.build(request, self.weights, device or here())
+        self.run = functools.partial(self.moe.run, self.moe.banks)
+
+    def inputs(self, rows):
+        request = self.request
+        x = randn(rows, request.hidden, dtype=request.dtype)
+        return x, *self.moe.route(randn(rows, request.experts, dtype=request.dtype))
+
+    def require_right(self, found, x, ids, shares):
+        """Row by row, since one wrong route in thousands would vanish in the whole."""
+        reference = reference_moe(widen(self.request), self.weights)
+        expected = reference.run(reference.banks, x.float(), ids, shares)
+        tolerance = 8e-3 if self.request.dtype == torch.bfloat16 else 2e-3
+        assert relative_error(found, expected) < tolerance
+        assert ((found - expected).norm(dim=1) <= 3 * tolerance * expected.norm(dim=1)).all()
+
+    def check(self, *inputs):
+        self.require_right(self.run(*inputs), *inputs)

@@ -1,0 +1,118 @@
+"""What is compiled and launched, which needs no GPU."""
+
+import re
+
+import pytest
+import torch
+
+import core
+from archfit_moe_fused import layout, moe, tiles
+from core import ArchfitError, cuda
+from core.cuda import compiler, kernel
+from core.device import PROFILES
+
+from .moe_rig import INT4, RAGGED, request_for, weights_for
+
+H200 = PROFILES["h200"]
+FORMATS = [{}, {"format": "fp8"}, INT4, {"format": "int4", "group_size": 32}, {"format": "nvfp4"}]
+
+
+@pytest.fixture
+def recipes(monkeypatch):
+    """Nothing is compiled."""
+    asked = {}
+    monkeypatch.setattr(kernel, "_cubin", lambda *recipe: asked.setdefault(recipe, b""))
+    return asked
+
+
+@pytest.fixture
+def launched(monkeypatch, recipes):
+    names = []
+    monkeypatch.setattr(cuda.Kernel, "launch", lambda self, *_, **__: names.append(self._name))
+    return names
+
+
+def built(request):
+    return moe.build(request, weights_for(request, "cpu"), H200)
+
+
+def arguments(request, rows):
+    x = torch.zeros(rows, request.hidden, dtype=request.dtype)
+    return x, torch.zeros(rows, request.top_k).int(), torch.zeros(rows, request.top_k)
+
+
+@pytest.mark.parametrize(
+    ("rows", "names"),
+    [(0, []), (1, ["direct"] * 2), (9, ["sort", "grouped", "grouped", "combine"])],
+)
+def test_h3_no_rows_launch_nothing_and_one_row_has_a_path(launched, rows, names):
+    layer = built(RAGGED[0])
+    assert layer.run(layer.banks, *arguments(RAGGED[0], rows)).shape == (rows, 301)
+    assert launched == names
+
+
+def test_a_wave_is_multiplied_before_the_next_is_taken(launched):
+    layer, (x, ids, shares) = built(RAGGED[0]), arguments(RAGGED[0], 9)
+    waves = (launched.append("taken") or ids for _ in range(2))
+    layer.run_in_waves(layer.banks, x, ids, shares, waves)
+    assert launched == ["taken", "sort", "grouped", "grouped"] * 2 + ["combine"]
+
+
+@pytest.mark.parametrize("request_", RAGGED, ids=str)
+def test_the_banks_are_as_large_as_declared(launched, request_):
+    banks = built(request_).banks
+    assert sum(bank.nbytes for bank in banks) == layout.weight_bytes(request_, H200)
+    assert all(len(bank) == request_.experts and bank.is_contiguous() for bank in banks)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda b, x, ids, shares: (b, x.float(), ids, shares), "x must have the dtype"),
+        (lambda b, x, ids, shares: (b, x[:, 1:], ids, shares), "x must have the shape"),
+        (lambda b, x, ids, shares: (b, x, ids.long(), shares), "ids must have the dtype"),
+        (lambda b, x, ids, shares: (b, x, ids, shares[1:]), "shares must have the shape"),
+        (lambda b, *rest: (b[:2], *rest), "4 banks, not 2"),
+        (lambda b, *rest: ((b[0][1:], *b[1:]), *rest), "bank 1 must have the shape"),
+        (lambda b, *rest: (tuple(bank[::2] for bank in b), *rest), "bank 0 must be contiguous"),
+    ],
+)
+def test_arguments_that_a_kernel_would_misread_are_refused(launched, spoil, message):
+    layer = built(RAGGED[1])
+    with pytest.raises(ArchfitError, match=message):
+        layer.run(*spoil(layer.banks, *arguments(RAGGED[1], 3)))
+    assert not launched
+
+
+@pytest.mark.parametrize(
+    ("request_", "reason"),
+    [
+        (request_for(96, 96, 4, 2, format="int4", group_size=48), "multiple of 32"),
+        (request_for(64, 64, 8193, 2), "at most 8192 experts"),
+    ],
+)
+def test_its_limits_are_reasons(request_, reason):
+    with pytest.raises(ArchfitError, match=reason):
+        core.select_backends(requests=[request_], device="h200", force={"moe": "moe_fused"})
+
+
+@pytest.mark.parametrize("weights", FORMATS, ids=str)
+@pytest.mark.parametrize("sizes", [(2048, 768), (2048, 512), (2816, 1408), (128, 128)], ids=str)
+def test_every_tile_has_a_ring_that_fits_and_divides_the_inputs(weights, sizes):
+    request = request_for(*sizes, 128, 8, **weights)
+    matrices = layout.matrices(request)
+    for device in (device for device in PROFILES.values() if device.capability >= (8, 0)):
+        for _, tile in tiles.tiles_for(request, device):
+            ring = tile.stages * tile.stage_bytes(matrices[0].slab)
+            assert tile.stages >= 2
+            assert ring < tile.shared_bytes(device) <= device.shared_memory / tile.resident
+            assert all(matrix.slabs % tile.stage_slabs == 0 for matrix in matrices)
+
+
+@pytest.mark.skipif(compiler.version() is None, reason="needs NVRTC")
+@pytest.mark.parametrize("weights", [{}, {"format": "fp8"}, INT4, {"format": "nvfp4"}], ids=str)
+def test_on_hopper_nothing_spills_and_no_wgmma_is_serialized(recipes, weights):
+    moe.Experts(request_for(2048, 768, 128, 8, max_rows=4096, **weights), H200)
+    logs = "".join(cuda.compile(source, target, dict(d)).log for source, target, d in recipes)
+    assert set(re.findall(r"(\d+) bytes spill", logs)) == {"0"}
+    assert "serialized" not in logs
