@@ -45,6 +45,7 @@ def run(selection: core.Selection) -> tuple[list[Timing], int]:
     """A timing for each routing, and the peak of device memory from loading on."""
     model, device = selection.model, selection.device.torch_device
     assert model is not None
+    torch.cuda.init()
     torch.cuda.reset_peak_memory_stats(device)
     read = random_weights(device)
     engine = Engine(

@@ -9,6 +9,7 @@ from core.cuda.weight_only import Slab
 from core.ops import MoeRequest
 
 _ANY = 2**31
+_MOST_DIRECT_ROUTES = 32
 _MOST_STAGE_CHUNKS, _MOST_STAGES = 4, 12
 _LINE_BYTES = 128  # a token's part of a chunk
 _BARRIER_BYTES = 256
@@ -60,23 +61,27 @@ def splits_for(request: MoeRequest) -> list[tuple[int, Split, Split]]:
         )
 
     first, top_k = split(gate_up, 1, warps=4, ahead=4), request.top_k
+    few = min(request.experts // 4, _MOST_DIRECT_ROUTES) // top_k
     return [
         (1, first, split(down, top_k, warps=16, ahead=6)),
-        (request.experts // (4 * top_k), first, split(down, top_k, warps=8, ahead=6, resident=2)),
+        (few, first, split(down, top_k, warps=8, ahead=6, resident=2)),
     ]
 
 
 def tiles_for(request: MoeRequest, device: Device) -> list[tuple[int, Tile]]:
     """Each with the most rows that it suits, which is while most experts have but one group."""
-    hopper = device.arch == "sm_90"
-    options = {
-        6: [Tile(16, 8, 1, 1, resident) for resident in (4, 3, 2, 1)],
+    by_mean_routes = {
+        8: [Tile(16, 8, 1, 1, resident) for resident in (4, 3, 2, 1)],
         20: [Tile(32, 8, 2, 4)],
-        _ANY: [Tile(160, 32, 2, 4, wgmma=True) if hopper else Tile(128, 32, 1, 4)],
     }
+    if device.arch == "sm_90":
+        by_mean_routes[44] = [Tile(64, 32, 2, 4, wgmma=True)]
+        by_mean_routes[_ANY] = [Tile(160, 32, 2, 4, wgmma=True)]
+    else:
+        by_mean_routes[_ANY] = [Tile(128, 32, 1, 4)]
     return [
         (mean * request.experts // request.top_k, _with_ring(tiles, request, device))
-        for mean, tiles in options.items()
+        for mean, tiles in by_mean_routes.items()
     ]
 
 
