@@ -35,5 +35,6 @@ def moe_backends() -> list[Backend]:
 def _limits(request: MoeRequest, device: Device) -> Iterator[str]:
     yield from int4_limits(request)
     yield from Router.limits(request)
-    if request.max_rows * request.top_k * max(request.hidden, request.intermediate, 128) > 2**34:
+    width = max(request.hidden, request.intermediate, layout.PANEL_ROWS)
+    if request.max_rows * request.top_k * width > 2**34:  # a row's start is kept in 32 bits
         yield "takes at most 2^34 values for all routes of a call"

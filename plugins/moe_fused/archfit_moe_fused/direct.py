@@ -1,11 +1,7 @@
 """The decode path: two launches, in which every route reads its own expert."""
 
-from collections.abc import Iterable
-
-from torch import Tensor
-
+from archfit_moe_fused.call import Call
 from archfit_moe_fused.layout import PANEL_TILES
-from archfit_moe_fused.packing import Bank
 from archfit_moe_fused.sources import WARP, kernel_for, macros_of
 from archfit_moe_fused.tiles import Split
 from core import Device
@@ -20,22 +16,15 @@ class Direct:
             for i, split in enumerate((gate_up, down))
         ]
 
-    def __call__(
-        self,
-        banks: tuple[Bank, Bank],
-        x: Tensor,
-        ids: Tensor,
-        shares: Tensor,
-        waves: Iterable[Tensor],
-        inner: Tensor,
-        out: Tensor,
-    ) -> None:
-        for _ in waves:  # down needs all of a token's experts at once
+    def __call__(self, call: Call) -> None:
+        for _ in call.waves:  # down needs all of a token's experts at once
             pass
-        steps = zip(self._kernels, self._threads, banks, (x, inner), (inner, out), strict=True)
-        for kernel, threads, bank, source, result in steps:
+        steps = (call.gate_up, call.x, call.inner), (call.down, call.inner, call.out)
+        for kernel, threads, (bank, x, out) in zip(
+            self._kernels, self._threads, steps, strict=True
+        ):
             kernel.launch(
-                (bank.panels * PANEL_TILES, len(result)), threads, *bank, len(bank.weights),
-                ids, shares, source, source.stride(0), source.shape[1], result, result.shape[1],
+                (bank.panels * PANEL_TILES, len(out)), threads, *bank, call.experts,
+                call.ids, call.shares, x, x.stride(0), x.shape[1], out, out.shape[1],
                 dependent=True,
             )  # fmt: skip

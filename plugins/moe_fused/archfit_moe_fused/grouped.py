@@ -1,11 +1,9 @@
 """The path for many tokens: sort the routes by expert, multiply in groups, and add them up."""
 
-from collections.abc import Iterable
-
 from torch import Tensor
 
+from archfit_moe_fused.call import Bank, Call
 from archfit_moe_fused.layout import PANEL_ROWS, divide_up
-from archfit_moe_fused.packing import Bank
 from archfit_moe_fused.sources import WARP, kernel_for, macros_of, plain_kernel
 from archfit_moe_fused.tiles import Tile
 from core import Device
@@ -39,27 +37,18 @@ class Grouped:
             THREADS=_COMBINE_THREADS,
         )
 
-    def __call__(
-        self,
-        banks: tuple[Bank, Bank],
-        x: Tensor,
-        ids: Tensor,
-        shares: Tensor,
-        waves: Iterable[Tensor],
-        inner: Tensor,
-        out: Tensor,
-    ) -> None:
-        gate_up, down = banks
-        outputs = x.new_empty((len(inner), down.panels * PANEL_ROWS))
-        for wave in waves:
-            order, groups = self._sorted(wave, len(down.weights))
-            self._multiply(gate_up, order, groups, x, inner, is_down=False)
-            self._multiply(down, order, groups, inner, outputs, is_down=True)
+    def __call__(self, call: Call) -> None:
+        inner, out = call.inner, call.out
+        outputs = inner.new_empty((len(inner), call.down.panels * PANEL_ROWS))
+        for wave in call.waves:
+            order, groups = self._sorted(wave, call.experts)
+            self._multiply(call.gate_up, order, groups, call.x, inner, is_down=False)
+            self._multiply(call.down, order, groups, inner, outputs, is_down=True)
         pieces = out.shape[1] // PIECE_VALUES
         self._combine.launch(
             (len(out), divide_up(pieces, _COMBINE_THREADS)), _COMBINE_THREADS,
-            out, pieces, outputs, outputs.shape[1] // PIECE_VALUES, ids, shares, len(down.weights),
-            dependent=True,
+            out, pieces, outputs, outputs.shape[1] // PIECE_VALUES,
+            call.ids, call.shares, call.experts, dependent=True,
         )  # fmt: skip
 
     def _sorted(self, ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:

@@ -1,17 +1,16 @@
 """The backend: a router, and for each number of rows the path that suits it."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from archfit_moe_fused import layout, tiles
+from archfit_moe_fused.call import Bank, Call
 from archfit_moe_fused.direct import Direct
 from archfit_moe_fused.grouped import Grouped
-from archfit_moe_fused.packing import Bank, pack
+from archfit_moe_fused.packing import pack
 from core import ArchfitError, Device
 from core.cuda.arguments import in_whole_pieces, require_form
 from core.cuda.router import Router
@@ -29,7 +28,12 @@ class Experts:
     def __init__(self, request: MoeRequest, device: Device) -> None:
         self._request, self._device = request, device
         self._matrices, self._forms = layout.matrices(request), layout.bank_forms(request)
-        self._paths = dict(_paths(request, device))
+        self._paths: dict[float, Direct | Grouped] = {
+            most: Grouped(request, device, shape)
+            if isinstance(shape, tiles.Tile)
+            else Direct(request, device, *shape)
+            for most, shape in tiles.shapes_for(request, device).items()
+        }
 
     def __call__(
         self,
@@ -49,7 +53,7 @@ class Experts:
             inner = x.new_empty((ids.numel(), self._matrices[1].inputs))
             path = next(path for most, path in self._paths.items() if rows <= most)
             waves = [ids] if waves is None else map(Tensor.contiguous, waves)
-            path(self._unpack(banks), x, ids, shares, waves, inner, out)
+            path(Call(*self._unpack(banks), x, ids, shares, waves, inner, out))
         return out if out.shape[1] == request.hidden else out[:, : request.hidden].contiguous()
 
     def _unpack(self, banks: tuple[Tensor, ...]) -> tuple[Bank, Bank]:
@@ -64,21 +68,3 @@ class Experts:
             for i, matrix in enumerate(self._matrices)
         )
         return gate_up, down
-
-
-def _paths(request: MoeRequest, device: Device) -> Iterator[tuple[float, Direct | Grouped]]:
-    """By the most rows that each takes. Only those that the request can reach are compiled."""
-    options: list[tuple[float, Callable[[], Direct | Grouped]]] = [
-        *((most, partial(Direct, request, device, *s)) for most, *s in tiles.splits_for(request)),
-        *(
-            (most, partial(Grouped, request, device, t))
-            for most, t in tiles.tiles_for(request, device)
-        ),
-    ]
-    covered = 0.0
-    for most, compile in options:
-        if most >= request.max_rows:
-            yield math.inf, compile()
-            return
-        if most > covered:
-            yield (covered := most), compile()

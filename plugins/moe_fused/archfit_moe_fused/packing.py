@@ -1,6 +1,6 @@
 """From weight records to the banks that kernels/bank.cuh describes."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import torch
@@ -13,15 +13,6 @@ from archfit_moe_fused.sources import WARP, kernel_for
 from core import Device
 from core.cuda.weight_only import pack_arguments
 from core.ops import DenseWeight, Fp8Weight, Int4Weight, MoeRequest, MoeWeights, Nvfp4Weight
-
-
-class Bank(NamedTuple):
-    """As the first arguments of a kernel."""
-
-    weights: Tensor
-    row_scales: Tensor | None
-    panels: int
-    slabs: int
 
 
 def pack(request: MoeRequest, weights: MoeWeights[Any], device: Device) -> tuple[Tensor, ...]:

@@ -14,6 +14,7 @@ _MOST_STAGE_CHUNKS, _MOST_STAGES = 4, 12
 _LINE_BYTES = 128  # a token's part of a chunk
 _BARRIER_BYTES = 256
 _RESERVED_BYTES = 1024  # CUDA's own, for each block
+_ALLOCATION_BYTES = 128
 
 
 class Split(NamedTuple):
@@ -31,7 +32,7 @@ class Tile(NamedTuple):
     tokens: int
     granule: int
     panels: int
-    producer_warps: int
+    producer_warps: int = 4
     resident: int = 1
     wgmma: bool = False
     stage_slabs: int = 0
@@ -43,11 +44,27 @@ class Tile(NamedTuple):
 
     def shared_bytes(self, device: Device) -> int:
         """Its whole share of an SM, so that none gets more than `resident` blocks."""
-        return (device.shared_memory + _RESERVED_BYTES) // self.resident - _RESERVED_BYTES
+        units = (device.shared_memory + _RESERVED_BYTES) // _ALLOCATION_BYTES // self.resident
+        return units * _ALLOCATION_BYTES - _RESERVED_BYTES
 
 
-def splits_for(request: MoeRequest) -> list[tuple[int, Split, Split]]:
-    """Gate and up's and down's, each pair with the most rows that it suits.
+Shape = tuple[Split, Split] | Tile
+"""For the direct path, gate and up's and then down's."""
+
+
+def shapes_for(request: MoeRequest, device: Device) -> dict[float, Shape]:
+    """Those that the request can reach, by the most rows that each takes."""
+    shapes: dict[float, Shape] = {}
+    for most, shape in [*splits_for(request), *tiles_for(request, device)]:
+        if most >= request.max_rows:
+            break
+        if most > max(shapes, default=0):
+            shapes[most] = shape
+    return shapes | {math.inf: shape}
+
+
+def splits_for(request: MoeRequest) -> list[tuple[int, tuple[Split, Split]]]:
+    """Each pair with the most rows that it suits.
 
     One token's down has about a block for each SM, which asks for all its weights while gate and up
     ends. At four experts to a route, about one route in eight repeats another, and sorting pays.
@@ -55,30 +72,33 @@ def splits_for(request: MoeRequest) -> list[tuple[int, Split, Split]]:
     gate_up, down = matrices(request)
 
     def split(matrix: Matrix, routes: int, warps: int, ahead: int, resident: int = 1) -> Split:
-        parts, chunks = max(1, warps // routes), matrix.slabs * matrix.slab.chunks
-        return Split(
-            parts, min(parts * routes, warps), min(divide_up(chunks, parts), ahead), resident
-        )
+        parts = max(1, warps // routes)
+        chunks = divide_up(matrix.slabs * matrix.slab.chunks, parts)
+        return Split(parts, min(parts * routes, warps), min(chunks, ahead), resident)
 
     first, top_k = split(gate_up, 1, warps=4, ahead=4), request.top_k
     few = min(request.experts // 4, _MOST_DIRECT_ROUTES) // top_k
     return [
-        (1, first, split(down, top_k, warps=16, ahead=6)),
-        (few, first, split(down, top_k, warps=8, ahead=6, resident=2)),
+        (1, (first, split(down, top_k, warps=16, ahead=6))),
+        (few, (first, split(down, top_k, warps=8, ahead=6, resident=2))),
     ]
 
 
 def tiles_for(request: MoeRequest, device: Device) -> list[tuple[int, Tile]]:
-    """Each with the most rows that it suits, which is while most experts have but one group."""
+    """Each with the most rows that it suits, which is while most experts have but one group.
+
+    The narrowest is bound by decoding its weights, so it puts as many warps on an SM as fit.
+    """
+    narrow = Tile(tokens=16, granule=8, panels=1, producer_warps=1)
     by_mean_routes = {
-        8: [Tile(16, 8, 1, 1, resident) for resident in (4, 3, 2, 1)],
-        20: [Tile(32, 8, 2, 4)],
+        8: [narrow._replace(resident=resident) for resident in (4, 3, 2, 1)],
+        20: [Tile(tokens=32, granule=8, panels=2)],
     }
     if device.arch == "sm_90":
-        by_mean_routes[44] = [Tile(64, 32, 2, 4, wgmma=True)]
-        by_mean_routes[_ANY] = [Tile(160, 32, 2, 4, wgmma=True)]
+        by_mean_routes[44] = [Tile(tokens=64, granule=32, panels=2, wgmma=True)]
+        by_mean_routes[_ANY] = [Tile(tokens=160, granule=32, panels=2, wgmma=True)]
     else:
-        by_mean_routes[_ANY] = [Tile(128, 32, 1, 4)]
+        by_mean_routes[_ANY] = [Tile(tokens=128, granule=32, panels=1)]
     return [
         (mean * request.experts // request.top_k, _with_ring(tiles, request, device))
         for mean, tiles in by_mean_routes.items()

@@ -6,7 +6,7 @@ from moe_rig import RAGGED, Layer
 if __name__ == "__main__":
     for request in RAGGED:
         layer = Layer(request)
-        for rows in (1, 7, 30, 330):
+        for rows in layer.paths:
             x, ids, shares = layer.inputs(rows)
             ids[0, 0], ids[1:, -1] = -1, 0  # a stray, and an expert with several groups
             waves = [torch.where(ids % 2 == half, ids, -1) for half in (0, 1)]

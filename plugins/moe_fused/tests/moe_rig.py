@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from archfit_moe_fused import moe
+from archfit_moe_fused import moe, tiles
 from core.ops import MoeRequest, MoeWeights
 from core.ops.moe import reference_moe
 from core.testing.tensors import Draw, widen
@@ -21,12 +21,12 @@ def request_for(hidden, intermediate, experts, top_k, dtype="bfloat16", max_rows
 
 
 RAGGED = [
-    request_for(301, 70, 9, 2),
-    request_for(264, 200, 6, 3, "float16", format="fp8", quantized_inputs=True),
-    request_for(352, 96, 7, 2, format="int4", group_size=32, renormalize=False),
-    request_for(272, 80, 10, 2, "float16", format="nvfp4"),
+    request_for(301, 70, 17, 2),
+    request_for(264, 200, 24, 3, "float16", format="fp8", quantized_inputs=True),
+    request_for(352, 96, 16, 2, format="int4", group_size=32, renormalize=False),
+    request_for(272, 80, 18, 2, "float16", format="nvfp4"),
 ]
-"""No size is a whole number of slabs or panels."""
+"""No size is a whole number of slabs or panels, and each layer has every path."""
 
 
 def weights_for(request, where=WHERE):
@@ -39,6 +39,9 @@ class Layer:
         self.request, self.weights = request, weights or weights_for(request)
         self.moe = moe.build(request, self.weights, device or here())
         self.run = functools.partial(self.moe.run, self.moe.banks)
+        shapes = tiles.shapes_for(request, device or here())
+        self.paths = [min(most, request.max_rows) for most in shapes]
+        """The most rows that each takes."""
 
     def inputs(self, rows):
         request = self.request

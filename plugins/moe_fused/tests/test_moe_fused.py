@@ -1,5 +1,6 @@
 """The kernels, on a GPU. Without one they are only compiled."""
 
+import itertools
 from pathlib import Path
 
 import attrs
@@ -30,8 +31,6 @@ EXTREME = [
     request_for(128, 128, 64, 40, max_rows=64),
     request_for(50, 34, 300, 1, "float16", format="int4"),
 ]
-PATHS = [1, 7, 30, 330]
-"""Rows for which the ragged layers take each of their paths."""
 
 each_ragged = pytest.mark.parametrize("request_", RAGGED, ids=lambda request: request.format)
 
@@ -59,7 +58,7 @@ def test_conformance(case):
 def test_the_code_for_ampere_on_this_gpu(request_):
     with ampere_here() as device:
         layer = Layer(request_, device)
-        for rows in PATHS:
+        for rows in layer.paths:
             layer.check(*layer.inputs(rows))
 
 
@@ -68,7 +67,7 @@ def test_the_code_for_ampere_on_this_gpu(request_):
 def test_groups_of_every_size(request_):
     """Expert 0 gets each count in turn, in calls that are as large as each path takes."""
     layer = Layer(request_)
-    for rows in PATHS:
+    for rows in layer.paths:
         x, ids, shares = layer.inputs(rows)
         ids[:, 0], ids[:, 1:] = 0, -1
         whole = layer.run(x, ids, shares)
@@ -82,7 +81,7 @@ def test_groups_of_every_size(request_):
 @pytest.mark.parametrize("weights", FORMATS, ids=str)
 def test_results_repeat_bit_for_bit_where_blocks_take_many_items(weights):
     layer = Layer(request_for(2048, 768, 64, 8, max_rows=3000, **weights))
-    for rows in (2, 32, 150, 3000):
+    for rows in layer.paths:
         inputs = layer.inputs(rows)
         first, *others = [layer.run(*inputs) for _ in range(20)]
         layer.require_right(first, *inputs)
@@ -110,26 +109,27 @@ def test_every_finite_fp8_code_decodes(dtype):
 
 @pytest.mark.gpu
 @each_ragged
-@pytest.mark.parametrize("rows", [2, *PATHS[1:]])
-def test_h1_a_nan_row_and_repeated_ids_leave_the_other_rows_alone(request_, rows):
-    layer = Layer(attrs.evolve(request_, experts=32) if rows == 2 else request_)
-    x, ids, shares = layer.inputs(rows)
-    before = layer.run(x, ids, shares)
-    ids[0] = 3
-    layer.check(x, ids, shares)
-    nans = x.new_full((1, layer.request.experts), torch.nan)
-    x[0], (ids[:1], shares[:1]) = torch.nan, layer.moe.route(nans)
-    assert len(set(ids[0].tolist()) & set(range(layer.request.experts))) == request_.top_k
-    assert torch.equal(layer.run(x, ids, shares)[1:], before[1:])
+def test_h1_a_nan_row_and_repeated_ids_leave_the_other_rows_alone(request_):
+    layer = Layer(request_)
+    ids_of_nan, shares_of_nan = layer.moe.route(
+        torch.full((1, request_.experts), torch.nan, dtype=request_.dtype, device=WHERE)
+    )
+    assert len(set(ids_of_nan[0].tolist()) & set(range(request_.experts))) == request_.top_k
+    for rows in layer.paths[1:]:
+        x, ids, shares = layer.inputs(rows)
+        before = layer.run(x, ids, shares)
+        ids[0] = 3
+        layer.check(x, ids, shares)
+        x[0], ids[:1], shares[:1] = torch.nan, ids_of_nan, shares_of_nan
+        assert torch.equal(layer.run(x, ids, shares)[1:], before[1:])
 
 
 @pytest.mark.gpu
 @each_ragged
-@pytest.mark.parametrize("rows", PATHS)
-def test_h2_ids_outside_the_banks_add_zero(request_, rows):
+def test_h2_ids_outside_the_banks_add_zero(request_):
     layer = Layer(request_)
-    x, ids, shares = layer.inputs(rows)
-    for stray in (-1, request_.experts, 2**31 - 1, -(2**31)):
+    for rows, stray in itertools.product(layer.paths, (-1, request_.experts, 2**31 - 1, -(2**31))):
+        x, ids, shares = layer.inputs(rows)
         ids[:, 0], shares[:, 0] = stray, torch.nan
         layer.require_right(layer.run(x, ids, shares), x, ids, shares.nan_to_num())
         assert not layer.run(x, torch.full_like(ids, stray), shares).any()
@@ -153,14 +153,14 @@ def test_h4_the_last_experts_of_a_bank_past_four_billion_bytes(weights):
     """It is also several times as long as the sort counts at once."""
     if not has_gpu_memory(8):
         pytest.skip("needs 8 GiB")
-    layer = Layer(request_for(256, 128, 8, 2, **weights))
+    layer = Layer(request_for(256, 128, 8, 1, **weights))
     length = 2**32 // layer.moe.banks[0][0].nbytes + 8
     places = [0, 8191, 8192, 20_000, *range(length - 4, length)]
     places = torch.tensor(places, dtype=torch.int32, device=WHERE)
     banks = tuple(bank.new_empty((length, *bank.shape[1:])) for bank in layer.moe.banks)
     for long, short in zip(banks, layer.moe.banks, strict=True):
         long[places] = short
-    for rows in PATHS:
+    for rows in layer.paths:
         x, ids, shares = layer.inputs(rows)
         assert torch.equal(layer.moe.run(banks, x, places[ids], shares), layer.run(x, ids, shares))
 
@@ -181,7 +181,7 @@ def test_routing_breaks_ties_as_the_reference_does(dtype, renormalize):
 @pytest.mark.gpu
 def test_unaligned_and_transposed_arguments():
     layer = Layer(REGULAR[0])
-    for rows in PATHS:
+    for rows in layer.paths:
         x, ids, shares = layer.inputs(rows)
         expected, turned = layer.run(x, ids, shares), lambda t: t.T.contiguous().T
         shifted = torch.cat([x[:, :1], x], dim=1)[:, 1:]

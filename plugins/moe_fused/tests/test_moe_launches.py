@@ -59,6 +59,12 @@ def test_a_wave_is_multiplied_before_the_next_is_taken(launched):
 
 
 @pytest.mark.parametrize("request_", RAGGED, ids=str)
+def test_the_ragged_layers_have_every_path(request_):
+    every = len(tiles.splits_for(request_)) + len(tiles.tiles_for(request_, H200))
+    assert len(tiles.shapes_for(request_, H200)) == every
+
+
+@pytest.mark.parametrize("request_", RAGGED, ids=str)
 def test_the_banks_are_as_large_as_declared(launched, request_):
     banks = built(request_).banks
     assert sum(bank.nbytes for bank in banks) == layout.weight_bytes(request_, H200)
@@ -88,6 +94,7 @@ def test_arguments_that_a_kernel_would_misread_are_refused(launched, spoil, mess
     ("request_", "reason"),
     [
         (request_for(96, 96, 4, 2, format="int4", group_size=48), "multiple of 32"),
+        (request_for(8192, 64, 8, 8, max_rows=2**18 + 1), "values for all routes"),
         (request_for(64, 64, 8193, 2), "at most 8192 experts"),
     ],
 )
@@ -105,7 +112,9 @@ def test_every_tile_has_a_ring_that_fits_and_divides_the_inputs(weights, sizes):
         for _, tile in tiles.tiles_for(request, device):
             ring = tile.stages * tile.stage_bytes(matrices[0].slab)
             assert tile.stages >= 2
-            assert ring < tile.shared_bytes(device) <= device.shared_memory / tile.resident
+            assert ring < tile.shared_bytes(device)
+            allocated = layout.divide_up(tile.shared_bytes(device), 128) * 128 + 1024
+            assert (device.shared_memory + 1024) // allocated == tile.resident
             assert all(matrix.slabs % tile.stage_slabs == 0 for matrix in matrices)
 
 
@@ -113,6 +122,9 @@ def test_every_tile_has_a_ring_that_fits_and_divides_the_inputs(weights, sizes):
 @pytest.mark.parametrize("weights", [{}, {"format": "fp8"}, INT4, {"format": "nvfp4"}], ids=str)
 def test_on_hopper_nothing_spills_and_no_wgmma_is_serialized(recipes, weights):
     moe.Experts(request_for(2048, 768, 128, 8, max_rows=4096, **weights), H200)
-    logs = "".join(cuda.compile(source, target, dict(d)).log for source, target, d in recipes)
-    assert set(re.findall(r"(\d+) bytes spill", logs)) == {"0"}
-    assert "serialized" not in logs
+    for source, target, defines in recipes:
+        log = cuda.compile(source, target, dict(defines)).log
+        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
+        assert "serialized" not in log
+        if dict(defines).get("WGMMA"):  # with fewer, its warps would wait for registers forever
+            assert "Used 168 registers" in log

@@ -1,5 +1,6 @@
 // E4M3 weights as a slab. No device needs an instruction for them: their bits, put at a 16-bit
-// float's sign and at the low end of its exponent, are their value times a power of two.
+// float's sign and at the low end of its exponent, are their value times a power of two. The
+// codes for NaN, which loading a checkpoint refuses, would count as 480.
 #pragma once
 #include "weight_only/layout.cuh"
 

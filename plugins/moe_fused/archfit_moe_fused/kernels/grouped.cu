@@ -3,7 +3,7 @@
 #include "consumer.cuh"
 #include "producer.cuh"
 
-// Twelve warps have 168 registers each, which is too few for the widest sums.
+// Twelve warps start with 168 registers each. The widest sums need those that producers can spare.
 constexpr bool kMovesRegisters = kWgmma && kConsumers + kProducers == 12 * kWarp && RESIDENT == 1;
 
 // Strides and widths are in values.

@@ -35,7 +35,7 @@ class Producer {
 
     for (Cursor<kStages> at; items.are_left(); early = 0) {
       const Item item = items.take();
-      u32 rows[kOwn];  // where they start in x
+      u32 rows[kOwn];  // where they start in x, in pieces
 #pragma unroll
       for (int nth = 0; nth < kOwn; ++nth) {
         const u32 route = given.order[item.first + min(token(nth), item.count - 1)];
