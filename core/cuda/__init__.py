@@ -1,6 +1,7 @@
 """CUDA C++ for plugins: compiled by NVRTC, kept on disk, and launched on torch's stream."""
 
+from core.cuda.capture import CAPTURE_LOCK
 from core.cuda.compiler import Binary, compile, targets
 from core.cuda.kernel import Kernel
 
-__all__ = ["Binary", "Kernel", "compile", "targets"]
+__all__ = ["CAPTURE_LOCK", "Binary", "Kernel", "compile", "targets"]

@@ -8,9 +8,9 @@ import attrs
 import torch
 from torch import Tensor
 
+from core.cuda import CAPTURE_LOCK
 from core.engine.network import Network
 from core.ops import PADDING, Batch, Span
-from core.tuning.timing import CAPTURE_LOCK
 
 
 @attrs.frozen

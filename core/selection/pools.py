@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from core.cuda import CAPTURE_LOCK
 from core.ops import MoeRequest, Pool, Traffic
-from core.tuning.timing import CAPTURE_LOCK
 
 
 class Pools:

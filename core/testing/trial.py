@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from core.cuda.arguments import home_of
 from core.device import Device
 from core.isolation import Finding, Phase, Report
 from core.ops import Batch, GemmRequest, Request
@@ -43,7 +44,7 @@ class Standard:
         self, request: Request, device: Device, reach: Reach, rounds: bool, slack: float
     ) -> None:
         """A device that is only described gets tensors on the CPU, for Triton's interpreter."""
-        self._where = device.torch_device if device.is_here else torch.device("cpu")
+        self._where = home_of(device)
         self._dtype = request.dtype
         precision = torch.bfloat16 if rounds else request.dtype
         self._tolerance = slack * TOLERANCE[precision]

@@ -7,6 +7,7 @@ from pathlib import Path
 import attrs
 import torch
 
+from core.cuda import CAPTURE_LOCK
 from core.errors import ArchfitError, summarize
 from core.ops import Request
 from core.tuning import timing
@@ -98,7 +99,7 @@ class Planner:
         on_plan: Callable[[Request, str], None] = lambda key, origin: None,
     ) -> dict[Request, Plan]:
         """The plans of one shape's keys, tuned if missing. Without memory, there may be fewer."""
-        with timing.CAPTURE_LOCK:  # another thread may be tuning just these
+        with CAPTURE_LOCK:  # another thread may be tuning just these
             found = {} if fresh else self.find(keys)
             for key, one in found.items():
                 on_plan(key, one.origin)
@@ -135,7 +136,7 @@ class Planner:
             except torch.OutOfMemoryError:
                 warn_once(
                     f"{tunable.name} runs default tactics where there is no memory to tune it; "
-                    "`archfit tune` does that without loading a model"
+                    "`archfit tune` does that without loading a model, and needs no memory_limit"
                 )
             except ArchfitError:
                 raise

@@ -2,17 +2,14 @@
 
 import contextlib
 import functools
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from core.cuda import CAPTURE_LOCK
 from core.device import Device
-
-CAPTURE_LOCK = threading.RLock()
-"""Held while capturing, and for what would break a capture, such as waiting for the device."""
 
 Burst = Sequence[Callable[[], object]]
 """Calls to be made back to back."""

@@ -13,7 +13,7 @@ import torch
 from cuda.bindings import driver
 
 from core import ArchfitError
-from core.tuning.timing import CAPTURE_LOCK
+from core.cuda import CAPTURE_LOCK
 
 _TOUCHED_AT_ONCE = 16 << 20
 _FLAGS = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP

@@ -11,6 +11,7 @@ from archfit_moe_offload.directory import Directory
 from archfit_moe_offload.pinned import idle
 from archfit_moe_offload.sizes import WAVES
 from core import ArchfitError, Device
+from core.cuda.arguments import home_of
 from core.ops import Moe, Placement, PlacementRequest, Traffic
 
 WAVE_ROWS = 128
@@ -32,8 +33,7 @@ class LruPool:
             )
         self._device, self._experts, self._count = device, request.experts, slots
         self._forms: list[Form] = []
-        # Launchers run on the CPU to be compiled for a GPU that is only described.
-        self.where = device.torch_device if device.is_here else torch.device("cpu")
+        self.where = home_of(device)
         self.side_stream = torch.cuda.Stream(self.where, priority=-1) if device.is_here else None
         self.directory = Directory(slots, request.experts, device, self.where)
 
