@@ -103,5 +103,5 @@ def cache(tmp_path, monkeypatch):
 def trials(monkeypatch):
     """The jobs that reach a child, which passes them all unseen."""
     jobs = []
-    monkeypatch.setattr(Child, "call", lambda self, name, job, device, on_step: jobs.append(job))
+    monkeypatch.setattr(Child, "call", lambda self, name, job, *_, on_step: jobs.append(job))
     return jobs

@@ -229,10 +229,10 @@ def test_a_trial_runs_the_plans_that_there_are_and_times_nothing(tunable, trials
         assert (set(turns[:-2]), turns[-3:]) == ({"default", "quick"}, ["default", "quick", "slow"])
 
 
-def test_a_model_tunes_as_it_runs(tunable, hybrid):
+def test_a_model_runs_what_was_tuned(tunable, hybrid):
     prompt = list(range(5))
     with (
-        core.LLM(hybrid, device="cpu") as ours,
+        core.LLM(hybrid, device="cpu", max_step_tokens=8) as ours,
         core.LLM(hybrid, force="reference", device="cpu") as theirs,
     ):
         torch.testing.assert_close(ours.logits(prompt), theirs.logits(prompt), atol=1e-4, rtol=1e-4)

@@ -11,11 +11,12 @@ import typer
 
 import core
 from core.cli.options import given_flags
+from core.device.cap import capped
 from core.errors import ArchfitError, summarize
 from core.ops import LoadRequest, Request
 from core.selection import reference
+from core.selection.ahead import tunable_shapes
 from core.selection.draws import install_draw, open_draw
-from core.selection.judge import as_served
 from core.selection.progress import Progress
 from core.tuning import timing
 from core.tuning.document import Document, Plans, fingerprint
@@ -46,14 +47,16 @@ def tune(
     elif install:
         print(f"installed in {install_draw(install, keywords['device'])}")
     else:
-        _tune(core.select_backends(model, **keywords), fresh, export)
+        selection = core.select_backends(model, **keywords)
+        with capped(selection.device, selection.memory_limit):
+            _tune(selection, fresh, export)
 
 
 def _tune(selection: core.Selection, fresh: bool, export: Path | None) -> None:
     device, start = selection.device, time.perf_counter()
     if not device.is_here:
         raise ArchfitError(f"{device} is only a description: it can be planned for, not tuned on")
-    shapes = _shapes(selection)
+    shapes = tunable_shapes(selection)
     if export and not shapes:
         raise ArchfitError("there is no draw to export: none of the chosen backends has tactics")
     if export:
@@ -104,17 +107,6 @@ def _probe(folder: Path) -> None:
         tempfile.TemporaryDirectory(dir=folder, prefix=".").cleanup()
     except OSError as error:
         raise ArchfitError(f"cannot export to {folder}: {error.strerror}") from error
-
-
-def _shapes(selection: core.Selection) -> dict[tuple[Planner, Request], list[Request]]:
-    """The keys of each shape, which several requests may share."""
-    shapes: dict[tuple[Planner, Request], list[Request]] = {}
-    for choice in selection.choices.values():
-        if choice.winner.backend.tactics:
-            planner = choice.winner.planner(selection.device)
-            keys = planner.tunable.keys(as_served(choice.winner.backend, choice.request))
-            shapes[planner, keys[0]] = max(keys, shapes.get((planner, keys[0]), []), key=len)
-    return shapes
 
 
 def _run_once(selection: core.Selection, request: Any) -> None:

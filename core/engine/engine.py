@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+import traceback
 from collections.abc import Callable, Generator, Iterator
 from typing import TypeVar
 
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from core.checkpoint.parameters import Read
 from core.engine.pool import Pool, Sequence
-from core.engine.runner import Flight, Runner
+from core.engine.runner import Flight, Runner, give_memory_back
 from core.engine.sampling import Sampling
 from core.engine.scheduler import Scheduler, Step
 from core.errors import ArchfitError, OutOfMemoryError, summarize
 from core.model.layers import Model
+from core.selection.ahead import tune_ahead
 from core.selection.selection import Selection
 
 T = TypeVar("T")
@@ -35,15 +37,21 @@ class Engine:
         self._model, self._device = model, selection.device.torch_device
         self._stream = torch.cuda.default_stream(self._device) if selection.device.is_gpu else None
         self._needs_sweep = False
+        self._runner: Runner | None = None
         try:
-            self._runner: Runner | None = self._on_device(Runner, selection, model, read)
+            tune_ahead(selection)
+            self._runner = self._on_device(Runner, selection, model, read)
             if selection.device.is_gpu:
                 self._warm_up(selection.memory.max_batch)
                 selection.pools.restart_count()
-        except ArchfitError:
-            raise
-        except Exception as error:  # kernels compile at their first launch
-            raise ArchfitError(
+        except BaseException as error:
+            _forget_locals(error)
+            with contextlib.suppress(Exception):  # a broken device must not hide what broke it
+                self.close()
+                give_memory_back(selection)
+            if isinstance(error, ArchfitError) or not isinstance(error, Exception):
+                raise
+            raise ArchfitError(  # kernels compile at their first launch
                 f"the chosen backends failed to start ({summarize(error)}); the plan shows "
                 'which they are, and force="reference" does without them'
             ) from error
@@ -154,3 +162,10 @@ class Engine:
                 f"{self._device} ran out of memory; if other programs share it, set "
                 f"memory_limit to what they leave ({summarize(error)})"
             ) from error
+
+
+def _forget_locals(error: BaseException | None) -> None:
+    """Or whoever keeps the error, as a prompt or a notebook does, keeps a half-loaded model."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__

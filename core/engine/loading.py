@@ -28,9 +28,10 @@ def load_engine(selection: Selection, model: Model) -> Engine:
         redirect_stdout=False,
         disable=not console.is_terminal,
     ) as bar:
-        task = bar.add_task("loading", total=sum(p.nbytes for p in model.parameters))
+        task = bar.add_task("tuning", total=sum(p.nbytes for p in model.parameters))
 
         def read(parameter: Parameter) -> Tensor:
+            bar.update(task, description="loading")
             tensor = tensors.read(parameter)
             bar.advance(task, parameter.nbytes)
             if bar.finished:

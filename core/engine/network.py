@@ -8,6 +8,7 @@ from torch import Tensor
 
 from core import ops
 from core.checkpoint.parameters import Matrix, Parameter, Read
+from core.cuda import CAPTURE_LOCK
 from core.model.layers import (
     AttentionBlock,
     Block,
@@ -21,7 +22,6 @@ from core.model.layers import (
 )
 from core.selection.demand import glue_for
 from core.selection.selection import Selection
-from core.tuning.timing import CAPTURE_LOCK
 
 Forward = Callable[[Tensor, ops.Batch], Tensor]
 """A block: the residual stream [rows, hidden] in, and out again with the block's share added."""
@@ -33,9 +33,13 @@ class Network:
         builder = _Builder(
             selection, lambda p: self._embedding if p is model.embedding else read(p)
         )
-        self._blocks = [builder.block(block) for block in model.blocks]
-        self.head = builder.gemm(model.head)
-        """From the residual stream to logits, final norm included."""
+        try:
+            self._blocks = [builder.block(block) for block in model.blocks]
+            self.head = builder.gemm(model.head)
+            """From the residual stream to logits, final norm included."""
+        except BaseException:
+            vars(self).clear()  # the traceback holds this object
+            raise
 
     def __call__(self, tokens: Tensor, batch: ops.Batch) -> Tensor:
         """The residual stream after the last block."""

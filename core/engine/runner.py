@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from core.checkpoint.parameters import Read
+from core.cuda import CAPTURE_LOCK
 from core.engine.graphs import DecodeGraphs
 from core.engine.network import Network
 from core.engine.sampling import Sampling, draw
@@ -16,7 +17,6 @@ from core.engine.scheduler import Step
 from core.model.layers import Model
 from core.ops import Batch
 from core.selection.selection import Selection
-from core.tuning.timing import CAPTURE_LOCK
 
 
 @attrs.frozen
@@ -38,7 +38,7 @@ class Runner:
     def __init__(self, selection: Selection, model: Model, read: Read) -> None:
         self._device, self._on_gpu = selection.device.torch_device, selection.device.is_gpu
         self._head_rows = model.head.request.max_rows
-        self._pools = selection.pools
+        self._selection = selection
         self._network = Network(selection, model, read)
         self._graphs = None
         if sizes := selection.memory.graph_sizes:
@@ -82,11 +82,17 @@ class Runner:
                 torch.cuda.synchronize(self._device)
             self._graphs = None
             vars(self._network).clear()
-            self._pools.release()
-            gc.collect()
-            if self._on_gpu:
-                torch.cuda.empty_cache()
+            give_memory_back(self._selection)
 
     def _upload(self, values: list[int] | list[float], dtype: torch.dtype = torch.int64) -> Tensor:
         host = torch.tensor(values, dtype=dtype, device="cpu")
         return host.pin_memory().to(self._device, non_blocking=True) if self._on_gpu else host
+
+
+def give_memory_back(selection: Selection) -> None:
+    """That of the experts' pools, and of whatever layers have been dropped."""
+    with CAPTURE_LOCK:
+        selection.pools.release()
+        gc.collect()
+        if selection.device.is_gpu:
+            torch.cuda.empty_cache()

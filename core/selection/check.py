@@ -43,7 +43,7 @@ def check(model: str | None = None, fresh: bool = False, **keywords: Any) -> Che
     graphs = device.is_gpu and keywords.get("cuda_graphs") is not False
     keywords |= {"device": device, "cuda_graphs": False, "verify": "never"}
     selection = select_backends(model, **keywords)
-    verifier = Verifier(device, batch_ceiling(keywords.get("max_batch")))
+    verifier = Verifier(device, batch_ceiling(keywords.get("max_batch")), selection.memory_limit)
 
     able, untried = _able(selection), _untried(selection)
     if model is None and keywords.get("dtype") is None:

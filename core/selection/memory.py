@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import attrs
 
 from core.device import Device
+from core.device.cap import CONTEXT_BYTES
 from core.model.layers import Model
 from core.ops import MoeRequest
 from core.selection import footprint
@@ -14,7 +15,6 @@ from core.units import MiB
 
 DEFAULT_MAX_BATCH = 32
 
-_CONTEXT_BYTES = 768 * MiB  # with cuBLAS and our kernels loaded
 _RESERVE_BYTES = 256 * MiB  # for the allocator's rounding and cuBLAS's workspaces
 _GRAPH_BYTES = 8 * MiB  # the driver's copy of one graph, and the graph's share of their pool
 
@@ -87,7 +87,7 @@ class Budget:
             "activations": footprint.activation_bytes(model, choices, device),
         }
         self._overheads = {
-            "CUDA context": _CONTEXT_BYTES if device.is_gpu else 0,
+            "CUDA context": CONTEXT_BYTES if device.is_gpu else 0,
             "reserve": _RESERVE_BYTES + footprint.rounding_bytes(model, choices, device),
         }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
+from core.ops import Request
 from core.ops.matrix import MatrixRequest
 from core.selection import reference
 from core.selection.choose import Choice
@@ -17,6 +18,8 @@ def failed_trials(verifier: Verifier) -> Iterator[str]:
     failed = {job.backend: v for job, v in reversed(verifier.verdicts.items()) if v.failure}
     for backend, verdict in sorted(failed.items()):
         way_out = "`archfit check --fresh` tries again" if verdict.lasting else "it is tried again"
+        if not verdict.lasting and verifier.memory_limit is not None:
+            way_out += ", `archfit check MODEL` does that without memory_limit"
         yield f"{backend} {describe(verdict)} ({way_out}, and verify=never skips that)"
 
 
@@ -60,7 +63,9 @@ def idle_options(choices: Collection[Choice], options: Options) -> Iterator[str]
                 yield f"the option {plugin}.{name} has no effect: no chosen backend takes it"
 
 
-def idle_offload(wish: Wish, forced: str | None, experts: Decision | None) -> Iterator[str]:
+def idle_offload(
+    wish: Wish, forced: str | None, experts: Decision | None, chosen: Collection[Request]
+) -> Iterator[str]:
     """What the user said about an offload that does not take place."""
     if experts and experts.is_offloaded:
         return
@@ -68,7 +73,7 @@ def idle_offload(wish: Wish, forced: str | None, experts: Decision | None) -> It
     said = {
         'moe_backend="offload"': wish.mode == "offload",
         "moe_pool": wish.pool is not None,
-        f"forcing the placement {forced}": forced is not None,
+        f"forcing the placement {forced}": forced and all(r.op != "placement" for r in chosen),
     }
     yield from (f"{what} has no effect: {cause}" for what, is_said in said.items() if is_said)
 

@@ -72,6 +72,7 @@ def select_backends(
     available = device.available_bytes
     if memory_limit is not None:
         available = min(available, parse_bytes("memory_limit", memory_limit))
+    limit = available if available < device.available_bytes else None
 
     described, most_sequences = None, batch_ceiling(max_batch)
     if model is not None:
@@ -90,7 +91,7 @@ def select_backends(
 
     plugins = configure(discover(), options, tuning, device)
     candidates = Candidates.among(plugins, force, demand)
-    verifier = Verifier(device, most_sequences)
+    verifier = Verifier(device, most_sequences, limit)
     arranger = Arranger(
         wish=wish,
         chooser=Chooser(candidates, demand, device, verifier, cuda_graphs),
@@ -112,7 +113,7 @@ def select_backends(
     notes += remarks.fallbacks(choices.values()) if device.is_gpu else ()
     notes += remarks.exact_activations(choices.values()) if described else ()
     notes += remarks.idle_options(choices.values(), options or {})
-    notes += remarks.idle_offload(wish, candidates.forced.get("placement"), experts)
+    notes += remarks.idle_offload(wish, candidates.forced.get("placement"), experts, choices)
     if experts and experts.is_offloaded and shares_host_memory(device):
         notes.append(str(experts))
     elif experts:
@@ -125,6 +126,7 @@ def select_backends(
         cuda_graphs=graphs,
         choices=choices,
         memory=plan.memory,
+        memory_limit=limit,
         experts=experts,
         model=described,
         broken_plugins=broken,

@@ -39,6 +39,9 @@ class Selection:
 
     choices: Mapping[ops.Request, Choice]
     memory: MemoryPlan
+    memory_limit: int | None
+    """The user's, if it is below what is free."""
+
     experts: Decision | None
     """Where they live and why, if there are any."""
 

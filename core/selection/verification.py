@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from core.device import Device
+from core.device.cap import CONTEXT_BYTES
 from core.isolation import Child, ChildError, Hang
 from core.ops import LoadRequest, Request
 from core.selection.discovery import Offer
@@ -26,8 +27,9 @@ Task = tuple[Offer, Job]
 
 
 class Verifier:
-    def __init__(self, device: Device, max_batch: int) -> None:
+    def __init__(self, device: Device, max_batch: int, memory_limit: int | None = None) -> None:
         self.verdicts: dict[Job, Verdict] = {}
+        self.memory_limit = memory_limit
         self._device, self._max_batch = device, max_batch
         self._cache = VerdictCache(device)
 
@@ -72,9 +74,9 @@ class Verifier:
         if not queues:
             return
         with Progress(sum(map(len, queues.values())), self._device) as progress:
-            if (workers := min(len(queues), _room_for_children(self._device))) > 1:
+            if (workers := min(len(queues), _room_for_children(self._device, self._room))) > 1:
                 children = [Child() for _ in queues]
-                work = functools.partial(self._work, progress=progress, is_alone=False)
+                work = functools.partial(self._work, progress=progress, workers=workers)
                 with ThreadPoolExecutor(workers) as pool:  # most of the time goes on compiling
                     try:
                         list(pool.map(work, children, queues.values()))
@@ -82,12 +84,20 @@ class Verifier:
                         for child in children:
                             child.is_wanted = False
             for queue in queues.values():
-                self._work(Child(), queue, progress, is_alone=True)
+                self._work(Child(), queue, progress, workers=1)
+
+    @property
+    def _room(self) -> int | None:
+        """What the user's limit leaves to all the children, beside this process's context."""
+        if self.memory_limit is None:
+            return None
+        return max(0, self.memory_limit - CONTEXT_BYTES * self._device.is_gpu)
 
     def _work(
-        self, child: Child, queue: dict[Job, Offer], progress: Progress, is_alone: bool
+        self, child: Child, queue: dict[Job, Offer], progress: Progress, workers: int
     ) -> None:
         """In company it stops at a failure, which may be for want of the others' memory."""
+        share = None if self._room is None else self._room // workers
         with child:
             for job, offer in queue.items():
                 if job in self.verdicts:
@@ -95,14 +105,14 @@ class Verifier:
                 show = functools.partial(progress.show, job.backend)
                 show("starting")
                 try:
-                    child.call(TRIAL, job, self._device, on_step=show)
+                    child.call(TRIAL, job, self._device, share, on_step=show)
                     verdict = Verdict(None)
                 except Hang as hang:  # nobody wants to sit through one for every request
                     for other in queue:
                         self.verdicts.setdefault(other, Verdict(str(hang), lasting=False))
                     return
                 except ChildError as error:
-                    if not is_alone:
+                    if workers > 1:
                         return
                     verdict = Verdict(str(error), error.lasting)
                 self.verdicts[job] = verdict
@@ -117,7 +127,8 @@ def describe(verdict: Verdict) -> str:
     return f"{'failed verification' if verdict.lasting else 'was not verified'}: {verdict.failure}"
 
 
-def _room_for_children(device: Device) -> int:
-    memory = min(device.available_bytes, psutil.virtual_memory().available)
+def _room_for_children(device: Device, limit: int | None) -> int:
+    memory = device.available_bytes if limit is None else limit
+    memory = min(memory, psutil.virtual_memory().available)
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return min(_MOST_CHILDREN, cores // 2, memory // _CHILD_BYTES)

@@ -6,6 +6,7 @@ import attrs
 import torch
 
 from core.device import Device
+from core.device.cap import capped
 from core.isolation import Phase, Report
 from core.selection.verdicts import Job
 from core.testing.capture import check_capture
@@ -14,7 +15,9 @@ from core.testing.tactics import check_tactics
 from core.testing.trial import SLACK, Trial, offer_for
 
 
-def run_job(report: Report, job: Job, device: Device, slack: float = SLACK) -> None:
+def run_job(
+    report: Report, job: Job, device: Device, memory_limit: int | None = None, slack: float = SLACK
+) -> None:
     report("looking for the plugin", Phase.OURS)
     offer = attrs.evolve(offer_for(job.backend, job.request), chosen=job.options)
     if job.default_tactics:
@@ -27,6 +30,7 @@ def run_job(report: Report, job: Job, device: Device, slack: float = SLACK) -> N
             torch.cuda.set_device(device.torch_device)
             torch.cuda.empty_cache()
             stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
+            stack.enter_context(capped(device, memory_limit))
         trial = Trial(offer, job.request, device, reach, report, slack)
         if job.captured:
             check_capture(trial)

@@ -113,7 +113,7 @@ def _graphs(offer: Offer, request: Request) -> None:
     job = Job(backend=offer.name, request=rig.request, max_batch=batch, captured=True)
     with Child() as child:
         try:
-            child.call(TRIAL, job, rig.device, 1.0)
+            child.call(TRIAL, job, rig.device, None, 1.0)
         except ChildError as error:
             raise Finding(str(error)) from None
 

@@ -1,0 +1,26 @@
+"""Tuning a selection's shapes before a model is loaded, while its memory is still free."""
+
+from core.device.cap import capped
+from core.ops import Request
+from core.selection.judge import as_served
+from core.selection.selection import Selection
+from core.tuning.planner import Planner
+
+
+def tunable_shapes(selection: Selection) -> dict[tuple[Planner, Request], list[Request]]:
+    """The keys of each shape, which several requests may share."""
+    shapes: dict[tuple[Planner, Request], list[Request]] = {}
+    for choice in selection.choices.values():
+        if choice.winner.backend.tactics:
+            planner = choice.winner.planner(selection.device)
+            keys = planner.tunable.keys(as_served(choice.winner.backend, choice.request))
+            shapes[planner, keys[0]] = max(keys, shapes.get((planner, keys[0]), []), key=len)
+    return shapes
+
+
+def tune_ahead(selection: Selection) -> None:
+    """Settles every bucket, so that no later call takes memory that the plan has given away."""
+    for (planner, _), keys in tunable_shapes(selection).items():
+        if planner.mode == "read-write":
+            with capped(selection.device, selection.memory_limit):
+                planner.settle(keys)
