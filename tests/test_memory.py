@@ -59,7 +59,7 @@ def test_max_batch_is_the_largest_that_fits(plan):
         ({"memory_limit": "11GiB", "max_batch": 40}, "up to 30 fits. It fits without memory_limit"),
         ({"memory_limit": "9.2GiB"}, "A smaller max_context"),
         ({"memory_limit": "7 GB"}, r"weights alone.* 4-bit checkpoint, with about 3\.06 GiB"),
-        ({"memory_limit": "3 GB", "dtype": "float32"}, "16-bit dtype.* more memory"),
+        ({"memory_limit": "3 GB", "dtype": "float32"}, "16-bit dtype halves them. It fits without"),
     ],
 )
 def test_a_model_that_does_not_fit_is_told_what_would_help(plan, keywords, advice):

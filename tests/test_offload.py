@@ -187,6 +187,24 @@ def test_close_frees_the_pool_while_the_selection_is_held(moe, device):
     assert torch.cuda.memory_allocated() == before
 
 
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, torch.OutOfMemoryError, ValueError])
+def test_a_failed_load_frees_what_it_had_while_the_error_is_held(moe, device, fault):
+    selection = core.select_backends(moe, device=device, moe_backend="offload", **SMALL)
+    weights, taken = random_weights(selection.device.torch_device), []
+
+    def read(parameter):
+        if parameter is selection.model.blocks[-1].gain:
+            taken.extend(map(weakref.ref, selection.pools._pools.values()))
+            raise fault
+        taken.append(weakref.ref(tensor := weights(parameter)))
+        return tensor
+
+    with pytest.raises((KeyboardInterrupt, core.ArchfitError)) as _still_held:
+        Engine(selection, selection.model, read)
+    assert len(taken) > 20
+    assert [type(ref()) for ref in taken if ref() is not None] == []
+
+
 def test_hand_made_layers_are_placed_and_unlike_ones_get_a_pool_each(device):
     shape = {"dtype": "bfloat16", "hidden": 128, "experts": 4, "top_k": 2, "max_rows": 16}
     narrow, wide = (ops.MoeRequest(intermediate=inner, **shape) for inner in (128, 256))
@@ -232,7 +250,9 @@ def test_generate_and_bench_report_the_traffic(archfit, tmp_path, moe, device):
     bench = ["bench", *common, "--input-tokens", 9, "--output-tokens", 4, "--repeats", 1]
     offload, report = ["--moe-backend", "offload"], r"hit rate \d+\.\d%, [\d.]+ \w*B moved"
     assert re.search(report, archfit(*generate, *offload)[2])
-    assert "hit rate" not in archfit(*generate)[2]
+    resident = archfit(*generate)[2]
+    assert "hit rate" not in resident
+    assert len(re.findall(r"(?m)^experts are resident: ", resident)) == 1
     assert re.search(report, archfit(*bench, *offload)[1])
     # The pool holds every expert, and the first run has fetched those that the prompt needs.
     traffic = json.loads(archfit(*bench, *offload, "--json")[1])["offload"]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 
 import attrs
 import pytest
@@ -196,16 +197,39 @@ def test_unlike_layers_share_the_memory_by_their_numbers(tmp_path):
         ({"moe_pool": "half"}, "moe_pool must be a number of bytes or a size"),
         ({"moe_pool": 0}, r"must hold one layer's experts: 1\.12 GiB"),
         ({"moe_pool": LAYER_BYTES - 1}, f"or {LAYER_BYTES} bytes"),
-        ({"moe_pool": "30GiB"}, r"moe_pool is too large .* A pool of about 19\.\d+ GiB fits"),
+        ({"moe_pool": "30GiB"}, r"moe_pool is too large .* A pool of 19\d\d\dMiB fits"),
         ({"moe_backend": "fused"}, r'23\.99 GiB are available.*moe_backend="auto"'),
         ({"memory_limit": "5GiB"}, "experts offloaded.* 4-bit checkpoint.* without memory_limit"),
-        ({"memory_limit": "2GiB"}, "experts offloaded.* a device with more memory"),
+        ({"memory_limit": "2GiB"}, "experts offloaded.* no room. It fits without memory_limit"),
+        (
+            {"device": attrs.evolve(PROFILES["t4"], total_bytes=2 * GiB, available_bytes=2 * GiB)},
+            "a device with more memory.$",
+        ),
+        (
+            {"device": "gb10", "moe_backend": "offload", "memory_limit": "60GiB"},
+            'With resident experts it fits: use moe_backend="auto"',
+        ),
         ({"force": {"placement": "dense"}}, "cannot force 'dense' for placement"),
     ],
 )
 def test_what_cannot_be_done_is_refused_with_its_figures(keywords, message):
     with pytest.raises(core.ArchfitError, match=message):
         plan(**keywords)
+
+
+@pytest.mark.parametrize("device", ["rtx5070", "t4", "rtx4090"])
+def test_the_pool_that_an_error_suggests_fits(device):
+    with pytest.raises(core.ArchfitError) as caught:
+        plan(device, moe_pool="30GiB")
+    (pool,) = re.findall(r"A pool of (\w+) fits", str(caught.value))
+    memory = plan(device, moe_pool=pool).memory
+    assert memory.available_bytes - memory.needed_bytes < 2 * EXPERT_BYTES
+
+
+def test_a_hand_made_placement_can_be_forced():
+    request = ops.PlacementRequest(dtype="bfloat16", experts=8, top_k=2)
+    selection = core.select_backends(requests=[request], device="h100", force="moe_offload")
+    assert (placer(selection)["why"], selection.notes) == ("forced", ())
 
 
 def test_what_has_no_effect_is_noted(tmp_path):

@@ -27,9 +27,14 @@ for command in (
     app.command()(command)
 
 
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
+
+
 def main() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    handler.setFormatter(_Formatter())
     logging.getLogger("archfit").addHandler(handler)
     try:
         app(prog_name="archfit")

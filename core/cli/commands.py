@@ -42,6 +42,7 @@ def generate(
     """Answer a prompt, streaming the text."""
     if not prompt:
         raise core.ArchfitError("the prompt is empty")
+    logging.getLogger("archfit").setLevel(logging.INFO)  # where the experts live, and why
     with core.LLM(model, **keywords) as llm:
         pieces = llm.stream(
             [{"role": "user", "content": prompt}] if chat and llm.has_chat_template else prompt,
@@ -79,6 +80,7 @@ def bench(
 
     if batch > DEFAULT_MAX_BATCH and keywords["max_batch"] is None:
         keywords["max_batch"] = batch
+    logging.getLogger("archfit").setLevel(logging.INFO)
     selection = core.select_backends(model, **keywords)
     result = measure(selection, batch, input_tokens, output_tokens, repeats)
     if as_json:

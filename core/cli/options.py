@@ -21,7 +21,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "cuda_graphs": (bool | None, "Insist on CUDA graphs, or do without. Default: if possible."),
     "verify": (str, "Try winners first: auto (if untested on this card), always or never."),
     "moe_backend": (str, "Experts on the device (fused), on the host (offload), or auto."),
-    "moe_pool": (str | None, "Device memory for offloaded experts. Default: what is left."),
+    "moe_pool": (str | None, "Device memory for offloaded experts. Default: most of the rest."),
     "force": (list[str] | None, "OP=NAME, a plugin or backend for one operation; or NAME for all."),
     "options": (list[str] | None, "PLUGIN.NAME=VALUE. `archfit plugins` lists them."),
     "tuning": (str, "Tune missing plans (read-write), refuse to run without (frozen), or off."),

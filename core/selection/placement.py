@@ -15,7 +15,7 @@ from core.selection.chooser import Chooser
 from core.selection.demand import Demand, placement_for
 from core.selection.memory import Budget, MemoryPlan, plan_without_model, shares_host_memory
 from core.selection.offload import Offload
-from core.units import format_bytes, parse_bytes
+from core.units import MiB, format_bytes, parse_bytes
 
 _MODES = ("auto", "fused", "offload")
 
@@ -83,7 +83,7 @@ class Arranger:
             futile = "Offloading its experts would only add a copy, as this is the host's memory."
             raise ArchfitError(f"{resident.shortage} {futile}")
         if self.wish.mode == "fused":
-            advice = 'moe_backend="auto" would try offloading its experts to host memory.'
+            advice = 'Otherwise, moe_backend="auto" tries offloading its experts to host memory.'
             raise ArchfitError(f"{resident.shortage} {advice}")
         return self._offload(
             f"to keep them resident, the model needs {self._needs(resident.memory)}",
@@ -143,7 +143,10 @@ class Arranger:
             cause = error if error.rejected else "no installed plugin offers a placement"
             raise ArchfitError(f"{obstacle}: {cause}") from error
         if offloaded.shortage:
-            raise ArchfitError(self._blame_pool(offloaded.memory) or offloaded.shortage)
+            problem = self._blame_pool(offloaded.memory) or offloaded.shortage
+            if self.wish.mode == "offload" and not self._attempt(offload=False).shortage:
+                problem += ' With resident experts it fits: use moe_backend="auto".'
+            raise ArchfitError(problem)
         if self.model and device.index is not None:
             shortage.require_host_memory(self.model, device, offloaded.memory)
         return attrs.evolve(offloaded, experts=Decision(is_offloaded=True, why=why))
@@ -152,10 +155,10 @@ class Arranger:
         """If the user's pool is all that keeps the plan from fitting."""
         if self.wish.pool is None or self._attempt(offload=True).shortage:
             return None
-        most = format_bytes(memory.pool_bytes - (memory.needed_bytes - self.available))
+        most = memory.pool_bytes - (memory.needed_bytes - self.available)
         return (
             f"moe_pool is too large for {self.chooser.device}: with it the plan needs "
-            f"{self._needs(memory)}. A pool of about {most} fits."
+            f"{self._needs(memory)}. A pool of {most // MiB}MiB fits."
         )
 
     def _needs(self, memory: MemoryPlan) -> str:

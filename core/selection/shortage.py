@@ -45,13 +45,19 @@ def describe_pool(device: Device) -> str:
 
 def _advice(model: Model, device: Device, memory: MemoryPlan, fitting: int) -> Iterator[str]:
     available, needed = memory.available_bytes, memory.needed_bytes
+    more = list(_more_memory(device, memory))
     if fitting:
         yield f"A smaller max_batch helps: up to {fitting} fits."
     elif needed - memory.parts["KV cache"] - _spared_activations(memory) < available:
         yield "A smaller max_context shrinks the KV cache, and max_step_tokens the activations."
     else:
         yield "The weights alone leave no room."
-        yield from _smaller_weights(model, memory)
+        yield from _smaller_weights(model, memory, is_last_resort=not more)
+    yield from more
+
+
+def _more_memory(device: Device, memory: MemoryPlan) -> Iterator[str]:
+    available, needed = memory.available_bytes, memory.needed_bytes
     if available < device.available_bytes >= needed:
         yield f"It fits without memory_limit, in {format_bytes(device.available_bytes)}."
     elif device.total_bytes - device.host_reserve_bytes >= needed > device.available_bytes:
@@ -63,7 +69,7 @@ def _spared_activations(memory: MemoryPlan) -> int:
     return 0 if memory.parts["loading"] else memory.parts["activations"]
 
 
-def _smaller_weights(model: Model, memory: MemoryPlan) -> Iterator[str]:
+def _smaller_weights(model: Model, memory: MemoryPlan, is_last_resort: bool) -> Iterator[str]:
     dense = [layer for layer in model.layers[:-1] if layer.request.weight_format == "dense"]
     if model.dtype.itemsize > 2 and dense:
         yield "A 16-bit dtype halves them."
@@ -76,5 +82,5 @@ def _smaller_weights(model: Model, memory: MemoryPlan) -> Iterator[str]:
     if memory.needed_bytes - saved_here <= memory.available_bytes:
         smaller = format_bytes(memory.weight_bytes - saved)
         yield f"A 4-bit checkpoint, with about {smaller} of them, would fit."
-    else:
+    elif is_last_resort:
         yield "It takes a device with more memory."
