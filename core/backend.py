@@ -1,6 +1,7 @@
 """A backend's declaration: everything that the selector may know without importing a kernel."""
 
 import enum
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -61,6 +62,10 @@ class Option:
         return choices[str(wanted).lower()]
 
 
+# Most declarations spell the same few.
+_target, _requirement = functools.cache(Target.parse), functools.cache(Requirement)
+
+
 def _listed(items: Iterable[Any]) -> Iterable[Any]:
     """A lone string is a list of one."""
     return [items] if isinstance(items, str) else items
@@ -71,7 +76,7 @@ def _names(items: Iterable[str]) -> tuple[str, ...]:
 
 
 def _targets(items: Iterable[Target | str]) -> tuple[Target, ...]:
-    return tuple(t if isinstance(t, Target) else Target.parse(str(t)) for t in _listed(items))
+    return tuple(t if isinstance(t, Target) else _target(str(t)) for t in _listed(items))
 
 
 def _dtypes(items: Iterable[torch.dtype | str]) -> tuple[torch.dtype, ...]:
@@ -79,7 +84,7 @@ def _dtypes(items: Iterable[torch.dtype | str]) -> tuple[torch.dtype, ...]:
 
 
 def _requirements(items: Iterable[Requirement | str]) -> tuple[Requirement, ...]:
-    return tuple(r if isinstance(r, Requirement) else Requirement(str(r)) for r in _listed(items))
+    return tuple(r if isinstance(r, Requirement) else _requirement(str(r)) for r in _listed(items))
 
 
 def _requirements_by_target(

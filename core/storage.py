@@ -1,4 +1,4 @@
-"""Where caches live, and writing a file so that no reader sees a part of it."""
+"""Where caches live, and reading and writing files so that no reader sees a part of one."""
 
 import os
 import tempfile
@@ -6,10 +6,21 @@ from pathlib import Path
 
 import platformdirs
 
+_PIECE_BYTES = 2**16
+
 
 def cache_folder() -> Path:
     chosen = os.environ.get("ARCHFIT_CACHE_DIR")
     return Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("archfit")
+
+
+def read_whole(path: str) -> bytes:
+    """With fewer system calls than `open` makes, which are slow in a sandbox."""
+    handle = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        return b"".join(iter(lambda: os.read(handle, _PIECE_BYTES), b""))
+    finally:
+        os.close(handle)
 
 
 def write_whole(path: Path, data: bytes) -> None:

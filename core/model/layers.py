@@ -88,7 +88,8 @@ Block = AttentionBlock | RecurrenceBlock | MlpBlock | MoeBlock
 
 
 def layers_of(block: Block) -> Iterator[Layer[Request]]:
-    for member in attrs.astuple(block, recurse=False):
+    for field in attrs.fields(type(block)):
+        member = getattr(block, field.name)
         for part in member if isinstance(member, tuple) else [member]:
             if isinstance(part, Layer):
                 yield part
@@ -117,6 +118,14 @@ class Model:
     @cached_property
     def layers(self) -> tuple[Layer[Request], ...]:
         return (*(layer for block in self.blocks for layer in layers_of(block)), self.head)
+
+    @cached_property
+    def kinds(self) -> list[tuple[Layer[Request], int]]:
+        """One layer of each kind, and how many there are. The head is a kind of its own."""
+        alike: dict[Request, list[Layer[Request]]] = {}
+        for layer in self.layers[:-1]:
+            alike.setdefault(layer.request, []).append(layer)
+        return [*((layers[0], len(layers)) for layers in alike.values()), (self.head, 1)]
 
     @property
     def loose_parameters(self) -> list[Parameter]:

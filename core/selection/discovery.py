@@ -1,5 +1,6 @@
 """Finding plugins and collecting their backends, one at a time so that faults have owners."""
 
+import inspect
 import pkgutil
 from collections import defaultdict
 from collections.abc import Sequence
@@ -103,7 +104,7 @@ class Plugin:
 
 def discover(only: str | None = None) -> list[Plugin]:
     """The built-in plugin and every installed one or `only` one, broken ones included."""
-    manager = pluggy.PluginManager(hookspecs.PROJECT)
+    manager = _Manager(hookspecs.PROJECT)
     manager.add_hookspecs(hookspecs)
     plugins = [Plugin(reference.NAME, "built in", _collect(manager, reference.NAME, reference))]
     for name, claims in sorted(_entry_points().items()):
@@ -162,6 +163,14 @@ def _entry_points() -> dict[str, list[tuple[str, metadata.EntryPoint]]]:
     return {name: list(projects.values()) for name, projects in claims.items()}
 
 
+class _Manager(pluggy.PluginManager):
+    def parse_hookimpl_opts(self, plugin: object, name: str) -> pluggy.HookimplOpts | None:
+        """Most of a module's names are no functions, which pluggy is slow to find out."""
+        if inspect.ismodule(plugin) and not inspect.isroutine(vars(plugin).get(name)):
+            return None
+        return super().parse_hookimpl_opts(plugin, name)
+
+
 class _Importer(ExtensionManager[Any]):
     """Imports one entry point, past stevedore's caches, which can miss a reinstall."""
 
@@ -190,7 +199,8 @@ def _collect(
     try:
         manager.register(module, name)
         manager.check_pending()
-        results = {op: getattr(manager.hook, f"{op}_backends")() for op in hookspecs.OPS}
+        hooks = {op: getattr(manager.hook, f"{op}_backends") for op in hookspecs.OPS}
+        results = {op: hook() if hook.get_hookimpls() else [] for op, hook in hooks.items()}
     finally:  # so that the next one is alone too, even if a failure left this half registered
         manager.unregister(name=name)
 

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 
@@ -26,7 +25,7 @@ class Fingerprints:
 
     def _take_stamp(self, file: str) -> str:
         """An installed package has all its files rewritten at once. Others are edited in place."""
-        if not re.search(r"(site|dist)-packages", file):
+        if "site-packages" not in file and "dist-packages" not in file:
             return self.digest(file.removesuffix(f"{os.sep}__init__.py"))
         try:
             return str(os.stat(file).st_mtime_ns)

@@ -24,7 +24,7 @@ def weight_bytes(model: Model, choices: Choices, device: Device) -> int:
             return _record_bytes(model, layer)
         return packed + sum(w.nbytes for w in layer.weights.values() if not isinstance(w, Matrix))
 
-    layers = sum(count * kept(layer) for layer, count in _kinds(model))
+    layers = sum(count * kept(layer) for layer, count in model.kinds)
     return layers + sum(p.nbytes for p in model.loose_parameters)
 
 
@@ -48,12 +48,12 @@ def loading_bytes(model: Model, choices: Choices, device: Device, is_offloaded: 
         return size
 
     staging = workspace_bytes(choices[LoadRequest(dtype=model.dtype)], device)
-    return staging + max(passing(layer) for layer, _ in _kinds(model))
+    return staging + max(passing(layer) for layer, _ in model.kinds)
 
 
 def rounding_bytes(model: Model, choices: Choices, device: Device) -> int:
     """Records mostly have round sizes, but a backend's own layout seldom fills its last segment."""
-    repacked = (count for layer, count in _kinds(model) if _repacks(choices[layer.request], device))
+    repacked = (count for layer, count in model.kinds if _repacks(choices[layer.request], device))
     return _SEGMENT_BYTES * sum(repacked)
 
 
@@ -87,11 +87,3 @@ def _repacks(choice: Choice, device: Device) -> bool:
 def _record_bytes(model: Model, layer: Layer[Request]) -> int:
     """A tied head adds nothing to the embedding."""
     return sum(p.nbytes for p in layer.parameters if p is not model.embedding)
-
-
-def _kinds(model: Model) -> list[tuple[Layer[Request], int]]:
-    """One layer of each kind, and how many there are. The head is a kind of its own."""
-    alike: dict[Request, list[Layer[Request]]] = {}
-    for layer in model.layers[:-1]:
-        alike.setdefault(layer.request, []).append(layer)
-    return [*((layers[0], len(layers)) for layers in alike.values()), (model.head, 1)]

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
+from core.storage import read_whole
+
 _NAME, _VERSION = (re.compile(rf"(?mi)^{field}: *(\S+)") for field in ("Name", "Version"))
 
 
@@ -36,7 +38,6 @@ def name_and_version(distribution: metadata.Distribution) -> tuple[str | None, s
 
 def _read(path: str) -> bytes:
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
+        return read_whole(path)
     except OSError:
         return b""

@@ -21,7 +21,7 @@ from core.ops import Request
 from core.selection.discovery import Offer
 from core.selection.fingerprints import Fingerprints, roots, sha
 from core.selection.toolchain import is_nvrtc, needs
-from core.storage import cache_folder, write_whole
+from core.storage import cache_folder, read_whole, write_whole
 
 FORMAT_VERSION = 1
 
@@ -70,8 +70,8 @@ class VerdictCache:
         if not is_hashed and not os.path.isdir(f"{self._folder}/{offer.name}"):
             return None  # which spares hashing its code
         path = self._path(offer, job)
-        with contextlib.suppress(OSError, ValueError), open(path, "rb", buffering=0) as file:
-            match json.load(file):
+        with contextlib.suppress(OSError, ValueError):
+            match json.loads(read_whole(path)):
                 case {"failure": str() | None as failure, "imported": dict(stamps)}:
                     if stamps == self._prints.stamps(stamps):
                         return Verdict(failure)

@@ -47,9 +47,11 @@ class Quantization:
         """`only_if_listed` is for what writers leave alone without saying so, such as routers."""
         if self.ignored and self.ignored.closeness(module):
             return DENSE
-        ranked = [(modules.closeness(module), scheme) for modules, scheme in self.targets]
-        closeness, scheme = max(ranked, key=lambda pair: pair[0], default=(0, DENSE))
-        return scheme if closeness else DENSE if only_if_listed else self.default
+        closest, found = 0, DENSE if only_if_listed else self.default
+        for modules, scheme in self.targets:
+            if (closeness := modules.closeness(module)) > closest:
+                closest, found = closeness, scheme
+        return found
 
     def telling_experts(self, module: str, count: int) -> list[int]:
         """The experts whose schemes speak for all, as matching thousands of names is slow."""
