@@ -34,7 +34,7 @@ class Traffic(NamedTuple):
 
 
 class Pool(Protocol):
-    """Room on the device for some of the layers' experts. The first call of a layer allocates it."""
+    """Room on the device for some of the layers' experts. A layer's first call allocates it."""
 
     def place(self, moe: Moe) -> Moe:
         """Takes the banks to the host. The result has none, and gives the same bits as `moe`."""
