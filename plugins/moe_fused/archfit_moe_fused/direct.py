@@ -5,16 +5,17 @@ from archfit_moe_fused.layout import PANEL_TILES
 from archfit_moe_fused.sources import WARP, kernel_for, macros_of
 from archfit_moe_fused.tiles import Split
 from core import Device
+from core.cuda import Kernel
 from core.ops import MoeRequest
 
 
 class Direct:
     def __init__(self, request: MoeRequest, device: Device, gate_up: Split, down: Split) -> None:
-        self._threads = gate_up.warps * WARP, down.warps * WARP
-        self._kernels = [
-            kernel_for(request, device, "direct", DOWN=i, TOP_K=request.top_k, **macros_of(split))
-            for i, split in enumerate((gate_up, down))
-        ]
+        def stage(split: Split, is_down: bool) -> tuple[Kernel, int]:
+            macros = {"DOWN": is_down, "TOP_K": request.top_k, **macros_of(split)}
+            return kernel_for(request, device, "direct", **macros), split.warps * WARP
+
+        self._stages = stage(gate_up, is_down=False), stage(down, is_down=True)
 
     def __call__(self, call: Call) -> None:
         for _ in call.waves:  # down needs all of a token's experts at once

@@ -55,7 +55,8 @@ Shape = tuple[Split, Split] | Tile
 def shapes_for(request: MoeRequest, device: Device) -> dict[float, Shape]:
     """Those that the request can reach, by the most rows that each takes."""
     shapes: dict[float, Shape] = {}
-    for most, shape in [*splits_for(request), *tiles_for(request, device)]:
+    options: list[tuple[int, Shape]] = [*splits_for(request), *tiles_for(request, device)]
+    for most, shape in options:
         if most >= request.max_rows:
             break
         if most > max(shapes, default=0):

@@ -12,8 +12,8 @@ from archfit_moe_offload.sizes import PIECE_BYTES, round_up
 from core import Device
 from core.cuda import Kernel
 
-BLOCKS, THREADS, UNROLL = 32, 512, 4
-"""Of a fetch. That is 1 MiB of loads in flight, and leaves most SMs to a kernel beside it."""
+_BLOCKS, _THREADS, _UNROLL = 32, 512, 4  # which is 1 MiB of loads in flight
+_FEWEST_BLOCKS = 8
 
 _SOURCE = Path(__file__).with_name("fetch.cu")
 
@@ -66,9 +66,10 @@ class Slots:
         self, forms: list[Form], count: int, experts: int, device: Device, where: torch.device
     ) -> None:
         defines = {"BANKS": len(forms), "EXPERTS": experts, "PIECE_BYTES": PIECE_BYTES}
-        defines |= {"THREADS": THREADS, "UNROLL": UNROLL}
+        defines |= {"THREADS": _THREADS, "UNROLL": _UNROLL}
         self._kernel = Kernel(_SOURCE, "fetch", device, defines=defines)
-        self._grid = (BLOCKS, THREADS)
+        # A wave's fetch leaves most SMs to the kernel beside it, which may need them whole.
+        self._wave_blocks = min(_BLOCKS, max(_FEWEST_BLOCKS, device.multiprocessors // 4))
         self.banks = tuple(
             torch.empty((count, *f.shape), dtype=f.dtype, device=where) for f in forms
         )
@@ -82,7 +83,7 @@ class Slots:
     def fetch(self, host: HostBanks, moves: Tensor, part: int = 0, parts: int = 1) -> None:
         """Only a whole fetch comes right behind its lookup, and gains from starting early."""
         self._kernel.launch(
-            *self._grid,
+            _BLOCKS if parts == 1 else self._wave_blocks, _THREADS,
             moves, part, parts, host.addresses, self._addresses, self._bytes, self._pieces,
             dependent=parts == 1,
         )  # fmt: skip
