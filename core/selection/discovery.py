@@ -200,7 +200,9 @@ def _collect(
         manager.register(module, name)
         manager.check_pending()
         hooks = {op: getattr(manager.hook, f"{op}_backends") for op in hookspecs.OPS}
-        results = {op: hook() if hook.get_hookimpls() else [] for op, hook in hooks.items()}
+        results: dict[str, list[Any]] = {
+            op: hook() if hook.get_hookimpls() else [] for op, hook in hooks.items()
+        }
     finally:  # so that the next one is alone too, even if a failure left this half registered
         manager.unregister(name=name)
 

@@ -21,9 +21,7 @@ class Direct:
         for _ in call.waves:  # down needs all of a token's experts at once
             pass
         steps = (call.gate_up, call.x, call.inner), (call.down, call.inner, call.out)
-        for kernel, threads, (bank, x, out) in zip(
-            self._kernels, self._threads, steps, strict=True
-        ):
+        for (kernel, threads), (bank, x, out) in zip(self._stages, steps, strict=True):
             kernel.launch(
                 (bank.panels * PANEL_TILES, len(out)), threads, *bank, call.experts,
                 call.ids, call.shares, x, x.stride(0), x.shape[1], out, out.shape[1],
