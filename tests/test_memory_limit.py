@@ -122,10 +122,9 @@ def test_a_real_child_cannot_exceed_the_limit(plug, cache):
     plug("greedy", running("torch.empty(2**31, dtype=torch.uint8, device=x.device)"))
     keywords = {"requests": [GEMM], "device": "cuda", "cuda_graphs": False}
     assert "out of memory" in core.select_backends(**keywords, memory_limit="3GiB").notes[0]
-    assert (
-        core.select_backends(**keywords, memory_limit="5GiB").choices[GEMM].winner.plugin
-        == "greedy"
-    )
+    # Room for two such blocks, as cuBLAS's workspace is cut from the first once it is free.
+    roomy = core.select_backends(**keywords, memory_limit="7GiB")
+    assert roomy.choices[GEMM].winner.plugin == "greedy"
 
 
 @pytest.mark.gpu

@@ -21,10 +21,10 @@ from core.ops import Norm
 from core.testing.tensors import leaves
 from support.rig import randn
 from support.sanitizer import TOOLS, run_sanitized
+from support.volta_compiler import FOLDER, compile_for_volta, disassemble, nvrtc_12
 
 from . import qpn_oracle as oracle
 from .qpn_rig import VARIANTS, Layer, dense, each_layout, here, mixture, routed, weights_of
-from .qpn_volta import FOLDER, compile_for_volta, disassemble, nvrtc_12
 
 pytestmark = pytest.mark.skipif(compiler.version() is None, reason="needs NVRTC")
 

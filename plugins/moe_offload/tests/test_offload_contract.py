@@ -8,7 +8,8 @@ import torch
 
 import core
 from core import ArchfitError, testing
-from core.ops import MoeRequest, MoeWeights, PlacementRequest
+from core.device import PROFILES
+from core.ops import Moe, MoeRequest, MoeWeights, PlacementRequest
 from core.selection.demand import TYPICAL_FORMATS
 from core.selection.discovery import find_offers
 from core.testing.tensors import Draw, same_bits
@@ -16,6 +17,7 @@ from core.testing.trial import offer_for
 from support import described_gpu
 from support.rig import WHERE, randn
 from support.sanitizer import TOOLS, run_sanitized
+from support.volta_compiler import FOLDER, compile_for_volta, nvrtc_12
 
 from .offload_rig import BACKEND, placement, reporter
 
@@ -29,6 +31,23 @@ LARGEST = PlacementRequest(dtype="float16", experts=4096, top_k=1, max_rows=1)
 @pytest.mark.parametrize("case", testing.cases(BACKEND, REQUESTS, compiled=[REQUESTS[0]]), ids=str)
 def test_the_kit(case):
     case.run()
+
+
+def test_both_kernels_compile_for_volta(monkeypatch):
+    """The kit cannot, with the NVRTC that torch brings."""
+    if nvrtc_12() is None and not FOLDER.exists():
+        pytest.skip("needs NVRTC 12, which `make test` installs on Linux for x86-64")
+
+    def cubin(source, target, defines):
+        compiled[source.stem] = target
+        return compile_for_volta(source, dict(defines)).cubin
+
+    compiled, request = {}, REQUESTS[0]
+    monkeypatch.setattr("core.cuda.kernel._cubin", cubin)
+    pool = offer_for(BACKEND, request).build(request, None, PROFILES["v100"])(request.experts)
+    pool.place(Moe(banks=(torch.zeros(request.experts, 4),), route=None, run=None))
+    assert pool.slots.banks
+    assert compiled == {"lookup": "sm_70", "fetch": "sm_70"}
 
 
 @pytest.mark.gpu
