@@ -7,7 +7,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import core
 from core.checkpoint.tensors import CheckpointTensors
-from core.ops.load import reference_load
 from core.ops.weights import tensors_of
 from support.fake_plugins import offering
 from support.models import read_matrices, write_config
@@ -101,7 +100,7 @@ def test_j5_tensors_of_another_layout_than_the_config_says(tmp_path, writer, set
     write(tmp_path, writer, projections(128, 64))
     write_config(tmp_path, CONFIG | {"quantization_config": settings})
     model = core.select_backends(tmp_path, device="cpu").model
-    tensors = CheckpointTensors(model.repository, reference_load, torch.device("cpu"))
+    tensors = CheckpointTensors(model.repository)
     with pytest.raises(core.ArchfitError, match=message):
         tensors.check(list(model.layers[0].weights["weight"].parameters.values()))
 

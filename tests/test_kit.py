@@ -38,6 +38,7 @@ FAULTS = {
     "keeps_its_own_banks": "for banks in another order",
     "forgets_the_offset": "for norm of",
     "stops_short": "larger than most buffers is not exact",
+    "ignores_the_pitch": "a slice of columns is not exact",
 }
 
 EXPERT_FAULTS = {

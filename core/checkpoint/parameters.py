@@ -1,5 +1,6 @@
 """The tensors that a model needs, in terms of the ones that a checkpoint stores."""
 
+import math
 from collections.abc import Callable
 
 import attrs
@@ -20,7 +21,18 @@ class Stored:
     """None is any plain float."""
 
     convert: Callable[[Tensor], Tensor] | None = None
-    """From the writer's layout to ours, if they differ."""
+    """From the writer's layout to ours, if they differ, for a stack of such tensors.
+
+    Parts are stacked if they have the same function, so it should not be a fresh closure.
+    """
+
+    row_bytes: int | None = None
+    """If it holds bytes of ours in wider words: how many each row has before its padding."""
+
+    @property
+    def count(self) -> int:
+        """Of the values that are moved."""
+        return self.shape[0] * self.row_bytes if self.row_bytes else math.prod(self.shape)
 
 
 Parts = Callable[[Callable[[str], bool]], list[Stored]]

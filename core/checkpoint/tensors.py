@@ -1,21 +1,15 @@
-"""Which bytes of which safetensors file go into which view. A load backend moves them."""
+"""Which bytes of which safetensors file make up each parameter."""
 
-import json
-import math
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
-import attrs
-import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
-
+from core.checkpoint.header import DTYPES, FLOATS, Entry, read_header
 from core.checkpoint.parameters import Parameter, Stored
 from core.checkpoint.quantization.names import PREFIX
 from core.checkpoint.repository import Repository
 from core.errors import ArchfitError
-from core.ops import Load, Transfer
 
 _INDEX = "model.safetensors.index.json"
 # Vision towers, draft heads, rotary tables, and the scales of what stays unquantized.
@@ -24,28 +18,24 @@ _UNNEEDED = re.compile(
     r"|.*\.(weight_shape|input_scale|input_global_scale|[kv]_scale)"
 )
 _HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
-_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_DTYPES = _FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "I32": torch.int32, "U8": torch.uint8}
 
 
-@attrs.frozen
-class _Entry:
-    file: Path
-    key: str
-    offset: int
-    dtype: str
-    shape: tuple[int, ...]
-
-    def transfer(self, into: Tensor) -> Transfer:
-        return Transfer(file=self.file, offset=self.offset, dtype=_DTYPES[self.dtype], into=into)
+class Part(NamedTuple):
+    stored: Stored
+    entry: Entry
 
 
 class CheckpointTensors:
-    def __init__(self, repository: Repository, load: Load, device: torch.device) -> None:
-        self._name, self._load, self._device = repository.name, load, device
-        self._entries: dict[str, _Entry] = {}
+    def __init__(self, repository: Repository) -> None:
+        self._name = repository.name
+        self._entries: dict[str, Entry] = {}
+        self._parts: dict[Parameter, list[Part]] = {}
+        self._tied_head: Entry | None = None
+        self._stamps: dict[Path, tuple[int, ...] | None] = {}
         for file in _shards(repository):
-            for name, entry in _read_header(file):
+            self._stamps[file] = _stamp(file)
+            for entry in read_header(file):
+                name = PREFIX.sub("", entry.key)
                 if (first := self._entries.setdefault(name, entry)) is not entry:
                     raise ArchfitError(f"{name} is stored twice, in {first.file} and {file}")
 
@@ -53,47 +43,33 @@ class CheckpointTensors:
         """Before any byte moves: all that is needed is there, and nothing else that matters."""
         unused = set(self._entries)
         for parameter in parameters:
-            for part in parameter.parts(self._entries.__contains__):
-                self._entry(part)
-                unused.discard(part.name)
+            unused.difference_update(stored.name for stored, _ in self.locate(parameter))
         if _HEAD in unused:  # tied, and stored all the same
             unused.remove(_HEAD)
-            if not _same_values(self._entries[_HEAD], self._entries[_EMBEDDING]):
-                raise ArchfitError(
-                    f"{self._name} has tie_word_embeddings set, but its {_HEAD} differs from "
-                    "the embedding; to use that head, set it to false in config.json"
-                )
+            self._tied_head = self._entry(Stored(_HEAD, self._entries[_EMBEDDING].shape))
         if strays := sorted(name for name in unused if not _UNNEEDED.fullmatch(name)):
             raise ArchfitError(
                 f"{self._name} has {len(strays)} tensor(s) that its config gives no place, "
                 f"such as {strays[0]}"
             )
 
-    def read(self, parameter: Parameter) -> Tensor:
-        field = parameter.field
-        tensor = torch.empty(field.shape, dtype=field.dtype, device=self._device)
-        rest, direct, views = tensor.view(-1), [], []
-        for part in parameter.parts(self._entries.__contains__):
-            entry = self._entry(part)
-            if part.convert is None:
-                view, rest = rest.tensor_split([math.prod(part.shape)])
-                direct.append(entry.transfer(view))
-            else:  # one at a time, so that little memory is taken besides
-                stored = torch.empty(part.shape, dtype=_DTYPES[entry.dtype], device=self._device)
-                self._load([entry.transfer(stored)])
-                values = part.convert(stored)
-                view, rest = rest.tensor_split([values.numel()])
-                view.view(values.shape).copy_(values)
-            views.append((entry, view))
-        if direct:
-            self._load(direct)
-        # Asked of the whole first, as each answer waits for the device and a bank has many parts.
-        if parameter.quantized and not _is_finite(tensor):
-            entry = next(entry for entry, view in views if not _is_finite(view))
-            raise ArchfitError(f"{entry.file}: {entry.key} holds a NaN or an infinity")
-        return tensor
+    def locate(self, parameter: Parameter) -> list[Part]:
+        if parameter not in self._parts:
+            wanted = parameter.parts(self._entries.__contains__)
+            self._parts[parameter] = [Part(stored, self._entry(stored)) for stored in wanted]
+        return self._parts[parameter]
 
-    def _entry(self, part: Stored) -> _Entry:
+    def twin_of(self, parameter: Parameter) -> Entry | None:
+        """A second copy that `check` has found, which must hold the same values."""
+        return self._tied_head if self.locate(parameter)[0].stored.name == _EMBEDDING else None
+
+    def require_unchanged(self) -> None:
+        """Offsets are only good for the file whose header gave them."""
+        for file, stamp in self._stamps.items():
+            if _stamp(file) != stamp:
+                raise ArchfitError(f"{file} changed while it was being loaded")
+
+    def _entry(self, part: Stored) -> Entry:
         entry = self._entries.get(part.name)
         if entry is None:
             module = part.name.rpartition(".")[0]
@@ -101,9 +77,9 @@ class CheckpointTensors:
             stored = ", ".join(sorted(name.removeprefix(f"{module}.") for name in beside))
             hint = f"; {module} has {stored}, so the config may misdescribe it" * bool(stored)
             raise ArchfitError(f"{self._name} lacks the tensor {part.name}{hint}")
-        if part.dtype is None and entry.dtype not in _FLOATS:
+        if part.dtype is None and entry.dtype not in FLOATS:
             raise ArchfitError(f"{entry.file}: {part.name} is {entry.dtype}, not a plain float")
-        if part.dtype not in (None, _DTYPES.get(entry.dtype)):
+        if part.dtype not in (None, DTYPES.get(entry.dtype)):
             raise ArchfitError(f"{entry.file}: {part.name} is {entry.dtype}, not {part.dtype}")
         if entry.shape != part.shape and (entry.shape, part.shape) != ((1,), ()):
             raise ArchfitError(
@@ -113,19 +89,12 @@ class CheckpointTensors:
         return entry
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    """By reductions alone, which take no memory."""
-    if tensor.dtype == torch.float8_e4m3fn:  # its NaNs, 0x7F and 0xFF, are the largest bytes
-        signed, unsigned = tensor.view(torch.int8).amax(), tensor.view(torch.uint8).amax()
-        return bool((signed < 0x7F) & (unsigned < 0xFF))
-    return not tensor.is_floating_point() or bool(torch.stack(tensor.aminmax()).isfinite().all())
-
-
-def _same_values(left: _Entry, right: _Entry) -> bool:
-    with safe_open(left.file, "pt") as ours, safe_open(right.file, "pt") as theirs:
-        a, b = ours.get_slice(left.key), theirs.get_slice(right.key)
-        blocks = (slice(row, row + 1024) for row in range(0, right.shape[0], 1024))
-        return left.shape == right.shape and all(torch.equal(a[rows], b[rows]) for rows in blocks)
+def _stamp(file: Path) -> tuple[int, ...] | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _shards(repository: Repository) -> Iterator[Path]:
@@ -144,17 +113,3 @@ def _shards(repository: Repository) -> Iterator[Path]:
         if (shard := repository.find(name)) is None:
             raise repository.lacks(f"{name}, a shard that its index lists")
         yield shard
-
-
-def _read_header(file: Path) -> Iterator[tuple[str, _Entry]]:
-    try:
-        # The library checks the header against the file, but does not tell offsets.
-        with safe_open(file, framework="numpy"), file.open("rb") as raw:
-            size = int.from_bytes(raw.read(8), "little")
-            header = json.loads(raw.read(size))
-    except (OSError, SafetensorError) as error:
-        raise ArchfitError(f"{file} is not a whole safetensors file: {error}") from error
-    header.pop("__metadata__", None)
-    for name, info in header.items():
-        offset = 8 + size + info["data_offsets"][0]
-        yield PREFIX.sub("", name), _Entry(file, name, offset, info["dtype"], tuple(info["shape"]))

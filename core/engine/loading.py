@@ -1,41 +1,49 @@
 """Starting an engine on a checkpoint's weights."""
 
-from rich import progress
-from rich.console import Console
+import contextlib
+from collections.abc import Iterator
+
 from torch import Tensor
 
-from core.checkpoint.parameters import Parameter
+from core.checkpoint.parameters import Parameter, Read
+from core.checkpoint.reader import Reader
 from core.checkpoint.tensors import CheckpointTensors
 from core.engine.engine import Engine
+from core.engine.meter import Meter
+from core.engine.runner import give_memory_back
 from core.model.layers import Model
 from core.ops import LoadRequest
 from core.selection.selection import Selection
 
 
 def load_engine(selection: Selection, model: Model) -> Engine:
-    """Shows its progress if standard error is a terminal."""
-    load = selection.build(LoadRequest(dtype=model.dtype))
-    tensors = CheckpointTensors(model.repository, load, selection.device.torch_device)
-    tensors.check(model.parameters)
-    console = Console(stderr=True)
-    with progress.Progress(
-        "{task.description}",
-        progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TimeElapsedColumn(),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        disable=not console.is_terminal,
-    ) as bar:
-        task = bar.add_task("tuning", total=sum(p.nbytes for p in model.parameters))
-
-        def read(parameter: Parameter) -> Tensor:
-            bar.update(task, description="loading")
-            tensor = tensors.read(parameter)
-            bar.advance(task, parameter.nbytes)
-            if bar.finished:
-                bar.update(task, description="compiling kernels")
-            return tensor
-
+    with reading(selection, model) as read:
         return Engine(selection, model, read)
+
+
+@contextlib.contextmanager
+def reading(selection: Selection, model: Model) -> Iterator[Read]:
+    """The checkpoint as a source of the model's weights, once its headers have been checked."""
+    tensors, parameters = CheckpointTensors(model.repository), model.parameters
+    tensors.check(parameters)
+    load = selection.build(LoadRequest(dtype=model.dtype))
+    reader = Reader(tensors, load, selection.device.torch_device, parameters)
+    meter = Meter(sum(parameter.nbytes for parameter in parameters))
+    unread = set(parameters)
+
+    def read(parameter: Parameter) -> Tensor:
+        with meter.counting(parameter.nbytes):
+            tensor = reader(parameter)
+            unread.discard(parameter)
+            if not unread:
+                reader.close()  # before graphs and slots take its room
+                tensors.require_unchanged()
+        return tensor
+
+    try:
+        with meter, contextlib.closing(reader):
+            yield read
+    except BaseException:
+        with contextlib.suppress(Exception):  # a broken device must not hide what broke it
+            give_memory_back(selection)  # that of what was read ahead
+        raise

@@ -29,14 +29,19 @@ Forward = Callable[[Tensor, ops.Batch], Tensor]
 
 class Network:
     def __init__(self, selection: Selection, model: Model, read: Read) -> None:
-        self._embedding, self._scale = read(model.embedding), model.embedding_scale
-        builder = _Builder(
-            selection, lambda p: self._embedding if p is model.embedding else read(p)
-        )
+        def read_once(parameter: Parameter) -> Tensor:
+            if parameter is not model.embedding:
+                return read(parameter)
+            if "_embedding" not in vars(self):  # a tied head asks for it too
+                self._embedding = read(parameter)
+            return self._embedding
+
+        builder, self._scale = _Builder(selection, read_once), model.embedding_scale
         try:
-            self._blocks = [builder.block(block) for block in model.blocks]
             self.head = builder.gemm(model.head)
             """From the residual stream to logits, final norm included."""
+            self._blocks = [builder.block(block) for block in model.blocks]
+            read_once(model.embedding)
         except BaseException:
             vars(self).clear()  # the traceback holds this object
             raise

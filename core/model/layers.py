@@ -134,9 +134,16 @@ class Model:
 
     @property
     def parameters(self) -> list[Parameter]:
-        """Each one once, so a tied head adds nothing."""
-        others = [p for layer in self.layers for p in layer.parameters]
-        return list(dict.fromkeys([*self.loose_parameters, *others]))
+        """Each one once, so a tied head adds nothing, and in about the order of loading.
+
+        The head is the most to repack, so it comes while the device is empty. The embedding needs
+        no repacking, so it comes last and leaves its room to the layers that do.
+        """
+        found = list(self.head.parameters)
+        for block in self.blocks:
+            found += [block.gain] if isinstance(block, MoeBlock) else []
+            found += [p for layer in layers_of(block) for p in layer.parameters]
+        return list(dict.fromkeys([*found, self.embedding]))
 
     @property
     def page_bytes(self) -> int:

@@ -1,6 +1,6 @@
 """Moving bytes from checkpoint files into the tensors that they belong in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -30,20 +30,45 @@ class Transfer:
     into: Tensor
     """A contiguous view on the device, whose dtype may be another."""
 
+    pitch: int | None = None
+    """For a slice of columns: `into` is a matrix, whose rows start this many values apart."""
+
 
 class Load(Protocol):
-    def __call__(self, transfers: Sequence[Transfer]) -> None:
-        """Work queued on the caller's stream afterwards sees every value."""
+    def start(self, transfers: Sequence[Transfer]) -> Callable[[], None]:
+        """Begins to fill the tensors, behind what is queued on the caller's stream.
+
+        The result waits for them: work queued on that stream after calling it sees every value.
+        Others may be started meanwhile. A file that cannot be read is an `ArchfitError`.
+        """
+
+    def close(self) -> None:
+        """Abandons what is unfinished, and holds no file, buffer or tensor until the next start."""
 
 
-def reference_load(transfers: Sequence[Transfer]) -> None:
-    """Read and copy, through one small buffer."""
-    staging = torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu")
-    for transfer in transfers:
-        itemsize = transfer.dtype.itemsize
-        with transfer.file.open("rb") as file:
-            file.seek(transfer.offset)
-            for piece in transfer.into.view(-1).split(STAGING_BYTES // itemsize):
+class ReferenceLoad:
+    """Reads and copies at once, through one small buffer."""
+
+    def start(self, transfers: Sequence[Transfer]) -> Callable[[], None]:
+        staging = torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu")
+        for transfer in transfers:
+            try:
+                _fill(transfer, staging)
+            except OSError as error:
+                raise ArchfitError(f"{transfer.file} cannot be read: {error.strerror}") from error
+        return lambda: None
+
+    def close(self) -> None:
+        pass
+
+
+def _fill(transfer: Transfer, staging: Tensor) -> None:
+    itemsize = transfer.dtype.itemsize
+    rows = transfer.into if transfer.pitch else transfer.into.view(1, -1)
+    with transfer.file.open("rb") as file:
+        for index, row in enumerate(rows):
+            file.seek(transfer.offset + index * (transfer.pitch or 0) * itemsize)
+            for piece in row.split(STAGING_BYTES // itemsize):
                 raw = staging[: len(piece) * itemsize]
                 if file.readinto(raw.numpy().data) != len(raw):
                     raise ArchfitError(f"{transfer.file} ends in the middle of a tensor")

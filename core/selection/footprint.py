@@ -1,9 +1,11 @@
 """The bytes that a model takes on the chosen backends, however many sequences it serves."""
 
 from core.checkpoint.parameters import Matrix
+from core.checkpoint.reader import AHEAD_BYTES
 from core.device import Device
 from core.model.layers import Layer, Model, layers_of
 from core.ops import GemmRequest, LoadRequest, MoeRequest, PlacementRequest, Request
+from core.ops.matrix import MatrixRequest
 from core.selection.choose import Choice, Choices
 from core.selection.judge import as_served
 from core.units import MiB
@@ -43,12 +45,15 @@ def loading_bytes(model: Model, choices: Choices, device: Device, is_offloaded: 
         request, size = layer.request, 0
         if _repacks(choices[request], device):
             size += _record_bytes(model, layer) + workspace_bytes(choices[request], device)
+        elif isinstance(request, MatrixRequest) and request.format == "int4":
+            size += _record_bytes(model, layer)  # as stored, until it is converted
         if is_offloaded and isinstance(request, MoeRequest):
             size += bank_bytes(request, choices, device)
         return size
 
     staging = workspace_bytes(choices[LoadRequest(dtype=model.dtype)], device)
-    return staging + max(passing(layer) for layer, _ in model.kinds)
+    ahead = min(AHEAD_BYTES, _offloaded_bytes(model)) if is_offloaded else 0
+    return staging + ahead + max(passing(layer) for layer, _ in model.kinds)
 
 
 def rounding_bytes(model: Model, choices: Choices, device: Device) -> int:
@@ -82,6 +87,12 @@ def workspace_bytes(choice: Choice, device: Device) -> int:
 
 def _repacks(choice: Choice, device: Device) -> bool:
     return choice.winner.weight_bytes(choice.request, device) is not None
+
+
+def _offloaded_bytes(model: Model) -> int:
+    """Other records that are read ahead only take the room that is meant for them."""
+    experts = (kind for kind in model.kinds if isinstance(kind[0].request, MoeRequest))
+    return sum(count * _record_bytes(model, layer) for layer, count in experts)
 
 
 def _record_bytes(model: Model, layer: Layer[Request]) -> int:

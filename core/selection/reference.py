@@ -13,7 +13,7 @@ from core.ops import Gemm, GemmRequest, GemmWeights
 from core.ops.attention import ReferenceAttention, reference_attention_workspace, wrap_attention
 from core.ops.gemm import linear, reference_gemm_workspace, wrap_gemm
 from core.ops.layer_ops import ReferenceLayerOps
-from core.ops.load import STAGING_BYTES, reference_load
+from core.ops.load import STAGING_BYTES, ReferenceLoad
 from core.ops.matrix import RECORDS
 from core.ops.moe import reference_moe, reference_moe_workspace
 from core.ops.recurrence import ReferenceRecurrence, reference_recurrence_workspace
@@ -75,7 +75,7 @@ def _gemm(request: GemmRequest, weights: GemmWeights[W], round_inputs: bool) -> 
 
 @hookimpl
 def load_backends() -> list[Backend]:
-    return _offer(lambda request, weights: reference_load, False, lambda request: STAGING_BYTES)
+    return _offer(lambda request, weights: ReferenceLoad(), False, lambda request: STAGING_BYTES)
 
 
 @hookimpl

@@ -7,10 +7,11 @@ import json
 import tokenizers
 import torch
 
+from core.checkpoint.reader import Reader
 from core.checkpoint.tensors import CheckpointTensors
 from core.engine.pool import Sequence
 from core.engine.scheduler import Scheduler
-from core.ops.load import reference_load
+from core.ops.load import ReferenceLoad
 
 _BASE = {
     "vocab_size": 200,
@@ -119,10 +120,11 @@ def edit_json(path, **changes):
 def read_matrices(selection, layer):
     """The request of the layer whose name starts so, and its matrices. No other tensor is read."""
     model = selection.model
-    tensors = CheckpointTensors(model.repository, reference_load, selection.device.torch_device)
+    tensors = CheckpointTensors(model.repository)
+    read = Reader(tensors, ReferenceLoad(), selection.device.torch_device)
     (found,) = (each for each in model.layers if each.name.startswith(layer))
     names = found.weights.keys() & {"weight", "gate_up", "down"}
-    return found.request, {name: found.weights[name].read(tensors.read) for name in names}
+    return found.request, {name: found.weights[name].read(read) for name in names}
 
 
 def gemm_backends(llm, weights):

@@ -9,7 +9,7 @@ import torch
 import core
 from core.ops.attention import ReferenceAttention
 from core.ops.layer_ops import ReferenceLayerOps
-from core.ops.load import reference_load
+from core.ops.load import ReferenceLoad
 from core.ops.moe import reference_moe
 from core.ops.recurrence import ReferenceRecurrence
 
@@ -324,9 +324,20 @@ def forgets_the_offset(request, weights, device):
 
 @wrong("load")
 def stops_short(request, weights, device):
-    return lambda transfers: reference_load(
-        [attrs.evolve(transfer, into=transfer.into[: 2**23]) for transfer in transfers]
-    )
+    return _loading(lambda transfer: attrs.evolve(transfer, into=transfer.into[: 2**23]))
+
+
+@wrong("load")
+def ignores_the_pitch(request, weights, device):
+    return _loading(lambda transfer: attrs.evolve(transfer, pitch=None))
+
+
+def _loading(change):
+    class Load(ReferenceLoad):
+        def start(self, transfers):
+            return super().start(list(map(change, transfers)))
+
+    return Load()
 
 
 def hook(op):

@@ -21,8 +21,8 @@ def read(settings: Config) -> Quantization:
         groups, words = inputs // (group or inputs), outputs // 8
         return {
             "codes": Stored(f"{module}.qweight", (inputs, words), torch.int32, _codes),
-            "scales": Stored(f"{module}.scales", (groups, outputs), convert=torch.t),
-            "zeros": Stored(f"{module}.qzeros", (groups, words), torch.int32, _by_output),
+            "scales": Stored(f"{module}.scales", (groups, outputs), convert=_scales),
+            "zeros": Stored(f"{module}.qzeros", (groups, words), torch.int32, _zeros),
         }
 
     # AutoAWQ takes an entry as any piece of a name. So do we, unless it could be a router's or
@@ -49,12 +49,21 @@ def _refuse_other_layouts(settings: Config) -> None:
         raise settings.refusal("AWQ with settings for each module (dynamic) is not supported")
 
 
-def _by_output(words: Tensor) -> Tensor:
-    """[n, outputs / 8] words as [outputs, n] values. A word holds outputs 0 2 4 6 1 3 5 7."""
-    values = torch.unflatten(nibbles(words.view(torch.uint8)), 1, (-1, 2, 4))
-    return values.permute(1, 3, 2, 0).flatten(0, 2)
+def _scales(scales: Tensor) -> Tensor:
+    return scales.mT
+
+
+def _zeros(words: Tensor) -> Tensor:
+    return _by_output(nibbles(words.view(torch.uint8)))
 
 
 def _codes(words: Tensor) -> Tensor:
-    values = _by_output(words)
-    return values[:, 0::2] | values[:, 1::2] << 4
+    """Inputs are paired before the transpose, so that no nibble ever takes a whole byte."""
+    even, odd = torch.unflatten(words.view(torch.uint8), 1, (-1, 2)).unbind(2)
+    pairs = torch.stack([even & 15 | odd << 4, even >> 4 | odd & 0xF0], dim=-1)
+    return _by_output(pairs.flatten(2))
+
+
+def _by_output(values: Tensor) -> Tensor:
+    """[parts, n, outputs] as a view [parts, words, 4, 2, n]. A word holds 0 2 4 6 1 3 5 7."""
+    return torch.unflatten(values, 2, (-1, 2, 4)).permute(0, 2, 4, 3, 1)

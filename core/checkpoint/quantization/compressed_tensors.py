@@ -1,5 +1,8 @@
 """compressed-tensors, as llmcompressor writes it: groups of targets, each with its format."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -79,18 +82,20 @@ def _int4(group: int | None, zero_points: bool) -> Scheme:
     def spell(module: str, outputs: int, inputs: int) -> dict[str, Stored]:
         groups = inputs // (group or inputs)
         words, zero_words = (outputs, -(-inputs // 8)), (-(-outputs // 8), groups)
-
-        def codes(stored: Tensor) -> Tensor:
-            return stored.view(torch.uint8)[:, : inputs // 2]
-
-        def zeros(stored: Tensor) -> Tensor:  # these words pack eight outputs
-            values = torch.unflatten(nibbles(stored.view(torch.uint8)), 1, (groups, 8))
-            return values.mT.flatten(0, 1)[:outputs]
-
+        zeros = _zeros(outputs)
         return {
-            "codes": Stored(f"{module}.weight_packed", words, torch.int32, codes),
+            "codes": Stored(f"{module}.weight_packed", words, torch.int32, row_bytes=inputs // 2),
             "scales": Stored(f"{module}.weight_scale", (outputs, groups)),
             "zeros": Stored(f"{module}.weight_zero_point", zero_words, torch.int32, zeros),
         }
 
     return Scheme(format="int4", group_size=group, zero_points=zero_points, spell=spell)
+
+
+@functools.cache
+def _zeros(outputs: int) -> Callable[[Tensor], Tensor]:
+    def convert(words: Tensor) -> Tensor:  # these pack eight outputs
+        values = torch.unflatten(nibbles(words.view(torch.uint8)), 2, (-1, 8))
+        return values.mT.flatten(1, 2)[:, :outputs]
+
+    return convert

@@ -1,5 +1,8 @@
 """FP8 and NVFP4 tensors, whose layout ModelOpt and compressed-tensors share."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -38,11 +41,16 @@ def nvfp4(
 
 
 def _scalar(name: str, copies: int, inverted: bool = False) -> Stored:
+    return Stored(name, (), convert=_spread(copies, inverted))
+
+
+@functools.cache
+def _spread(copies: int, inverted: bool) -> Callable[[Tensor], Tensor]:
     def convert(stored: Tensor) -> Tensor:
         value = stored.float()
         if inverted:
             # An uncalibrated expert has 0, or 2688 / 0: both give 0. -inf stays, to be refused.
             value = torch.where((value == 0) | value.isneginf(), value, value.reciprocal())
-        return value.expand(copies)
+        return value[:, None].expand(-1, copies)
 
-    return Stored(name, (), convert=convert)
+    return convert

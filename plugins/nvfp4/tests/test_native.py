@@ -17,14 +17,14 @@ pytest.importorskip("triton")
 import core
 from archfit_nvfp4.native import gemm, layout, tactics
 from core import testing
-from core.checkpoint.tensors import CheckpointTensors
 from core.device import PROFILES, resolve_device
-from core.ops import GemmRequest, GemmWeights, LoadRequest, Norm, Nvfp4Weight
+from core.ops import GemmRequest, GemmWeights, Norm, Nvfp4Weight
 from core.testing.rig import Rig, refusals
 from core.testing.tensors import Draw, same_bits, widen
 from core.testing.trial import offer_for
 from core.tuning.tactics import buckets_up_to
 from support import SHARED, needs_shared, relative_error
+from support.models import read_matrices
 from support.rig import DTYPES, HALF, ON_GPU, WHERE, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's 0 / 0
@@ -238,11 +238,7 @@ def test_negative_block_scales_keep_their_sign():
 def probe(name):
     """A checkpoint's probed projection, and its writer's tensors for it."""
     selection = core.select_backends(model=SHARED / "checkpoints" / name, device="cpu")
-    model = selection.model
-    tensors = CheckpointTensors(
-        model.repository, selection.build(LoadRequest(dtype="float32")), CPU
-    )
-    weight = model.blocks[0].out.weights["weight"].read(tensors.read)
+    weight = read_matrices(selection, selection.model.blocks[0].out.name)[1]["weight"]
     request = w4a4(2 * weight.codes.shape[1], len(weight.codes))
     return request, weight, load_file(SHARED / "checkpoints" / "expected" / f"{name}.safetensors")
 

@@ -1,0 +1,168 @@
+"""Parameters, brought to the device by a load backend. Those next in line travel meanwhile."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from core.checkpoint.header import DTYPES, Entry
+from core.checkpoint.parameters import Parameter
+from core.checkpoint.tensors import CheckpointTensors, Part
+from core.errors import ArchfitError
+from core.ops import Load, Transfer
+from core.units import MiB
+
+AHEAD_BYTES = 256 * MiB
+"""The most that is on the device before it has been asked for."""
+
+_AT_ONCE_BYTES = 32 * MiB  # of what is converted or compared, which takes a few times as much
+
+
+class _Arrival(NamedTuple):
+    stacks: list[Tensor]
+    """The parameter itself, or if it is to be converted, each run of like parts as stored."""
+
+    wait: Callable[[], None]
+
+
+class Reader:
+    """A `Read`. It is fastest if asked in about the order of `upcoming`."""
+
+    def __init__(
+        self,
+        tensors: CheckpointTensors,
+        load: Load,
+        device: torch.device,
+        upcoming: Iterable[Parameter] = (),
+    ) -> None:
+        self._tensors, self._load, self._device = tensors, load, device
+        self._upcoming = deque(upcoming)
+        self._begun: set[Parameter] = set()
+        self._ahead: dict[Parameter, _Arrival] = {}
+
+    def __call__(self, parameter: Parameter) -> Tensor:
+        is_ahead = parameter in self._ahead
+        stacks, wait = self._ahead.pop(parameter) if is_ahead else self._begin(parameter)
+        self._read_ahead()
+        wait()
+        parts = self._tensors.locate(parameter)
+        tensor = self._convert(parameter, parts, stacks) if _is_converted(parts) else stacks[0]
+        if parameter.quantized or _may_overflow(parts, tensor.dtype):
+            _require_finite(tensor, parts)
+        if twin := self._tensors.twin_of(parameter):
+            self._require_equal(tensor, twin)
+        return tensor
+
+    def close(self) -> None:
+        self._load.close()
+        self._ahead.clear()
+
+    def _read_ahead(self) -> None:
+        room = AHEAD_BYTES - sum(parameter.nbytes for parameter in self._ahead)
+        while self._upcoming:
+            if (parameter := self._upcoming[0]) not in self._begun:
+                if (room := room - parameter.nbytes) < 0:
+                    return
+                self._ahead[parameter] = self._begin(parameter)
+            self._upcoming.popleft()
+
+    def _begin(self, parameter: Parameter) -> _Arrival:
+        self._begun.add(parameter)
+        parts = self._tensors.locate(parameter)
+        if _is_converted(parts):
+            runs = _runs(parts)
+            stacks = [
+                self._empty((len(run), *run[0].stored.shape), DTYPES[run[0].entry.dtype])
+                for run in runs
+            ]
+        else:
+            runs, stacks = [parts], [self._empty(parameter.field.shape, parameter.field.dtype)]
+        transfers = itertools.chain.from_iterable(map(_transfers, runs, stacks))
+        return _Arrival(stacks, self._load.start(list(transfers)))
+
+    def _convert(self, parameter: Parameter, parts: list[Part], stacks: list[Tensor]) -> Tensor:
+        tensor = self._empty(parameter.field.shape, parameter.field.dtype)
+        rest = tensor.view(-1)
+        for run, stack in zip(_runs(parts), stacks, strict=True):
+            convert = run[0].stored.convert or _unchanged
+            for some in stack.split(max(1, _AT_ONCE_BYTES // stack[0].nbytes)):
+                values = convert(some)
+                view, rest = rest.tensor_split([values.numel()])
+                view.view(values.shape).copy_(values)
+        return tensor
+
+    def _require_equal(self, embedding: Tensor, head: Entry) -> None:
+        dtype, offset = DTYPES[head.dtype], head.offset
+        for ours in embedding.view(-1).split(_AT_ONCE_BYTES // embedding.itemsize):
+            theirs = torch.empty_like(ours)
+            self._load.start([Transfer(file=head.file, offset=offset, dtype=dtype, into=theirs)])()
+            if not torch.equal(ours, theirs):
+                raise ArchfitError(
+                    f"{head.file}: tie_word_embeddings is set, but {head.key} differs from the "
+                    "embedding; to use that head, set it to false in config.json"
+                )
+            offset += len(ours) * dtype.itemsize
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._device)
+
+
+def _is_converted(parts: list[Part]) -> bool:
+    return any(stored.convert for stored, _ in parts)
+
+
+def _unchanged(stack: Tensor) -> Tensor:
+    return stack
+
+
+def _runs(parts: list[Part]) -> list[list[Part]]:
+    """Neighbours that can be converted as one, as a bank's hundreds of parts can."""
+
+    def kind(part: Part) -> object:
+        return part.stored.convert, part.stored.shape, part.entry.dtype
+
+    return [list(run) for _, run in itertools.groupby(parts, kind)]
+
+
+def _transfers(parts: list[Part], tensor: Tensor) -> Iterator[Transfer]:
+    views = tensor.view(-1).split([stored.count for stored, _ in parts])
+    for (stored, entry), view in zip(parts, views, strict=True):
+        dtype, pitch = DTYPES[entry.dtype], None
+        if stored.row_bytes:
+            dtype, pitch = torch.uint8, stored.shape[-1] * dtype.itemsize
+            view = view.view(-1, stored.row_bytes)
+        yield Transfer(file=entry.file, offset=entry.offset, dtype=dtype, into=view, pitch=pitch)
+
+
+def _may_overflow(parts: list[Part], dtype: torch.dtype) -> bool:
+    return dtype == torch.float16 and any(entry.dtype != "F16" for _, entry in parts)
+
+
+def _require_finite(tensor: Tensor, parts: list[Part]) -> None:
+    """Asked of the whole first, as each answer waits for the device and a bank has many parts."""
+    if _is_finite(tensor):
+        return
+    views = tensor.view(-1).split([_count_as_read(part) for part in parts])
+    _, entry = next(part for part, view in zip(parts, views, strict=True) if not _is_finite(view))
+    beyond = ", or a value beyond float16's range" if _may_overflow(parts, tensor.dtype) else ""
+    raise ArchfitError(f"{entry.file}: {entry.key} holds a NaN or an infinity{beyond}")
+
+
+def _count_as_read(part: Part) -> int:
+    stored, entry = part
+    if stored.convert is None:
+        return stored.count
+    blank = torch.empty((1, *stored.shape), dtype=DTYPES[entry.dtype], device="meta")
+    return math.prod(stored.convert(blank).shape)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """By reductions alone, which take no memory."""
+    if tensor.dtype == torch.float8_e4m3fn:  # its NaNs, 0x7F and 0xFF, are the largest bytes
+        signed, unsigned = tensor.view(torch.int8).amax(), tensor.view(torch.uint8).amax()
+        return bool((signed < 0x7F) & (unsigned < 0xFF))
+    return not tensor.is_floating_point() or bool(torch.stack(tensor.aminmax()).isfinite().all())
