@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from archfit_moe_offload.pinned import Pinned
 from archfit_moe_offload.sizes import PIECE_BYTES, round_up
 from core import Device
 from core.cuda import Kernel
+from core.cuda.pinned import Pinned
 
 _BLOCKS, _THREADS, _UNROLL = 32, 512, 4  # which is 1 MiB of loads in flight
 _FEWEST_BLOCKS = 8
@@ -47,16 +47,27 @@ class HostBanks:
 
     def __init__(self, banks: Banks, where: torch.device) -> None:
         experts, forms = len(banks[0]), forms_of(banks)
-        self._memory = Pinned(experts * sum(form.host_bytes for form in forms), where)
+        nbytes = experts * sum(form.host_bytes for form in forms)
+        self._memory = Pinned(nbytes, where, "a layer's experts")
         addresses, start = [], 0
         for bank, form in zip(banks, forms, strict=True):
             addresses.append(self._memory.address + start)
             end = start + experts * form.host_bytes
             if form.nbytes:
                 rows = self._memory.bytes[start:end].view(experts, -1)[:, : form.nbytes]
-                rows.copy_(bank.contiguous().view(-1).view(torch.uint8).view(experts, -1))
+                _copy_rows(rows, bank.contiguous().view(-1).view(torch.uint8).view(experts, -1))
             start = end
         self.addresses = torch.tensor(addresses, device=where)
+
+
+def _copy_rows(host: Tensor, bank: Tensor) -> None:
+    """Into rows with gaps, torch would go through a second copy of the bank on the host."""
+    if host.is_contiguous():
+        host.copy_(bank)
+        return
+    for row, expert in zip(host[:-1], bank[:-1], strict=True):
+        row.copy_(expert, non_blocking=True)
+    host[-1].copy_(bank[-1])  # which waits for all
 
 
 class Slots:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from archfit_moe_offload.banks import Banks, Form, HostBanks, Slots, forms_of
 from archfit_moe_offload.directory import Directory
-from archfit_moe_offload.pinned import idle
 from archfit_moe_offload.sizes import WAVES
 from core import ArchfitError, Device
 from core.cuda.arguments import home_of
+from core.cuda.pinned import idle
 from core.ops import Moe, Placement, PlacementRequest, Traffic
 
 WAVE_ROWS = 128

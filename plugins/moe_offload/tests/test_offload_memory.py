@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from archfit_moe_offload import banks as banks_module
-from archfit_moe_offload import pinned, sizes
+from archfit_moe_offload import sizes
 from core import ArchfitError
+from core.cuda import pinned
 from core.ops import PlacementRequest
 from support.rig import WHERE
 
@@ -33,8 +34,8 @@ def pins(monkeypatch):
     """The address and the size of everything that gets pinned."""
     made = []
 
-    def pin(nbytes, where):
-        memory = pinned.Pinned(nbytes, where)
+    def pin(nbytes, where, purpose):
+        memory = pinned.Pinned(nbytes, where, purpose)
         made.append((memory.bytes.data_ptr(), memory.bytes.nbytes))
         return memory
 
@@ -52,7 +53,7 @@ def slot_ids(banks, x, ids, shares, waves=()):
 
 def test_more_than_the_host_has_is_a_clear_error():
     with pytest.raises(ArchfitError, match=r"cannot pin [\d,]+ MiB of host memory"):
-        pinned.Pinned(2**62, WHERE)
+        pinned.Pinned(2**62, WHERE, "a layer's experts")
 
 
 @pytest.mark.gpu

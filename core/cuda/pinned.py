@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from cuda.bindings import driver
 
-from core import ArchfitError
-from core.cuda import CAPTURE_LOCK
+from core.cuda.capture import CAPTURE_LOCK
+from core.errors import ArchfitError
 
 _TOUCHED_AT_ONCE = 16 << 20
 _FLAGS = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
@@ -23,14 +23,14 @@ _dropped: deque[tuple[torch.Tensor, torch.device]] = deque()
 
 
 class Pinned:
-    """Kernels on `where` can read it while this object lives."""
+    """Kernels and copies on `where` can read it while this object lives."""
 
-    def __init__(self, nbytes: int, where: torch.device) -> None:
+    def __init__(self, nbytes: int, where: torch.device, purpose: str) -> None:
         _unregister_dropped()
         try:
             self.bytes = torch.from_numpy(_touched_pages(nbytes))
         except OSError as error:
-            raise _cannot_pin(nbytes, str(error)) from error
+            raise _cannot_pin(nbytes, purpose, str(error)) from error
         self.address = self.bytes.data_ptr()
         """As kernels see it, which on Windows is not as the host does."""
 
@@ -39,11 +39,11 @@ class Pinned:
         with idle(where):
             (status,) = driver.cuMemHostRegister(self.address, nbytes, _FLAGS)
             if status:
-                raise _cannot_pin(nbytes, status.name)
+                raise _cannot_pin(nbytes, purpose, status.name)
             weakref.finalize(self, _drop, self.bytes, where).atexit = False
             status, alias = driver.cuMemHostGetDevicePointer(self.address, 0)
             if status:
-                raise _cannot_pin(nbytes, status.name)
+                raise _cannot_pin(nbytes, purpose, status.name)
         self.address = int(alias)
 
 
@@ -66,10 +66,10 @@ def _touched_pages(nbytes: int) -> np.ndarray:
     return pages
 
 
-def _cannot_pin(nbytes: int, cause: str) -> ArchfitError:
+def _cannot_pin(nbytes: int, purpose: str, cause: str) -> ArchfitError:
     return ArchfitError(
-        f"cannot pin {nbytes / 2**20:,.0f} MiB of host memory for a layer's experts ({cause}). "
-        "The host must have room for all of them, and Windows and WSL pin at most half of theirs"
+        f"cannot pin {nbytes / 2**20:,.0f} MiB of host memory for {purpose} ({cause}). "
+        "The host must have room for it, and Windows and WSL pin at most half of theirs"
     )
 
 

@@ -1,0 +1,185 @@
+"""The load operation by itself: any transfer, any failure, and what it holds afterwards."""
+
+import ctypes
+import mmap
+import os
+import random
+import threading
+import weakref
+
+import attrs
+import psutil
+import pytest
+import torch
+
+import core
+from archfit_direct_load import load as load_module
+from archfit_direct_load.jobs import deal
+from core import ArchfitError, testing
+from core.cuda.pinned import Pinned
+from core.device import PROFILES
+from core.ops import LoadRequest, Transfer
+from core.ops.load import ReferenceLoad
+from support.rig import WHERE
+
+from .load_rig import BACKEND, direct_load
+
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+KINDS = [(stored, wanted) for stored in FLOATS for wanted in FLOATS] + [
+    (dtype, dtype) for dtype in (torch.uint8, torch.int32, torch.float8_e4m3fn)
+]
+SIZE = 1 << 20
+
+
+@pytest.fixture
+def files(tmp_path):
+    """Two of random bytes, which at any offset are finite in every float type."""
+    paths = [tmp_path / "first", tmp_path / "second"]
+    for path in paths:
+        path.write_bytes(torch.randint(0x47, (SIZE,), dtype=torch.uint8).numpy().data)
+    return paths
+
+
+def whole(file, count=SIZE):
+    into = torch.zeros(count, dtype=torch.uint8, device=WHERE)
+    return Transfer(file=file, offset=0, dtype=torch.uint8, into=into)
+
+
+def contents(transfer):
+    return transfer.into.cpu().numpy().tobytes()
+
+
+@pytest.mark.parametrize("case", testing.cases(BACKEND), ids=str)
+def test_the_kit(case):
+    case.run()
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_it_is_chosen_on_every_card(profile):
+    request = LoadRequest(dtype="float16")
+    selection = core.select_backends(requests=[request], device=profile)
+    assert selection.choices[request].winner.name == BACKEND
+
+
+def random_transfers(seed, files):
+    """Parts of one tensor, some with a hole between them, and that tensor."""
+    draw = random.Random(seed)
+    stored, wanted = draw.choice(KINDS)
+    tensor = torch.zeros(SIZE, dtype=torch.uint8, device=WHERE).view(wanted)
+    transfers, start = [], 0
+    for _ in range(draw.randint(1, 12)):
+        if wanted in FLOATS and draw.random() < 0.2:
+            stored = draw.choice(FLOATS)
+        rows, columns = draw.randint(0, 9), int(2000 ** draw.random())
+        pitch = draw.choice([None, None, columns, columns + 3, columns + 20_000])
+        into = tensor[start : start + rows * columns].view(rows, columns)
+        file, offset = draw.choice(files), draw.randrange(999)
+        transfers.append(Transfer(file=file, offset=offset, dtype=stored, into=into, pitch=pitch))
+        start += rows * columns + draw.choice([0, 0, 0, 5])
+    return transfers, tensor.view(torch.uint8)
+
+
+@pytest.mark.parametrize("capacity", [256, 4096, 1 << 17])
+def test_any_transfers_give_the_references_bits(files, capacity, monkeypatch):
+    monkeypatch.setattr(load_module, "BUFFER_BYTES", capacity)
+    with direct_load() as load, torch.inference_mode():
+        drawn = [random_transfers(seed, files) for seed in range(40)]
+        waits = [load.start(transfers) for transfers, _ in drawn]
+        for seed in reversed(range(40)):
+            transfers, expected = random_transfers(seed, files)
+            ReferenceLoad().start(transfers)()
+            waits[seed]()
+            assert torch.equal(drawn[seed][1], expected), seed
+
+
+def test_small_neighbours_share_a_copy_unless_they_are_tensors_of_their_own(files):
+    memory = bytearray(1000)
+    bank = torch.frombuffer(memory, dtype=torch.uint8).split(10)
+    apart = [torch.frombuffer(memory, dtype=torch.uint8, count=10, offset=at) for at in (0, 10)]
+    for views, sizes in [(bank, [256, 256, 256, 232]), (apart, [10, 10])]:
+        transfers = [attrs.evolve(whole(files[0]), into=view) for view in views]
+        assert [len(job.into) for job in deal(transfers, 256)] == sizes
+
+
+def test_short_reads_are_continued(files, monkeypatch):
+    preadv = os.preadv
+    monkeypatch.setattr(os, "preadv", lambda file, into, at: preadv(file, [into[0][:999]], at))
+    with direct_load() as load:
+        load.start([transfer := whole(files[0])])()
+    assert contents(transfer) == files[0].read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("first", "ends in the middle of a tensor"),
+        ("gone", "cannot be read: No such file"),
+        ("folder", "cannot be read: Is a directory"),
+    ],
+)
+@pytest.mark.parametrize("loader", [direct_load, ReferenceLoad])
+def test_a_file_that_cannot_be_read_is_named_and_spoils_nothing(files, loader, name, cause):
+    (files[0].parent / "folder").mkdir()
+    load = loader().thing if loader is direct_load else loader()
+    for _ in range(30):  # more than there are buffers
+        with pytest.raises(ArchfitError, match=f"{name} {cause}"):
+            load.start([whole(files[0].with_name(name), SIZE + 1)])()
+    load.start([transfer := whole(files[1])])()
+    load.close()
+    assert contents(transfer) == files[1].read_bytes()
+
+
+def test_closing_gives_up_threads_files_buffers_and_tensors(files, monkeypatch):
+    def pin(*arguments):
+        pins.append(weakref.ref(memory := Pinned(*arguments)))
+        return memory
+
+    pins = []
+    monkeypatch.setattr("archfit_direct_load.ring.Pinned", pin)
+    monkeypatch.setattr(load_module, "BUFFER_BYTES", 1024)
+    for _ in range(2):
+        with direct_load() as load:
+            transfer = whole(files[0])
+            storage = weakref.ref(transfer.into.untyped_storage())
+            load.start([transfer])
+            del transfer
+        assert (storage(), pins.pop()(), pins) == (None, None, [])
+        assert not [t for t in threading.enumerate() if t.name.startswith("direct_load")]
+        assert str(files[0]) not in [file.path for file in psutil.Process().open_files()]
+
+
+def cached_share(path):
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE) as mapping:
+        pages = (ctypes.c_ubyte * (len(mapping) // mmap.PAGESIZE))()
+        start = ctypes.byref(ctypes.c_char.from_buffer(mapping))
+        assert ctypes.CDLL(None).mincore(start, len(mapping), pages) == 0
+        del start
+    return sum(page & 1 for page in pages) / len(pages)
+
+
+def test_only_unified_memory_loses_the_page_cache_and_does_so_as_it_goes(tmp_path):
+    size, path = 32 * SIZE, tmp_path / "weights"
+    with path.open("wb") as file:
+        file.write(bytes(size))
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if cached_share(path):
+        pytest.skip("this file system keeps its files in memory")
+    with direct_load(unified_memory=False) as load:
+        load.start([whole(path, size)])()
+    assert cached_share(path) == 1
+    with direct_load(unified_memory=True) as load:
+        load.start([whole(path, size // 2)])()
+        assert cached_share(path) == pytest.approx(0.5, abs=0.07)
+    assert cached_share(path) == 0
+
+
+@pytest.mark.gpu
+def test_copies_keep_the_order_of_the_callers_stream(files):
+    with direct_load() as load, torch.cuda.stream(torch.cuda.Stream()):
+        load.start([whole(files[1])])()  # pinning waits for the device
+        transfer = whole(files[0])
+        torch.cuda._sleep(200_000_000)
+        transfer.into.fill_(255)
+        load.start([transfer])()
+        assert contents(transfer) == files[0].read_bytes()
