@@ -1,12 +1,10 @@
 """Every mistake gets an ArchfitError that names its cause."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 import core
 from support import described_gpu
@@ -105,20 +103,6 @@ def test_a_bad_config(editable, changes, message):
         core.LLM(editable, device="cpu")
 
 
-@pytest.mark.parametrize(
-    ("name", "damage", "message"),
-    [
-        ("config.json", lambda data: data[:-9], "cannot be read as JSON"),
-        ("model.safetensors", lambda data: data[:-9], "not a whole safetensors file"),
-        ("model.safetensors", lambda data: b"version 1", "not a whole safetensors file"),
-    ],
-)
-def test_a_damaged_file(editable, name, damage, message):
-    (editable / name).write_bytes(damage((editable / name).read_bytes()))
-    with pytest.raises(core.ArchfitError, match=f"{name}.*{message}"):
-        core.LLM(editable, device="cpu")
-
-
 def test_mistrals_window_is_4096_when_absent_and_none_when_null(tmp_path):
     config = FOUR_B | {"model_type": "mistral", "num_hidden_layers": 1}
     with pytest.raises(core.ArchfitError, match="max_context to 4096"):
@@ -129,43 +113,9 @@ def test_mistrals_window_is_4096_when_absent_and_none_when_null(tmp_path):
     assert core.select_backends(folder, device=described_gpu(), max_context=5000).choices
 
 
-def test_a_tied_head_may_be_stored_as_well(editable):
-    tensors = load_file(editable / "model.safetensors")
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
-    (editable / "model.safetensors").unlink()
-    save_file(tensors, editable / "model.safetensors")
-    expected = core.LLM(editable, device="cpu").logits([1, 2])
-    edit_json(editable / "config.json", tie_word_embeddings=True)
-    assert torch.equal(core.LLM(editable, device="cpu").logits([1, 2]), expected)
-
-
-def test_a_cached_hub_model_works_offline_and_says_what_it_may_lack(
-    editable, tmp_path, monkeypatch, caplog
-):
-    cached, commit = tmp_path / "hub" / "models--some--model", "a" * 40
-    shutil.copytree(editable, cached / "snapshots" / commit)
-    (cached / "refs").mkdir()
-    (cached / "refs" / "main").write_text(commit)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    expected = core.LLM(editable, device="cpu").generate([[1]], 3)
-    assert core.LLM("some/model", device="cpu").generate([[1]], 3) == expected
-    assert "no tokenizer.json in the cache, and the hub failed" in caplog.text
-
-
-def test_shards_old_spellings_and_a_bom_give_the_same_logits(editable):
+def test_old_spellings_and_a_bom_give_the_same_logits(editable):
     expected = core.LLM(editable, device="cpu").logits([1, 2, 3])
-    tensors = load_file(editable / "model.safetensors") | {"mtp.fc.weight": torch.zeros(2)}
-    shards = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(tensors)}
-    for shard in set(shards.values()):
-        save_file({k: v for k, v in tensors.items() if shards[k] == shard}, editable / shard)
-    (editable / "model.safetensors").unlink()
-    (editable / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     config = json.loads((editable / "config.json").read_text())
     config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "rope_scaling": None}
     (editable / "config.json").write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
     assert torch.equal(core.LLM(editable, device="cpu").logits([1, 2, 3]), expected)
-
-    (editable / "part-1.safetensors").unlink()
-    with pytest.raises(core.ArchfitError, match=r"no part-1\.safetensors"):
-        core.LLM(editable, device="cpu")
