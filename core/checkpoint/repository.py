@@ -1,12 +1,12 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub."""
 
-import json
 import logging
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+from core.checkpoint.files import is_present, parse_object, read_whole
 from core.errors import ArchfitError, summarize
 
 _log = logging.getLogger("archfit")
@@ -21,22 +21,14 @@ class Repository:
 
     def find(self, name: str) -> Path | None:
         path = self.folder / name
-        return path if path.is_file() else None
+        return path if is_present(path) else None
 
     def lacks(self, what: str) -> ArchfitError:
         return ArchfitError(f"{self.name} has no {what}")
 
-    def read_json(self, name: str) -> dict[str, Any] | None:
+    def read_json(self, name: str, unique_keys: bool = False) -> dict[str, Any] | None:
         path = self.find(name)
-        if path is None:
-            return None
-        try:
-            content = json.loads(path.read_bytes())  # from bytes, it detects BOMs and UTF-16
-        except (OSError, ValueError) as error:
-            raise ArchfitError(f"{path} cannot be read as JSON: {error}") from error
-        if not isinstance(content, dict):
-            raise ArchfitError(f"{path} must hold a JSON object")
-        return content
+        return None if path is None else parse_object(read_whole(path), str(path), unique_keys)
 
 
 class HubRepository(Repository):
@@ -75,6 +67,8 @@ class HubRepository(Repository):
                 if (status := _http_status(error)) == 404:
                     return None
                 self._failure, self._reachable = summarize(error), status is not None
+        if found := super().find(name):  # refuses a broken link, which the client passes over
+            return found
         # Many files are optional, and a cached model must work without a network.
         _log.warning("%s", f"{self.lacks(name)}; going on as if there were none")
         return None

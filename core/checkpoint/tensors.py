@@ -1,21 +1,30 @@
 """Which bytes of which safetensors file make up each parameter."""
 
+import contextlib
+import gc
 import re
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 from core.checkpoint.header import DTYPES, FLOATS, Entry, read_header
 from core.checkpoint.parameters import Parameter, Stored
 from core.checkpoint.quantization.names import PREFIX
 from core.checkpoint.repository import Repository
+from core.checkpoint.shards import find_shards
 from core.errors import ArchfitError
 
-_INDEX = "model.safetensors.index.json"
-# Vision towers, draft heads, rotary tables, and the scales of what stays unquantized.
 _UNNEEDED = re.compile(
-    r"(visual|mtp)\..*|.*rotary_emb\.inv_freq"
-    r"|.*\.(weight_shape|input_scale|input_global_scale|[kv]_scale)"
+    r"""
+      (visual|vision_tower|mtp)\..+  # vision towers and draft heads
+    | (layers\.\d+\.self_attn\.)? rotary_emb\.(inv_freq|cos_cached|sin_cached)
+    | (layers\.\d+\..+|lm_head)\.(weight_shape|input_scale|input_global_scale)  # if weight-only
+    | layers\.\d+\.self_attn\.(  # for a quantized KV cache
+          (attn\.)? ([qkv]|kv|prob|prob_output)_(scale|zero_point)
+        | [qkv]_proj\.([qkv]_scale|[kv]_bias|output_scale)
+      )
+    """,
+    re.VERBOSE,
 )
 _HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 
@@ -25,38 +34,61 @@ class Part(NamedTuple):
     entry: Entry
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A MoE's 100,000 tensors make no cycles, but looking for some would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class CheckpointTensors:
+    @_collector_paused()
     def __init__(self, repository: Repository) -> None:
         self._name = repository.name
         self._entries: dict[str, Entry] = {}
         self._parts: dict[Parameter, list[Part]] = {}
         self._tied_head: Entry | None = None
         self._stamps: dict[Path, tuple[int, ...] | None] = {}
-        for file in _shards(repository):
+        for file in find_shards(repository):
             self._stamps[file] = _stamp(file)
             for entry in read_header(file):
                 name = PREFIX.sub("", entry.key)
                 if (first := self._entries.setdefault(name, entry)) is not entry:
-                    raise ArchfitError(f"{name} is stored twice, in {first.file} and {file}")
+                    raise ArchfitError(
+                        f"{name} is stored twice: as {first.key} in {first.file}, "
+                        f"and as {entry.key} in {file}"
+                    )
 
+    @_collector_paused()
     def check(self, parameters: list[Parameter]) -> None:
         """Before any byte moves: all that is needed is there, and nothing else that matters."""
-        unused = set(self._entries)
-        for parameter in parameters:
-            unused.difference_update(stored.name for stored, _ in self.locate(parameter))
-        if _HEAD in unused:  # tied, and stored all the same
+        is_stored = self._entries.__contains__
+        wanted = {parameter: parameter.parts(is_stored) for parameter in parameters}
+        names = {stored.name for parts in wanted.values() for stored in parts}
+        unused = self._entries.keys() - names
+        is_tied = _EMBEDDING in names and not any(name.startswith("lm_head.") for name in names)
+        if is_tied and _HEAD in unused:  # a writer may keep either name of a shared tensor
+            self._entries.setdefault(_EMBEDDING, self._entries[_HEAD])
+        for parameter, parts in wanted.items():
+            self._parts[parameter] = self._match(parts)
+        if _HEAD in unused and _EMBEDDING in names:
             unused.remove(_HEAD)
-            self._tied_head = self._entry(Stored(_HEAD, self._entries[_EMBEDDING].shape))
-        if strays := sorted(name for name in unused if not _UNNEEDED.fullmatch(name)):
+            if (embedding := self._entries[_EMBEDDING]) is not self._entries[_HEAD]:
+                self._tied_head = self._entry(Stored(_HEAD, embedding.shape))
+        if strays := [name for name in unused if not _UNNEEDED.fullmatch(name)]:
             raise ArchfitError(
                 f"{self._name} has {len(strays)} tensor(s) that its config gives no place, "
-                f"such as {strays[0]}"
+                f"such as {min(strays)} in {self._entries[min(strays)].file.name}"
             )
 
     def locate(self, parameter: Parameter) -> list[Part]:
         if parameter not in self._parts:
-            wanted = parameter.parts(self._entries.__contains__)
-            self._parts[parameter] = [Part(stored, self._entry(stored)) for stored in wanted]
+            self._parts[parameter] = self._match(parameter.parts(self._entries.__contains__))
         return self._parts[parameter]
 
     def twin_of(self, parameter: Parameter) -> Entry | None:
@@ -68,6 +100,9 @@ class CheckpointTensors:
         for file, stamp in self._stamps.items():
             if _stamp(file) != stamp:
                 raise ArchfitError(f"{file} changed while it was being loaded")
+
+    def _match(self, parts: list[Stored]) -> list[Part]:
+        return [Part(stored, self._entry(stored)) for stored in parts]
 
     def _entry(self, part: Stored) -> Entry:
         entry = self._entries.get(part.name)
@@ -95,21 +130,3 @@ def _stamp(file: Path) -> tuple[int, ...] | None:
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _shards(repository: Repository) -> Iterator[Path]:
-    if single := repository.find("model.safetensors"):
-        yield single
-        return
-    index = repository.read_json(_INDEX)
-    if index is None:
-        raise repository.lacks(f"model.safetensors or {_INDEX}")
-    weight_map = index.get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise ArchfitError(f"the {_INDEX} of {repository.name} has no weight_map")
-    for name in sorted({str(name) for name in weight_map.values()}):
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-            raise ArchfitError(f"the {_INDEX} of {repository.name} points outside it, to {name}")
-        if (shard := repository.find(name)) is None:
-            raise repository.lacks(f"{name}, a shard that its index lists")
-        yield shard

@@ -1,5 +1,6 @@
 """Between text and tokens: the tokenizer, the chat template and the tokens that stop a reply."""
 
+import codecs
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import tokenizers
 
 from core.checkpoint.config import Config
+from core.checkpoint.files import read_whole
 from core.checkpoint.repository import Repository
 from core.errors import ArchfitError, summarize
 
@@ -21,8 +23,9 @@ class Tokenizer:
         self._settings = repository.read_json("tokenizer_config.json") or {}
         self._codec: Any = None
         if path := repository.find("tokenizer.json"):
+            content = read_whole(path).removeprefix(codecs.BOM_UTF8)
             try:
-                self._codec = tokenizers.Tokenizer.from_file(str(path))
+                self._codec = tokenizers.Tokenizer.from_buffer(content)
             except Exception as error:  # the library raises nothing narrower
                 raise ArchfitError(f"{path} is not a tokenizer: {error}") from error
             # A file saved during training can still carry these.
@@ -65,10 +68,13 @@ class Tokenizer:
 
     @cached_property
     def _templater(self) -> Any:
+        if template := self._repository.find("chat_template.jinja"):
+            read_whole(template)  # a Git LFS pointer or a web page would pass for a template
+
         from transformers import PreTrainedTokenizerFast  # takes seconds, and only chats need it
 
-        self._repository.find("chat_template.jinja")
-        return PreTrainedTokenizerFast.from_pretrained(self._repository.folder)
+        folder = self._repository.folder
+        return PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
 
     def _configured_stops(self) -> list[int]:
         stops = Config.read(self._repository).items("eos_token_id", int)
