@@ -1,12 +1,16 @@
 """Files that many threads read at once."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from archfit_direct_load.jobs import Extent
+from archfit_direct_load.jobs import GAP_BYTES, Extent
 from core import ArchfitError
+
+_MOST_PIECES = 1024  # IOV_MAX
+_DISCARDED = memoryview(bytearray(GAP_BYTES))
 
 
 class Files:
@@ -21,17 +25,17 @@ class Files:
             except OSError as error:
                 raise _unreadable(file, error) from error
 
-    def read(self, extents: Iterable[Extent], into: memoryview) -> None:
-        """Reading, unlike mapping, leaves the file's pages out of the process's memory."""
-        for file, offset, nbytes in extents:
-            while nbytes:
+    def read(self, extents: Sequence[Extent], into: memoryview) -> None:
+        """End to end. Reading, unlike mapping, keeps the file out of the process's memory."""
+        for file, offset, pieces in _sweeps(extents, into):
+            while pieces:
                 try:
-                    count = os.preadv(self._descriptors[file], [into[:nbytes]], offset)
+                    count = os.preadv(self._descriptors[file], pieces[:_MOST_PIECES], offset)
                 except OSError as error:
                     raise _unreadable(file, error) from error
                 if not count:
                     raise ArchfitError(f"{file} ends in the middle of a tensor")
-                into, offset, nbytes = into[count:], offset + count, nbytes - count
+                offset, pieces = offset + count, _after(pieces, count)
 
     def evict(self, extents: Iterable[Extent] | None = None) -> None:
         """From the page cache, which keeps the pages that an extent shares with others."""
@@ -43,6 +47,33 @@ class Files:
     def close(self) -> None:
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
+
+
+def _sweeps(
+    extents: Sequence[Extent], into: memoryview
+) -> list[tuple[Path, int, list[memoryview]]]:
+    """Extents that lie close together, as experts' scales do, are scattered by one call."""
+    sweeps: list[tuple[Path, int, list[memoryview]]] = []
+    ends = itertools.accumulate(extent.nbytes for extent in extents)
+    placed = sorted(zip(extents, ends, strict=True), key=lambda pair: pair[0].offset)
+    last, end = None, 0
+    for (file, offset, nbytes), stop in placed:
+        if file == last and 0 <= offset - end <= GAP_BYTES:
+            sweeps[-1][2].append(_DISCARDED[: offset - end])
+        else:
+            sweeps.append((file, offset, []))
+        sweeps[-1][2].append(into[stop - nbytes : stop])
+        last, end = file, offset + nbytes
+    return sweeps
+
+
+def _after(pieces: list[memoryview], count: int) -> list[memoryview]:
+    """What is left of them to fill."""
+    for index, piece in enumerate(pieces):
+        if count < len(piece):
+            return [piece[count:], *pieces[index + 1 :]]
+        count -= len(piece)
+    return []
 
 
 def _unreadable(file: Path, error: OSError) -> ArchfitError:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from core.ops import Transfer
 
-_LONG_ROW_BYTES = 64 << 10
-"""Rows that are further apart are read one by one. Between others, a call costs more than a gap."""
+GAP_BYTES = 256 << 10
+"""Reading this much for nothing costs about what another call does."""
 
 
 class Extent(NamedTuple):
@@ -34,7 +34,7 @@ def deal(transfers: Iterable[Transfer], capacity: int) -> Iterator[Job]:
     for transfer in transfers:
         if not transfer.into.numel():
             continue
-        if _has_gaps(transfer) and _pitch_bytes(transfer) <= min(_LONG_ROW_BYTES, capacity):
+        if _has_gaps(transfer) and _pitch_bytes(transfer) <= min(GAP_BYTES, capacity):
             yield from _with_gaps(transfer, capacity)
             continue
         if run and not _follows(run[-1], transfer):
@@ -58,10 +58,12 @@ def joined(extents: Iterable[Extent]) -> list[Extent]:
 
 def _packed(run: list[Transfer], capacity: int) -> Iterator[Job]:
     dtype, count = run[0].dtype, sum(transfer.into.numel() for transfer in run)
-    pieces = run[0].into.as_strided((count,), (1,)).split(capacity // dtype.itemsize)
+    into = run[0].into.as_strided((count,), (1,))
+    if into.dtype == dtype:
+        into, dtype = into.view(torch.uint8), torch.uint8
     extents = (extent for transfer in run for extent in _extents(transfer))
     left = 0
-    for piece in pieces:
+    for piece in into.split(capacity // dtype.itemsize):
         taken, room = [], piece.numel() * dtype.itemsize
         while room:
             if not left:

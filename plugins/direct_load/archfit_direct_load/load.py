@@ -36,7 +36,7 @@ class DirectLoad:
             extents += job.extents if self._evicts else ()
 
         def wait() -> None:
-            for future in carried:
+            for future in reversed(carried):  # so that this thread is seldom woken
                 future.result()
             self._files.evict(joined(extents))
 
