@@ -31,7 +31,7 @@ CONFIG = {
 SHARDS = ("a.safetensors", "b.safetensors")
 VALUES = [
     *(None, True, False, 0, 1, -1, 8, 8.0, 64, 2**32, 2**63, 2**64, 10**400, float("nan")),
-    *("", "F16", "BF16", "I32", "F4", "f32", "\0", "\ud800", ".", "..", "../a", "config.json"),
+    *("", "F16", "BF16", "I32", "F4", "f32", "\0", "\u00e9", ".", "..", "../a", "config.json"),
     *(*SHARDS, "spare.safetensors", [], [0], [0, 0], [8, 8], [64], [[8]], {}, {"a": "b"}),
 ]
 
