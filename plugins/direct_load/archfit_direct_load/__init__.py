@@ -6,10 +6,7 @@ from core import Backend, Priority, hookimpl
 
 ARCHFIT_API = 1
 
-BUFFER_BYTES = 4 << 20
-THREADS = 16
-BUFFERS = THREADS + 4
-"""So that every reader finds one whose copy has ended."""
+BUFFERS, BUFFER_BYTES = 12, 16 << 20
 
 
 @hookimpl

@@ -25,8 +25,8 @@ class Files:
             except OSError as error:
                 raise _unreadable(file, error) from error
 
-    def read(self, extents: Sequence[Extent], into: memoryview) -> None:
-        """End to end. Reading, unlike mapping, keeps the file out of the process's memory."""
+    def read(self, extents: Sequence[Extent], into: memoryview) -> int:
+        """End to end, and gives their size. Unlike a mapping, this adds nothing to the process."""
         for file, offset, pieces in _sweeps(extents, into):
             while pieces:
                 try:
@@ -36,6 +36,7 @@ class Files:
                 if not count:
                     raise ArchfitError(f"{file} ends in the middle of a tensor")
                 offset, pieces = offset + count, _after(pieces, count)
+        return sum(extent.nbytes for extent in extents)
 
     def evict(self, extents: Iterable[Extent] | None = None) -> None:
         """From the page cache, which keeps the pages that an extent shares with others."""
@@ -53,6 +54,8 @@ def _sweeps(
     extents: Sequence[Extent], into: memoryview
 ) -> list[tuple[Path, int, list[memoryview]]]:
     """Extents that lie close together, as experts' scales do, are scattered by one call."""
+    if len(extents) == 1:
+        return [(extents[0].file, extents[0].offset, [into[: extents[0].nbytes]])]
     sweeps: list[tuple[Path, int, list[memoryview]]] = []
     ends = itertools.accumulate(extent.nbytes for extent in extents)
     placed = sorted(zip(extents, ends, strict=True), key=lambda pair: pair[0].offset)

@@ -1,13 +1,10 @@
-"""The load operation: threads that carry jobs through the ring."""
+"""The load operation: transfers dealt into jobs, and those carried through the ring."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
-import torch
-
-from archfit_direct_load import BUFFER_BYTES, BUFFERS, THREADS
+from archfit_direct_load import BUFFER_BYTES, BUFFERS
 from archfit_direct_load.files import Files
-from archfit_direct_load.jobs import Extent, deal, joined
+from archfit_direct_load.jobs import deal, joined
 from archfit_direct_load.ring import Ring
 from core import Device
 from core.cuda.arguments import home_of
@@ -20,32 +17,27 @@ class DirectLoad:
         # There, the page cache would be a second copy of the weights in the GPU's own memory.
         self._evicts = device.unified_memory
         self._files = Files()
-        self._running: tuple[Ring, ThreadPoolExecutor] | None = None
+        self._ring: Ring | None = None
 
     def start(self, transfers: Sequence[Transfer]) -> Callable[[], None]:
-        if self._running is None:
-            ring = Ring(BUFFERS, BUFFER_BYTES, self._where)
-            self._running = ring, ThreadPoolExecutor(THREADS, "direct_load")
-        ring, threads = self._running
-        stream = torch.cuda.current_stream(self._where) if self._where.type == "cuda" else None
+        if self._ring is None:
+            self._ring = Ring(self._files, BUFFERS, BUFFER_BYTES, self._where)
         self._files.open(transfer.file for transfer in transfers)
-        carried = []
-        extents: list[Extent] = []
-        for job in deal(transfers, BUFFER_BYTES):
-            carried.append(threads.submit(ring.carry, job, self._files, stream))
-            extents += job.extents if self._evicts else ()
+        if not self._evicts:
+            return self._ring.submit(deal(transfers, BUFFER_BYTES))
+        jobs = list(deal(transfers, BUFFER_BYTES))
+        wait, extents = self._ring.submit(jobs), joined(e for job in jobs for e in job.extents)
 
-        def wait() -> None:
-            for future in reversed(carried):  # so that this thread is seldom woken
-                future.result()
-            self._files.evict(joined(extents))
+        def wait_and_evict() -> None:
+            wait()
+            self._files.evict(extents)
 
-        return wait
+        return wait_and_evict
 
     def close(self) -> None:
-        if self._running is not None:
-            self._running[1].shutdown(cancel_futures=True)
-            self._running = None
+        if self._ring is not None:
+            self._ring.close()
+            self._ring = None
         if self._evicts:
             self._files.evict()
         self._files.close()

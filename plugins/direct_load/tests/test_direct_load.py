@@ -141,9 +141,11 @@ def test_closing_gives_up_threads_files_buffers_and_tensors(files, monkeypatch):
         with direct_load() as load:
             transfer = whole(files[0])
             storage = weakref.ref(transfer.into.untyped_storage())
+            with pytest.raises(ArchfitError) as kept:
+                load.start([attrs.evolve(transfer, offset=SIZE)])()
             load.start([transfer])
             del transfer
-        assert (storage(), pins.pop()(), pins) == (None, None, [])
+        assert (storage(), pins.pop()(), pins) == (None, None, []), kept
         assert not [t for t in threading.enumerate() if t.name.startswith("direct_load")]
         assert str(files[0]) not in [file.path for file in psutil.Process().open_files()]
 
