@@ -1,6 +1,6 @@
 """config.json, with checked access to its values."""
 
-import math
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -8,6 +8,16 @@ import attrs
 
 from core.checkpoint.repository import Repository
 from core.errors import ArchfitError
+
+MAX_COUNT = 2**63 - 1
+MIN_NUMBER, MAX_NUMBER = 1e-15, 1e15
+"""The square of either is still a float32."""
+
+_OUTER = ("model_type", "architectures", "tie_word_embeddings", "dtype", "quantization_config")
+"""What describes the checkpoint as a whole, so that the top level outranks `text_config`."""
+
+_RENAMED = {"torch_dtype": "dtype", "compression_config": "quantization_config"}
+"""Tools carry the old key along unread, so it may be stale where the new one is set."""
 
 
 @attrs.frozen
@@ -18,34 +28,50 @@ class Config:
     origin: str
 
     @classmethod
+    def of_file(cls, repository: Repository, name: str) -> Self | None:
+        values = repository.read_json(name)
+        return None if values is None else cls(values, f"the {name} of {repository.name}")
+
+    @classmethod
     def read(cls, repository: Repository) -> Self:
         """The language model's config, with `text_config` laid over the top level."""
-        values = repository.read_json("config.json")
-        if values is None:
+        if (top := cls.of_file(repository, "config.json")) is None:
             raise repository.lacks("config.json")
-        top = cls(values, f"the config.json of {repository.name}")
-        text = top.section("text_config").values
-        merged = {**values, **{key: value for key, value in text.items() if value is not None}}
-        # The outer model is the one whose family and head count.
-        outer = {key: values[key] for key in ("model_type", "tie_word_embeddings") if key in top}
-        return cls(merged | outer, top.origin)
+        text = top.section("text_config")
+        outer, inner = _settings(top.values), _settings(text.values)
+        nulls = dict.fromkeys([*top.values, *text.values])
+        merged = outer | inner | {key: outer[key] for key in _OUTER if key in outer}
+        return cls(nulls | merged, top.origin)
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def spelling(self, *keys: str) -> str:
-        """Whichever of a value's names is in use."""
-        return next((key for key in keys if key in self), keys[0])
+    def is_null(self, key: str) -> bool:
+        """For the few keys where a null means "none", and only leaving them out the default."""
+        return key in self.values and key not in self
 
-    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+    def spelling(self, key: str, synonym: str) -> str:
+        """Whichever of a value's names is in use. If both are, they must agree."""
+        if key in self and synonym in self and self.values[key] != self.values[synonym]:
+            raise self.refusal(f"{self.quote(key)} and {self.quote(synonym)} disagree")
+        return synonym if synonym in self and key not in self else key
+
+    def count(
+        self, key: str, default: int | None = None, least: int = 1, most: int = MAX_COUNT
+    ) -> int:
         def valid(value: Any) -> bool:
-            return _is_number(value) and value == int(value) and value >= least
+            return _is_whole(value) and value >= least
 
-        return int(self._get(key, default, f"a whole number of at least {least}", valid))
+        value = self._get(key, default, f"a whole number of at least {least}", valid)
+        if value > most:
+            raise self.refusal(f"{key} is {reprlib.repr(value)}, and the limit is {most}")
+        return int(value)
 
-    def number(self, key: str, default: float | None = None) -> float:
-        kind = "a positive number"
-        return float(self._get(key, default, kind, lambda value: _is_number(value) and value > 0))
+    def number(self, key: str, default: float | None = None, least: float = MIN_NUMBER) -> float:
+        def valid(value: Any) -> bool:
+            return _is_number(value) and least <= value <= MAX_NUMBER
+
+        return float(self._get(key, default, f"a number from {least:g} to {MAX_NUMBER:g}", valid))
 
     def flag(self, key: str, default: bool) -> bool:
         return bool(self._get(key, default, "true or false", lambda value: type(value) is bool))
@@ -57,13 +83,17 @@ class Config:
         """A list of values of one type. A lone value is a list of one."""
 
         def valid(value: Any) -> bool:
-            return all(type(item) is kind for item in _listed(value))
+            return all(_is_whole(v) if kind is int else type(v) is kind for v in _listed(value))
 
-        return _listed(self._get(key, [], f"a list of {kind.__name__} values", valid))
+        found = self._get(key, [], f"a list of {kind.__name__} values", valid)
+        return list(map(kind, _listed(found)))
 
     def section(self, key: str) -> "Config":
         values = self._get(key, {}, "an object", lambda value: type(value) is dict)
         return Config(values, f"{key} in {self.origin}")
+
+    def quote(self, key: str) -> str:
+        return f"{key} {reprlib.repr(self.values[key])}"
 
     def refusal(self, problem: str) -> ArchfitError:
         return ArchfitError(f"{self.origin}: {problem}")
@@ -74,12 +104,22 @@ class Config:
                 raise self.refusal(f"{key} is missing")
             return default
         if not valid(self.values[key]):
-            raise self.refusal(f"{key} must be {kind}, not {self.values[key]!r}")
+            raise self.refusal(f"{key} must be {kind}, not {reprlib.repr(self.values[key])}")
         return self.values[key]
 
 
+def _settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are set, under their present names."""
+    found = {key: value for key, value in values.items() if value is not None}
+    return {new: found.pop(old) for old, new in _RENAMED.items() if old in found} | found
+
+
 def _is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
+    return type(value) in (int, float)
+
+
+def _is_whole(value: Any) -> bool:
+    return _is_number(value) and value % 1 == 0
 
 
 def _listed(value: Any) -> list[Any]:

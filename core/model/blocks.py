@@ -24,6 +24,7 @@ from core.model.layers import (
     RecurrenceBlock,
     Weights,
 )
+from core.model.limits import MAX_CONV_WIDTH, MAX_EXPERTS, MAX_HEAD_DIM, MAX_HEADS, MAX_WIDTH
 from core.model.matrices import Piece, bank, fuse
 from core.model.rope import Rope
 from core.ops import AttentionRequest, GemmRequest, MoeRequest, Norm, RecurrenceRequest
@@ -50,7 +51,7 @@ class BlockReader:
         self._common: dict[str, Any] = {"dtype": dtype, "max_rows": max_rows}
         self._norm = Norm(config.number("rms_norm_eps", 1e-6), family.norm_offset)
         self._alpha = self.multiplier("residual_multiplier")
-        self.hidden = config.count("hidden_size")
+        self.hidden = self._width("hidden_size")
 
     def multiplier(self, key: str) -> float:
         return self._config.number(key, 1.0) if self._family.granite else 1.0
@@ -107,7 +108,7 @@ class BlockReader:
         )
 
     def mlp(self, layer: str) -> MlpBlock:
-        name, inner = f"{layer}.mlp", self._config.count("intermediate_size")
+        name, inner = f"{layer}.mlp", self._width("intermediate_size")
         norm, bias = f"{layer}.post_attention_layernorm", self._config.flag("mlp_bias", False)
         return MlpBlock(
             self._gate_up(name, inner, norm=norm, bias=bias),
@@ -115,13 +116,13 @@ class BlockReader:
         )
 
     def moe(self, layer: str) -> MoeBlock:
-        config, family = self._config, self._family
+        family = self._family
         name = f"{layer}.block_sparse_moe" if family.granite else f"{layer}.mlp"
         experts = self._experts(name)
         router = {"router.layer" if family.granite else "gate": experts.request.experts}
         shared = None
         if family.shared_expert:
-            expert, inner = f"{name}.shared_expert", config.count("shared_expert_intermediate_size")
+            expert, inner = f"{name}.shared_expert", self._width("shared_expert_intermediate_size")
             (down,) = self.projections(expert, {"down_proj": self.hidden}, inputs=inner)
             shared = MlpBlock(self._gate_up(expert, inner), down)
             router["shared_expert_gate"] = 1
@@ -193,13 +194,16 @@ class BlockReader:
             module, {part: self.hidden}, inputs, bias=bias, residual=True, alpha=self._alpha
         )[0]
 
+    def _width(self, key: str) -> int:
+        return self._config.count(key, most=MAX_WIDTH)
+
     def _vector(self, name: str, size: int) -> Parameter:
         return Parameter.stored_as(self._dtype, Stored(name, (size,)))
 
     def _experts(self, module: str) -> Layer[MoeRequest]:
         config, granite, name = self._config, self._family.granite, f"{module}.experts"
-        count = config.count(config.spelling("num_experts", "num_local_experts"))
-        inner = config.count("intermediate_size" if granite else "moe_intermediate_size")
+        count = config.count(config.spelling("num_experts", "num_local_experts"), most=MAX_EXPERTS)
+        inner = self._width("intermediate_size" if granite else "moe_intermediate_size")
         top_k = config.count("num_experts_per_tok")
         renormalize = self._family.renormalize or config.flag("norm_topk_prob", False)
         with self._blaming(name):
@@ -246,35 +250,48 @@ class BlockReader:
         except ArchfitError as error:
             raise self._config.refusal(f"{layer}: {error}") from error
 
+    def _heads(self) -> tuple[int, int, int]:
+        """How many there are for queries and for keys, and their size."""
+        config, family = self._config, self._family
+        heads = config.count("num_attention_heads", most=MAX_HEADS)
+        usual = None if config.is_null("num_key_value_heads") else family.kv_heads
+        kv_heads = config.count("num_key_value_heads", min(usual or heads, heads), most=MAX_HEADS)
+        size = config.count("head_dim", family.head_dim or self.hidden // heads, most=MAX_HEAD_DIM)
+        if not size:
+            raise config.refusal(f"a hidden_size of {self.hidden} is too small for {heads} heads")
+        return heads, kv_heads, size
+
     @cached_property
     def _attention(self) -> tuple[AttentionRequest, Rope]:
         config, family = self._config, self._family
-        heads = config.count("num_attention_heads")
-        head_dim = config.count("head_dim", family.head_dim or self.hidden // heads)
+        heads, kv_heads, head_dim = self._heads()
         rope = Rope.read(config, head_dim, family.rotary_share)
-        request = AttentionRequest(
-            heads=heads,
-            kv_heads=config.count("num_key_value_heads", heads),
-            head_dim=head_dim,
-            scale=self.multiplier("attention_multiplier") if family.granite else head_dim**-0.5,
-            qk_norm=self._norm if family.qk_norm else None,
-            rotary_dim=rope.dim,
-            gated=family.gated_attention and config.flag("attn_output_gate", True),
-            page_size=PAGE_SIZE,
-            max_context=self._max_context,
-            **self._common,
-        )
+        scale = self.multiplier("attention_multiplier") if family.granite else head_dim**-0.5
+        gated = family.gated_attention and config.flag("attn_output_gate", True)
+        with self._blaming("self_attn"):
+            request = AttentionRequest(
+                heads=heads,
+                kv_heads=kv_heads,
+                head_dim=head_dim,
+                scale=scale,
+                qk_norm=self._norm if family.qk_norm else None,
+                rotary_dim=rope.dim,
+                gated=gated,
+                page_size=PAGE_SIZE,
+                max_context=self._max_context,
+                **self._common,
+            )
         return request, rope
 
     @cached_property
     def _recurrence(self) -> RecurrenceRequest:
         config = self._config
-        return RecurrenceRequest(
-            key_heads=config.count("linear_num_key_heads"),
-            value_heads=config.count("linear_num_value_heads"),
-            key_dim=config.count("linear_key_head_dim"),
-            value_dim=config.count("linear_value_head_dim"),
-            conv_width=config.count("linear_conv_kernel_dim", 4),
-            eps=self._norm.eps,
-            **self._common,
-        )
+        sizes: dict[str, Any] = {
+            "key_heads": config.count("linear_num_key_heads", most=MAX_HEADS),
+            "value_heads": config.count("linear_num_value_heads", most=MAX_HEADS),
+            "key_dim": config.count("linear_key_head_dim", most=MAX_HEAD_DIM),
+            "value_dim": config.count("linear_value_head_dim", most=MAX_HEAD_DIM),
+            "conv_width": config.count("linear_conv_kernel_dim", 4, most=MAX_CONV_WIDTH),
+        }
+        with self._blaming("linear_attn"):
+            return RecurrenceRequest(eps=self._norm.eps, **self._common | sizes)

@@ -10,9 +10,10 @@ from core.checkpoint.repository import Repository
 from core.model.blocks import PAGE_SIZE, BlockReader
 from core.model.families import Family, family_of
 from core.model.layers import Block, Model
+from core.model.limits import MAX_LAYERS, MAX_VOCABULARY, refuse_unsupported
 from core.ops import DenseWeight
 
-_MAX_LAYERS = 1024
+_REMOTE_CODE_NOTE = "the code that the config's auto_map names is not run, only its model_type's"
 
 
 def describe(
@@ -25,7 +26,7 @@ def describe(
 ) -> Model:
     family = family_of(config)
     max_context = min(max_context, config.count("max_position_embeddings", max_context))
-    _refuse_unsupported(config, family, max_context)
+    refuse_unsupported(config, family, max_context)
     quantization = read_quantization(repository, config)
     if quantization.scheme_of("embed_tokens", only_if_listed=True) != DENSE:
         raise config.refusal("a quantized embedding is not supported")
@@ -38,7 +39,7 @@ def describe(
         feed_forward = reader.moe if _has_experts(config, family, index) else reader.mlp
         blocks += [mixer(prefix), feed_forward(prefix)]
 
-    vocabulary = config.count("vocab_size")
+    vocabulary = config.count("vocab_size", most=MAX_VOCABULARY)
     shape = (vocabulary, reader.hidden)
     embedding = Parameter.stored_as(dtype, Stored("embed_tokens.weight", shape))
     tied = config.flag("tie_word_embeddings", False)
@@ -63,29 +64,12 @@ def describe(
         embedding_scale=reader.multiplier("embedding_multiplier"),
         blocks=tuple(blocks),
         head=head,
-        notes=quantization.notes,
+        notes=quantization.notes + (_REMOTE_CODE_NOTE,) * ("auto_map" in config),
     )
 
 
-def _refuse_unsupported(config: Config, family: Family, max_context: int) -> None:
-    for key in ("hidden_act", "output_gate_type"):
-        if (activation := config.text(key, "silu")) not in ("silu", "swish"):
-            raise config.refusal(f"{key} {activation!r} is not supported; silu is")
-    if family.always_windowed or config.flag("use_sliding_window", False):
-        # A window that holds the whole context changes nothing.
-        # A null means no window, and no key at all means transformers' default.
-        absent = "sliding_window" not in config.values
-        window = config.count("sliding_window", 4096 if absent else max_context)
-        if window < max_context:
-            raise config.refusal(
-                f"a sliding window is not supported; set max_context to {window} or less"
-            )
-
-
 def _layer_types(config: Config, family: Family) -> list[str]:
-    count = config.count("num_hidden_layers")
-    if count > _MAX_LAYERS:
-        raise config.refusal(f"num_hidden_layers is {count}, and the limit is {_MAX_LAYERS}")
+    count = config.count("num_hidden_layers", most=MAX_LAYERS)
     period = config.count("full_attention_interval", 4) if family.hybrid else 1
     types = config.items("layer_types", str) or [
         "linear_attention" if (index + 1) % period else "full_attention" for index in range(count)

@@ -1,7 +1,6 @@
 """Rotary frequencies from a config, in either of transformers' spellings."""
 
 import math
-from collections.abc import Callable
 from typing import Self
 
 import attrs
@@ -10,6 +9,35 @@ from torch import Tensor
 
 from core.checkpoint.config import Config
 
+_KEYS = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
+    *("low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    *("mrope_section", "mrope_interleaved"),  # text has the same position on all their axes
+}
+
+
+@attrs.frozen
+class _Linear:
+    factor: float
+
+    def __call__(self, frequencies: Tensor) -> Tensor:
+        return frequencies / self.factor
+
+
+@attrs.frozen
+class _Llama3:
+    """Pairs that turn often within the trained length stay, and slow ones are stretched."""
+
+    factor: float
+    trained: int
+    slow: float
+    fast: float
+
+    def __call__(self, frequencies: Tensor) -> Tensor:
+        turns = frequencies * self.trained / math.tau
+        kept = ((turns - self.slow) / (self.fast - self.slow)).clamp(0, 1)
+        return torch.lerp(frequencies / self.factor, frequencies, kept)
+
 
 @attrs.frozen
 class Rope:
@@ -17,24 +45,19 @@ class Rope:
     """How many of a head's values are rotated."""
 
     theta: float
-    stretch: Callable[[Tensor], Tensor]
+    stretch: _Linear | _Llama3
 
     @classmethod
     def read(cls, config: Config, head_dim: int, default_share: float) -> Self:
-        rope = config.section(config.spelling("rope_scaling", "rope_parameters"))
-        if "rope_parameters" in config and config.section("rope_parameters").values != rope.values:
+        old, new = config.section("rope_scaling"), config.section("rope_parameters")
+        ropes = set()
+        for rope in [section for section in (old, new) if section.values] or [new]:
+            dim = _dim(config, rope, head_dim, default_share)
+            theta = _holder("rope_theta", config, rope).number("rope_theta", 10000.0, least=1)
+            ropes.add(cls(dim, theta, _stretch(config, rope)))
+        if len(ropes) > 1:
             raise config.refusal("rope_scaling and rope_parameters disagree; keep one of them")
-
-        def setting(key: str, default: float) -> float:
-            return rope.number(key, config.number(key, default))
-
-        share = setting("partial_rotary_factor", default_share)
-        if default_share == 1 != share:  # transformers would ignore it
-            raise config.refusal(f"partial_rotary_factor {share} is not supported in this family")
-        dim = int(head_dim * share)
-        if dim % 2 or not 0 < dim <= head_dim:
-            raise config.refusal(f"cannot rotate {dim} of a head's {head_dim} values")
-        return cls(dim, setting("rope_theta", 10000.0), _stretch(rope))
+        return ropes.pop()
 
     def frequencies(self) -> Tensor:
         """Radians per position for each rotated pair, in float32 as models were trained."""
@@ -42,31 +65,37 @@ class Rope:
         return self.stretch(1 / self.theta**exponents)
 
 
-def _stretch(rope: Config) -> Callable[[Tensor], Tensor]:
-    match rope.text(rope.spelling("rope_type", "type"), "default"):
-        case "default":
-            return lambda frequencies: frequencies
-        case "linear":
-            factor = rope.number("factor")
-            return lambda frequencies: frequencies / factor
-        case "llama3":
-            return _llama3(rope)
-        case other:
-            raise rope.refusal(
-                f"the rope type {other!r} is not supported; default, linear and llama3 are"
-            )
+def _dim(config: Config, rope: Config, head_dim: int, default_share: float) -> int:
+    key = "partial_rotary_factor"
+    # transformers writes its default beside the section, whatever is inside it.
+    share = rope.number(key, 1.0 if config.is_null(key) else config.number(key, default_share))
+    if default_share == 1 != share:  # transformers would ignore it
+        raise config.refusal(f"{key} {share} is not supported in this family")
+    dim = int(head_dim * share)
+    if dim % 2 or not 0 < dim <= head_dim:
+        raise config.refusal(f"cannot rotate {dim} of a head's {head_dim} values")
+    return dim
 
 
-def _llama3(rope: Config) -> Callable[[Tensor], Tensor]:
-    """Pairs that turn often within the trained length stay, and slow ones are stretched."""
+def _stretch(config: Config, rope: Config) -> _Linear | _Llama3:
+    kind = rope.text(rope.spelling("rope_type", "type"), None if "factor" in rope else "default")
+    if kind not in ("default", "linear", "llama3"):
+        raise rope.refusal(
+            f"the rope type {kind!r} is not supported; default, linear and llama3 are"
+        )
+    if unknown := [key for key in rope.values if key in rope and key not in _KEYS]:
+        raise rope.refusal(f"{rope.quote(unknown[0])} is not supported")
+    if kind != "llama3":
+        return _Linear(rope.number("factor") if kind == "linear" else 1.0)
     slow, fast = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if fast <= slow:
         raise rope.refusal("high_freq_factor must be above low_freq_factor")
-    trained, factor = rope.count("original_max_position_embeddings"), rope.number("factor")
+    key = "original_max_position_embeddings"
+    return _Llama3(rope.number("factor"), _holder(key, config, rope).count(key), slow, fast)
 
-    def stretch(frequencies: Tensor) -> Tensor:
-        turns = frequencies * trained / math.tau
-        kept = ((turns - slow) / (fast - slow)).clamp(0, 1)
-        return torch.lerp(frequencies / factor, frequencies, kept)
 
-    return stretch
+def _holder(key: str, config: Config, rope: Config) -> Config:
+    """For what may be inside the section or beside it. Versions of transformers prefer either."""
+    if key in rope and key in config and rope.values[key] != config.values[key]:
+        raise rope.refusal(f"{rope.quote(key)} and the outer {config.quote(key)} disagree")
+    return config if key in config else rope

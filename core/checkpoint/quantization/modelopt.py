@@ -6,10 +6,9 @@ from core.checkpoint.config import Config
 from core.checkpoint.quantization import floats
 from core.checkpoint.quantization.names import Modules
 from core.checkpoint.quantization.scheme import Quantization, Scheme, kv_cache_note
-from core.checkpoint.repository import Repository
 from core.ops.weights import NVFP4_BLOCK
 
-_SIDE_FILE = "hf_quant_config.json"
+SIDE_FILE = "hf_quant_config.json"
 _NVFP4_NAMES = ("weight", "weight_scale_2", "input_scale")
 _SCHEMES = {
     "FP8": floats.fp8(quantized_inputs=True),
@@ -18,18 +17,13 @@ _SCHEMES = {
 }
 
 
-def read_side_file(repository: Repository) -> Config | None:
-    values = repository.read_json(_SIDE_FILE)
-    return None if values is None else Config(values, f"the {_SIDE_FILE} of {repository.name}")
-
-
 def read(settings: Config, side_file: Config | None) -> Quantization:
     """`config_groups` is passed over: it cannot tell weight-only NVFP4 from the other."""
     sources = [
         file.section("quantization") if "quantization" in file else file
         for file in (settings, side_file)
         if file is not None and file.values
-    ] or [settings]
+    ] or [side_file or settings]
 
     def having(*keys: str) -> list[Config]:
         return [source for source in sources if any(key in source for key in keys)]

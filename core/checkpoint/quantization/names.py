@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+import reprlib
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -11,6 +12,8 @@ PREFIX = re.compile(r"^((model|language_model)\.)+")
 """What writers put before the language model's own names."""
 
 _PREFIXES = ("", "model.", "model.language_model.", "language_model.model.")
+_NESTED_REPEAT = re.compile(r"\([^()*+]*[*+][^()]*\)+[*+{]")
+"""As in `(.*)*`, which takes exponential time over a name that it does not match."""
 
 
 class Modules:
@@ -27,13 +30,10 @@ class Modules:
         self._experts: dict[str | None, set[int]] = defaultdict(set)
         globs: list[str] = []
         for entry in entries:
-            if expert := re.search(r"experts\W+(\d+)", entry):
+            if expert := re.search(r"experts\W+(\d{1,9})", entry):
                 self._experts[_layer_of(entry)].add(int(expert[1]))
             if entry.startswith("re:"):
-                try:
-                    self._patterns.append(re.compile(entry.removeprefix("re:")))
-                except re.error as error:
-                    raise origin.refusal(f"{entry!r} is no regular expression: {error}") from error
+                self._patterns.append(_compile(entry, origin))
             elif set(entry) & set("*?["):
                 globs += [entry, f"{entry}.*", entry.removesuffix(".*")]
             else:
@@ -56,6 +56,16 @@ class Modules:
     def experts_named(self, module: str) -> set[int]:
         """Those in that module which an entry may single out."""
         return self._experts[None] | self._experts[_layer_of(module)]
+
+
+def _compile(entry: str, origin: Config) -> re.Pattern[str]:
+    try:
+        pattern = re.compile(entry.removeprefix("re:"))
+    except (re.error, OverflowError, RecursionError, ValueError) as error:
+        raise origin.refusal(f"{reprlib.repr(entry)} is no regular expression: {error}") from error
+    if _NESTED_REPEAT.search(entry):
+        raise origin.refusal(f"{entry!r} repeats a repetition, which is not supported")
+    return pattern
 
 
 def _layer_of(name: str) -> str | None:
