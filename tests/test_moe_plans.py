@@ -43,7 +43,7 @@ def plan(name, profile):
 def test_the_placement_and_the_kernels(name, profile):
     data, placement = plan(name, profile).to_dict(), PLACEMENTS[name][profile]
     assert {c["placement"] for c in data["choices"] if c["op"] == "moe"} == {placement}
-    expected = KERNELS[name] | {("load", None): "reference.torch"}
+    expected = KERNELS[name] | {("load", None): "direct_load.ring"}
     expected |= {("placement", None): "moe_offload.lru"} if placement == "offload" else {}
     assert {((c["op"], c["format"]), c["backend"]) for c in data["choices"]} == {*expected.items()}
     assert data["cuda_graphs"]

@@ -111,7 +111,7 @@ def test_acceptance_checkpoints_match_with_graphs(name, moe_backend, record_prop
         else offloaded(folder, **keywords) as llm
     ):
         choices = llm.selection.to_dict()["choices"]
-        assert [c["op"] for c in choices if c["plugin"] == "reference"] == ["load"]
+        assert [c["op"] for c in choices if c["plugin"] == "reference"] == []
         assert llm.selection.cuda_graphs
         require_twice_the_floor(llm, tokens, expected, floor, record_property)
         assert (llm.selection.traffic() is None) == is_resident

@@ -335,7 +335,7 @@ def test_host_memory_is_the_least_that_any_cgroup_leaves(cgroup):
 def test_the_plan_has_room_for_a_layer_that_is_being_loaded(plug, repacks, moe_backend, copies):
     declared = f"backend(weight_bytes={f'lambda *_: {LAYER_BYTES}' if repacks else None})"
     plug("kernel", offering(declared, hook="moe_backends"))
-    parts = plan(described_gpu(), moe_backend=moe_backend).memory.parts
+    parts = plan(described_gpu(), moe_backend=moe_backend, force={"load": "reference"}).memory.parts
     not_yet_taken = parts["expert pool"] + parts["activations"] + parts["graphs"]
     assert parts["loading"] == max(0, copies * LAYER_BYTES + 16 * MiB - not_yet_taken)
 

@@ -132,7 +132,7 @@ def test_a_plan_says_what_that_machine_will_need(plug, hybrid):
 def test_the_4b_shape_on_an_rtx_5070(tmp_path):
     plan = core.select_backends(write_config(tmp_path, FOUR_B), device="rtx5070").to_dict()
     assert plan["cuda_graphs"]
-    assert [c["op"] for c in plan["choices"] if c["plugin"] == "reference"] == ["load"]
+    assert [c["op"] for c in plan["choices"] if c["plugin"] == "reference"] == []
 
 
 def test_without_a_model_there_is_a_choice_per_operation_and_format():

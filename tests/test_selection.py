@@ -172,7 +172,7 @@ def test_our_plugins_serve_a_recent_card_and_stand_back_on_an_old_one(hybrid, ca
         "recurrence": "gdn.packed",
         "attention": "paged_attention.flash",
         "layer_ops": "dense.triton",
-        "load": "reference.torch",
+        "load": "direct_load.ring",
     }
     assert selection.cuda_graphs
     assert not caplog.text

@@ -225,7 +225,7 @@ def test_a_kernel_that_never_ends_is_a_hang_though_the_host_spins(prefer, cache,
 def test_a_verified_model_generates(hybrid):
     with core.LLM(hybrid, verify="always") as llm:
         plan = llm.selection.to_dict()
-        assert {c["verification"] for c in plan["choices"] if c["op"] != "load"} == {"verified"}
+        assert {c["verification"] for c in plan["choices"]} == {"verified"}
         assert llm.selection.cuda_graphs
         assert len(llm.generate([[1, 2]], 4)[0].token_ids) == 4
 

@@ -100,7 +100,7 @@ def test_a1_an_awq_model_plans_with_graphs_and_without_references(tmp_path, prof
     folder = write_config(tmp_path, CONFIGS[name] | {"quantization_config": awq})
     plan = core.select_backends(folder, device=profile)
     expected = {
-        ("load", None): "reference.torch",
+        ("load", None): "direct_load.ring",
         ("gemm", "int4"): "awq_qpn.qpn",
         ("gemm", "dense"): "dense.cublas",
         ("attention", None): "paged_attention.flash",
@@ -158,7 +158,7 @@ def test_an_awq_model_runs_on_a_v100s_plan(old_card, tmp_path, monkeypatch, fami
     tokens = tokens_without_ties(oracle, 90)
     expected = oracle_logits(oracle, tokens)
     plan = core.select_backends(tmp_path, device="v100", max_batch=4, cuda_graphs=True)
-    assert [op for (op, _), name in winners(plan).items() if "reference" in name] == ["load"]
+    assert [op for (op, _), name in winners(plan).items() if "reference" in name] == []
     assert winners(plan)["gemm", "int4"] == "awq_qpn.qpn"
     monkeypatch.setattr(
         "core.engine.llm.select_backends", lambda model: attrs.evolve(plan, device=old_card)

@@ -16,9 +16,6 @@ from core.errors import ArchfitError
 from core.ops import Load, Transfer
 from core.units import MiB
 
-AHEAD_BYTES = 256 * MiB
-"""The most that is on the device before it has been asked for."""
-
 _AT_ONCE_BYTES = 32 * MiB  # of what is converted or compared, which takes a few times as much
 
 
@@ -30,7 +27,7 @@ class _Arrival(NamedTuple):
 
 
 class Reader:
-    """A `Read`. It is fastest if asked in about the order of `upcoming`."""
+    """A `Read`. Of `upcoming`, up to `ahead_bytes` are begun before they are asked for."""
 
     def __init__(
         self,
@@ -38,9 +35,10 @@ class Reader:
         load: Load,
         device: torch.device,
         upcoming: Iterable[Parameter] = (),
+        ahead_bytes: int = 0,
     ) -> None:
         self._tensors, self._load, self._device = tensors, load, device
-        self._upcoming = deque(upcoming)
+        self._upcoming, self._ahead_bytes = deque(upcoming), ahead_bytes
         self._begun: set[Parameter] = set()
         self._ahead: dict[Parameter, _Arrival] = {}
 
@@ -62,7 +60,7 @@ class Reader:
         self._ahead.clear()
 
     def _read_ahead(self) -> None:
-        room = AHEAD_BYTES - sum(parameter.nbytes for parameter in self._ahead)
+        room = self._ahead_bytes - sum(parameter.nbytes for parameter in self._ahead)
         while self._upcoming:
             if (parameter := self._upcoming[0]) not in self._begun:
                 if (room := room - parameter.nbytes) < 0:

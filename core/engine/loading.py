@@ -14,6 +14,9 @@ from core.engine.runner import give_memory_back
 from core.model.layers import Model
 from core.ops import LoadRequest
 from core.selection.selection import Selection
+from core.units import MiB
+
+_AHEAD_BYTES = 256 * MiB
 
 
 def load_engine(selection: Selection, model: Model) -> Engine:
@@ -27,7 +30,10 @@ def reading(selection: Selection, model: Model) -> Iterator[Read]:
     tensors, parameters = CheckpointTensors(model.repository), model.parameters
     tensors.check(parameters)
     load = selection.build(LoadRequest(dtype=model.dtype))
-    reader = Reader(tensors, load, selection.device.torch_device, parameters)
+    # The embedding is loaded last, and until then lends its room.
+    upcoming = (parameter for parameter in parameters if parameter is not model.embedding)
+    ahead_bytes = min(_AHEAD_BYTES, model.embedding.nbytes)
+    reader = Reader(tensors, load, selection.device.torch_device, upcoming, ahead_bytes)
     meter = Meter(sum(parameter.nbytes for parameter in parameters))
     unread = set(parameters)
 

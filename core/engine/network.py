@@ -29,19 +29,20 @@ Forward = Callable[[Tensor, ops.Batch], Tensor]
 
 class Network:
     def __init__(self, selection: Selection, model: Model, read: Read) -> None:
-        def read_once(parameter: Parameter) -> Tensor:
-            if parameter is not model.embedding:
-                return read(parameter)
-            if "_embedding" not in vars(self):  # a tied head asks for it too
-                self._embedding = read(parameter)
-            return self._embedding
-
-        builder, self._scale = _Builder(selection, read_once), model.embedding_scale
+        builder = _Builder(
+            selection, lambda p: self._embedding if p is model.embedding else read(p)
+        )
+        self._scale = model.embedding_scale
         try:
-            self.head = builder.gemm(model.head)
-            """From the residual stream to logits, final norm included."""
+            # A head of its own is the most to repack, so it comes while the device is empty. The
+            # embedding is never repacked, so it comes last and leaves its room to what is.
+            if not model.has_tied_head:
+                self.head = builder.gemm(model.head)
+                """From the residual stream to logits, final norm included."""
             self._blocks = [builder.block(block) for block in model.blocks]
-            read_once(model.embedding)
+            self._embedding: Tensor = read(model.embedding)
+            if model.has_tied_head:
+                self.head = builder.gemm(model.head)
         except BaseException:
             vars(self).clear()  # the traceback holds this object
             raise

@@ -115,6 +115,10 @@ class Model:
     def vocabulary(self) -> int:
         return self.embedding.field.shape[0]
 
+    @property
+    def has_tied_head(self) -> bool:
+        return self.embedding in self.head.parameters
+
     @cached_property
     def layers(self) -> tuple[Layer[Request], ...]:
         return (*(layer for block in self.blocks for layer in layers_of(block)), self.head)
@@ -134,11 +138,7 @@ class Model:
 
     @property
     def parameters(self) -> list[Parameter]:
-        """Each one once, so a tied head adds nothing, and in about the order of loading.
-
-        The head is the most to repack, so it comes while the device is empty. The embedding needs
-        no repacking, so it comes last and leaves its room to the layers that do.
-        """
+        """Each one once, so a tied head adds nothing, and in about the order of loading."""
         found = list(self.head.parameters)
         for block in self.blocks:
             found += [block.gain] if isinstance(block, MoeBlock) else []

@@ -1,11 +1,9 @@
 """The bytes that a model takes on the chosen backends, however many sequences it serves."""
 
 from core.checkpoint.parameters import Matrix
-from core.checkpoint.reader import AHEAD_BYTES
 from core.device import Device
 from core.model.layers import Layer, Model, layers_of
 from core.ops import GemmRequest, LoadRequest, MoeRequest, PlacementRequest, Request
-from core.ops.matrix import MatrixRequest
 from core.selection.choose import Choice, Choices
 from core.selection.judge import as_served
 from core.units import MiB
@@ -39,21 +37,23 @@ def bank_bytes(request: MoeRequest, choices: Choices, device: Device) -> int:
 
 
 def loading_bytes(model: Model, choices: Choices, device: Device, is_offloaded: bool) -> int:
-    """The most that is on the device only while one layer is being built."""
+    """The most that is on the device only while one layer is being built.
+
+    What is read ahead meanwhile takes the room of the embedding, which comes last.
+    """
 
     def passing(layer: Layer[Request]) -> int:
         request, size = layer.request, 0
         if _repacks(choices[request], device):
             size += _record_bytes(model, layer) + workspace_bytes(choices[request], device)
-        elif isinstance(request, MatrixRequest) and request.format == "int4":
-            size += _record_bytes(model, layer)  # as stored, until it is converted
+        elif request.weight_format == "int4":  # as stored, until it has been converted
+            size += _record_bytes(model, layer)
         if is_offloaded and isinstance(request, MoeRequest):
             size += bank_bytes(request, choices, device)
         return size
 
     staging = workspace_bytes(choices[LoadRequest(dtype=model.dtype)], device)
-    ahead = min(AHEAD_BYTES, _offloaded_bytes(model)) if is_offloaded else 0
-    return staging + ahead + max(passing(layer) for layer, _ in model.kinds)
+    return staging + max(passing(layer) for layer, _ in model.kinds)
 
 
 def rounding_bytes(model: Model, choices: Choices, device: Device) -> int:
@@ -87,12 +87,6 @@ def workspace_bytes(choice: Choice, device: Device) -> int:
 
 def _repacks(choice: Choice, device: Device) -> bool:
     return choice.winner.weight_bytes(choice.request, device) is not None
-
-
-def _offloaded_bytes(model: Model) -> int:
-    """Other records that are read ahead only take the room that is meant for them."""
-    experts = (kind for kind in model.kinds if isinstance(kind[0].request, MoeRequest))
-    return sum(count * _record_bytes(model, layer) for layer, count in experts)
 
 
 def _record_bytes(model: Model, layer: Layer[Request]) -> int:

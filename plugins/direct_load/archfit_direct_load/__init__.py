@@ -6,7 +6,8 @@ from core import Backend, Priority, hookimpl
 
 ARCHFIT_API = 1
 
-BUFFERS, BUFFER_BYTES = 12, 16 << 20
+BUFFERS, BUFFER_BYTES = 12, 8 << 20
+"""Smaller or more, and their threads queue for the GIL. Larger, and they fall out of the cache."""
 
 
 @hookimpl

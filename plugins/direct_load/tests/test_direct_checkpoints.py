@@ -26,7 +26,7 @@ def require_the_references_bits(folder, dtype):
     tensors.check(model.parameters)
     reference = Reader(tensors, ReferenceLoad(), WHERE)
     with direct_load() as load:
-        read = Reader(tensors, load, WHERE, model.parameters)
+        read = Reader(tensors, load, WHERE, model.parameters, 1 << 17)
         for parameter in model.parameters:
             found, expected = read(parameter), reference(parameter)
             assert (found.shape, found.dtype) == (expected.shape, expected.dtype)

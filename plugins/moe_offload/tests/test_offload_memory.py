@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity
 
 from archfit_moe_offload import banks as banks_module
 from archfit_moe_offload import sizes
@@ -54,6 +55,15 @@ def slot_ids(banks, x, ids, shares, waves=()):
 def test_more_than_the_host_has_is_a_clear_error():
     with pytest.raises(ArchfitError, match=r"cannot pin [\d,]+ MiB of host memory"):
         pinned.Pinned(2**62, WHERE, "a layer's experts")
+
+
+@pytest.mark.gpu
+def test_a_bank_with_padded_shares_reaches_the_host_without_a_second_copy():
+    bank = torch.randint(256, (64, 4 * MiB + 1), dtype=torch.uint8, device=WHERE)
+    with torch.profiler.profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profile:
+        host = banks_module.HostBanks((bank,), WHERE)
+    assert max(event.cpu_memory_usage for event in profile.events()) < MiB
+    assert torch.equal(host._memory.bytes.view(64, -1)[:, : 4 * MiB + 1], bank.cpu())
 
 
 @pytest.mark.gpu
