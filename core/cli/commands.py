@@ -42,7 +42,7 @@ def generate(
     """Answer a prompt, streaming the text."""
     if not prompt:
         raise core.ArchfitError("the prompt is empty")
-    logging.getLogger("archfit").setLevel(logging.INFO)  # where the experts live, and why
+    logging.getLogger("archfit").setLevel(logging.INFO)  # the experts' place, the load's rate
     with core.LLM(model, **keywords) as llm:
         pieces = llm.stream(
             [{"role": "user", "content": prompt}] if chat and llm.has_chat_template else prompt,

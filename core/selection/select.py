@@ -148,7 +148,7 @@ def _pick_dtype(
         return parse_dtype(wanted)
     if not device.is_gpu:
         return torch.float32
-    stored = config.text(config.spelling("dtype", "torch_dtype"), "") if config else ""
+    stored = config.text("dtype", "") if config else ""
     if stored == "float16":
         return torch.float16
     if not device.has_bfloat16:
