@@ -16,6 +16,7 @@ from support.writers import quantize_checkpoint
 
 TOKENS = random_tokens(20)
 WRITERS = ["autoawq int4", "compressed-tensors int4", "modelopt nvfp4"]
+PRUNED_BUT_DENSE = {"quant_method": "compressed-tensors", "sparsity_config": {"format": "dense"}}
 HYBRID_MOE = FOUR_B | {
     "model_type": "qwen3_5_moe_text",
     "num_hidden_layers": 4,
@@ -58,6 +59,7 @@ SPELLINGS = {
         lambda c: without(c, "head_dim", "hidden_act", "rms_norm_eps", "tie_word_embeddings"),
         lambda c: c | {"sliding_window": 4, "use_sliding_window": False},
         lambda c: c | {"hidden_size": 128.0, "eos_token_id": 2.0},
+        lambda c: c | {"quantization_config": PRUNED_BUT_DENSE},
     ],
     "mistral": [
         lambda c: without(c, "rope_parameters") | old_rope(c, "type"),

@@ -62,9 +62,14 @@ def test_what_a_failed_download_leaves(sharded, name, content, message):
     refuses(sharded, f"{name} {message}")
 
 
-def test_a_pointer_is_not_taken_for_a_chat_template(sharded):
-    (sharded / "chat_template.jinja").write_bytes(LFS_POINTER)
-    with pytest.raises(core.ArchfitError, match=r"chat_template\.jinja is a Git LFS pointer"):
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(LFS_POINTER, "is a Git LFS pointer"), (b"caf\xe9 ", "cannot be read as text")],
+    ids=["lfs", "latin-1"],
+)
+def test_what_is_no_chat_template(sharded, content, message):
+    (sharded / "chat_template.jinja").write_bytes(content)
+    with pytest.raises(core.ArchfitError, match=rf"chat_template\.jinja {message}"):
         core.LLM(sharded, device="cpu").logits([{"role": "user", "content": "w1"}])
 
 
@@ -94,6 +99,11 @@ def test_an_unreadable_file(sharded, monkeypatch, name):
 
     monkeypatch.setattr(Path, "open", guarded)
     refuses(sharded, f"{name} cannot be read: Permission denied")
+
+
+def test_a_stop_token_that_is_half_a_character(sharded):
+    edit_json(sharded / "tokenizer_config.json", eos_token="\ud800")
+    refuses(sharded, "eos_token of .* is not valid Unicode")
 
 
 def test_a_missing_shard(sharded):

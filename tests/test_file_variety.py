@@ -61,11 +61,19 @@ def test_json_as_windows_writes_it(editable, expected, encoding):
     assert torch.equal(logits(editable), expected)
 
 
-def test_a_tokenizer_with_a_bom(editable, expected):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_tokenizer_and_its_chat_template_as_windows_writes_them(editable, expected, encoding):
     write_tokenizer(editable)
-    file = editable / "tokenizer.json"
-    file.write_text(file.read_text("utf-8"), "utf-8-sig", newline="\r\n")
-    assert torch.equal(core.LLM(editable, device="cpu").logits("w1 w2 w3"), expected)
+    for name, text in {
+        "tokenizer.json": (editable / "tokenizer.json").read_text("utf-8"),
+        "tokenizer_config.json": '{"eos_token": {"content": " w3"}}',
+        "special_tokens_map.json": '{"bos_token": "w1"}',
+        "chat_template.jinja": "{{ bos_token }} {{ messages[0].content }}{{ eos_token }}\n",
+    }.items():
+        (editable / name).write_text(text, encoding, newline="\r\n")
+    with core.LLM(editable, device="cpu") as llm:
+        for prompt in ("w1 w2 w3", [{"role": "user", "content": "w2"}]):
+            assert torch.equal(llm.logits(prompt), expected)
 
 
 @pytest.mark.parametrize("is_sharded", [False, True])
@@ -127,7 +135,7 @@ def test_prefixes(editable, expected, prefix, head):
 def test_tensors_that_text_generation_does_not_need(editable, expected):
     towers = ("visual", "model.visual", "model.language_model.visual", "vision_tower")
     in_attention = """
-        rotary_emb.inv_freq rotary_emb.cos_cached rotary_emb.sin_cached
+        rotary_emb.inv_freq rotary_emb.original_inv_freq rotary_emb.cos_cached rotary_emb.sin_cached
         k_scale v_scale q_scale kv_scale k_zero_point attn.k_scale prob_output_scale
         k_proj.k_scale v_proj.v_scale k_proj.k_bias v_proj.v_bias k_proj.output_scale
         o_proj.input_scale o_proj.input_global_scale o_proj.weight_shape
@@ -138,6 +146,15 @@ def test_tensors_that_text_generation_does_not_need(editable, expected):
     for dtype in (torch.bool, torch.int16, torch.int64, torch.float64, torch.float8_e5m2):
         extra[f"mtp.layers.0.{dtype}"] = torch.ones(3).to(dtype)
     put_tensors(editable, take_tensors(editable) | extra)
+    assert torch.equal(logits(editable), expected)
+
+
+def test_a_draft_head_or_vision_tower_that_is_stored_twice(editable, expected):
+    weight_map = put_shards(editable, take_tensors(editable))
+    for name, tower in (("old", "model.language_model.visual"), ("new", "model.visual")):
+        put_tensors(editable, {f"{m}.fc.weight": torch.ones(3) for m in ("mtp", tower)}, name)
+        weight_map[f"{tower}.fc.weight"] = name
+    put_index(editable, weight_map)
     assert torch.equal(logits(editable), expected)
 
 

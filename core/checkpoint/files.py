@@ -1,5 +1,6 @@
 """Reading a file that may not be what its name says."""
 
+import codecs
 import contextlib
 import json
 import os
@@ -74,6 +75,16 @@ def read_whole(path: Path) -> bytes:
         if size > MAX_JSON_BYTES:
             raise ArchfitError(f"{path} has {size:,} bytes, and the limit is {MAX_JSON_BYTES:,}")
         return file.read(size)
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or whatever a BOM from a Windows editor says."""
+    content = read_whole(path)
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ArchfitError(f"{path} cannot be read as text: {error}") from error
 
 
 def parse_object(text: str | bytes, origin: str, unique_keys: bool) -> dict[str, Any]:

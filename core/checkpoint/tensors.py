@@ -14,10 +14,12 @@ from core.checkpoint.repository import Repository
 from core.checkpoint.shards import find_shards
 from core.errors import ArchfitError
 
+_OTHER_MODELS = ("visual.", "vision_tower.", "mtp.")
+"""Vision towers and draft heads. Tools graft them on, at times beside an older copy."""
+
 _UNNEEDED = re.compile(
     r"""
-      (visual|vision_tower|mtp)\..+  # vision towers and draft heads
-    | (layers\.\d+\.self_attn\.)? rotary_emb\.(inv_freq|cos_cached|sin_cached)
+      (layers\.\d+\.self_attn\.)? rotary_emb\.((original_)?inv_freq|cos_cached|sin_cached)
     | (layers\.\d+\..+|lm_head)\.(weight_shape|input_scale|input_global_scale)  # if weight-only
     | layers\.\d+\.self_attn\.(  # for a quantized KV cache
           (attn\.)? ([qkv]|kv|prob|prob_output)_(scale|zero_point)
@@ -58,6 +60,8 @@ class CheckpointTensors:
             self._stamps[file] = _stamp(file)
             for entry in read_header(file):
                 name = PREFIX.sub("", entry.key)
+                if name.startswith(_OTHER_MODELS):
+                    continue
                 if (first := self._entries.setdefault(name, entry)) is not entry:
                     raise ArchfitError(
                         f"{name} is stored twice: as {first.key} in {first.file}, "

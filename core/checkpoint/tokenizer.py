@@ -1,6 +1,5 @@
 """Between text and tokens: the tokenizer, the chat template and the tokens that stop a reply."""
 
-import codecs
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import tokenizers
 
 from core.checkpoint.config import Config
-from core.checkpoint.files import read_whole
+from core.checkpoint.files import read_text
 from core.checkpoint.repository import Repository
 from core.errors import ArchfitError, summarize
 
@@ -23,9 +22,9 @@ class Tokenizer:
         self._settings = repository.read_json("tokenizer_config.json") or {}
         self._codec: Any = None
         if path := repository.find("tokenizer.json"):
-            content = read_whole(path).removeprefix(codecs.BOM_UTF8)
+            content = read_text(path)
             try:
-                self._codec = tokenizers.Tokenizer.from_buffer(content)
+                self._codec = tokenizers.Tokenizer.from_str(content)
             except Exception as error:  # the library raises nothing narrower
                 raise ArchfitError(f"{path} is not a tokenizer: {error}") from error
             # A file saved during training can still carry these.
@@ -58,23 +57,35 @@ class Tokenizer:
             raise ArchfitError(f"{name} has no chat template; pass text or token ids")
         if not all(isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in messages):
             raise ArchfitError("every chat message needs a role and a content")
+        template, tokens = self._template, self._named_tokens
+        from transformers import PreTrainedTokenizerFast  # takes seconds, and only chats need it
+
         try:
-            text = self._templater.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True
+            # It only renders. Its own reading of the folder would fail on a BOM, or print it.
+            blank = tokenizers.Tokenizer(tokenizers.models.BPE())
+            templater = PreTrainedTokenizerFast(tokenizer_object=blank, chat_template=template)
+            text: Any = templater.apply_chat_template(
+                list(map(dict, messages)), tokenize=False, add_generation_prompt=True, **tokens
             )
         except Exception as error:  # a template may raise anything
             raise ArchfitError(f"the chat template of {name} failed: {summarize(error)}") from error
         return self.encode(text, special_tokens=False)  # the template writes its own
 
     @cached_property
-    def _templater(self) -> Any:
-        if template := self._repository.find("chat_template.jinja"):
-            read_whole(template)  # a Git LFS pointer or a web page would pass for a template
+    def _template(self) -> Any:
+        path = self._repository.find("chat_template.jinja")
+        return read_text(path) if path else self._settings["chat_template"]
 
-        from transformers import PreTrainedTokenizerFast  # takes seconds, and only chats need it
-
-        folder = self._repository.folder
-        return PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
+    @cached_property
+    def _named_tokens(self) -> dict[str, Any]:
+        """Such as `bos_token`, which a template may use, from where transformers takes them."""
+        values = dict(self._settings)
+        if "added_tokens_decoder" not in values:
+            values |= self._repository.read_json("special_tokens_map.json") or {}
+        if isinstance(extra := values.get("extra_special_tokens"), dict):
+            values |= extra
+        texts = {key: _text_of(token) for key, token in values.items() if key.endswith("_token")}
+        return {key: text for key, text in texts.items() if text is not None}
 
     def _configured_stops(self) -> list[int]:
         stops = Config.read(self._repository).items("eos_token_id", int)
@@ -91,9 +102,17 @@ class Tokenizer:
         token = self._settings.get("eos_token") or (
             self._repository.read_json("special_tokens_map.json") or {}
         ).get("eos_token")
-        text = token.get("content") if isinstance(token, dict) else token
-        index = self._codec.token_to_id(text) if isinstance(text, str) else None
+        try:
+            index = self._codec.token_to_id(text) if (text := _text_of(token)) else None
+        except UnicodeEncodeError as error:
+            name = self._repository.name
+            raise ArchfitError(f"the eos_token of {name} is not valid Unicode: {error}") from error
         return [] if index is None else [index]
+
+
+def _text_of(token: object) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
 
 
 class TextStream:

@@ -17,14 +17,15 @@ from core.ops.weights import NVFP4_BLOCK, nibbles
 def read(settings: Config) -> Quantization:
     if settings.section("transform_config").values:
         raise settings.refusal("a transform_config (rotated weights) is not supported")
-    if (sparse := settings.section("sparsity_config").text("format", "dense")) != "dense":
+    sparsity = settings.section("sparsity_config")  # if "dense", its zeros are stored as any weight
+    if (sparse := sparsity.text("format", "dense")) != "dense":
         raise settings.refusal(f"the sparse format {sparse!r} is not supported")
     if settings.section("moe_sparsity_config").values:
         raise settings.refusal("a moe_sparsity_config (pruned experts) is not supported")
     default, targets = DENSE, []
     notes = [kv_cache_note("a kv_cache_scheme")] if "kv_cache_scheme" in settings else []
     groups = settings.section("config_groups")
-    if not groups.values and not notes:
+    if not groups.values and not notes and not sparsity.values:
         raise settings.refusal("config_groups is missing")
     for group in map(groups.section, groups.values):
         scheme = _scheme(group, group.text("format", settings.text("format", "")))
