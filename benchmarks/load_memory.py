@@ -40,17 +40,18 @@ def main(folder: str, moe_backend: str = "auto") -> int:
     seconds = time.perf_counter() - start
     assert selection.model is not None
     banks, layer = selection.memory.host_bytes, largest_layer(selection.model)
-    # Offloaded, the weights on the device are the others and the least pool.
-    weights = sum(selection.memory.parts[part] for part in ("weights", "expert pool"))
+    # Offloaded experts pass through the room of the least pool, which a first call allocates.
+    weights, pool = (selection.memory.parts[part] for part in ("weights", "expert pool"))
     host, gpu = host_bytes("VmHWM") - idle - banks, torch.cuda.max_memory_reserved()
     print(
         f"{Path(folder).name} on {selection.device} in {seconds:.2f} s: "
         f"weights {format_bytes(weights)}, host banks {format_bytes(banks)}, "
-        f"largest layer {format_bytes(layer)}; the host's peak is {format_bytes(host)} above idle "
+        f"least pool {format_bytes(pool)}, largest layer {format_bytes(layer)}; "
+        f"the host's peak is {format_bytes(host)} above idle "
         f"and banks, the GPU's {format_bytes(gpu - weights)} above the weights "
         f"(in tensors {format_bytes(torch.cuda.max_memory_allocated() - weights)})"
     )
-    return 0 if host <= GiB and gpu <= weights + layer else 1
+    return 0 if host <= GiB and gpu <= weights + pool + layer else 1
 
 
 if __name__ == "__main__":

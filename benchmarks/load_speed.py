@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 import core
@@ -66,9 +67,12 @@ def measure(side: Callable[[], Callable[[Path], object]], folder: Path) -> dict[
 
     warm = {"warm, first call": [seconds()], "warm": [seconds() for _ in range(REPEATS)]}
     gc.collect()  # mapped pages cannot be evicted
-    for file in folder.glob("*.safetensors"):
+    files, cached = list(folder.glob("*.safetensors")), psutil.virtual_memory().cached
+    for file in files:
         with file.open("rb") as opened:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    evicted = cached - psutil.virtual_memory().cached
+    assert evicted > 0.95 * sum(file.stat().st_size for file in files), "the cache stayed warm"
     return warm | {"cold": [seconds()]}
 
 

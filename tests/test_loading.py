@@ -2,6 +2,7 @@
 
 import logging
 import re
+import runpy
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from core.checkpoint.reader import Reader
 from core.checkpoint.tensors import CheckpointTensors
 from core.engine import meter
 from core.ops.load import ReferenceLoad
-from support.writers import WRITERS, quantize_checkpoint
+from support import ROOT
+from support.models import edit_json
+from support.writers import WRITERS, mixed_checkpoint, quantize_checkpoint
 
 CPU = torch.device("cpu")
 
@@ -101,3 +104,19 @@ def test_progress_shows_bytes_and_rate(hybrid, monkeypatch, capsys, caplog):
     size = f"{weights / 2**20:.2f} MiB"
     assert re.search(rf"{size} of {size}, [\d.]+ \w+/s", capsys.readouterr().err)
     assert re.search(rf"loaded {size} in [\d.]+ s, at [\d.]+ \w+/s", caplog.text)
+
+
+def test_awq_outputs_that_fill_no_whole_word_are_refused(tmp_path):
+    quantize_checkpoint("llama", tmp_path, "autoawq int4", [])
+    settings = WRITERS["autoawq int4"][1] | {"lm_head": True}
+    edit_json(tmp_path / "config.json", vocab_size=100, quantization_config=settings)
+    with pytest.raises(core.ArchfitError, match="eight outputs to a word, and lm_head has 100"):
+        core.LLM(tmp_path, device="cpu")
+
+
+def test_the_benchmarks_checkpoint_loads_and_runs(tmp_path):
+    mixed_checkpoint(tmp_path / "config")
+    write = runpy.run_path(ROOT / "benchmarks" / "random_checkpoint.py")["write"]
+    llm = core.LLM(write(tmp_path / "config", tmp_path / "random", layers=2), device="cpu")
+    assert len(llm.selection.model.blocks) == 4
+    assert llm.logits([1, 2]).isfinite().all()

@@ -91,6 +91,7 @@ class Reader:
                 values = convert(some)
                 view, rest = rest.tensor_split([values.numel()])
                 view.view(values.shape).copy_(values)
+        assert not rest.numel()
         return tensor
 
     def _require_equal(self, embedding: Tensor, head: Entry) -> None:
@@ -98,7 +99,7 @@ class Reader:
         for ours in embedding.view(-1).split(_AT_ONCE_BYTES // embedding.itemsize):
             theirs = torch.empty_like(ours)
             self._load.start([Transfer(file=head.file, offset=offset, dtype=dtype, into=theirs)])()
-            if not torch.equal(ours, theirs):
+            if not torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8)):
                 raise ArchfitError(
                     f"{head.file}: tie_word_embeddings is set, but {head.key} differs from the "
                     "embedding; to use that head, set it to false in config.json"

@@ -2,11 +2,12 @@
 
 import contextlib
 import mmap
+import os
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from cuda.bindings import driver
 from core.cuda.capture import CAPTURE_LOCK
 from core.errors import ArchfitError
 
-_TOUCHED_AT_ONCE = 16 << 20
+_LEAST_SHARE = 16 << 20
 _FLAGS = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
 
 _dropped: deque[tuple[torch.Tensor, torch.device]] = deque()
@@ -58,17 +59,19 @@ def _touched_pages(nbytes: int) -> np.ndarray:
         mapping = mmap.mmap(-1, nbytes)
     pages = np.frombuffer(mapping, dtype=np.uint8)
 
-    def touch(start: int) -> None:
-        pages[start : start + _TOUCHED_AT_ONCE : mmap.PAGESIZE] = 0
-
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(touch, range(0, nbytes, _TOUCHED_AT_ONCE)))
+    # Not an executor, which refuses work once the main thread has ended.
+    shares = np.array_split(pages, min(os.cpu_count() or 1, -(-nbytes // _LEAST_SHARE)))
+    threads = [threading.Thread(target=np.copyto, args=[s[:: mmap.PAGESIZE], 0]) for s in shares]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
     return pages
 
 
 def _cannot_pin(nbytes: int, purpose: str, cause: str) -> ArchfitError:
     return ArchfitError(
-        f"cannot pin {nbytes / 2**20:,.0f} MiB of host memory for {purpose} ({cause}). "
+        f"cannot pin {nbytes / 2**20:,.0f} MiB of host memory for {purpose}: {cause}. "
         "The host must have room for it, and Windows and WSL pin at most half of theirs"
     )
 

@@ -18,6 +18,8 @@ def read(settings: Config) -> Quantization:
     group = None if settings.values.get(key) == -1 else settings.count(key, 128)
 
     def spell(module: str, outputs: int, inputs: int) -> dict[str, Stored]:
+        if outputs % 8:
+            raise settings.refusal(f"AWQ packs eight outputs to a word, and {module} has {outputs}")
         groups, words = inputs // (group or inputs), outputs // 8
         return {
             "codes": Stored(f"{module}.qweight", (inputs, words), torch.int32, _codes),

@@ -1,6 +1,7 @@
 """Files that many threads read at once."""
 
 import contextlib
+import errno
 import itertools
 import os
 from collections.abc import Iterable, Sequence
@@ -8,6 +9,8 @@ from pathlib import Path
 
 from archfit_direct_load.jobs import GAP_BYTES, Extent
 from core import ArchfitError
+
+WAY_OUT = "`--force load=reference` does without"
 
 _MOST_PIECES = 1024  # IOV_MAX
 _DISCARDED = memoryview(bytearray(GAP_BYTES))
@@ -80,4 +83,5 @@ def _after(pieces: list[memoryview], count: int) -> list[memoryview]:
 
 
 def _unreadable(file: Path, error: OSError) -> ArchfitError:
-    return ArchfitError(f"{file} cannot be read: {error.strerror}")
+    advice = f"; raise `ulimit -n`, or {WAY_OUT} holding them" * (error.errno == errno.EMFILE)
+    return ArchfitError(f"{file} cannot be read: {error.strerror}{advice}")

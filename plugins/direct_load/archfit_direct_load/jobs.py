@@ -57,6 +57,7 @@ def joined(extents: Iterable[Extent]) -> list[Extent]:
 
 
 def _packed(run: list[Transfer], capacity: int) -> Iterator[Job]:
+    """The run as one tensor, cut at each buffer's end, which may fall inside an extent."""
     dtype, count = run[0].dtype, sum(transfer.into.numel() for transfer in run)
     into = run[0].into.as_strided((count,), (1,))
     if into.dtype == dtype:
@@ -75,6 +76,7 @@ def _packed(run: list[Transfer], capacity: int) -> Iterator[Job]:
 
 
 def _with_gaps(transfer: Transfer, capacity: int) -> Iterator[Job]:
+    """Rows that lie close are read with what is between them, which the device then drops."""
     pitch, offset = _pitch_bytes(transfer), transfer.offset
     for rows in transfer.into.split(capacity // pitch):
         nbytes = (len(rows) - 1) * pitch + rows.shape[1] * transfer.dtype.itemsize
@@ -83,6 +85,7 @@ def _with_gaps(transfer: Transfer, capacity: int) -> Iterator[Job]:
 
 
 def _extents(transfer: Transfer) -> list[Extent]:
+    """One, or if its rows lie far apart, one for each."""
     rows = len(transfer.into) if _has_gaps(transfer) else 1
     nbytes, pitch = transfer.into.numel() // rows * transfer.dtype.itemsize, _pitch_bytes(transfer)
     return [Extent(transfer.file, transfer.offset + row * pitch, nbytes) for row in range(rows)]

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor
 
-from archfit_direct_load.files import Files
+from archfit_direct_load.files import WAY_OUT, Files
 from archfit_direct_load.jobs import Job
 from core import ArchfitError
 from core.cuda.pinned import Pinned
@@ -24,7 +24,7 @@ class Ring:
 
     def __init__(self, files: Files, buffers: int, capacity: int, where: torch.device) -> None:
         self._files, self._where, self._is_closed = files, where, False
-        self._memory = Pinned(buffers * capacity, where, "the loader's buffers")
+        self._memory = Pinned(buffers * capacity, where, f"the loader ({WAY_OUT})")
         self._scratch = torch.empty(capacity, dtype=torch.uint8, device=where)
         self._scratch_lock = threading.Lock()
         self._queue: SimpleQueue[tuple[Job, torch.cuda.Stream | None, Outcomes] | None]
@@ -56,14 +56,17 @@ class Ring:
         self._is_closed = True
         for _ in self._threads:
             self._queue.put(None)
-        for thread in self._threads:
+        for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join()
 
     def _add_thread(self) -> None:
         buffer = self._idle.pop()
         thread = threading.Thread(target=self._work, args=[buffer], name="direct_load", daemon=True)
-        thread.start()
-        self._threads.append(thread)
+        self._threads.append(thread)  # first, as an interrupt can land in a start that succeeds
+        try:
+            thread.start()
+        except RuntimeError as error:
+            raise ArchfitError(f"the loader cannot start a thread ({error}); {WAY_OUT}") from error
 
     @torch.inference_mode()  # which is per thread, and the tensors may have been made in it
     def _work(self, buffer: Tensor) -> None:

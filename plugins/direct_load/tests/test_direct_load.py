@@ -1,6 +1,8 @@
 """The load operation by itself: any transfer, any failure, and what it holds afterwards."""
 
+import contextlib
 import ctypes
+import itertools
 import mmap
 import os
 import random
@@ -117,15 +119,14 @@ def test_short_reads_are_continued(files, monkeypatch):
         ("folder", "cannot be read: Is a directory"),
     ],
 )
-@pytest.mark.parametrize("loader", [direct_load, ReferenceLoad])
+@pytest.mark.parametrize("loader", [direct_load, lambda: contextlib.closing(ReferenceLoad())])
 def test_a_file_that_cannot_be_read_is_named_and_spoils_nothing(files, loader, name, cause):
     (files[0].parent / "folder").mkdir()
-    load = loader().thing if loader is direct_load else loader()
-    for _ in range(30):  # more than there are buffers
-        with pytest.raises(ArchfitError, match=f"{name} {cause}"):
-            load.start([whole(files[0].with_name(name), SIZE + 1)])()
-    load.start([transfer := whole(files[1])])()
-    load.close()
+    with loader() as load:
+        for _ in range(30):  # more than there are buffers
+            with pytest.raises(ArchfitError, match=f"{name} {cause}"):
+                load.start([whole(files[0].with_name(name), SIZE + 1)])()
+        load.start([transfer := whole(files[1])])()
     assert contents(transfer) == files[1].read_bytes()
 
 
@@ -148,6 +149,26 @@ def test_closing_gives_up_threads_files_buffers_and_tensors(files, monkeypatch):
         assert (storage(), pins.pop()(), pins) == (None, None, []), kept
         assert not [t for t in threading.enumerate() if t.name.startswith("direct_load")]
         assert str(files[0]) not in [file.path for file in psutil.Process().open_files()]
+
+
+@pytest.mark.parametrize(
+    ("fault", "starts", "raised"),
+    [(KeyboardInterrupt, True, KeyboardInterrupt), (RuntimeError, False, ArchfitError)],
+)
+def test_a_fault_in_a_threads_start_leaves_none_running(files, monkeypatch, fault, starts, raised):
+    def start(thread):
+        is_third = thread.name == "direct_load" and next(count) == 3
+        if starts or not is_third:
+            real_start(thread)
+        if is_third:
+            raise fault
+
+    count, real_start = itertools.count(1), threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", start)
+    monkeypatch.setattr(load_module, "BUFFER_BYTES", 1024)
+    with pytest.raises(raised), direct_load() as load:
+        load.start([whole(files[0])])
+    assert not [t for t in threading.enumerate() if t.name == "direct_load"]
 
 
 def cached_share(path):
