@@ -100,7 +100,9 @@ def main(folder: str, rounds: str = "3") -> None:
     runs: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(int(rounds)):
         for side in (archfit, transformers):
-            for case, times in in_a_new_process(measure, side, Path(folder)).items():
+            measured = in_a_new_process(measure, side, Path(folder))
+            print(side.__name__, {k: [round(t, 3) for t in v] for k, v in measured.items()})
+            for case, times in measured.items():
                 runs[case][side.__name__] += times
     for case, sides in runs.items():
         ours, theirs = map(statistics.median, sides.values())

@@ -22,7 +22,7 @@ _POOL = 2**24 + 43  # values that are drawn once, and that tensors repeat from d
 
 
 def write(config: Path, folder: Path, layers: int | None = None) -> Path:
-    """As one file in the order of its names, and with 16-bit floats unless they are scalars."""
+    """One file, ordered by dtype and then name as safetensors' own are. Only scalars are wide."""
     folder.mkdir(parents=True, exist_ok=True)
     for source in config.glob("*.json"):
         shutil.copyfile(source, folder / source.name)
@@ -39,7 +39,7 @@ def write(config: Path, folder: Path, layers: int | None = None) -> Path:
         name: part.dtype or (model.dtype if part.shape else torch.float32)
         for name, part in parts.items()
     }
-    names = sorted(parts, key=lambda name: (-dtypes[name].itemsize, name))
+    names = sorted(parts, key=lambda name: (-dtypes[name].itemsize, str(dtypes[name]), name))
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in names:
