@@ -6,7 +6,6 @@ import runpy
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 import core
 from core.checkpoint import reader as reader_module
@@ -15,6 +14,7 @@ from core.checkpoint.tensors import CheckpointTensors
 from core.engine import meter
 from core.ops.load import ReferenceLoad
 from support import ROOT
+from support.files import put_tensors, take_tensors
 from support.models import edit_json
 from support.writers import WRITERS, mixed_checkpoint, quantize_checkpoint
 
@@ -54,12 +54,6 @@ def late(monkeypatch):
     return load
 
 
-def rewrite(folder, name, change):
-    tensors = load_file(folder / "model.safetensors")
-    save_file(tensors | {name: change(tensors[name].clone())}, folder / "changed")
-    (folder / "changed").replace(folder / "model.safetensors")
-
-
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "granitemoe"], ids=["untied", "tied"])
 def test_reading_ahead_keeps_to_the_room_of_the_embedding_which_comes_last(tiny, family, request):
     folder, _ = tiny(family)
@@ -88,7 +82,9 @@ def test_a_bank_is_one_start_and_converts_alike_in_any_steps(writer, tmp_path, m
 
 
 def test_a_value_beyond_float16_is_refused_and_the_load_is_closed(editable, late):
-    rewrite(editable, "model.layers.1.mlp.up_proj.weight", lambda w: w.fill_diagonal_(7e4))
+    tensors = take_tensors(editable)
+    tensors["model.layers.1.mlp.up_proj.weight"].fill_diagonal_(7e4)
+    put_tensors(editable, tensors)
     with pytest.raises(core.ArchfitError, match=r"layers\.1\.mlp\.up_proj.* beyond float16"):
         core.LLM(editable, device="cpu", dtype="float16")
     assert not late.is_open
