@@ -1,6 +1,6 @@
 """The peaks of a checkpoint's load on the host and on the GPU, against their bounds. Linux only.
 
-python benchmarks/load_memory.py CHECKPOINT_FOLDER [MOE_BACKEND]
+python -m benchmarks.load_memory CHECKPOINT_FOLDER [MOE_BACKEND]
 """
 
 import re
@@ -10,8 +10,8 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from load_speed import build, select
 
+from benchmarks.load_speed import build, select
 from core.model.layers import Model
 from core.units import GiB, format_bytes
 

@@ -1,6 +1,6 @@
 """The experts of Qwen3-30B-A3B in every format, and freetoken's in bfloat16. Install that first.
 
-python benchmarks/moe_speed.py
+python -m benchmarks.moe_speed
 
 Routing is uniform and given, so the router is not timed. All must be right before they are timed.
 A time is that of one call in a replayed CUDA graph, whose calls differ in their routes and rotate
@@ -15,10 +15,10 @@ from unittest import mock
 
 import attrs
 import torch
-from gemm_speed import REPLAYS, GpuClock
 from torch import Tensor
 
 import core
+from benchmarks.gemm_speed import REPLAYS, GpuClock
 from core.ops import MoeRequest, MoeWeights
 from core.ops.moe import reference_moe
 from core.testing.tensors import Draw, widen

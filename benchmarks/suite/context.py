@@ -1,0 +1,58 @@
+"""What the sections share, so that nothing slow is done twice."""
+
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+
+import core
+from benchmarks import random_checkpoint
+from core.checkpoint.random import random_weights
+from core.engine.engine import Engine
+from core.model.layers import Model
+
+CONFIGS = Path(__file__).parents[1]
+QWEN_4B = CONFIGS / "Qwen3.5-4B"
+
+
+@attrs.frozen
+class Loaded:
+    selection: core.Selection
+    model: Model
+    engine: Engine
+
+
+class Context:
+    def __init__(self, device: core.Device, scratch: Path) -> None:
+        self.device = device
+        self.scratch = scratch
+        """A folder that is deleted after the run."""
+
+        self._held: tuple[object, Loaded] | None = None
+
+    def load(self, config: Path, **keywords: Any) -> Loaded:
+        """An engine on random weights. It stays open until another is asked for, or `release`."""
+        if self._held is None or self._held[0] != (config, keywords):
+            self.release()
+            selection = core.select_backends(config, device=str(self.where), **keywords)
+            assert selection.model is not None
+            engine = Engine(selection, selection.model, random_weights(self.where))
+            self._held = (config, keywords), Loaded(selection, selection.model, engine)
+        return self._held[1]
+
+    def release(self) -> None:
+        """Leave the device's memory to a section that needs all of it, or that measures it."""
+        held, self._held = self._held, None
+        if held is not None:
+            held[1].engine.close()
+        torch.cuda.empty_cache()
+
+    def checkpoint(self, config: Path) -> Path:
+        """The config's true shape on disk, with random values, written once."""
+        folder = self.scratch / config.name
+        return folder if folder.exists() else random_checkpoint.write(config, folder)
+
+    @property
+    def where(self) -> torch.device:
+        return self.device.torch_device
