@@ -15,6 +15,7 @@ from core.engine.pool import Pool, Sequence
 from core.engine.runner import Flight, Runner, give_memory_back
 from core.engine.sampling import Sampling
 from core.engine.scheduler import Scheduler, Step
+from core.engine.warm_up import warm_up
 from core.errors import ArchfitError, OutOfMemoryError, summarize
 from core.model.layers import Model
 from core.selection.ahead import tune_ahead
@@ -42,7 +43,7 @@ class Engine:
             tune_ahead(selection)
             self._runner = self._on_device(Runner, selection, model, read)
             if selection.device.is_gpu:
-                self._warm_up(selection.memory.max_batch)
+                warm_up(self, selection, model)
                 selection.pools.restart_count()
         except BaseException as error:
             _forget_locals(error)
@@ -127,14 +128,6 @@ class Engine:
                 sequence.finish_reason = "length"
             if sequence.finish_reason:
                 self.pool.release(sequence)
-
-    def _warm_up(self, max_batch: int) -> None:
-        """Run the largest step once: a failure shows at load, and later steps reuse its memory."""
-        length = min(self._model.max_step_tokens, self._model.max_context)
-        count = min(-(-self._model.max_step_tokens // length), max_batch)
-        sequences = [Sequence([0] * length, limit=length + 1) for _ in range(count)]
-        for _ in self.generate(sequences, Sampling()):
-            pass
 
     @contextlib.contextmanager
     def _call(self, sequences: list[Sequence]) -> Iterator[None]:

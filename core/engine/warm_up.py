@@ -1,0 +1,55 @@
+"""The steps that a load ends with, so that no later one compiles or loads a kernel.
+
+Backends choose kernels by a step's rows and by its decodes, and change their choice only from one
+bucket to the next. So one step in each bucket reaches them all, and its smallest is the cheapest.
+"""
+
+from typing import TYPE_CHECKING
+
+from core.engine.pool import Sequence
+from core.engine.sampling import Sampling
+from core.model.layers import Model
+from core.selection.selection import Selection
+from core.tuning.tactics import buckets_up_to
+
+if TYPE_CHECKING:
+    from core.engine.engine import Engine
+
+_GREEDY = Sampling()
+_SAMPLED = (Sampling(temperature=1.0), Sampling(temperature=1.0, top_p=0.5))
+
+
+def warm_up(engine: "Engine", selection: Selection, model: Model) -> None:
+    max_batch, graph_sizes = selection.memory.max_batch, selection.memory.graph_sizes
+
+    def run(lengths: list[int], sampling: Sampling = _GREEDY) -> None:
+        sequences = [Sequence([0] * length, limit=length + 1) for length in lengths]
+        for _ in engine.generate(sequences, sampling):
+            pass
+
+    # The largest comes first, so that all later steps reuse its memory.
+    most = min(model.max_step_tokens, max_batch * model.max_context)
+    run(_prompts(most, model.max_context))
+    is_tuned = any(choice.winner.backend.tactics for choice in selection.choices.values())
+    for rows in _least_rows(most, is_tuned):
+        if rows <= max(graph_sizes, default=0):  # capture has run these
+            continue
+        if rows <= min(model.head.request.max_rows, model.max_context):
+            engine.logits([0] * rows)  # which takes every row through the head too
+        else:
+            run(_prompts(rows, model.max_context))
+    for decodes in graph_sizes or _least_rows(max_batch, is_tuned):
+        run([1] * decodes)
+    for sampling in _SAMPLED:
+        run([1] * max_batch, sampling)
+
+
+def _least_rows(most: int, is_tuned: bool) -> list[int]:
+    """Of each bucket up to `most` rows. Without tactics, buckets are just the powers of two."""
+    ends = [end for end in buckets_up_to(most) if is_tuned or end.bit_count() == 1]
+    return [end + 1 for end in (0, *ends) if end < most]
+
+
+def _prompts(rows: int, max_context: int) -> list[int]:
+    """The lengths of the fewest that make up so many rows."""
+    return [min(max_context, rows - done) for done in range(0, rows, max_context)]
