@@ -1,8 +1,11 @@
 """Compiling with NVRTC, the cache of kernels, and launches."""
 
+import ctypes
 import errno
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import attrs
 import pytest
 import torch
 
@@ -93,6 +96,77 @@ def test_errors_name_their_cause(source):
         cuda.Kernel(source, "fill", device, defines=defines, shared=147_456)
     with pytest.raises(core.ArchfitError, match="only a description"):
         cuda.Kernel(source, "fill", device, defines=defines).launch(1, 32)
+
+
+class FakeDriver(threading.local):
+    """A thread's stack of contexts, and what its launches of `fill` would have been."""
+
+    def __init__(self, before_reading):
+        self.contexts, self.launches, self.before_reading = [0], [], before_reading
+
+    def cuCtxGetCurrent(self):
+        return 0, self.contexts[-1]
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(int(context))
+        return (0,)
+
+    def cuCtxPopCurrent(self):
+        return 0, self.contexts.pop()
+
+    def cuLaunchKernelEx(self, config, handle, parameters, extra):
+        self.before_reading()
+        types = (ctypes.c_uint64, ctypes.c_uint64, ctypes.c_int, ctypes.c_float)
+        pointers = (ctypes.c_void_p * 4).from_address(parameters)
+        values = [kind.from_address(at).value for kind, at in zip(types, pointers, strict=True)]
+        shape = (config.gridDimX, config.gridDimY, config.blockDimX, config.numAttrs)
+        self.launches.append((self.contexts[-1], int(config.hStream), shape, values))
+        return (0,)
+
+
+def fake_kernels(source, monkeypatch, before_reading=lambda: None):
+    """One on each of two devices, whose contexts are 100 and 101 and whose streams 200 and 201."""
+    from core.cuda import driver
+
+    fake = FakeDriver(before_reading)
+    for name in filter(lambda name: name.startswith("cu"), vars(FakeDriver)):
+        monkeypatch.setattr(driver.cuda, name, getattr(fake, name))
+    monkeypatch.setattr(driver, "load", lambda _, name, i: driver.Function(name, 1, 100 + i, i))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda i: 200 + i, raising=False)
+    devices = [attrs.evolve(PROFILES["h200"], index=index) for index in range(2)]
+    return fake, [cuda.Kernel(source, "fill", d, defines={"OFFSET": 0}) for d in devices]
+
+
+def test_a_launch_gets_its_own_arguments_stream_and_context(source, monkeypatch):
+    fake, (first, second) = fake_kernels(source, monkeypatch)
+    x, y = torch.zeros(1), torch.nn.Parameter(torch.zeros(1))
+    fake.contexts = [100]
+    first.launch(3, 32, x, y, -7, 0.5)
+    second.launch(3, 32, y, None, True, -2.0)
+    first.launch((3, 0), 32, x, y, 1, 1.0)
+    first.launch((3, 2), 64, x, y, 2**31 - 1, 1.5, cluster=3, dependent=True)
+    assert fake.launches == [
+        (100, 200, (3, 1, 32, 0), [x.data_ptr(), y.data_ptr(), -7, 0.5]),
+        (101, 201, (3, 1, 32, 0), [y.data_ptr(), 0, 1, -2.0]),
+        (100, 200, (3, 2, 64, 2), [x.data_ptr(), y.data_ptr(), 2**31 - 1, 1.5]),
+    ]
+    assert fake.contexts == [100]
+    with pytest.raises(core.ArchfitError, match="32 bits"):
+        first.launch(1, 32, x, y, 2**31, 1.0)
+    with pytest.raises(core.ArchfitError, match="floats and None, not str"):
+        first.launch(1, 32, x, y, "1", 1.0)
+
+
+def test_threads_that_launch_at_once_keep_their_arguments(source, monkeypatch):
+    fake, (kernel, _) = fake_kernels(source, monkeypatch, threading.Barrier(2, timeout=60).wait)
+
+    def launch(count):
+        kernel.launch(1, 32, None, None, count, 1.0)
+        return fake.launches
+
+    with ThreadPoolExecutor(2) as threads:
+        seen = list(threads.map(launch, (1, 2)))
+    assert seen == [[(100, 200, (1, 1, 32, 0), [0, 0, count, 1.0])] for count in (1, 2)]
 
 
 @pytest.mark.gpu

@@ -3,28 +3,38 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+import struct
+import threading
+from collections.abc import Iterator
+from types import NoneType
 from typing import Any, NamedTuple
 
+import torch
 from cuda.bindings import driver as cuda
 from torch import Tensor
 
+from core.errors import ArchfitError
+
 _ATTRIBUTE = cuda.CUlaunchAttributeID
 _FUNCTION = cuda.CUfunction_attribute
-_C_TYPES = {int: ctypes.c_int, bool: ctypes.c_int, float: ctypes.c_float}
+
+_SLOT_BYTES = 8
+_SLOT_FORMATS = {Tensor: "Q", int: "i4x", float: "f4x", NoneType: "?7x"}
+"""In `struct`'s notation. None is false, so all of its bytes are zero."""
 
 
 class Function(NamedTuple):
     name: str
     handle: Any
-    context: Any
+    context: int
+    ordinal: int
 
 
 @functools.cache
 def load(cubin: bytes, name: str, index: int) -> Function:
     """For good, since graphs may point to it."""
     device = _call(cuda.cuDeviceGet, index)
-    context = _call(cuda.cuDevicePrimaryCtxRetain, device)
+    context = int(_call(cuda.cuDevicePrimaryCtxRetain, device))
     with _within(context):
         handle = _call(cuda.cuModuleGetFunction, _call(cuda.cuModuleLoadData, cubin), name.encode())
         most = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
@@ -34,35 +44,85 @@ def load(cubin: bytes, name: str, index: int) -> Function:
         dynamic = _call(cuda.cuDeviceGetAttribute, most, device) - static
         limit = _FUNCTION.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _call(cuda.cuFuncSetAttribute, handle, limit, dynamic)
-    return Function(name, handle, context)
+    return Function(name, handle, context, index)
 
 
 def launch(
     function: Function,
-    stream: int,
-    grid: Sequence[int],
+    grid: tuple[int, ...],
     threads: int,
     shared: int,
     cluster: int,
     dependent: bool,
-    arguments: Sequence[Any],
+    arguments: tuple[Any, ...],
 ) -> None:
+    """On torch's current stream. A prefill makes hundreds, so all that repeats is looked up."""
     if 0 in grid:
         return
+    stream = torch._C._cuda_getCurrentRawStream(function.ordinal)  # without making a Stream
+    config = _config(stream, grid, threads, shared, cluster, dependent)
+    parameters = _THREAD.parameters(*map(type, arguments)).fill(arguments)
+    _, current = cuda.cuCtxGetCurrent()
+    if current is not None and int(current) == function.context:
+        (status,) = cuda.cuLaunchKernelEx(config, function.handle, parameters, 0)
+    else:
+        with _within(function.context):
+            (status,) = cuda.cuLaunchKernelEx(config, function.handle, parameters, 0)
+    if status:
+        raise RuntimeError(f"launching {function.name} failed with {status.name}")
+
+
+class _Parameters:
+    """A slot for each argument of one signature, and the pointers to them that a launch takes."""
+
+    def __init__(self, *types: type) -> None:
+        self._struct = struct.Struct("=" + "".join(map(_slot_format, types)))
+        self._tensors = [place for place, kind in enumerate(types) if issubclass(kind, Tensor)]
+        self._slots = ctypes.create_string_buffer(self._struct.size)
+        first = ctypes.addressof(self._slots)
+        addresses = range(first, first + self._struct.size, _SLOT_BYTES)
+        self._pointers = (ctypes.c_void_p * len(types))(*addresses)
+        self._address = ctypes.addressof(self._pointers)
+
+    def fill(self, arguments: tuple[Any, ...]) -> int:
+        """The address of the pointers. The driver has copied the values when a launch returns."""
+        values = list(arguments)
+        for place in self._tensors:
+            values[place] = values[place].data_ptr()
+        try:
+            self._struct.pack_into(self._slots, 0, *values)
+        except (struct.error, OverflowError) as error:
+            raise ArchfitError(f"a kernel's ints and floats have 32 bits: {error}") from error
+        return self._address
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.parameters = functools.cache(_Parameters)
+
+
+_THREAD = _PerThread()
+
+
+def _slot_format(kind: type) -> str:
+    for base, slot_format in _SLOT_FORMATS.items():
+        if issubclass(kind, base):
+            return slot_format
+    raise ArchfitError(f"a kernel takes tensors, ints, floats and None, not {kind.__name__}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _config(
+    stream: int, grid: tuple[int, ...], threads: int, shared: int, cluster: int, dependent: bool
+) -> Any:
+    """Never changed afterwards, so threads can share it."""
     config = cuda.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes, config.hStream = shared, cuda.CUstream(stream)
     if attributes := _attributes(cluster, dependent):
         config.attrs, config.numAttrs = attributes, len(attributes)
-    values = tuple(
-        a.data_ptr() if isinstance(a, Tensor) else 0 if a is None else a for a in arguments
-    )
-    types = tuple(_C_TYPES.get(type(a), ctypes.c_void_p) for a in arguments)
-    with _within(function.context):
-        (status,) = cuda.cuLaunchKernelEx(config, function.handle, (values, types), 0)
-    if status:
-        raise RuntimeError(f"launching {function.name} failed with {status.name}")
+    return config
 
 
 @functools.cache
@@ -81,9 +141,9 @@ def _attributes(cluster: int, dependent: bool) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _within(context: Any) -> Iterator[None]:
+def _within(context: int) -> Iterator[None]:
     """A thread may have another device's context current, or none yet."""
-    _call(cuda.cuCtxPushCurrent, context)
+    _call(cuda.cuCtxPushCurrent, cuda.CUcontext(context))
     try:
         yield
     finally:

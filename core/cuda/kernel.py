@@ -3,9 +3,9 @@
 import functools
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from core.cuda import cache
@@ -44,6 +44,7 @@ class Kernel:
                 f"and {device} has {device.shared_memory}"
             )
         self._name, self._device, self._shared = name, device, shared
+        self._has_dependent_launch = device.has_dependent_launch
         recipe = (source, target or reaching[0], tuple((defines or {}).items()))
         with _COMPILING[recipe]:
             self._cubin = _cubin(*recipe)
@@ -61,19 +62,17 @@ class Kernel:
         A `dependent` kernel may start early where the device allows that, so it must call
         `await_previous_kernel()` before it reads a result or writes anything.
         """
+        grid = (grid,) if isinstance(grid, int) else tuple(grid)
+        dependent = dependent and self._has_dependent_launch
+        self._launch(grid, threads, self._shared, cluster, dependent, arguments)
+
+    @functools.cached_property
+    def _launch(self) -> Callable[..., None]:
+        """Loaded at the first launch: compiling takes neither a GPU nor its driver."""
         from core.cuda import driver
 
-        index = self._device.torch_device.index
-        driver.launch(
-            driver.load(self._cubin, self._name, index),
-            torch.cuda.current_stream(index).cuda_stream,
-            (grid,) if isinstance(grid, int) else grid,
-            threads,
-            self._shared,
-            cluster,
-            dependent and self._device.has_dependent_launch,
-            arguments,
-        )
+        function = driver.load(self._cubin, self._name, self._device.torch_device.index)
+        return functools.partial(driver.launch, function)
 
 
 @functools.cache
