@@ -41,6 +41,18 @@ def assert_all_returned(llm):
     assert sorted(pool.free_slots) == list(range(memory.max_batch))
 
 
+def launched_spans(monkeypatch):
+    """A list that every step's spans are added to."""
+    spans, launch = [], Runner.launch
+
+    def watch(runner, step, *arguments):
+        spans.extend(step.spans)
+        return launch(runner, step, *arguments)
+
+    monkeypatch.setattr(Runner, "launch", watch)
+    return spans
+
+
 def fail_at(monkeypatch, owner, method, call, error):
     """Raise once, just after the method's `call`th call has done its work."""
     original, calls = getattr(owner, method), iter(range(1, 10**6))
@@ -91,17 +103,12 @@ def test_a_crowd_and_chunks_change_no_token(hybrid, device, alone, limits):
 
 @pytest.mark.parametrize("max_step_tokens", [2048, 9])
 def test_preemption_changes_no_token(hybrid, device, alone, monkeypatch, max_step_tokens):
-    preempted, release = [], Pool.release
-
-    def watch(pool, sequence):
-        preempted.extend([] if sequence.finish_reason else [sequence])
-        release(pool, sequence)
-
+    spans = launched_spans(monkeypatch)
     with with_least_pool(hybrid, max_step_tokens=max_step_tokens, **device) as llm:
-        monkeypatch.setattr(Pool, "release", watch)
+        spans.clear()
         assert tokens_of(llm.generate(PROMPTS, NEW)) == alone[0]
         assert tokens_of(llm.generate(PROMPTS, NEW, **SAMPLED)) == alone[1]
-        assert preempted
+        assert sum(span.start == 0 for span in spans) > 2 * len(PROMPTS)
         assert_all_returned(llm)
 
 
@@ -168,21 +175,15 @@ def test_threads_take_turns(hybrid, device, alone):
 
 
 def test_streams_without_room_wait_instead_of_preempting_each_other(hybrid, monkeypatch):
-    rows, launch = [], Runner.launch
-
-    def count(runner, step, *arguments):
-        rows.extend(span.count for span in step.spans)
-        return launch(runner, step, *arguments)
-
     def read(_):
         return [(piece.token_ids, time.sleep(0.001)) for piece in llm.stream(PROMPTS[5], NEW)]
 
-    monkeypatch.setattr(Runner, "launch", count)
+    spans = launched_spans(monkeypatch)
     monkeypatch.setattr("core.engine.llm._STREAM_PATIENCE", 600)
     with core.LLM(hybrid, device="cpu", max_batch=1) as llm, ThreadPoolExecutor(3) as threads:
         first, *others = threads.map(read, range(3))
     assert others == [first, first]
-    assert sum(rows) == 3 * (len(PROMPTS[5]) + NEW - 1)
+    assert sum(span.count for span in spans) == 3 * (len(PROMPTS[5]) + NEW - 1)
 
 
 def test_a_stream_left_unread_in_another_thread_gives_way(hybrid, monkeypatch):
@@ -274,6 +275,18 @@ def test_graphs_equal_eager_through_preemption_stops_and_interruptions(hybrid, m
     assert {completion.finish_reason for completion in fresh} == {"stop", "length"}
     assert run(cuda_graphs=True, disturb=True) == fresh
     assert run(cuda_graphs=False, disturb=True) == fresh
+
+
+@pytest.mark.gpu
+def test_launching_a_step_never_waits_for_the_device(hybrid):
+    with core.LLM(hybrid, max_batch=3, max_step_tokens=13) as llm:
+        expected = [llm.generate(PROMPTS, NEW, **sampling) for sampling in ({}, SAMPLED)]
+        torch.cuda.set_sync_debug_mode("error")  # which lets a wait for an event pass
+        try:
+            found = [llm.generate(PROMPTS, NEW, **sampling) for sampling in ({}, SAMPLED)]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert found == expected
 
 
 @pytest.mark.gpu

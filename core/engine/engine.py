@@ -33,7 +33,7 @@ class Engine:
 
         self.pool = Pool(selection.memory.max_batch, selection.memory.kv_pages, model.page_size)
         self.runs_ahead = selection.device.is_gpu
-        """Whether a decode is queued before the last one's tokens are read."""
+        """Whether a step is launched before the last one's tokens are read."""
 
         self._model, self._device = model, selection.device.torch_device
         self._stream = torch.cuda.default_stream(self._device) if selection.device.is_gpu else None
@@ -63,16 +63,22 @@ class Engine:
         """Extend the sequences until each has finished. Yields every step once it has landed."""
         scheduler = Scheduler(self.pool, sequences, self._model.max_step_tokens, patience)
         flight: Flight | None = None
+        # Someone waits for a lone sequence's first token, so no launch may hold that one up.
+        is_awaited = len(sequences) == 1
+
+        def launch(runner: Runner, last: Flight | None) -> Flight | None:
+            step = scheduler.next_step(last.step if last else None)
+            return runner.launch(step, sampling, last) if step else None
 
         def advance(runner: Runner) -> Step | None:
-            nonlocal flight
-            if flight is None:
-                if (step := scheduler.next_step()) is None:
-                    return None
-                flight = runner.launch(step, sampling)
-            landing, flight = flight, None
-            if self.runs_ahead and (step := scheduler.step_after(landing.step)):
-                flight = runner.launch(step, sampling, landing.tokens)
+            nonlocal flight, is_awaited
+            landing, flight = flight or launch(runner, None), None
+            if landing is None:
+                return None
+            if is_awaited and landing.step.due:
+                is_awaited = False
+            elif self.runs_ahead:
+                flight = launch(runner, landing)
             self._land(landing, sampling)
             return landing.step
 

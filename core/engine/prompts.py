@@ -34,7 +34,7 @@ def to_tokens(
         tokens = tokenizer.encode_chat(items)
     else:
         try:
-            tokens = [operator.index(item) for item in items]
+            tokens = list(map(operator.index, items))
         except TypeError as error:
             raise ArchfitError(f"{name} has a token id that is no integer: {error}") from error
 

@@ -44,9 +44,9 @@ class Runner:
         if sizes := selection.memory.graph_sizes:
             self._graphs = DecodeGraphs(self._network, sizes, model.context_pages, self._device)
 
-    def launch(self, step: Step, sampling: Sampling, tokens: Tensor | None = None) -> Flight:
-        """`tokens` is the step's input, if it is still on the device."""
-        logits = self.next_logits(step, tokens)
+    def launch(self, step: Step, sampling: Sampling, last: Flight | None = None) -> Flight:
+        """The step's carried tokens come from the `last` one, which need not have landed."""
+        logits = self.next_logits(step, last)
         if sampling.temperature == 0 or not step.due:
             sampled = logits.argmax(1)
         else:
@@ -57,10 +57,9 @@ class Runner:
         copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
         return Flight(step, sampled, on_host, copied)
 
-    def next_logits(self, step: Step, tokens: Tensor | None = None) -> Tensor:
+    def next_logits(self, step: Step, last: Flight | None = None) -> Tensor:
         """[due sequences, vocabulary]"""
-        if tokens is None:
-            tokens = self._upload(step.tokens())
+        tokens = self._tokens(step, last)
         if self._graphs and step.is_decode:
             return self._graphs(tokens, step.spans)
         hidden = self._network(tokens, Batch.pack(step.spans, self._device))
@@ -72,7 +71,7 @@ class Runner:
 
     def all_logits(self, step: Step) -> Iterator[Tensor]:
         """The logits of every row, a few rows at a time."""
-        hidden = self._network(self._upload(step.tokens()), Batch.pack(step.spans, self._device))
+        hidden = self._network(self._tokens(step), Batch.pack(step.spans, self._device))
         return map(self._network.head, hidden.split(self._head_rows))
 
     def close(self) -> None:
@@ -83,6 +82,14 @@ class Runner:
             self._graphs = None
             vars(self._network).clear()
             give_memory_back(self._selection)
+
+    def _tokens(self, step: Step, last: Flight | None = None) -> Tensor:
+        if last is None or not step.carried:
+            return self._upload(step.tokens())
+        if step.is_decode and step.carried == {row: row for row in range(len(step.spans))}:
+            return last.tokens[: len(step.spans)]
+        rows, places = self._upload([*step.carried, *step.carried.values()]).chunk(2)
+        return self._upload(step.tokens()).index_copy_(0, rows, last.tokens.index_select(0, places))
 
     def _upload(self, values: list[int] | list[float], dtype: torch.dtype = torch.int64) -> Tensor:
         host = torch.tensor(values, dtype=dtype, device="cpu")

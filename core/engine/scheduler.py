@@ -18,16 +18,20 @@ class Step:
     due: list[int]
     """Which of the sequences reach their last token, so that their next one is sampled."""
 
+    carried: dict[int, int]
+    """Rows whose token the host has not read yet, and its place among the last step's samples."""
+
     @property
     def is_decode(self) -> bool:
         return len(self.due) == len(self.spans) and all(span.count == 1 for span in self.spans)
 
     def tokens(self) -> list[int]:
-        return [
-            token
-            for sequence, span in zip(self.sequences, self.spans, strict=True)
-            for token in sequence.tokens[span.start : span.start + span.count]
-        ]
+        """One for each row, and 0 for a carried one."""
+        tokens: list[int] = []
+        for sequence, span in zip(self.sequences, self.spans, strict=True):
+            known = sequence.tokens[span.start : span.start + span.count]
+            tokens += known + [0] * (span.count - len(known))
+        return tokens
 
 
 class Scheduler:
@@ -40,51 +44,59 @@ class Scheduler:
         self._pool, self._max_step_tokens, self._patience = pool, max_step_tokens, patience
         self._waiting = deque(sequences)
         self._running: list[Sequence] = []  # oldest first
+        self._unread: dict[Sequence, int] = {}  # those with a token under way, and its place
 
     @property
     def is_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def next_step(self) -> Step | None:
-        """None once every sequence has finished, or while all wait for another thread's."""
+    def next_step(self, in_flight: Step | None = None) -> Step | None:
+        """None once every sequence has finished, or while all wait for another thread's.
+
+        The tokens of a step `in_flight` are counted without being known. If one of them turns
+        out to stop its sequence, that sequence's share of this step is wasted.
+        """
+        due = [in_flight.sequences[index] for index in in_flight.due] if in_flight else []
+        self._unread = {sequence: place for place, sequence in enumerate(due)}
+        for sequence in filter(self._is_over, due):  # the device runs steps in order
+            self._pool.release(sequence)
+        self._running = [sequence for sequence in self._running if not self._is_over(sequence)]
+
         for sequence in self._running:  # the oldest first, so that they take from the youngest
-            if sequence in self._pool.leases:
-                self._grow(sequence)
-        going_on = [sequence for sequence in self._running if not sequence.finish_reason]
-        self._running = [s for s in going_on if s in self._pool.leases]
-        self._waiting.extendleft(s for s in reversed(going_on) if s not in self._pool.leases)
+            self._grow(sequence)
+        self._waiting.extendleft(s for s in reversed(self._running) if s not in self._pool.leases)
+        self._running = [s for s in self._running if s in self._pool.leases]
 
         # Only the youngest can be part-way through its prompt, so every decode finds room.
         shares: list[tuple[Sequence, int]] = []
         budget = self._max_step_tokens
         while budget and (len(shares) < len(self._running) or self._admit()):
             sequence = self._running[len(shares)]
-            count = min(len(sequence.tokens) - self._pool.leases[sequence].cached, budget)
+            count = min(self._length(sequence) - self._pool.leases[sequence].cached, budget)
             shares.append((sequence, count))
             budget -= count
-        if not shares:
-            return None
         shares.sort(key=lambda share: share[1] > 1)  # decodes lead a batch
-        sequences = [sequence for sequence, _ in shares]
-        spans = [self._advance(sequence, count) for sequence, count in shares]
-        ends = (span.start + span.count for span in spans)
-        due = [i for i, end in enumerate(ends) if end == len(sequences[i].tokens)]
-        return Step(sequences, spans, due)
+        return self._step(shares) if shares else None
 
-    def step_after(self, step: Step) -> Step | None:
-        """The same decode once more, planned before `step`'s tokens are known, if nothing changes.
+    def _length(self, sequence: Sequence) -> int:
+        return len(sequence.tokens) + (sequence in self._unread)
 
-        A sequence that turns out to have stopped just wastes its row.
-        """
-        pool = self._pool
-        if step.is_decode and all(
-            sequence in pool.leases
-            and (length := pool.leases[sequence].cached + 1) < sequence.limit
-            and pool.reserve(sequence, length)
-            for sequence in step.sequences
-        ):
-            return Step(step.sequences, [self._advance(s, 1) for s in step.sequences], step.due)
-        return None
+    def _is_over(self, sequence: Sequence) -> bool:
+        """Whether it has finished, or will have once its token under way is read."""
+        ends_in_flight = sequence in self._unread and self._length(sequence) == sequence.limit
+        return ends_in_flight or sequence.finish_reason is not None
+
+    def _step(self, shares: list[tuple[Sequence, int]]) -> Step:
+        step, rows = Step(sequences=[], spans=[], due=[], carried={}), 0
+        for index, (sequence, count) in enumerate(shares):
+            step.sequences.append(sequence)
+            step.spans.append(span := self._advance(sequence, count))
+            rows += count
+            if span.start + count == self._length(sequence):
+                step.due.append(index)
+                if sequence in self._unread:
+                    step.carried[rows - 1] = self._unread[sequence]
+        return step
 
     def _advance(self, sequence: Sequence, count: int) -> Span:
         lease = self._pool.leases[sequence]
@@ -96,7 +108,7 @@ class Scheduler:
     def _grow(self, sequence: Sequence) -> None:
         """Make room for the newest token, preempting others or at last the sequence itself."""
         pool = self._pool
-        while sequence in pool.leases and not pool.reserve(sequence, len(sequence.tokens)):
+        while sequence in pool.leases and not pool.reserve(sequence, self._length(sequence)):
             if not self._evict_stranger():
                 pool.release(next(s for s in reversed(self._running) if s in pool.leases))
 
@@ -104,10 +116,12 @@ class Scheduler:
         """Start the next waiting sequence, if its whole prompt fits and the others can grow."""
         while self._waiting:
             sequence = self._waiting[0]
-            if self._pool.reserve(sequence, len(sequence.tokens), leave=len(self._running)):
+            if sequence.finish_reason:  # it was preempted with its stop token under way
+                self._waiting.popleft()
+            elif self._pool.reserve(sequence, self._length(sequence), leave=len(self._running)):
                 self._running.append(self._waiting.popleft())
                 return True
-            if not self._evict_stranger():
+            elif not self._evict_stranger():
                 break
         return False
 
