@@ -139,3 +139,14 @@ def test_no_launch_holds_up_a_lone_first_token(toy_engine, events):
     for step in toy_engine(2, 8, 5).generate(sequences_for([([1] * 8, 3)]), Sampling()):
         events.append(" token " if step.due else " ")
     assert "".join(events) == "^^v v token ^^v token v token "
+
+
+def test_a_sequence_preempted_with_its_stop_token_in_flight_is_not_started_again(toy_engine):
+    requests = [([1] * 8, 8), ([2] * 6, 8)]  # both need a page to go on, and one is free
+    stops = frozenset([token_after([2] * 6)])
+    engine, sequences = toy_engine(2, 8, 20), sequences_for(requests)
+    first, *later = engine.generate(sequences, Sampling(stop_tokens=stops))
+    assert first.sequences == sequences
+    assert {sequence for step in later for sequence in step.sequences} == {sequences[0]}
+    assert outcome(sequences) == greedy_outcome(requests, stops)
+    assert not engine.pool.leases
