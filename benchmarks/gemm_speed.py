@@ -8,7 +8,6 @@ call in a replayed CUDA graph, whose calls rotate over 400 MB of weights.
 
 import functools
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,11 +16,13 @@ import torch
 from torch import Tensor
 
 import core
+from benchmarks.timing import REPLAYS, ROTATED_BYTES, captured
+from core.device import resolve_device
 from core.ops import GemmRequest, GemmWeights, Int4Weight, Nvfp4Weight
+from core.tuning.timing import Stopwatch
 
 SHAPES = [(4096, 4096), (18432, 2560), (2560, 9216), (28672, 4096)]
 ROWS = [1, 16, 64, 2048]
-ROTATED_BYTES, REPLAYS = 400e6, 21
 FORMATS: dict[str, dict[str, Any]] = {"int4": {"group_size": 128, "zero_points": True}, "nvfp4": {}}
 
 Shape = tuple[int, int]
@@ -128,16 +129,8 @@ class GpuClock:
         return cls.seconds
 
     @classmethod
-    def replay(cls, graph: torch.cuda.CUDAGraph, calls: int) -> None:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(200_000)  # while the host queues the graph
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        seconds = start.elapsed_time(end) / 1e3
-        cls.seconds += seconds / calls
-        time.sleep(seconds)  # so that nobody inherits a card at its power limit
+    def advance(cls, stopwatch: Stopwatch) -> None:
+        cls.seconds += stopwatch()
 
 
 @pytest.fixture(scope="module", params=FORMATS)
@@ -180,10 +173,8 @@ def test_speed(
         assert (linear(x) - expected).norm() < 1e-2 * expected.norm()
 
     calls = linears * (-(-32 // len(linears)) if rows <= 64 else 1)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for linear in calls:
-            linear(x)
+    burst = [functools.partial(linear, x) for linear in calls]
     benchmark.group = f"{format}, N, K = {shape}, M = {rows}"
-    benchmark.pedantic(GpuClock.replay, (graph, len(calls)), rounds=REPLAYS, warmup_rounds=2)
+    with captured([burst], resolve_device("cuda")[0]) as [stopwatch]:
+        benchmark.pedantic(GpuClock.advance, (stopwatch,), rounds=REPLAYS, warmup_rounds=2)
     medians[contender, shape, rows] = benchmark.stats["median"]

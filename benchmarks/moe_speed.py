@@ -8,7 +8,6 @@ over two copies of the weights.
 """
 
 import functools
-import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -18,7 +17,8 @@ import torch
 from torch import Tensor
 
 import core
-from benchmarks.gemm_speed import REPLAYS, GpuClock
+from benchmarks.timing import seconds_per_call
+from core.device import resolve_device
 from core.ops import MoeRequest, MoeWeights
 from core.ops.moe import reference_moe
 from core.testing.tensors import Draw, widen
@@ -88,16 +88,13 @@ def measure(layers: list[Experts], request: MoeRequest, weights: Any, tokens: in
     for layer in layers:
         assert (layer(x[0].clone(), *routes[0]) - expected).norm() < 1.5e-2 * expected.norm()
 
-    graph, inputs, times = torch.cuda.CUDAGraph(), x.clone(), []
-    with torch.cuda.graph(graph):
-        for nth, own in enumerate(routes):
-            layers[nth % len(layers)](inputs[nth], *own)
-    for _ in range(2 + REPLAYS):
-        inputs.copy_(x)
-        start = GpuClock.now()
-        GpuClock.replay(graph, len(routes))
-        times.append(GpuClock.now() - start)
-    return 1e6 * statistics.median(times[2:])
+    inputs = x.clone()
+    burst = [
+        functools.partial(layers[nth % len(layers)], inputs[nth], *own)
+        for nth, own in enumerate(routes)
+    ]
+    [seconds] = seconds_per_call([burst], resolve_device("cuda")[0], lambda: inputs.copy_(x))
+    return 1e6 * seconds
 
 
 def main() -> None:

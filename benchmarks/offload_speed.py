@@ -1,12 +1,11 @@
 """What offload costs over resident experts, with the MoE kernel that the selector picks.
 
-python benchmarks/offload_speed.py [dense | nvfp4]
+python -m benchmarks.offload_speed [dense | nvfp4]
 
 Layers have 128 experts of 2048 x 768, and a token takes 8. A time is the median over replays of a
 CUDA graph, for one layer and without the router. Results must equal the resident ones.
 """
 
-import statistics
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -17,34 +16,20 @@ import torch
 from torch import Tensor
 
 import core
+from benchmarks.timing import REPLAYS, Kept, seconds_per_call
+from core.device import resolve_device
 from core.ops import Moe, MoeRequest, MoeWeights, PlacementRequest, Pool
 from core.ops.matrix import RECORDS
 
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE, PREFILL = 128, 8, 2048, 768, 2048
-REPLAYS = 11
 GPU = torch.device("cuda")
-
-
-def seconds_per_call(graph: torch.cuda.CUDAGraph, calls: int) -> float:
-    def replay() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(400_000)  # while the host queues the graph
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3
-
-    replay()
-    return statistics.median(replay() for _ in range(REPLAYS)) / calls
 
 
 def memcpy_bandwidth() -> float:
     host = torch.zeros(256 << 20, dtype=torch.uint8).pin_memory()
     device = torch.empty_like(host, device=GPU)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        device.copy_(host, non_blocking=True)
-    return host.nbytes / seconds_per_call(graph, 1)
+    copy = partial(device.copy_, host, non_blocking=True)
+    return host.nbytes / seconds_per_call([[copy]], resolve_device(GPU)[0])[0]
 
 
 class Bench:
@@ -57,6 +42,7 @@ class Bench:
         )
         placement = PlacementRequest(dtype="bfloat16", **sizes)
         selection = core.select_backends(requests=[request, placement], verify="never")
+        self.device = selection.device
         self.kernel = selection.choices[request].winner.name
         weights = {
             name: RECORDS[format](**{k: f.random(GPU) for k, f in request.fields(*shape).items()})
@@ -77,17 +63,16 @@ class Bench:
         """The seconds of a resident call and of a placed one, which must miss that often."""
         x = torch.randn(len(calls[0][1]), HIDDEN, dtype=torch.bfloat16, device=GPU)
         shares = torch.full((len(x), TOP_K), 1 / TOP_K, device=GPU)
-        times, results = [], []
-        for steps in ([(self.resident, ids) for _, ids in calls], calls):
-            for layer, ids in steps:
-                layer.run(layer.banks, x, ids, shares)
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                outputs = [layer.run(layer.banks, x, ids, shares) for layer, ids in steps]
-            before = pool.traffic().misses
-            times.append(seconds_per_call(graph, len(calls)))
-            results.append(torch.stack(outputs))
-        assert torch.equal(*results)
-        assert pool.traffic().misses - before == misses * len(calls) * (REPLAYS + 1)
+        resident, placed = (
+            [Kept(partial(layer.run, layer.banks, x, ids, shares)) for layer, ids in steps]
+            for steps in ([(self.resident, ids) for _, ids in calls], calls)
+        )
+        for call in placed:
+            call()
+        before = pool.traffic().misses
+        times = [seconds_per_call([burst], self.device)[0] for burst in (resident, placed)]
+        assert all(torch.equal(a.result, b.result) for a, b in zip(resident, placed, strict=True))
+        assert pool.traffic().misses - before == misses * len(calls) * (REPLAYS + 2)
         return times[0], times[1]
 
     def all_hit(self, tokens: int) -> tuple[float, float]:

@@ -2,6 +2,7 @@ import json
 import subprocess
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import core
 from support import ROOT
@@ -51,6 +52,40 @@ def test_bench_needs_only_a_config(archfit, editable, device):
     assert result["roofline_share"] == pytest.approx(moved / result["read_bytes_per_s"])
     assert result["peak_bytes"] > result["plan"]["memory"]["weight_bytes"]
     assert "roofline" in archfit("bench", editable, *sizes, "--device", device)[1]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bench_serves_real_weights(archfit, editable, device):
+    sizes = ["--requests", 5, "--max-batch", 2, "--input-tokens", 20, "--output-tokens", 6]
+    command = ["bench", editable, *sizes, "--repeats", 1, "--device", device, "--real-weights"]
+    result = json.loads(archfit(*command, "--json")[1])
+    assert (result["mode"], result["weights"], result["concurrency"]) == ("serving", "real", 2)
+    assert result["output_tokens_per_s"] * result["time_s"] == pytest.approx(5 * 6)
+    assert result["total_tokens_per_s"] * result["time_s"] == pytest.approx(5 * 26)
+    prefill = result["prefill_flops"] / result["matmul_flops_per_s"]
+    decode = result["decode_bytes"] / result["read_bytes_per_s"]
+    assert result["roofline_share"] == pytest.approx((prefill + decode) / result["time_s"])
+    assert "tokens/s, prompts included" in archfit(*command)[1]
+
+    weights = load_file(file := editable / "model.safetensors")
+    save_file(weights | {"model.norm.weight": weights["model.norm.weight"] / 0}, file)
+    status, _, err = archfit(*command)
+    assert status == 2
+    assert "logits are not finite" in err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--requests", 4, "--batch", 2], "concurrency from --max-batch"),
+        (["--requests", 4, "--output-tokens", 1], "output_tokens must be"),
+        (["--requests", 4, "--max-context", 64], "1152 tokens in and out are past the context"),
+    ],
+)
+def test_bench_refuses_what_it_cannot_measure(archfit, hybrid, options, message):
+    status, _, err = archfit("bench", hybrid, "--device", "cpu", *options)
+    assert status == 2
+    assert message in err
 
 
 def test_an_error_is_one_message_and_status_2(archfit, tmp_path):

@@ -4,8 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import suite
-from benchmarks.suite.results import Results, compare, merge
+from benchmarks.suite import SECTIONS
+from benchmarks.suite.chart import chart
+from benchmarks.suite.results import Results, compare, merge, save
 from benchmarks.suite.runner import run_sections
 from core import ArchfitError
 from core.device import resolve_device
@@ -16,12 +17,15 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_subparsers(dest="command", required=True).add_parser
     command = add("run", help="measure; the status is 1 if a section fails or a bar is missed")
     command.add_argument("--json", type=Path, required=True)
-    command.add_argument("--only", nargs="+", choices=suite.SECTIONS, default=suite.SECTIONS)
+    command.add_argument("--only", nargs="+", default=SECTIONS, help=", ".join(SECTIONS))
     command = add("compare", help="set two runs of one configuration side by side")
     command.add_argument("runs", type=Path, nargs=2)
     command = add("merge", help="join runs of some sections each")
     command.add_argument("runs", type=Path, nargs="+")
     command.add_argument("--json", type=Path, required=True)
+    command = add("chart", help="draw each figure against its bar")
+    command.add_argument("runs", type=Path, nargs=1)
+    command.add_argument("--svg", type=Path, required=True)
     return parser
 
 
@@ -35,8 +39,10 @@ def main(words: list[str]) -> int:
     runs = [Results.read(path) for path in arguments.runs]
     if arguments.command == "compare":
         print("\n".join(compare(*runs)))
-    else:
+    elif arguments.command == "merge":
         merge(runs).write(arguments.json)
+    else:
+        save(arguments.svg, chart(*runs))
     return 0
 
 

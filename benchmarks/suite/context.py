@@ -1,26 +1,20 @@
 """What the sections share, so that nothing slow is done twice."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import attrs
 import torch
 
 import core
 from benchmarks import random_checkpoint
-from core.checkpoint.random import random_weights
-from core.engine.engine import Engine
-from core.model.layers import Model
+from core.cli.bench import ceilings
+from core.cli.bench.loaded import Loaded
+from core.cli.bench.workload import Workload
 
 CONFIGS = Path(__file__).parents[1]
 QWEN_4B = CONFIGS / "Qwen3.5-4B"
-
-
-@attrs.frozen
-class Loaded:
-    selection: core.Selection
-    model: Model
-    engine: Engine
+WORK = Workload(requests=128, input_tokens=1024, output_tokens=128)
 
 
 class Context:
@@ -37,8 +31,7 @@ class Context:
             self.release()
             selection = core.select_backends(config, device=str(self.where), **keywords)
             assert selection.model is not None
-            engine = Engine(selection, selection.model, random_weights(self.where))
-            self._held = (config, keywords), Loaded(selection, selection.model, engine)
+            self._held = (config, keywords), Loaded.start(selection, selection.model)
         return self._held[1]
 
     def release(self) -> None:
@@ -52,6 +45,15 @@ class Context:
         """The config's true shape on disk, with random values, written once."""
         folder = self.scratch / config.name
         return folder if folder.exists() else random_checkpoint.write(config, folder)
+
+    @cached_property
+    def read_bandwidth(self) -> float:
+        return ceilings.read_bandwidth(self.device, self.device.available_bytes // 4)[0]
+
+    @cached_property
+    def matmul_rate(self) -> float:
+        dtype = torch.bfloat16 if self.device.is_gpu else torch.float32
+        return ceilings.matmul_rate(self.device, dtype)
 
     @property
     def where(self) -> torch.device:

@@ -57,11 +57,18 @@ class Results:
 
     def write(self, path: Path) -> None:
         fields = {"format_version": FORMAT_VERSION, **attrs.asdict(self)}
-        write_whole(path, f"{json.dumps(fields, indent=2)}\n".encode())
+        save(path, json.dumps(fields, indent=2) + "\n")
 
     @property
     def figures(self) -> dict[str, Figure]:
         return {f.name: f for section in self.sections.values() for f in section.figures}
+
+
+def save(path: Path, text: str) -> None:
+    try:
+        write_whole(path, text.encode())
+    except OSError as error:
+        raise ArchfitError(f"cannot write {path}: {summarize(error)}") from error
 
 
 def compare(before: Results, after: Results) -> list[str]:

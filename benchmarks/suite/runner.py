@@ -17,26 +17,33 @@ from core.errors import summarize
 
 def run_sections(names: Collection[str], device: Device, out: Path) -> Results:
     """In the suite's own order, and with `out` rewritten after every figure."""
-    if unknown := [name for name in names if name not in SECTIONS]:
-        raise ArchfitError(f"there is no section {unknown[0]!r}, only {', '.join(SECTIONS)}")
+    chosen = {section for name in names for section in _sections_called(name)}
     results = Results.begin(device)
-    try:
-        results.write(out)
-    except OSError as error:
-        raise ArchfitError(f"cannot write {out}: {summarize(error)}") from error
+    results.write(out)
     with tempfile.TemporaryDirectory() as scratch:
         context = Context(device, Path(scratch))
-        for name in filter(names.__contains__, SECTIONS):
+        for name in sorted(chosen, key=SECTIONS.index):
             _run_section(name, context, results, out)
     return results
 
 
+def _sections_called(name: str) -> list[str]:
+    """A module's name stands for all of its sections."""
+    if sections := [section for section in SECTIONS if name in (section, section.split(":")[0])]:
+        return sections
+    raise ArchfitError(f"there is no section {name!r}, only {', '.join(SECTIONS)}")
+
+
 def _run_section(name: str, context: Context, results: Results, out: Path) -> None:
     section = results.sections[name] = Section(error="it did not finish")
+    module, *arguments = name.split(":")
     start = time.perf_counter()
     try:
-        for figure in importlib.import_module(f"benchmarks.suite.{name}").run(context):
-            json.dumps([figure.value, figure.configuration, figure.details])  # or no write would do
+        run = importlib.import_module(f"benchmarks.suite.{module}").run
+        for figure in run(context, *arguments):
+            json.dumps(
+                [figure.value, figure.configuration, figure.details]
+            )  # fails here, not later
             section.figures.append(figure)
             print(figure, flush=True)
             results.write(out)

@@ -68,34 +68,41 @@ def generate(
 
 def bench(
     model: Model,
-    batch: Annotated[int, typer.Option(min=1, help="Prompts, all sent at once.")] = 1,
+    batch: Annotated[
+        int | None, typer.Option(min=1, help="Time decode with this many prompts. Default: 1.")
+    ] = None,
+    requests: Annotated[
+        int | None, typer.Option(min=1, help="Time serving this many, --max-batch at a time.")
+    ] = None,
     input_tokens: int = 1024,
     output_tokens: int = 128,
     repeats: int = 3,
+    real_weights: Annotated[
+        bool, typer.Option("--real-weights", help="Load the checkpoint, not only its config.")
+    ] = False,
     as_json: Json = False,
     **keywords: Any,
 ) -> None:
-    """Measure a config's shape with random weights. Only the config is read."""
+    """Measure decode or serving against the roofline, by default with random weights."""
     from core.cli.bench.measure import measure
+    from core.cli.bench.workload import Workload
 
-    if batch > DEFAULT_MAX_BATCH and keywords["max_batch"] is None:
+    if batch and requests:
+        raise core.ArchfitError("--requests takes its concurrency from --max-batch, not --batch")
+    if batch and batch > DEFAULT_MAX_BATCH and keywords["max_batch"] is None:
         keywords["max_batch"] = batch
+    work = Workload(requests or batch or 1, input_tokens, output_tokens)
     logging.getLogger("archfit").setLevel(logging.INFO)
     selection = core.select_backends(model, **keywords)
-    result = measure(selection, batch, input_tokens, output_tokens, repeats)
+    result = measure(selection, work, repeats, serving=bool(requests), real_weights=real_weights)
     if as_json:
         print(json.dumps(result, indent=2))
         return
-    moved = result["bytes_per_step"] / result["time_per_token_s"]
     rows = {
         "device": str(selection.device),
-        "work": f"{batch} x ({input_tokens} tokens in, {output_tokens} out)",
-        "output": f"{result['output_tokens_per_s']:.1f} tokens/s, prefill included",
-        "first token": f"{result['time_to_first_token_s'] * 1e3:.1f} ms",
-        "decode": f"{result['decode_tokens_per_s']:.1f} tokens/s at batch {result['decode_batch']}",
-        "per token": f"{result['time_per_token_s'] * 1e3:.3f} ms",
-        "roofline": f"{result['roofline_share']:.1%}: "
-        f"{moved / 1e9:.0f} of {result['read_bytes_per_s'] / 1e9:.0f} GB/s",
+        "work": f"{work.requests} x ({input_tokens} tokens in, {output_tokens} out), "
+        f"{result['weights']} weights",
+        **(_serving_rows(result) if requests else _decode_rows(result)),
         "peak memory": f"{format_bytes(result['peak_bytes'])}, "
         f"planned {format_bytes(selection.memory.planned_bytes)}",
     }
@@ -103,6 +110,31 @@ def bench(
         traffic = Traffic(*(offload[field] for field in Traffic._fields))
         rows["offload"] = f"{_in_words(traffic)} in a run, prefill included"
     print("\n".join(f"{name:<13}{value}" for name, value in rows.items()))
+
+
+def _decode_rows(result: dict[str, Any]) -> dict[str, str]:
+    moved = result["bytes_per_step"] / result["time_per_token_s"]
+    return {
+        "output": f"{result['output_tokens_per_s']:.1f} tokens/s, prefill included",
+        "first token": f"{result['time_to_first_token_s'] * 1e3:.1f} ms",
+        "decode": f"{result['decode_tokens_per_s']:.1f} tokens/s at batch {result['decode_batch']}",
+        "per token": f"{result['time_per_token_s'] * 1e3:.3f} ms",
+        "roofline": f"{result['roofline_share']:.1%}: "
+        f"{moved / 1e9:.0f} of {result['read_bytes_per_s'] / 1e9:.0f} GB/s",
+    }
+
+
+def _serving_rows(result: dict[str, Any]) -> dict[str, str]:
+    rate, bandwidth = result["matmul_flops_per_s"], result["read_bytes_per_s"]
+    return {
+        "served": f"in {result['time_s']:.3f} s, {result['concurrency']} at a time: "
+        f"{result['requests_per_s']:.2f} requests/s",
+        "output": f"{result['output_tokens_per_s']:.1f} tokens/s",
+        "total": f"{result['total_tokens_per_s']:.1f} tokens/s, prompts included",
+        "roofline": f"{result['roofline_share']:.1%}: "
+        f"prefill {result['prefill_flops'] / rate:.3f} s at {rate / 1e12:.1f} TFLOP/s, "
+        f"decode {result['decode_bytes'] / bandwidth:.3f} s at {bandwidth / 1e9:.0f} GB/s",
+    }
 
 
 def _in_words(traffic: Traffic) -> str:

@@ -1,20 +1,13 @@
-"""The least time that a decode step can take: its bytes over the device's read bandwidth."""
+"""The least work that a model has to do. It follows from the requests, not from a schedule."""
 
-import contextlib
-import time
-from collections.abc import Callable
+from collections.abc import Sequence
 
-import torch
-from packaging.requirements import Requirement
-from torch import Tensor
-
-from core.device import Device
+from core.cli.bench.workload import Workload
 from core.model.layers import Model, MoeBlock
-from core.selection.toolchain import shortfalls
-from core.units import GiB
+from core.ops import AttentionRequest, GemmRequest, MoeRequest, Request
 
 
-def step_bytes(model: Model, contexts: list[int]) -> float:
+def step_bytes(model: Model, contexts: Sequence[float]) -> float:
     """What a decode step must move: weights and KV once, recurrent state in and out."""
     weights: float = sum(parameter.nbytes for parameter in model.parameters)
     if model.embedding not in model.head.parameters:
@@ -28,37 +21,27 @@ def step_bytes(model: Model, contexts: list[int]) -> float:
     return weights + kv + 2 * len(contexts) * model.slot_bytes
 
 
-def read_bandwidth(device: Device, at_most: int) -> tuple[float, str]:
-    """Bytes per second, and the name of the fastest reader of far more than any cache holds."""
-    on_gpu = device.is_gpu
-    size, width = min(4 * GiB if on_gpu else GiB // 2, at_most), 4096
-    data = torch.rand(size // (4 * width), width, dtype=torch.float32, device=device.torch_device)
-    readers: dict[str, Callable[[], Tensor]] = {
-        "torch.sum": lambda: data.sum(1),
-        "torch.mv": lambda: data @ data[0],
-    }
-    # Alone, torch's reductions would flatter a share by some 5%.
-    if on_gpu and not any(shortfalls(Requirement("triton"), device)):
-        from core.cli.bench.read_kernel import sum_rows
-
-        readers["Triton kernel"] = lambda: sum_rows(data)
-    seconds = _gpu_seconds if on_gpu else _cpu_seconds
-    with torch.cuda.device(data.device) if on_gpu else contextlib.nullcontext():
-        best, name = min((seconds(read), name) for name, read in readers.items() for _ in range(20))
-    return data.nbytes / best, name
+def decode_bytes(model: Model, work: Workload, concurrency: int) -> float:
+    """Of steps that are all full. A request's first token comes from its prefill."""
+    steps = work.requests * (work.output_tokens - 1) / concurrency
+    mean_context = work.input_tokens + work.output_tokens / 2
+    return steps * step_bytes(model, [mean_context] * concurrency)
 
 
-def _cpu_seconds(read: Callable[[], Tensor]) -> float:
-    start = time.perf_counter()
-    read()
-    return time.perf_counter() - start
+def prefill_flops(model: Model, work: Workload) -> int:
+    """Every prompt through the blocks, and its last token through the head."""
+    *layers, head = (layer.request for layer in model.layers)
+    blocks = sum(_products(request, work.input_tokens) for request in layers)
+    return 2 * work.requests * (blocks + _products(head, 1))
 
 
-def _gpu_seconds(read: Callable[[], Tensor]) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    read()  # keeps the GPU busy while the timed pass is launched
-    start.record()
-    read()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / 1e3
+def _products(request: Request, tokens: int) -> int:
+    """The multiplications for one prompt. A recurrence's depend on its algorithm, and count 0."""
+    match request:
+        case GemmRequest():
+            return tokens * request.in_features * request.out_features
+        case MoeRequest():
+            return tokens * request.top_k * 3 * request.hidden * request.intermediate
+        case AttentionRequest():  # a score and a weighted value for each causal pair
+            return tokens * (tokens + 1) * request.heads * request.head_dim
+    return 0

@@ -1,0 +1,42 @@
+"""From the start of a process to its first token, with `LLM`'s default settings."""
+
+import itertools
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.suite.context import CONFIGS, QWEN_4B, WORK, Context
+from benchmarks.suite.figure import Figure
+from benchmarks.suite.settings import shape
+from core import ArchfitError
+
+
+def run(context: Context) -> Iterator[Figure]:
+    context.release()
+    checkpoint = context.checkpoint(QWEN_4B)
+    filling, warm = _phases(checkpoint), _phases(checkpoint)  # the first one fills the caches
+    yield Figure(
+        name="process start to first token",
+        configuration={"config": shape(QWEN_4B), "input_tokens": WORK.input_tokens},
+        value=sum(warm.values()),
+        unit="s",
+        bar=10,
+        higher_is_better=False,
+        details={"phases_s": warm, "phases_of_the_process_before_s": filling},
+    )
+
+
+def _phases(checkpoint: Path) -> dict[str, float]:
+    """Imports include Python's own start. Selection is all until the first weight is read."""
+    program = [sys.executable, "-m", "benchmarks.suite.first_token"]
+    command = [*program, str(checkpoint), str(WORK.input_tokens)]
+    start = time.time()
+    done = subprocess.run(command, cwd=CONFIGS.parent, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        raise ArchfitError(f"the timed process ended with status {done.returncode}")
+    ends = json.loads(done.stdout.splitlines()[-1])
+    spans = itertools.pairwise([start, *ends.values()])
+    return {phase: end - begin for phase, (begin, end) in zip(ends, spans, strict=True)}

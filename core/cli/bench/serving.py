@@ -1,0 +1,51 @@
+"""The time to serve a queue of requests, against the roofline of their prefill and decode."""
+
+import contextlib
+import statistics
+import time
+from typing import Any
+
+import attrs
+
+from core.cli.bench.loaded import Loaded
+from core.cli.bench.roofline import decode_bytes, prefill_flops
+from core.cli.bench.workload import Workload
+from core.engine.sampling import Sampling
+
+
+def measure_serving(
+    loaded: Loaded, work: Workload, repeats: int, bandwidth: float, matmul_rate: float
+) -> dict[str, Any]:
+    """The median of `repeats` runs, after a short one that compiles."""
+    model, concurrency = loaded.model, min(work.requests, loaded.selection.memory.max_batch)
+    warm_up = attrs.evolve(work, requests=min(work.requests, 2 * concurrency))
+    loaded.require_finite_logits(warm_up.sequences(model)[0].tokens)
+    _seconds(loaded, warm_up)
+    runs = [_seconds(loaded, work) for _ in range(repeats)]
+    seconds = statistics.median(runs)
+    flops, moved = prefill_flops(model, work), decode_bytes(model, work, concurrency)
+    roofline = flops / matmul_rate + moved / bandwidth
+    return {
+        "concurrency": concurrency,
+        "runs_s": runs,
+        "time_s": seconds,
+        "requests_per_s": work.requests / seconds,
+        "output_tokens_per_s": work.requests * work.output_tokens / seconds,
+        "total_tokens_per_s": work.requests * work.length / seconds,
+        "prefill_flops": flops,
+        "decode_bytes": moved,
+        "roofline_s": roofline,
+        "roofline_share": roofline / seconds,
+    }
+
+
+def _seconds(loaded: Loaded, work: Workload) -> float:
+    """Greedy, and driven as `LLM.generate` drives the engine."""
+    sequences = work.sequences(loaded.model)
+    loaded.selection.pools.restart_count()
+    start = time.perf_counter()
+    steps = loaded.engine.generate(sequences, Sampling())
+    with loaded.engine.lock, contextlib.closing(steps):
+        for _ in steps:
+            pass
+    return time.perf_counter() - start
