@@ -167,6 +167,9 @@ def test_a_failure_loses_no_figure_and_shows_in_the_status(
     assert list(results.figures) == ["first", "second"]
     assert results.sections["gdn_prefill"].error == ("RuntimeError: it broke" if fails else None)
     assert results.versions["torch"] in torch.__version__
+    if fails:
+        with pytest.raises(core.ArchfitError, match="gdn_prefill failed"):
+            main(["chart", str(out), "--svg", str(tmp_path / "out.svg")])
 
 
 def test_an_unknown_section_and_a_missing_peer_are_named(run, monkeypatch):

@@ -15,6 +15,8 @@ _LONGEST = 2.0  # times the bar
 def chart(results: Results) -> str:
     if not (figures := list(results.figures.values())):
         raise ArchfitError("the run has no figures to draw")
+    if failed := [name for name, section in results.sections.items() if section.error]:
+        raise ArchfitError(f"{', '.join(failed)} failed, so the chart would leave figures out")
     bottom, line = _TOP + _ROW * len(figures), _LEFT + _TO_THE_BAR
     title = f"{results.card['name']}: each figure over its bar, up to twice. Longer is better."
     return "\n".join([

@@ -30,7 +30,7 @@ class Figure:
         if self.unit == "share":
             return f"{number:.1%}"
         if self.unit == "x":
-            return f"{number:.2f}x"
+            return f"{round(number, 3):g}x"
         return f"{round(number, 2):g} {self.unit}"
 
     def __str__(self) -> str:

@@ -11,7 +11,7 @@ from core.errors import ArchfitError
 from core.model.layers import Model
 from core.selection.selection import Selection
 
-_CHECKED_TOKENS = 32
+_CHECKED_LENGTHS = (1, 32)  # for the kernels of a decode, and those of a prefill
 
 
 @attrs.frozen
@@ -28,6 +28,6 @@ class Loaded:
         return cls(selection, model, Engine(selection, model, weights))
 
     def require_finite_logits(self, tokens: list[int]) -> None:
-        """After the last few of `tokens`. NaNs would go to the same experts, and so be faster."""
-        if not self.engine.logits(tokens[-_CHECKED_TOKENS:]).isfinite().all():
+        """On the start of a prompt. NaNs would all go to the same experts, and so be faster."""
+        if not all(self.engine.logits(tokens[:n]).isfinite().all() for n in _CHECKED_LENGTHS):
             raise ArchfitError("the model's logits are not finite, so its speed would mean nothing")
