@@ -22,8 +22,7 @@ _SAMPLED = (Sampling(temperature=1.0), Sampling(temperature=1.0, top_p=0.5))
 def warm_up(engine: "Engine", selection: Selection, model: Model) -> None:
     max_batch, graph_sizes = selection.memory.max_batch, selection.memory.graph_sizes
 
-    def run(lengths: list[int], sampling: Sampling = _GREEDY) -> None:
-        sequences = [Sequence([0] * length, limit=length + 1) for length in lengths]
+    def run(sequences: list[Sequence], sampling: Sampling = _GREEDY) -> None:
         for _ in engine.generate(sequences, sampling):
             pass
 
@@ -39,9 +38,11 @@ def warm_up(engine: "Engine", selection: Selection, model: Model) -> None:
         else:
             run(_prompts(rows, model.max_context))
     for decodes in graph_sizes or _least_rows(max_batch, is_tuned):
-        run([1] * decodes)
+        run(_prompts(decodes, 1))
     for sampling in _SAMPLED:
-        run([1] * max_batch, sampling)
+        sequences = _prompts(max_batch, 1)
+        sequences[-1].limit += model.max_context > 1  # its token moves to another row on the device
+        run(sequences, sampling)
 
 
 def _least_rows(most: int, is_tuned: bool) -> list[int]:
@@ -50,6 +51,7 @@ def _least_rows(most: int, is_tuned: bool) -> list[int]:
     return [end + 1 for end in (0, *ends) if end < most]
 
 
-def _prompts(rows: int, max_context: int) -> list[int]:
-    """The lengths of the fewest that make up so many rows."""
-    return [min(max_context, rows - done) for done in range(0, rows, max_context)]
+def _prompts(rows: int, longest: int) -> list[Sequence]:
+    """The fewest that make up so many rows. Each ends with its first new token."""
+    lengths = (min(longest, rows - done) for done in range(0, rows, longest))
+    return [Sequence([0] * length, limit=length + 1) for length in lengths]
