@@ -1,0 +1,67 @@
+"""A script that prints the kernel variants that an engine on an H200 meets at load, and later.
+
+It needs no GPU: the engine runs on the CPU, and launches are recorded in place of being compiled.
+
+python variants.py CONFIG_FOLDER graphs|eager warm|cold
+"""
+
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import attrs
+import torch
+from triton import knobs
+
+import core
+from benchmarks.suite.soak import soak
+from core.cli.bench.loaded import Loaded
+from core.cuda import kernel
+from core.device import resolve_device
+from core.engine.engine import Engine
+from core.engine.warm_up import warm_up
+from core.selection.discovery import Offer
+from core.testing.compiling import _compile_instead_of_launching
+
+_CAPTURE = ("CUDAGraph", "Stream", "graph", "graph_pool_handle", "stream", "synchronize")
+
+
+def record_launches(gpu):
+    """Gives the set that variants are added to. It patches for good."""
+    seen, build = set(), Offer.build
+
+    def on_compile(*, key, fn, **_):
+        seen.add(f"{fn.module}.{fn.name} {key}")
+        return True  # which skips the compiler
+
+    def product(x, weight, out=None):
+        return x.new_empty((len(x), weight.shape[1]))
+
+    _compile_instead_of_launching(gpu)
+    knobs.runtime.jit_cache_hook = on_compile
+    kernel._cubin = lambda *recipe: repr(recipe)
+    kernel.Kernel.launch = lambda self, *_, **__: seen.add(f"{self._name} {self._cubin}")
+    Offer.build = lambda self, request, weights, _: build(self, request, weights, gpu)
+    torch.mm = product
+    mock.patch("core.engine.engine.tune_ahead").start()  # a described GPU takes default tactics
+    mock.patch.multiple(torch.cuda, **dict.fromkeys(_CAPTURE, mock.DEFAULT)).start()
+    return seen
+
+
+def main(folder, graphs, start):
+    selection = core.select_backends(folder, device="h200", cuda_graphs=graphs == "graphs")
+    seen, model = record_launches(selection.device), selection.model
+    selection = attrs.evolve(selection, device=resolve_device("cpu")[0])
+    engine = Engine(selection, model, lambda p: torch.ones(p.field.shape, dtype=p.field.dtype))
+    if start == "warm":
+        warm_up(engine, selection, model)
+    at_load = set(seen)
+    list(soak(Path(folder), Loaded(selection, model, engine), requests=300))
+    for rows in (*range(1, 70), 128, 129, 256, 257, 700, 1024, 2047):
+        engine.logits([0] * rows)
+    print(json.dumps({"at_load": sorted(at_load), "later": sorted(seen - at_load)}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
