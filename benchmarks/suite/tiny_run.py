@@ -62,7 +62,7 @@ def exercise(device: str, step_tokens: int, graphs: bool) -> Counter[str]:
 
 
 def _count_kinds(steps: Iterable[Step]) -> Counter[str]:
-    kinds, begun = Counter[str](), set()
+    kinds, begun = Counter[str](), set[Sequence]()
     for step in steps:
         prompts = [span for span in step.spans if span.count > 1]
         beginning = {
