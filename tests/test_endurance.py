@@ -18,6 +18,7 @@ from benchmarks.suite import accuracy, sanitizer, tiny_run
 from benchmarks.suite.context import CONFIGS
 from benchmarks.suite.cycles import cycle
 from benchmarks.suite.gauges import first_uses
+from benchmarks.suite.runner import run_sections
 from benchmarks.suite.soak import soak
 from benchmarks.suite.tiny_run import TINY
 from core.cli.bench.loaded import Loaded
@@ -230,6 +231,18 @@ def test_only_a_finished_run_without_findings_is_clean(
     else:
         with pytest.raises(core.ArchfitError, match=outcome):
             sanitizer.sanitize("memcheck", [], caching=True)
+
+
+def test_a_failed_pass_costs_no_other_its_figure(monkeypatch, tmp_path):
+    def sanitize(tool, program, caching):
+        if tool == "initcheck":
+            raise core.ArchfitError("it did not finish")
+        return 0, ""
+
+    monkeypatch.setattr(sanitizer, "sanitize", sanitize)
+    results = run_sections(["sanitizer"], resolve_device("cpu")[0], tmp_path / "out.json")
+    assert len(results.figures) == len(sanitizer.PASSES) - 1
+    assert "did not finish" in results.sections["sanitizer"].error
 
 
 def decode_errors(where):

@@ -5,6 +5,7 @@ import json
 import math
 import sys
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -20,7 +21,7 @@ from benchmarks.suite import SECTIONS, attention, decode, gdn, gdn_decode, gdn_p
 from benchmarks.suite.__main__ import main
 from benchmarks.suite.contest import OURS, Outcome, Side, contest, copies_for
 from benchmarks.suite.figure import Figure
-from benchmarks.suite.results import Results, Section
+from benchmarks.suite.results import Results, Section, merge
 from benchmarks.suite.runner import run_sections
 from core.cli.bench.roofline import decode_bytes, prefill_flops
 from core.cli.bench.workload import Workload
@@ -114,6 +115,31 @@ def test_other_files_are_refused(tmp_path, text, message):
         Results.read(path)
 
 
+@pytest.mark.parametrize(
+    ("intact", "damaged"),
+    [
+        ('"value": 0.8', '"value": null'),
+        ('"bar": 0.75', '"bar": "high"'),
+        ('"versions": {}', '"versions": 3'),
+        ('"name": "H200"', '"other": "H200"'),
+    ],
+)
+def test_a_damaged_field_is_refused(saved, intact, damaged):
+    path = Path(saved(figure()))
+    path.write_text(path.read_text().replace(intact, damaged))
+    with pytest.raises(core.ArchfitError, match=path.name):
+        Results.read(path)
+
+
+def test_a_part_may_lack_a_peer_but_not_have_another_version(saved):
+    bare, old, new = (
+        Results.read(Path(saved(versions=versions))) for versions in ({}, {"a": "1"}, {"a": "2"})
+    )
+    assert merge([bare, old, bare]).versions == {"a": "1"}
+    with pytest.raises(core.ArchfitError, match="a is 1 and then 2"):
+        merge([old, bare, new])
+
+
 def test_parts_of_one_run_merge_into_one_chart(saved, tmp_path):
     lower = partial(figure, unit="s", higher_is_better=False)
     parts = [
@@ -145,6 +171,13 @@ def run(tmp_path):
         return Results.read(tmp_path / "out.json").sections
 
     return run
+
+
+def test_nothing_loads_a_kernel_before_the_soak(run, monkeypatch):
+    monkeypatch.setattr("benchmarks.suite.runner._run_section", lambda name, *_: order.append(name))
+    order = []
+    run(*reversed(SECTIONS))
+    assert order[0] == "soak"
 
 
 @pytest.mark.parametrize(("value", "fails", "status"), [(0.8, 0, 0), (0.7, 0, 1), (0.8, 1, 1)])

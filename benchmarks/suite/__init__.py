@@ -11,18 +11,18 @@ yielded by then are kept. What follows a colon in a section's name is one more a
 """
 
 SECTIONS = (
-    "gdn_prefill",
-    "gdn_decode",
-    "attention",
+    "soak",  # first, as a kernel that another section had loaded could not be found late
+    "decode:Qwen3.5-4B",  # on the soak's engine, as are the next two
+    "serving",
+    "scaling",
     "decode:Qwen3.5-35B-A3B",
     "decode:Qwen3.5-27B-NVFP4",
     "decode:Llama-3.1-8B-AWQ",
-    "decode:Qwen3.5-4B",  # whose engine the next ones share
-    "serving",
-    "soak",
-    "scaling",
-    "accuracy",
+    "gdn_prefill",
+    "gdn_decode",
+    "attention",
     "start",
     "cycles",
+    "accuracy",
     "sanitizer",
 )

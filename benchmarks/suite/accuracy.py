@@ -56,7 +56,8 @@ def compare(
         exact = _oracle_logits(oracle, *text)
         our_error, their_error = _error(our, exact), _error(their, exact)
         if not 0 < their_error < _SATURATED:
-            raise core.ArchfitError(f"transformers' own error is {their_error}: no yardstick")
+            problem = f"transformers' own error of {their_error} is no yardstick for {our_error}"
+            raise core.ArchfitError(problem)
         yield Figure(
             name=f"error over transformers' in bfloat16, batch {count}",
             configuration={"config": shape(config), "batch": count, "tokens": [old, new]},

@@ -6,7 +6,7 @@ import attrs
 
 from benchmarks.suite.context import CONFIGS, WORK, Context
 from benchmarks.suite.figure import Figure
-from benchmarks.suite.settings import backends, settings
+from benchmarks.suite.settings import kernels, settings
 from core import ArchfitError
 from core.cli.bench.decode import measure_decode
 
@@ -19,12 +19,13 @@ BARS = {
 """By the model and the batch."""
 
 _REPEATS = 3
+_ONE_SEQUENCE = {"max_batch": 1, "max_step_tokens": 64}
+"""The decode step is the default's, with one graph and less of prefill to compile and tune."""
 
 
 def run(context: Context, name: str) -> Iterator[Figure]:
     bandwidth, config, bars = context.read_bandwidth, CONFIGS / name, BARS[name]
-    # An engine for one sequence has only one graph to compile and capture.
-    loaded = context.load(config, max_batch=1) if max(bars) == 1 else context.load(config)
+    loaded = context.load(config, **(_ONE_SEQUENCE if max(bars) == 1 else {}))
     for batch, bar in bars.items():
         work = attrs.evolve(WORK, requests=batch)
         measured = measure_decode(loaded, work, _REPEATS, bandwidth)
@@ -37,5 +38,5 @@ def run(context: Context, name: str) -> Iterator[Figure]:
             unit="share",
             bar=bar,
             higher_is_better=True,
-            details={**measured, "read_bytes_per_s": bandwidth, "backends": backends(loaded)},
+            details={**measured, "read_bytes_per_s": bandwidth, **kernels(loaded)},
         )

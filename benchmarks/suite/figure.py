@@ -3,22 +3,23 @@
 from typing import Any
 
 import attrs
+from attrs.validators import instance_of
 
 
 @attrs.frozen(kw_only=True)
 class Figure:
-    name: str
+    name: str = attrs.field(validator=instance_of(str))
     """Unique in the suite, and short enough to label a row of the chart."""
 
-    configuration: dict[str, Any]
+    configuration: dict[str, Any] = attrs.field(validator=instance_of(dict))
     """The shapes and settings, as JSON. Runs that differ in them cannot be compared."""
 
-    value: float
-    unit: str
+    value: float = attrs.field(validator=instance_of((int, float)))
+    unit: str = attrs.field(validator=instance_of(str))
     """"share" is shown as a percentage, and "x" is a ratio. Others follow the number."""
 
-    bar: float
-    higher_is_better: bool
+    bar: float = attrs.field(validator=instance_of((int, float)))
+    higher_is_better: bool = attrs.field(validator=instance_of(bool))
     details: dict[str, Any] = attrs.field(factory=dict)
     """What else was measured, as JSON."""
 

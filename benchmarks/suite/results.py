@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import attrs
+from attrs.validators import instance_of
 
 from benchmarks.suite.figure import Figure
 from core import ArchfitError, Device
@@ -28,9 +29,9 @@ class Section:
 
 @attrs.frozen(kw_only=True)
 class Results:
-    card: dict[str, Any]
+    card: dict[str, Any] = attrs.field(validator=instance_of(dict))
     driver: str | None
-    versions: dict[str, str]
+    versions: dict[str, str] = attrs.field(validator=instance_of(dict))
     commit: str | None
     sections: dict[str, Section] = attrs.field(factory=dict)
 
@@ -51,6 +52,8 @@ class Results:
                 name: Section(**section | {"figures": [Figure(**f) for f in section["figures"]]})
                 for name, section in fields.pop("sections").items()
             }
+            if "name" not in fields["card"]:
+                raise ArchfitError(f"{path} does not name its card")
             return cls(**fields, sections=sections)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise ArchfitError(f"cannot read results from {path}: {summarize(error)}") from error
@@ -85,13 +88,18 @@ def compare(before: Results, after: Results) -> list[str]:
 
 
 def merge(parts: Sequence[Results]) -> Results:
-    """Runs of some sections each, as one. Of a section that ran twice, the later run is kept."""
+    """Runs of some sections each, as one. Of a section that ran twice, the later run is kept.
+
+    A package may be missing from a part, as only some sections need the peers.
+    """
     merged = parts[0]
     for part in parts[1:]:
         _require_alike(merged, part)
-        if differences := list(_differences(_software(merged), _software(part))):
+        one, other = _software(merged), _software(part)
+        if differences := list(_differences(other | one, one | other)):
             raise ArchfitError(f"the runs' software differs: {'; '.join(differences)}")
-        merged = attrs.evolve(merged, sections=merged.sections | part.sections)
+        versions, sections = merged.versions | part.versions, merged.sections | part.sections
+        merged = attrs.evolve(merged, versions=versions, sections=sections)
     return merged
 
 

@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Collection
 from pathlib import Path
 
+import attrs
+
 from benchmarks.suite import SECTIONS
 from benchmarks.suite.context import Context
 from benchmarks.suite.results import Results, Section
@@ -41,9 +43,7 @@ def _run_section(name: str, context: Context, results: Results, out: Path) -> No
     try:
         run = importlib.import_module(f"benchmarks.suite.{module}").run
         for figure in run(context, *arguments):
-            json.dumps(
-                [figure.value, figure.configuration, figure.details]
-            )  # fails here, not later
+            json.dumps(attrs.asdict(figure))  # or it would break every later write
             section.figures.append(figure)
             print(figure, flush=True)
             results.write(out)

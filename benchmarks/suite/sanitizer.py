@@ -42,8 +42,10 @@ def run(context: Context) -> Iterator[Figure]:
     context.release()
     with ThreadPoolExecutor(len(PASSES)) as threads:  # most of a pass is importing and compiling
         passes = [threads.submit(check, one, str(context.where)) for one in PASSES]
-    for done in sorted(passes, key=lambda done: done.exception() is not None):  # failures last
-        yield done.result()
+        # As each ends, so that a slow or failed pass costs no other its figure.
+        yield from (done.result() for done in passes if not done.exception())
+    for done in passes:
+        done.result()  # raises the first failure
 
 
 def check(one: Pass, device: str) -> Figure:

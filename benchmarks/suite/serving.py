@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from benchmarks.suite.context import QWEN_4B, WORK, Context
 from benchmarks.suite.figure import Figure
-from benchmarks.suite.settings import backends, settings
+from benchmarks.suite.settings import kernels, settings
 from core.cli.bench.serving import measure_serving
 
 _REPEATS = 3
@@ -21,5 +21,5 @@ def run(context: Context) -> Iterator[Figure]:
         unit="share",
         bar=0.70,
         higher_is_better=True,
-        details={**measured, **ceilings, "backends": backends(loaded)},
+        details={**measured, **ceilings, **kernels(loaded)},
     )

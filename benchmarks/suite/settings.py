@@ -1,6 +1,7 @@
 """The configuration of a figure that is measured on a whole model."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -27,5 +28,10 @@ def shape(config: Path) -> Any:
     return json.loads((config / "config.json").read_bytes())
 
 
-def backends(loaded: Loaded) -> list[str]:
-    return sorted({choice.winner.name for choice in loaded.selection.choices.values()})
+def kernels(loaded: Loaded) -> dict[str, Any]:
+    """The backends, and how many of their plans are "pinned", "stored" and so on."""
+    choices, plans = loaded.selection.to_dict()["choices"], Counter[str]()
+    for choice in choices:
+        if choice["tuning"]:
+            plans += choice["tuning"]["plans"]
+    return {"backends": sorted({choice["backend"] for choice in choices}), "plans": dict(plans)}

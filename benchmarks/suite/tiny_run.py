@@ -28,7 +28,7 @@ _REQUESTS = ((31, 8), (144, 8), (1, 9), (17, 3), (2, 7), (65, 5), (15, 6), (189,
 """Tokens in and out. The first two outgrow the pool, and the last fills the context."""
 
 _MAX_BATCH, _MAX_CONTEXT = 4, 192
-_PATIENCE_SECONDS = 150
+_PATIENCE_SECONDS = 300
 
 
 def exercise(device: str, step_tokens: int, graphs: bool) -> Counter[str]:
