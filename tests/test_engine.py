@@ -12,6 +12,7 @@ import core
 from core.engine.engine import Engine
 from core.engine.pool import Pool
 from core.engine.runner import Runner
+from core.engine.warm_up import warm_up
 from support.models import random_tokens, stepwise_logits
 
 PROMPTS = [random_tokens(length, seed) for seed, length in enumerate([1, 40, 7, 33, 2, 50, 16])]
@@ -208,6 +209,21 @@ def test_generation_ends_with_the_context(hybrid):
     with core.LLM(hybrid, device="cpu", max_context=20) as llm:
         (completion,) = llm.generate([PROMPTS[6]], 100)
     assert (len(completion.token_ids), completion.finish_reason) == (4, "length")
+
+
+@pytest.mark.parametrize(
+    ("max_context", "max_batch", "max_step_tokens"), [(1, 4, 64), (2, 4, 64), (2, 1, 1), (17, 4, 3)]
+)
+def test_the_warm_up_keeps_to_the_tightest_limits(
+    hybrid, monkeypatch, max_context, max_batch, max_step_tokens
+):
+    spans = launched_spans(monkeypatch)
+    limits = {"max_context": max_context, "max_batch": max_batch}
+    with core.LLM(hybrid, device="cpu", max_step_tokens=max_step_tokens, **limits) as llm:
+        llm._engine.runs_ahead = True
+        warm_up(llm._engine, llm.selection, llm.selection.model)
+        assert_all_returned(llm)
+    assert max(span.start + span.count for span in spans) == min(max_context, 3)
 
 
 def test_close_frees_the_weights_and_ends_the_engine(hybrid):
