@@ -144,14 +144,15 @@ def test_parts_of_one_run_merge_into_one_chart(saved, tmp_path):
     lower = partial(figure, unit="s", higher_is_better=False)
     parts = [
         saved(figure(value=0.1), lower("start <s>", 20, bar=10)),
-        saved(figure(value=0.9), lower("findings", 0, bar=0), lower("leak", 0, bar=8)),
+        saved(figure(value=0.9), lower("quick", 1, bar=8), lower("leak", 0, bar=0, unit="MiB")),
     ]
     merged, svg = str(tmp_path / "all.json"), str(tmp_path / "all.svg")
     main(["merge", *parts, "--json", merged])
     main(["chart", merged, "--svg", svg])
     drawing = ElementTree.parse(svg).getroot()
     widths = [float(row.get("width")) for row in drawing.findall("{*}rect")]
-    assert [width / widths[2] for width in widths] == [1.2, 0.5, 1, 2]
+    assert [2 * width / widths[2] for width in widths] == [1.2, 0.5, 2]
+    assert len(drawing.findall("{*}circle")) == 1
     assert {"start <s>", "20 s, bar 10 s: missed", "90.0%, bar 75.0%"} < set(drawing.itertext())
     with pytest.raises(core.ArchfitError, match="commit is abc and then def"):
         main(["merge", parts[0], saved(figure("later"), commit="def"), "--json", merged])

@@ -7,13 +7,15 @@ from benchmarks.suite.results import Results
 from core import ArchfitError
 
 _INK, _MET, _MISSED = "#767e89", "#2f81f7", "#d9730d"
-_WIDTH, _TOP, _ROW = 900, 56, 22
+_WIDTH, _TOP, _ROW = 960, 56, 22
 _LEFT, _TO_THE_BAR = 380, 150
 _LONGEST = 2.0  # times the bar
+_TO_SCALE = ("share", "x", "s")
+"""The other units count faults and leaks, which are just a dot: a length would mean nothing."""
 
 
 def chart(results: Results) -> str:
-    if not (figures := list(results.figures.values())):
+    if not (figures := sorted(results.figures.values(), key=lambda f: f.unit not in _TO_SCALE)):
         raise ArchfitError("the run has no figures to draw")
     if failed := [name for name, section in results.sections.items() if section.error]:
         raise ArchfitError(f"{', '.join(failed)} failed, so the chart would leave figures out")
@@ -25,18 +27,22 @@ def chart(results: Results) -> str:
         f'<text x="{_WIDTH // 2}" y="18" text-anchor="middle" font-weight="bold">'
         f"{escape(title)}</text>",
         *(_row(figure, _TOP + _ROW * nth) for nth, figure in enumerate(figures)),
-        f'<path d="M{line} {_TOP - 6}V{bottom}" stroke="{_INK}" stroke-width="2"/>',
+        f'<path d="M{line} {_TOP - 6}V{bottom}" stroke="{_INK}"/>',
         f'<text x="{line}" y="{_TOP - 12}" text-anchor="middle">the bar</text>',
         "</svg>\n",
     ])  # fmt: skip
 
 
 def _row(figure: Figure, top: int) -> str:
-    colour, length = _MET if figure.meets_bar else _MISSED, _TO_THE_BAR * _over_the_bar(figure)
+    if figure.unit in _TO_SCALE:
+        length = _TO_THE_BAR * _over_the_bar(figure)
+        mark = f'rect x="{_LEFT}" y="{top}" width="{length:.1f}" height="15"'
+    else:
+        mark = f'circle cx="{_LEFT + _TO_THE_BAR}" cy="{top + 8}" r="6"'
     words = f"{figure.show(figure.value)}, bar {figure.show(figure.bar)}"
     return (
         f'<text x="{_LEFT - 10}" y="{top + 12}" text-anchor="end">{escape(figure.name)}</text>'
-        f'<rect x="{_LEFT}" y="{top}" width="{length:.1f}" height="15" fill="{colour}"/>'
+        f'<{mark} fill="{_MET if figure.meets_bar else _MISSED}"/>'
         f'<text x="{_LEFT + _TO_THE_BAR * _LONGEST + 10:.0f}" y="{top + 12}">'
         f"{escape(words)}{'' if figure.meets_bar else ': missed'}</text>"
     )
@@ -47,6 +53,4 @@ def _over_the_bar(figure: Figure) -> float:
     more, less = figure.value, figure.bar
     if not figure.higher_is_better:
         more, less = less, more
-    if less <= 0:
-        return _LONGEST if more > less else float(more == less)
-    return max(0, min(more / less, _LONGEST))
+    return max(0, min(more / less, _LONGEST)) if less else _LONGEST

@@ -55,7 +55,9 @@ class Results:
             if "name" not in fields["card"]:
                 raise ArchfitError(f"{path} does not name its card")
             return cls(**fields, sections=sections)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except TypeError as error:  # a validator's has all of the field's settings after its words
+            raise ArchfitError(f"cannot read results from {path}: {error.args[0]}") from error
+        except (OSError, ValueError, KeyError, AttributeError) as error:
             raise ArchfitError(f"cannot read results from {path}: {summarize(error)}") from error
 
     def write(self, path: Path) -> None:
