@@ -74,6 +74,6 @@ def test_the_pool_stops_at_a_context_per_sequence(plan):
 
 def test_a_decode_steps_bytes(plan):
     selection = plan()
-    state = 2 * 49.5 * 2**20
+    state = (2 * 48 + 1.5) * 2**20  # the memories in and out, and the rings once
     expected = selection.memory.weight_bytes + (1000 + 24) * 32 * 1024 + 2 * state
     assert step_bytes(selection.model, [1000, 24]) == expected

@@ -45,9 +45,9 @@ def test_the_4b_roofline_is_what_one_counts_by_hand():
     assert prefill_flops(model, work) == 128 * 2 * (1024 * gemms + causal + head)
 
     kv = 8 * 2 * 4 * 256 * 2 * sum(range(1025, 1152))
-    state = 24 * (4 * 32 * 128 * 128 + 2 * 4 * 8192)
+    state = 24 * (2 * 4 * 32 * 128 * 128 + 2 * 4 * 8192)
     weights = 8_411_505_664
-    assert decode_bytes(model, work, 32) == 4 * 127 * weights + 128 * (kv + 127 * 2 * state)
+    assert decode_bytes(model, work, 32) == 4 * 127 * weights + 128 * (kv + 127 * state)
 
 
 def test_prefill_counts_only_the_experts_used():

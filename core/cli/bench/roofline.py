@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from core.cli.bench.workload import Workload
-from core.model.layers import Model, MoeBlock
+from core.model.layers import Model, MoeBlock, RecurrenceBlock
 from core.ops import AttentionRequest, GemmRequest, MoeRequest, Request
 
 
@@ -18,7 +18,10 @@ def step_bytes(model: Model, contexts: Sequence[float]) -> float:
             idle = (1 - request.top_k / request.experts) ** len(contexts)
             weights -= idle * sum(bank.nbytes for bank in block.experts.parameters)
     kv = sum(contexts) * model.page_bytes / model.page_size
-    return weights + kv + 2 * len(contexts) * model.slot_bytes
+    # Of a convolution's ring, a step writes one place and reads the others.
+    recurrences = (b.mix.request for b in model.blocks if isinstance(b, RecurrenceBlock))
+    rings = sum(r.conv_width * r.channels * r.dtype.itemsize for r in recurrences)
+    return weights + kv + len(contexts) * (2 * model.slot_bytes - rings)
 
 
 def decode_bytes(model: Model, work: Workload, concurrency: int) -> float:
