@@ -1,0 +1,27 @@
+// Copies of what a step reads once, from sm_80 on. Such bytes leave L2 first, so that the code and
+// the small tensors of the kernels in between are still there when their turn comes again.
+#pragma once
+#include "ptx.cuh"
+
+inline i64 evict_first() {
+  i64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// As `copy_async`. Given a policy, ptxas 13.0 emits an illegal instruction if it can split a
+// uniform part off the shared address. So that is mixed with the low bits of `from`: zeros.
+inline void copy_once(void* to, const void* from, bool exists) {
+  u32 address = shared_address(to);
+  asm("lop3.b32 %0, %1, 15, %0, 0xea;" : "+r"(address) : "r"(u32(i64(from))));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+               :: "r"(address), "l"(from), "r"(exists ? 16 : 0), "l"(evict_first()) : "memory");
+}
+
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until at most PENDING of this thread's committed groups are still on their way.
+template <int PENDING>
+inline void await_groups() {
+  asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+}
