@@ -3,20 +3,25 @@
 
 using Value = VALUE;
 
-extern __shared__ u32 keys[];  // one for each expert; a lane reads only those that it wrote
+constexpr int kExperts = EXPERTS, kTopK = TOP_K;
+constexpr int kOwn = divide_up(kExperts, kWarp), kOwnRanks = divide_up(kTopK, kWarp);  // of a lane
+constexpr int kUnrolled = 32;  // with more than that to a lane, its keys leave the registers
 
-// Orders as the logits do, and gives a tie to the lower id.
-inline u32 key_of(float logit, int expert) {
-  const u32 bits = Value::pack(logit + 0.f, 0);  // the sum turns -0 into 0
+// Orders as the logits do, and gives a tie to the lower id. No expert's is 0.
+inline u32 key_of(u16 logit, int expert) {
+  const u32 bits = logit == 0x8000 ? 0 : logit;  // -0 is 0
   return (bits ^ (bits & 0x8000 ? 0xffff : 0x8000)) << 16 | (0xffff - expert);
 }
 
 inline int expert_of(u32 key) { return 0xffff - (key & 0xffff); }
+inline float logit_of(u32 key) {
+  return Value::unpack(key >> 16 ^ (key >> 31 ? 0x8000 : 0xffff)).x;
+}
 
-inline u32 largest_key(u32 at_most, int experts) {
+inline u32 largest(const u32 (&keys)[kOwn], u32 at_most) {
   u32 best = 0;
-  for (int expert = threadIdx.x; expert < experts; expert += kWarp)
-    if (keys[expert] <= at_most) best = max(best, keys[expert]);
+#pragma unroll kUnrolled
+  for (int i = 0; i < kOwn; ++i) best = max(best, keys[i] <= at_most ? keys[i] : 0);
 #if __CUDA_ARCH__ >= 800
   return __reduce_max_sync(kAllLanes, best);
 #else
@@ -29,29 +34,33 @@ inline u32 largest_key(u32 at_most, int experts) {
 
 // ids and shares [tokens, top_k] from logits [tokens, experts].
 extern "C" __global__ void route(
-    int* ids, float* shares, const u16* logits, int stride, int experts, int top_k,
-    int renormalize) {
+    int* ids, float* shares, const u16* logits, int stride, int renormalize) {
   const i64 token = blockIdx.x;
   const int lane = threadIdx.x;
-  const auto logit = [=](int id) { return Value::unpack(logits[token * stride + id]).x; };
-  ids += token * top_k;
-  shares += token * top_k;
-  await_previous_kernel();
   admit_next_kernel();
-  for (int expert = lane; expert < experts; expert += kWarp)
-    keys[expert] = key_of(logit(expert), expert);
+  await_previous_kernel();
+  u32 keys[kOwn], ranked[kOwnRanks];
+#pragma unroll kUnrolled
+  for (int i = 0; i < kOwn; ++i) {
+    const int expert = i * kWarp + lane;
+    keys[i] = expert < kExperts ? key_of(logits[token * stride + expert], expert) : 0;
+  }
 
-  u32 chosen = largest_key(~0u, experts);
-  const float peak = logit(expert_of(chosen));
-  for (int rank = 0; rank < top_k; ++rank) {
-    if (rank) chosen = largest_key(chosen - 1, experts);
-    if (rank % kWarp == lane) ids[rank] = expert_of(chosen);
+  u32 chosen = largest(keys, ~0u);
+  const float peak = logit_of(chosen);
+#pragma unroll 1
+  for (int rank = 0; rank < kTopK; ++rank) {
+    if (rank) chosen = largest(keys, chosen - 1);
+    if (rank % kWarp == lane) ranked[kOwnRanks > 1 ? rank / kWarp : 0] = chosen;
   }
 
   float total = 0;
-  for (int expert = lane; expert < experts; expert += kWarp)
-    if (!renormalize || keys[expert] >= chosen) total += expf(logit(expert) - peak);
+#pragma unroll kUnrolled
+  for (int i = 0; i < kOwn; ++i)
+    total += keys[i] >= (renormalize ? chosen : 1) ? __expf(logit_of(keys[i]) - peak) : 0;
   total = warp_sum(total);
-  for (int rank = lane; rank < top_k; rank += kWarp)
-    shares[rank] = expf(logit(ids[rank]) - peak) / total;
+  for (int i = 0; i < kOwnRanks && i * kWarp + lane < kTopK; ++i) {
+    ids[token * kTopK + i * kWarp + lane] = expert_of(ranked[i]);
+    shares[token * kTopK + i * kWarp + lane] = __expf(logit_of(ranked[i]) - peak) / total;
+  }
 }

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from core.cuda.arguments import require_form
-from core.cuda.compiler import VALUES
+from core.cuda.compiler import VALUES, Defines
 from core.cuda.kernel import Kernel
 from core.device import Device
 from core.ops import MoeRequest
 
-_MOST_EXPERTS = 8192  # each takes four bytes of shared memory
+_MOST_EXPERTS = 8192  # one warp holds them all
 _WARP = 32
 
 
@@ -21,8 +21,9 @@ class Router:
 
     def __init__(self, request: MoeRequest, device: Device) -> None:
         self._request, self._device = request, device
-        source, defines = Path(__file__).with_suffix(".cu"), {"VALUE": VALUES[request.dtype]}
-        self._kernel = Kernel(source, "route", device, defines=defines, shared=4 * request.experts)
+        sizes = {"EXPERTS": request.experts, "TOP_K": request.top_k}
+        defines: Defines = {"VALUE": VALUES[request.dtype], **sizes}
+        self._kernel = Kernel(Path(__file__).with_suffix(".cu"), "route", device, defines=defines)
 
     @staticmethod
     def limits(request: MoeRequest) -> Iterator[str]:
@@ -36,7 +37,6 @@ class Router:
         shares = torch.empty_like(ids, dtype=torch.float32)
         logits = logits if logits.stride(1) == 1 else logits.contiguous()
         self._kernel.launch(
-            rows, _WARP, ids, shares, logits, logits.stride(0),
-            request.experts, request.top_k, request.renormalize, dependent=True,
-        )  # fmt: skip
+            rows, _WARP, ids, shares, logits, logits.stride(0), request.renormalize, dependent=True
+        )
         return ids, shares
