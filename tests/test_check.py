@@ -6,6 +6,7 @@ import pytest
 
 from support.fake_plugins import offering
 from support.trials import UNTESTED, choice_for, running
+from support.weight_only import here
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -66,5 +67,7 @@ def test_check_passes_our_backends_and_catches_a_host_sync(archfit, prefer):
     assert {name for name, outcome in outcomes if outcome != "passed:"} == {"wrong.syncs"}
     ours = {"dense.fused", "dense.cublas", "dense.triton", "gdn.packed", "paged_attention.flash"}
     ours |= {"awq_qpn.qpn", "awq_qpn.weight_only", "moe_fused.grouped", "moe_offload.lru"}
+    if here().arch == "sm_90":
+        ours |= {"dense.hopper", "gdn.hopper", "paged_attention.hopper"}
     assert ours < {name for name, _ in outcomes}
     assert (status, "it cannot be captured with 1 row(s)" in out) == (1, True)

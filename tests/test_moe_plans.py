@@ -31,6 +31,7 @@ KERNELS = {
         ("moe", "nvfp4"): "moe_fused.grouped",
     },
 }
+ON_HOPPER = {("gemm", "dense"): "dense.hopper", ("attention", None): "paged_attention.hopper"}
 
 pytestmark = needs_shared
 
@@ -44,6 +45,7 @@ def test_the_placement_and_the_kernels(name, profile):
     data, placement = plan(name, profile).to_dict(), PLACEMENTS[name][profile]
     assert {c["placement"] for c in data["choices"] if c["op"] == "moe"} == {placement}
     expected = KERNELS[name] | {("load", None): "direct_load.ring"}
+    expected |= ON_HOPPER if profile == "h100" else {}
     expected |= {("placement", None): "moe_offload.lru"} if placement == "offload" else {}
     assert {((c["op"], c["format"]), c["backend"]) for c in data["choices"]} == {*expected.items()}
     assert data["cuda_graphs"]

@@ -72,7 +72,7 @@ class Rig:
         for device in (_here(), detect_cpu()):
             if not refusals(offer, request, device):
                 return cls(offer, served, device)
-        if uses_triton(offer) and not _here().is_gpu:
+        if uses_triton(offer) and not uses_nvrtc(offer) and not _here().is_gpu:
             # The interpreter's products of bfloat16 are wrong. Those of float32 are the sharpest.
             wide = attrs.evolve(served, dtype=torch.float32)
             # Older cards have no tensor cores for Triton, so their paths are the exception.

@@ -1,16 +1,11 @@
 """Running a script that launches kernels under compute-sanitizer."""
 
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 TOOLS = ["memcheck", "racecheck", "synccheck", "initcheck"]
-
-_FLAGS = ["--error-exitcode", "1", "--print-limit", "5", "--show-backtrace", "no"]
 
 # On its first call cuda-bindings asks for every function that it knows, and an older driver lacks
 # some. Once CUDA has started, memcheck would count each of those as an error.
@@ -18,6 +13,7 @@ _START = """
 import runpy, sys
 from cuda.bindings import driver
 driver.cuDriverGetVersion()
+sys.path[:0] = {folders}
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
@@ -27,16 +23,8 @@ def run_sanitized(tool, script, *args):
     """Fails if the script does or the tool finds anything. The script may import `support`."""
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
-    path = [script.parent, Path(__file__).parents[1], os.environ.get("PYTHONPATH")]
-    environment = {
-        "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
-        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",  # so that a tensor ends where its allocation does
-    }
-    done = subprocess.run(
-        ["compute-sanitizer", "--tool", tool, *_FLAGS, sys.executable, "-c", _START, script, *args],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "0 errors" in done.stdout
+    from benchmarks.suite.sanitizer import sanitize  # which needs cuda-bindings
+
+    start = _START.format(folders=[str(script.parent), str(Path(__file__).parents[1])])
+    findings, log = sanitize(tool, ["-c", start, str(script), *args], caching=False)
+    assert not findings, log

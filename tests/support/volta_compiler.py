@@ -6,13 +6,11 @@ of NVRTC 13.
 
 import ctypes
 import functools
-import importlib.util
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 from core.cuda import Binary, compiler
+from support import sass
 
 FOLDER = Path(sys.prefix, "nvrtc12")
 
@@ -59,11 +57,7 @@ def disassemble(cubin, folder):
     From CUDA 13.1 on that refuses a file marked sm_70. Turing runs Volta's binaries as they are, so
     it reads the same instructions from one marked sm_75.
     """
-    triton = Path(importlib.util.find_spec("triton").origin).parent
-    program = shutil.which("nvdisasm", path=triton / "backends/nvidia/bin") or "nvdisasm"
-    marked, path = bytearray(cubin), folder / "volta.cubin"
+    marked = bytearray(cubin)
     assert marked[_ELF_ARCHITECTURE] == 70
     marked[_ELF_ARCHITECTURE] = 75
-    path.write_bytes(marked)
-    listing = subprocess.run([program, "-c", path], capture_output=True, text=True, check=True)
-    return dict(section.split(":", 1) for section in listing.stdout.split("\n.text.")[1:])
+    return sass.disassemble(marked, folder)

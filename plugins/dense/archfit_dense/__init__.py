@@ -2,6 +2,7 @@
 
 import attrs
 
+from archfit_dense import hopper
 from archfit_dense.tiles import SHARED_MEMORY, workspace
 from core import Backend, Priority, hookimpl
 
@@ -25,6 +26,16 @@ def gemm_backends() -> list[Backend]:
     )
     return [
         fused,
+        attrs.evolve(
+            fused,
+            name="hopper",
+            build="archfit_dense.hopper.gemm:HopperGemm",
+            priority=Priority.SPECIALIZED,
+            targets=["sm_90a"],
+            shared_memory=hopper.SHARED_MEMORY,
+            requires=["triton>=3.6", "nvrtc>=12.0"],
+            limits=hopper.limits,
+        ),
         attrs.evolve(
             fused, name="fp8_weight_only", build="archfit_dense.fp8:WeightOnlyGemm", formats=["fp8"]
         ),

@@ -27,10 +27,14 @@ def weight_rows(
 
 
 @triton.jit
-def _load(rows: Tile, step: Int, K: tl.constexpr, BLOCK_K: tl.constexpr) -> Tile:
+def _load(
+    rows: Tile, step: Int, K: tl.constexpr, BLOCK_K: tl.constexpr, ONCE: tl.constexpr = False
+) -> Tile:
+    """What is read ONCE leaves L2 first, so the code of the small kernels around stays there."""
     k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     # Eight to a thread whatever their size, so that a thread holds the x of its own weights.
-    return tl.load(tl.max_contiguous(rows + k, (1, 8)), k < K, 0.0)
+    places = tl.max_contiguous(rows + k, (1, 8))
+    return tl.load(places, k < K, 0.0, eviction_policy="evict_first" if ONCE else "")
 
 
 @triton.jit
@@ -94,7 +98,7 @@ def gemv_kernel(
     unit = None if input_scale is None else tl.load(input_scale)
     tiles = ()
     for step in tl.static_range(min(STEPS, AHEAD)):
-        tiles += (_load(rows, step, K, BLOCK_K),)  # type: ignore[assignment]
+        tiles += (_load(rows, step, K, BLOCK_K, True),)  # type: ignore[assignment]
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
@@ -110,7 +114,7 @@ def gemv_kernel(
             values *= _load(gain, step, K, BLOCK_K).to(tl.float32) + offset
         if unit is not None:
             values = encode(values if gain is None else values * inverse_rms, unit).to(tl.float32)
-        tile = tiles[step] if step < AHEAD else _load(rows, step, K, BLOCK_K)
+        tile = tiles[step] if step < AHEAD else _load(rows, step, K, BLOCK_K, True)
         sums += decode(tile, tl.float32) * values
     y = tl.sum(sums, 1)[None, :]
     if factors is not None:

@@ -1,5 +1,8 @@
 """Gated DeltaNet. This module only declares it."""
 
+import attrs
+
+from archfit_gdn import hopper
 from archfit_gdn.tiles import limits, shared_memory, workspace
 from core import Backend, Priority, hookimpl
 
@@ -8,18 +11,30 @@ ARCHFIT_API = 1
 
 @hookimpl
 def recurrence_backends() -> list[Backend]:
+    packed = Backend(
+        name="packed",
+        build="archfit_gdn.recurrence:GatedDeltaNet",
+        priority=Priority.TUNED,
+        targets=["sm_70"],
+        tested_on=["sm_90"],
+        capturable=True,
+        dtypes=["bfloat16", "float16"],
+        shared_memory=shared_memory,
+        requires=["triton>=3.6"],
+        limits=limits,
+        workspace=workspace,
+    )
     return [
-        Backend(
-            name="packed",
-            build="archfit_gdn.recurrence:GatedDeltaNet",
-            priority=Priority.TUNED,
-            targets=["sm_70"],
-            tested_on=["sm_90"],
-            capturable=True,
-            dtypes=["bfloat16", "float16"],
-            shared_memory=shared_memory,
-            requires=["triton>=3.6"],
-            limits=limits,
-            workspace=workspace,
-        )
+        packed,
+        attrs.evolve(
+            packed,
+            name="hopper",
+            build="archfit_gdn.hopper.recurrence:HopperDeltaNet",
+            priority=Priority.SPECIALIZED,
+            targets=["sm_90a"],
+            shared_memory=hopper.SCAN_SHARED_MEMORY,
+            requires=["nvrtc>=12.0"],
+            limits=hopper.limits,
+            workspace=hopper.workspace,
+        ),
     ]

@@ -1,5 +1,7 @@
 """G3 and G6 are faults seen in other engines. The kit's cases cover G1, G2, G4 and G5."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -52,30 +54,33 @@ def test_decode_with_the_tiles_for_few_and_for_many(dtype, sequences):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_repeated_keys_do_not_upset_the_triangular_solve(dtype):
-    packed = trial("gdn.packed", request("small", dtype))
-    call = packed.exercise.call("repeated keys", [(0, 128)])
+@pytest.mark.parametrize(("backend", "shape"), [("gdn.packed", "small"), ("gdn.hopper", "qwen3.5")])
+def test_repeated_keys_do_not_upset_the_triangular_solve(backend, shape, dtype):
+    layer = trial(backend, request(shape, dtype))
+    call = layer.exercise.call("repeated keys", [(0, 128)])
     qkv, _, b, a, *_ = arguments = call.draw()
-    qkv[:, :64] = qkv[0, :64].clone()  # one q and one k throughout
+    width = 2 * SHAPES[shape]["key_dim"]
+    qkv[:, :width] = qkv[0, :width].clone()  # one q and one k throughout
     b.fill_(4)  # beta near 1
     a.fill_(-8)  # hardly any decay
     # Each token now undoes the one before it, while all of a chunk's roundings stay.
-    packed.check_call(call, arguments, roundings=CHUNK)
+    layer.check_call(call, arguments, roundings=CHUNK)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("count", [1, 70])
-def test_g3_a_slot_past_two_to_the_31_elements(count):
+@pytest.mark.parametrize("backend", ["gdn.packed", "gdn.hopper"])
+def test_g3_a_slot_past_two_to_the_31_elements(backend, count):
     if not has_gpu_memory(gib=10):
         pytest.skip("needs 10 GiB of GPU memory")
     wide = request("qwen3.5", HALF, key_heads=16, value_heads=32)
-    packed = trial("gdn.packed", wide)
-    inputs = packed.exercise.arguments([(7, count)])[:4]
+    layer = trial(backend, wide)
+    inputs = layer.exercise.arguments([(7, count)])[:4]
     state = RecurrentState.allocate(wide, 4097, WHERE)
     for pool in (state.conv, state.memory):
         pool[4096] = pool[0].normal_(std=0.2)
     low, high = (
-        packed.op(*inputs, state, Batch.pack([Span(start=7, count=count, slot=slot)], WHERE))
+        layer.op(*inputs, state, Batch.pack([Span(start=7, count=count, slot=slot)], WHERE))
         for slot in (0, 4096)
     )
     assert torch.equal(low, high)
@@ -84,12 +89,15 @@ def test_g3_a_slot_past_two_to_the_31_elements(count):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("blocks", [1023, 1024, 1100])
-def test_g6_large_grids(dtype, blocks):
+@pytest.mark.parametrize(
+    ("backend", "dtype", "blocks"),
+    [*itertools.product(["gdn.packed"], DTYPES, [1023, 1024, 1100]), ("gdn.hopper", HALF, 1100)],
+    ids=str,
+)
+def test_g6_large_grids(backend, dtype, blocks):
     shape = SHAPES["qwen3.5"] | {"value_heads": 1}
-    packed = trial("gdn.packed", RecurrenceRequest(dtype=dtype, max_rows=2 * blocks, **shape))
-    packed.check(packed.exercise.call("a large grid", [(4, count)] * blocks) for count in (1, 2))
+    layer = trial(backend, RecurrenceRequest(dtype=dtype, max_rows=2 * blocks, **shape))
+    layer.check(layer.exercise.call("a large grid", [(4, count)] * blocks) for count in (1, 2))
 
 
 def test_limits_name_what_is_too_wide():

@@ -1,5 +1,8 @@
 """Attention over a paged KV cache. This module only declares it."""
 
+import attrs
+
+from archfit_paged_attention import hopper
 from archfit_paged_attention.tiles import limits, shared_memory, workspace
 from core import Backend, Priority, hookimpl
 
@@ -8,19 +11,29 @@ ARCHFIT_API = 1
 
 @hookimpl
 def attention_backends() -> list[Backend]:
+    flash = Backend(
+        name="flash",
+        build="archfit_paged_attention.attention:PagedAttention",
+        priority=Priority.TUNED,
+        targets=["sm_70"],
+        tested_on=["sm_90"],
+        capturable=True,
+        dtypes=["bfloat16", "float16"],
+        fused=True,
+        shared_memory=shared_memory,
+        requires=["triton>=3.6"],
+        limits=limits,
+        workspace=workspace,
+    )
     return [
-        Backend(
-            name="flash",
-            build="archfit_paged_attention.attention:PagedAttention",
-            priority=Priority.TUNED,
-            targets=["sm_70"],
-            tested_on=["sm_90"],
-            capturable=True,
-            dtypes=["bfloat16", "float16"],
-            fused=True,
-            shared_memory=shared_memory,
-            requires=["triton>=3.6"],
-            limits=limits,
-            workspace=workspace,
-        )
+        flash,
+        attrs.evolve(
+            flash,
+            name="hopper",
+            build="archfit_paged_attention.hopper.attention:HopperAttention",
+            priority=Priority.SPECIALIZED,
+            targets=["sm_90a"],
+            requires=["triton>=3.6", "nvrtc>=12.0"],
+            limits=hopper.limits,
+        ),
     ]

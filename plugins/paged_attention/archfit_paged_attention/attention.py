@@ -10,7 +10,7 @@ from archfit_paged_attention.tiles import decode_splits, decode_tile, padded, pr
 from core import Device
 from core.ops import AttentionRequest, AttentionWeights, Batch, KVCache, Norm
 
-Arguments = tuple[object, ...]
+Arguments = tuple[Tensor | int | None, ...]
 
 
 class PagedAttention:

@@ -1,0 +1,120 @@
+// The four warps that multiply, with both operands in shared memory, and then finish the result.
+#pragma once
+#include "block.cuh"
+#include "weight_only/epilogue.cuh"
+
+constexpr int kOctets = kTokens / 8;
+
+inline void start_product(float (*sums)[4], i64 weights, i64 x) {
+#define ISSUE(n, types, a_and_b)                                                     \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." types               \
+               " {" LIST_##n "}, " a_and_b ", 1, 1, 1, 0, 0;"                        \
+               : SUMS_##n(0) : "l"(weights), "l"(x))
+#define WIDTH(n, a_and_b)                                                            \
+  if constexpr (kTokens == n && Value::kIsBfloat16) ISSUE(n, "bf16.bf16", a_and_b);  \
+  if constexpr (kTokens == n && !Value::kIsBfloat16) ISSUE(n, "f16.f16", a_and_b);
+  WIDTH(8, "%4, %5")
+  WIDTH(16, "%8, %9")
+  WIDTH(32, "%16, %17")
+  WIDTH(64, "%32, %33")
+#undef WIDTH
+#undef ISSUE
+}
+
+struct Consumer {
+  Shared& shared;
+  const Work& work;
+  const Epilogue& epilogue;
+  int tokens;
+
+  void run() const {
+    await_previous_kernel();
+    if (epilogue.is_regular()) run<true>(); else run<false>();
+    // Others may still be reading our sums. Our own reads have ended, as each has fed a store.
+    if constexpr (kSplit > 1) sync_cluster();
+  }
+
+ private:
+  // A product takes 64 rows, so the last tile overlaps the one before it.
+  static constexpr int kTiles = divide_up(kRows, 64);
+  static constexpr int first_of(int tile) { return tile + 1 < kTiles ? 64 * tile : kRows - 64; }
+
+  // The cluster's threads take the quads of its result in turn.
+  static constexpr int kTokenQuads = kRows / 4;
+  static constexpr int kOwnQuads = divide_up(kTokens * kTokenQuads, kSplit * kTeam);
+
+  struct Quad {
+    int token, row;
+  };
+
+  Quad quad(int nth) const {
+    const u32 index = (nth * kSplit + work.rank) * kTeam + threadIdx.x;
+    return {int(index / kTokenQuads), int(index % kTokenQuads * 4)};
+  }
+
+  bool exists(Quad at) const { return at.token < tokens && epilogue.has(work.first_row + at.row); }
+
+  template <bool REGULAR>
+  void run() const {
+    uint2 residuals[kOwnQuads];
+#pragma unroll
+    for (int i = 0; i < kOwnQuads; ++i) {
+      const Quad at = quad(i);
+      residuals[i] = epilogue.fetch<REGULAR>(at.token, work.first_row + at.row, exists(at));
+    }
+    multiply();
+    if constexpr (kSplit > 1) publish_to_cluster(); else sync_some(1, kTeam);
+#pragma unroll
+    for (int i = 0; i < kOwnQuads; ++i) {
+      const Quad at = quad(i);
+      epilogue.finish<REGULAR>(at.token, work.first_row + at.row, exists(at), add_up(at),
+                               residuals[i]);
+    }
+  }
+
+  void multiply() const {
+    float sums[kTiles][kOctets][4] = {};
+    Cursor<kStages> at;
+    pin(sums);
+#pragma unroll 1
+    for (int i = 0; i < work.steps; ++i, at.advance()) {
+      shared.full[at.stage].wait(at.parity);
+      fence_async_proxy();
+      open_wgmmas();
+#pragma unroll
+      for (int step = 0; step < 4 * kChunks; ++step) {
+        const Chunk& chunk = shared.ring[at.stage][step / 4];
+        const i64 weights = describe_swizzled(chunk.weights) + step % 4 * 2;
+#pragma unroll
+        for (int tile = 0; tile < kTiles; ++tile)
+          start_product(sums[tile], weights + first_of(tile) * kChunkPieces,
+                        weights + kRows * kChunkPieces);
+      }
+      commit_wgmmas();
+      await_wgmmas<0>();
+      shared.empty[at.stage].arrive();
+    }
+    pin(sums);
+
+    sync_some(1, kTeam);  // the ring is free
+    const int lane = threadIdx.x % kWarp;
+#pragma unroll
+    for (int i = 0; i < kTiles * kOctets * 4; ++i) {
+      const int tile = i / 4 / kOctets, octet = i / 4 % kOctets;
+      const int row = first_of(tile) + threadIdx.x / kWarp * 16 + i % 4 / 2 * 8 + lane / 4;
+      if (row >= 64 * tile)
+        shared.sums[8 * octet + lane % 4 * 2 + i % 2][row] = sums[tile][octet][i % 4];
+    }
+  }
+
+  // In a fixed order.
+  float4 add_up(Quad at) const {
+    const float* row = shared.sums[min(at.token, kTokens - 1)];
+    const float4* place = reinterpret_cast<const float4*>(row + at.row);
+    if constexpr (kSplit == 1) return *place;
+    float4 total = {};
+#pragma unroll
+    for (int rank = 0; rank < kSplit; ++rank) total += load_from_block(rank, place, exists(at));
+    return total;
+  }
+};

@@ -1,0 +1,59 @@
+"""The layer in CUDA for sm_90a: limits and shapes, as pure functions of sizes and the device."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from archfit_gdn.tiles import CHUNK
+from core import Device
+from core.ops import RecurrenceRequest
+
+PREPARE_SHARED_MEMORY, SCAN_SHARED_MEMORY = 58 * 1024, 227 * 1024
+HEAD_PLANES = 4
+
+_HEAD_DIM, _MOST_TAPS, _LARGEST_GROUP = 128, 4, 8
+
+
+class DecodeShape(NamedTuple):
+    """memory.cuh says what the numbers mean."""
+
+    memory: str
+    warps: int
+    row_lanes: int
+    resident: int
+    shared: int
+
+
+DECODE_SHAPES = {
+    1: DecodeShape("DirectMemory", warps=16, row_lanes=8, resident=1, shared=0),
+    16: DecodeShape("StagedMemory", warps=8, row_lanes=8, resident=3, shared=4 * _HEAD_DIM**2),
+    math.inf: DecodeShape("StagedMemory", 16, row_lanes=16, resident=2, shared=4 * _HEAD_DIM**2),
+}
+"""By the most blocks per SM that each suits, as swept on an H200."""
+
+
+def decode_shape(device: Device, heads: int, sequences: int) -> DecodeShape:
+    """The count is rounded up first: a batch then rounds alike with and without padding."""
+    load = (heads << (sequences - 1).bit_length()) / device.multiprocessors
+    return next(shape for most, shape in DECODE_SHAPES.items() if load <= most)
+
+
+def scan_split(device: Device, heads: int, tokens: int, longest: int) -> int:
+    """Blocks for each head: two, if the card then takes about as long as the longest prompt."""
+    return 2 if 2 * heads * tokens <= 1.25 * longest * device.multiprocessors else 1
+
+
+def limits(request: RecurrenceRequest, device: Device) -> Iterator[str]:
+    for width in sorted({request.key_dim, request.value_dim} - {_HEAD_DIM}):
+        yield f"takes heads {_HEAD_DIM} wide, not {width}"
+    if request.conv_width > _MOST_TAPS:
+        yield f"takes convolutions up to {_MOST_TAPS} wide, not {request.conv_width}"
+    if (group := request.value_heads // request.key_heads) > _LARGEST_GROUP:
+        yield f"takes up to {_LARGEST_GROUP} value heads per key head, not {group}"
+
+
+def workspace(request: RecurrenceRequest, device: Device) -> int:
+    """What layer.cuh calls `Prepared`, and copies of qkv and z in case they are not aligned."""
+    lines = (request.key_heads + request.value_heads) * HEAD_PLANES * CHUNK
+    copies = request.channels + request.value_heads * request.value_dim
+    return request.max_rows * (2 * (lines + copies) + 8 * request.value_heads)

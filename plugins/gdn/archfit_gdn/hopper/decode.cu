@@ -1,0 +1,123 @@
+// The whole decode step of one value head: its memory is read once and written once.
+#include "memory.cuh"
+
+using Memory = MEMORY;
+
+enum Part { kQuery, kKey, kValue };
+
+struct Shared {
+  __align__(16) float qkv[3][kHeadWidth];
+  __align__(16) float read[kHeadWidth];
+  uint4 z[kHeadPieces];
+  float decay, beta;
+};
+
+// By two warps. Half a warp each takes q, k and v, and the fourth half repeats the third.
+// The ring's place for this position is one that nobody reads.
+inline void convolve(
+    Shared& shared, int head, int position, const uint4* raw, uint4* ring, const float4* taps) {
+  const int part = min(threadIdx.x / kHeadPieces, kValue), piece = threadIdx.x % kHeadPieces;
+  const int own_head = part * kKeyHeads + (part == kValue ? head : head / kGroup);
+  const int column = own_head * kHeadPieces + piece;
+  const auto kept = [&](int back) { return ring + u32(position - back) % kTaps * kRowPieces; };
+  uint4 inputs[kTaps];
+#pragma unroll
+  for (int back = 0; back < kTaps; ++back)
+    inputs[back] = position >= back ? (back ? kept(back) : raw)[column] : uint4{};
+  Eight y[1] = {};
+#pragma unroll
+  for (int back = 0; back < kTaps; ++back) {
+    Eight x, tap;
+    unpack(x, inputs[back]);
+    load_eight(tap, taps + 2 * ((kTaps - 1 - back) * kRowPieces + column));
+    for (int i = 0; i < 8; ++i) y[0][i] += tap[i] * x[i];
+  }
+  for (float& value : y[0]) value = silu(value);
+  if (threadIdx.x < kWarp) normalize(y, part == kQuery);
+  if (threadIdx.x >= 3 * kHeadPieces) return;
+  for (int i = 0; i < 8; ++i) shared.qkv[part][8 * piece + i] = y[0][i];
+  if (part == kValue || head % kGroup == 0) kept(0)[column] = inputs[0];
+}
+
+inline float dot(const Cells& a, const Cells& b) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kQuads; ++i)
+    sum += a[i].x * b[i].x + a[i].y * b[i].y + a[i].z * b[i].z + a[i].w * b[i].w;
+#pragma unroll
+  for (int distance = kRowLanes / 2; distance; distance /= 2)
+    sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  return sum;
+}
+
+inline void apply_delta_rule(Shared& shared, const Memory& memory) {
+  Cells q, k, cells;
+#pragma unroll
+  for (int i = 0; i < kQuads; ++i) {
+    q[i] = reinterpret_cast<float4*>(shared.qkv[kQuery])[quad_of(i)];
+    k[i] = reinterpret_cast<float4*>(shared.qkv[kKey])[quad_of(i)];
+  }
+  const float decay = shared.decay, beta = shared.beta;
+  memory.await();
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) cells[i] = memory.read(pass, i);
+    const float change = beta * (shared.qkv[kValue][row_in(pass)] - decay * dot(cells, k));
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      cells[i] = {decay * cells[i].x + change * k[i].x, decay * cells[i].y + change * k[i].y,
+                  decay * cells[i].z + change * k[i].z, decay * cells[i].w + change * k[i].w};
+      memory.write(pass, i, cells[i]);
+    }
+    const float read = dot(cells, q);
+    if (quad_of(0) == 0) shared.read[row_in(pass)] = read;
+  }
+}
+
+// The grid is (value head, sequence). Strides are in values.
+extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) decode(
+    uint4* out, const uint4* qkv, int qkv_stride, const uint4* z, int z_stride,
+    const u16* b, int b_stride, const u16* a, int a_stride, uint4* rings, float4* memories,
+    const float4* taps, const float* a_log, const float* dt_bias, const float4* gains, float eps,
+    const int* slots, const int* starts) {
+  __shared__ Shared shared;
+  const int head = blockIdx.x, warp = threadIdx.x / kWarp, piece = threadIdx.x % kHeadPieces;
+  const i64 row = blockIdx.y, slot = slots[row];
+  const int position = starts[row];
+  const bool is_gating = warp == 2;  // this warp takes the gates, and at last the gated norm
+  const auto result = [&] { return out + (row * kValueHeads + head) * kHeadPieces + piece; };
+  admit_next_kernel();
+  await_previous_kernel();
+  if (slot < 0) {
+    if (threadIdx.x < kHeadPieces) *result() = {};
+    return;
+  }
+
+  const Memory memory(memories + (slot * kValueHeads + head) * kHeadWidth * kRowQuads, !position);
+  if (warp < 2) {
+    uint4* ring = rings + slot * kTaps * kRowPieces;
+    convolve(shared, head, position, qkv + row * (qkv_stride / 8), ring, taps);
+  } else if (is_gating) {
+    const RawGates raw = {b, a, b_stride, a_stride, a_log, dt_bias};
+    const uint4 gate = z[row * (z_stride / 8) + head * kHeadPieces + piece];
+    const float decay = two_to(raw.log_decay(row, head)), beta = raw.beta(row, head);
+    if (threadIdx.x % kWarp < kHeadPieces) shared.z[piece] = gate;
+    if (threadIdx.x % kWarp == 0) shared.decay = decay, shared.beta = beta;
+  }
+  __syncthreads();
+  apply_delta_rule(shared, memory);
+  Eight y[1], gain, gate;
+  if (is_gating) load_eight(gain, gains + 2 * piece);
+  memory.close();
+  __syncthreads();
+  if (!is_gating) return;
+
+  float squares[1];
+  for (int i = 0; i < 8; ++i) y[0][i] = shared.read[8 * piece + i];
+  add_up_squares(squares, y);
+  unpack(gate, shared.z[piece]);
+  const float scale = inverse_root(squares[0] * (1.f / kHeadWidth) + eps);
+  for (int i = 0; i < 8; ++i) y[0][i] *= scale * gain[i] * silu(gate[i]);
+  if (threadIdx.x % kWarp < kHeadPieces) *result() = pack(y[0]);
+}

@@ -1,0 +1,82 @@
+// The layer's shape, and pointwise work on a piece: 16 bytes of a head.
+#pragma once
+#include "approximate.cuh"
+#include "ptx.cuh"
+
+using Value = VALUE;
+
+constexpr int kKeyHeads = KEY_HEADS, kValueHeads = VALUE_HEADS, kGroup = kValueHeads / kKeyHeads;
+constexpr int kHeadWidth = 128, kHeadPieces = kHeadWidth / 8;
+constexpr int kTaps = TAPS, kRowPieces = (2 * kKeyHeads + kValueHeads) * kHeadPieces;  // of qkv
+
+// The raw b and a, and the weights that make beta and the decay of them.
+struct RawGates {
+  const u16 *b, *a;
+  i64 b_stride, a_stride;
+  const float *a_log, *dt_bias;
+
+  float beta(int row, int head) const { return sigmoid(Value::unpack(b[row * b_stride + head]).x); }
+
+  // To the base 2. Far below 0, 1 + e would round e away, and slow heads would never forget.
+  float log_decay(int row, int head) const {
+    const float x = kLog2E * (Value::unpack(a[row * a_stride + head]).x + dt_bias[head]);
+    const float e = two_to(-fabsf(x));
+    const float series = kLog2E * e * (1 - e * (0.5f - e * (1.f / 3)));
+    const float tail = e < 1.f / 64 ? series : __log2f(1 + e);
+    return -two_to(kLog2E * a_log[head]) * (fmaxf(x, 0) + tail);
+  }
+};
+
+using Eight = float[8];
+
+inline void unpack(Eight& wide, uint4 piece) {
+  const u32 pairs[] = {piece.x, piece.y, piece.z, piece.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = Value::unpack(pairs[i]);
+    wide[2 * i] = pair.x, wide[2 * i + 1] = pair.y;
+  }
+}
+
+inline uint4 pack(const Eight& y) {
+  return {Value::pack(y[0], y[1]), Value::pack(y[2], y[3]), Value::pack(y[4], y[5]),
+          Value::pack(y[6], y[7])};
+}
+
+inline void load_eight(Eight& wide, const float4* from) {
+  const float4 low = from[0], high = from[1];
+  wide[0] = low.x, wide[1] = low.y, wide[2] = low.z, wide[3] = low.w;
+  wide[4] = high.x, wide[5] = high.y, wide[6] = high.z, wide[7] = high.w;
+}
+
+// Predicated, since a branch would keep the compiler from interleaving the work of several pieces.
+inline void store_if(bool wanted, uint4* to, uint4 piece) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%4], {%0, %1, %2, %3}; }"
+               :: "r"(piece.x), "r"(piece.y), "r"(piece.z), "r"(piece.w),
+                  "l"(__cvta_generic_to_global(to)), "r"(u32(wanted)));
+}
+
+// The sums of squares of some heads, or of their first PIECES, which neighbouring lanes have.
+template <int PIECES = kHeadPieces, int HEADS>
+inline void add_up_squares(float (&sums)[HEADS], const Eight (&own)[HEADS]) {
+#pragma unroll
+  for (int i = 0; i < HEADS; ++i) {
+    sums[i] = 0;
+    for (float value : own[i]) sums[i] += value * value;
+  }
+#pragma unroll
+  for (int distance = 1; distance < PIECES; distance *= 2)
+    for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+}
+
+// The L2 norm of q, which is then scaled, or of k.
+template <int HEADS>
+inline void normalize(Eight (&own)[HEADS], bool is_query) {
+  float sums[HEADS];
+  add_up_squares(sums, own);
+#pragma unroll
+  for (int i = 0; i < HEADS; ++i) {
+    const float scale = inverse_root((sums[i] + L2_EPS) * (is_query ? kHeadWidth : 1));
+    for (float& value : own[i]) value *= scale;
+  }
+}

@@ -1,0 +1,75 @@
+// A head's memory as decode goes through it. A warp has neighbouring rows and takes a few in each
+// pass, and a lane has some quads of one of those.
+#pragma once
+#include "layer.cuh"
+
+constexpr int kWarps = WARPS, kRowLanes = ROW_LANES;
+constexpr int kRowQuads = kHeadWidth / 4, kQuads = kRowQuads / kRowLanes;
+constexpr int kWarpRows = kHeadWidth / kWarps, kPassRows = kWarp / kRowLanes;
+constexpr int kPasses = kWarpRows / kPassRows;
+
+using Cells = float4[kQuads];
+
+inline int row_in(int pass) {
+  return threadIdx.x / kWarp * kWarpRows + pass * kPassRows + threadIdx.x % kWarp / kRowLanes;
+}
+inline int quad_of(int i) { return i * kRowLanes + threadIdx.x % kRowLanes; }
+inline int place_of(int pass, int i) { return row_in(pass) * kRowQuads + quad_of(i); }
+
+// Both kinds start reading when they are made. A new sequence's memory is zeros.
+
+// Straight to registers, which is the soonest done.
+struct DirectMemory {
+  float4* memory;
+  Cells cells[kPasses];
+
+  DirectMemory(float4* memory, bool is_new) : memory(memory) {
+#pragma unroll
+    for (int i = 0; i < kPasses * kQuads; ++i) {
+      const int pass = i / kQuads, nth = i % kQuads;
+      cells[pass][nth] = is_new ? float4{} : __ldcg(memory + place_of(pass, nth));
+    }
+  }
+
+  void await() const {}
+  float4 read(int pass, int i) const { return cells[pass][i]; }
+  void write(int pass, int i, float4 value) const { memory[place_of(pass, i)] = value; }
+  void close() const {}
+};
+
+// Through shared memory, with one copy in and one out for each warp, which moves the most.
+struct StagedMemory {
+  static constexpr int kWarpQuads = kWarpRows * kRowQuads, kWarpBytes = 16 * kWarpQuads;
+
+  float4 *memory, *copy;
+  Barrier* landed;
+  bool is_new;
+
+  StagedMemory(float4* memory, bool is_new) : memory(memory), is_new(is_new) {
+    extern __shared__ __align__(128) float4 room[];
+    __shared__ Barrier barriers[kWarps];
+    copy = room, landed = barriers + threadIdx.x / kWarp;
+    if (!elect()) return;
+    landed->init(1);
+    fence_async_proxy();
+    if (!is_new) copy_bulk(copy + first(), memory + first(), kWarpBytes, *landed, false);
+    landed->arrive();
+  }
+
+  void await() const { landed->wait(0); }
+  float4 read(int pass, int i) const { return is_new ? float4{} : copy[place_of(pass, i)]; }
+  void write(int pass, int i, float4 value) const { copy[place_of(pass, i)] = value; }
+
+  void close() const {
+    fence_async_proxy();
+    __syncwarp();
+    if (elect())
+      asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+                   "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"
+                   :: "l"(memory + first()), "r"(shared_address(copy + first())), "n"(kWarpBytes)
+                   : "memory");
+  }
+
+ private:
+  static int first() { return threadIdx.x / kWarp * kWarpQuads; }
+};

@@ -1,0 +1,81 @@
+"""The launcher: a batch's decodes take one kernel, and its other sequences two."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from archfit_gdn import hopper
+from archfit_gdn.tiles import CHUNK
+from core import Device, ops
+from core.cuda import Kernel
+from core.cuda.arguments import in_whole_pieces
+from core.cuda.compiler import VALUES, Defines
+from core.ops import Batch, RecurrenceRequest, RecurrenceWeights, RecurrentState
+
+_WARP, _TEAM = 32, 128
+
+
+class HopperDeltaNet:
+    def __init__(
+        self, request: RecurrenceRequest, weights: RecurrenceWeights, device: Device
+    ) -> None:
+        layer: Defines = {
+            "VALUE": VALUES[request.dtype],
+            "KEY_HEADS": request.key_heads,
+            "VALUE_HEADS": request.value_heads,
+            "TAPS": request.conv_width,
+            "L2_EPS": f"{ops.L2_EPS}f",
+        }
+
+        def kernel(name: str, shared: int, **macros: int | str) -> Kernel:
+            defines = {**layer, **{key.upper(): n for key, n in macros.items()}, "SHARED": shared}
+            source = Path(__file__).with_name(f"{name}.cu")
+            return Kernel(source, name, device, defines=defines, shared=shared)
+
+        self._request, self._device = request, device
+        self._mixing = (
+            _widened(weights.conv.T),
+            _widened(weights.a_log),
+            _widened(weights.dt_bias),
+        )
+        self._gating = (_widened(weights.norm), float(request.eps))
+        self._decodes = {s: kernel("decode", **s._asdict()) for s in hopper.DECODE_SHAPES.values()}
+        self._prepare = kernel("prepare", hopper.PREPARE_SHARED_MEMORY)
+        self._scan = kernel("scan", hopper.SCAN_SHARED_MEMORY)
+
+    def __call__(
+        self, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, state: RecurrentState, batch: Batch
+    ) -> Tensor:
+        key_heads, heads = self._request.key_heads, self._request.value_heads
+        qkv, z, out, rows = in_whole_pieces(qkv), in_whole_pieces(z), z.new_empty(z.shape), len(z)
+        inputs, gate = (qkv, qkv.stride(0)), (z, z.stride(0))
+        raw_gates = (b, b.stride(0), a, a.stride(0))
+        if batch.decodes:
+            shape = hopper.decode_shape(self._device, heads, batch.decodes)
+            self._decodes[shape].launch(
+                (heads, batch.decodes), shape.warps * _WARP, out, *inputs, *gate, *raw_gates,
+                state.conv, state.memory, *self._mixing, *self._gating, batch.slots, batch.starts,
+                dependent=True,
+            )  # fmt: skip
+        if rows > batch.decodes:
+            sequences = len(batch.slots) - batch.decodes
+            prompts = (batch.offsets, batch.slots, batch.starts, batch.decodes)
+            lines = z.new_empty((key_heads + heads, hopper.HEAD_PLANES, rows, CHUNK))
+            prepared = (lines, z.new_empty((heads, rows, 2), dtype=torch.float32), rows)
+            self._prepare.launch(
+                (key_heads, -(-batch.longest // CHUNK), sequences), _TEAM,
+                *prepared, *inputs, *raw_gates, state.conv, *self._mixing, *prompts, dependent=True,
+            )  # fmt: skip
+            split = hopper.scan_split(self._device, heads, rows - batch.decodes, batch.longest)
+            self._scan.launch(
+                (split * heads, sequences), 3 * _TEAM,
+                *prepared, out, *gate, state.memory, *self._gating, *prompts,
+                cluster=split, dependent=True,
+            )  # fmt: skip
+        return out
+
+
+def _widened(weight: Tensor) -> Tensor:
+    """A copy, so that it is aligned too."""
+    return weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)

@@ -1,0 +1,46 @@
+"""Decode in CUDA for sm_90a: limits and shapes, as pure functions of sizes and the device."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from archfit_paged_attention import tiles
+from core import Device
+from core.ops import AttentionRequest
+
+PAGE_SIZE = 16
+TILE_HEADS = 8
+
+
+class Shape(NamedTuple):
+    warps: int
+    """Of a block of the sweep. They divide its shared memory."""
+
+    blocks: int
+    """For each SM."""
+
+    at_once: int
+    """Parts that the join reads together."""
+
+
+# Swept on an H200. With few contexts each has many parts, and joining those is what takes long.
+FEW, MANY = Shape(warps=6, blocks=1, at_once=32), Shape(warps=3, blocks=2, at_once=16)
+
+
+def divide(device: Device, tiles: int, sequences: int) -> tuple[Shape, int]:
+    """The shape, and the most parts of a context.
+
+    The count is rounded up first: a batch then rounds alike with and without a graph's padding.
+    """
+    contexts = tiles << (sequences - 1).bit_length()
+    shape = FEW if 8 * contexts <= device.multiprocessors else MANY
+    parts = max(1, shape.blocks * device.multiprocessors // contexts)
+    return shape, 1 << (parts.bit_length() - 1)
+
+
+def limits(request: AttentionRequest, device: Device) -> Iterator[str]:
+    if request.head_dim not in (64, 128, 256):
+        yield f"takes heads 64, 128 or 256 wide, not {request.head_dim}"
+    else:
+        yield from tiles.limits(request, device)  # of the prefill
+    if request.page_size != PAGE_SIZE:
+        yield f"takes pages of {PAGE_SIZE} tokens, not {request.page_size}"

@@ -1,0 +1,101 @@
+"""paged_attention.hopper. Its prefill is flash's, so beyond the kit's cases these only decode."""
+
+import attrs
+import pytest
+
+pytest.importorskip("triton")
+
+from core.ops import AttentionRequest, Batch, KVCache, Norm
+from core.testing.tensors import same_bits
+from support.hopper import batch_of, check_consecutive_decodes, kit_cases, unaligned, verdicts
+from support.rig import WHERE, has_gpu_memory, trial
+
+HOPPER, FLASH = "paged_attention.hopper", "paged_attention.flash"
+FUSED = {"qk_norm": Norm(1e-6, 1.0), "gated": True}
+SHAPES = {
+    "qwen3.5": {"heads": 4, "kv_heads": 1, "head_dim": 256, "rotary_dim": 64, **FUSED},
+    "llama": {"heads": 4, "kv_heads": 2, "head_dim": 128, "rotary_dim": 128},
+    "smol": {"heads": 3, "kv_heads": 1, "head_dim": 64, "rotary_dim": 64, "scale": 0.3},
+    "plain": {"heads": 3, "kv_heads": 3, "head_dim": 64},
+    "eight": {"heads": 16, "kv_heads": 2, "head_dim": 256, "rotary_dim": 2, "gated": True},
+    "nine": {"heads": 18, "kv_heads": 2, "head_dim": 128, "rotary_dim": 38, **FUSED},
+    "twenty": {"heads": 20, "kv_heads": 1, "head_dim": 256, "rotary_dim": 250, **FUSED},
+}
+each_width = pytest.mark.parametrize("shape", ["qwen3.5", "llama", "smol"])
+
+
+def request(shape, dtype="float16", **changes):
+    return AttentionRequest(dtype=dtype, **SHAPES[shape] | changes)
+
+
+REQUESTS = [request("qwen3.5", "bfloat16"), request("llama")]
+COMPILED = [request("smol", dtype, max_rows=2, max_context=32) for dtype in ("bfloat16", "float16")]
+
+
+@pytest.mark.parametrize("case", kit_cases(HOPPER, REQUESTS, compiled=COMPILED))
+def test_contract(case):
+    case.run()
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"head_dim": 96}, "takes heads 64, 128 or 256 wide, not 96"),
+        ({"page_size": 32}, "takes pages of 16 tokens, not 32"),
+    ],
+)
+def test_past_a_limit_the_triton_kernels_serve(changes, reason):
+    winner, reasons = verdicts(request("smol", **changes))
+    assert (winner, reasons[HOPPER]) == (FLASH, [reason])
+
+
+def test_it_serves_hopper_alone():
+    winners = [verdicts(request("twenty"), device)[0] for device in ("a100", "h100", "b200")]
+    assert winners == [FLASH, HOPPER, FLASH]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES)
+def test_few_and_many_decodes_of_every_shape(shape):
+    """Few are cut into parts. Of many, each is one part, and a warp takes page after page."""
+    hopper = trial(HOPPER, request(shape))
+    few = batch_of(hopper, [(0, 1), None, (1, 1), (16, 1), (2500, 1)])
+    many = batch_of(hopper, [(n * n // 16, 1) for n in range(130)])
+    hopper.check([few, unaligned(few), many])
+
+
+@pytest.mark.gpu
+@each_width
+def test_a_lone_decode_around_the_edges_of_pages_and_parts(shape):
+    """Parts are as short as can be until there is one for every block, and then they grow."""
+    hopper = trial(HOPPER, request(shape, "bfloat16", max_context=16_384))
+    pages = (1, 2, 3, 4, 6, 8, 48, 64, 96, 128, 264, 528, 792)
+    hopper.check(batch_of(hopper, [(16 * n + more, 1)]) for n in pages for more in (-1, 0, 1))
+
+
+@pytest.mark.gpu
+def test_the_rotation_at_the_end_of_a_very_long_context():
+    hopper = trial(HOPPER, request("smol", max_context=2**20))
+    hopper.check([batch_of(hopper, [(2**20 - 1, 1)])])
+
+
+@pytest.mark.gpu
+def test_pages_past_two_to_the_31_elements():
+    if not has_gpu_memory(gib=10):
+        pytest.skip("needs 10 GiB of GPU memory")
+    hopper = trial(HOPPER, request("llama"))
+    *inputs, near, batch = hopper.exercise.arguments([(100, 1)])
+    first, (span,) = 2**31 // near.keys[0].numel(), batch.spans
+    far = KVCache.allocate(request("llama"), first + len(near.keys), WHERE)
+    far.keys[first:], far.values[first:] = near.keys, near.values
+    moved = Batch.pack([attrs.evolve(span, pages=[first + page for page in span.pages])], WHERE)
+    assert same_bits(hopper.op(*inputs, far, moved), hopper.op(*inputs, near, batch))
+    assert same_bits((far.keys[first:], far.values[first:]), near)
+
+
+@pytest.mark.gpu
+@each_width
+@pytest.mark.parametrize("starts", [[0], [1010], range(0, 340, 5)], ids=["new", "long", "many"])
+def test_consecutive_decodes_in_one_graph(shape, starts):
+    """The sweep asks for pages before it waits, and so must hold back for the last one."""
+    check_consecutive_decodes(trial(HOPPER, request(shape)), starts, steps=20)

@@ -1,0 +1,65 @@
+"""Takes every path of Hopper's own kernels: a script for compute-sanitizer to watch."""
+
+import attrs
+
+from core.ops import AttentionRequest, GemmRequest, Norm, RecurrenceRequest
+from core.testing.exercises import Reach, exercise_for
+from core.testing.tensors import Draw
+from core.testing.trial import offer_for
+from support.hopper import cluster_sizes
+from support.rig import WHERE
+from support.weight_only import here
+
+
+def layer(backend, request, device):
+    """Its exercise, and a function that runs it and gives the largest cluster."""
+    exercise = exercise_for(request, Draw(WHERE), Reach(rows=request.max_rows, sequences=8))
+    op = offer_for(backend, request).build(request, exercise.weights(), device)
+
+    def run(call):
+        with cluster_sizes() as sizes:
+            assert op(*call.draw()).cpu().isfinite().all()
+        return max(sizes)
+
+    return exercise, run
+
+
+def recurrence():
+    """On a card of few multiprocessors, the same batch takes the kernels for many heads."""
+    heads = {"key_heads": 2, "value_heads": 4, "key_dim": 128, "value_dim": 128}
+    request = RecurrenceRequest(dtype="bfloat16", **heads)
+    shares = [(0, 1), None, (77, 1), (0, 270), (5, 0), (70, 200), (1, 3)]
+    for device, cluster in ((here(), 2), (attrs.evolve(here(), multiprocessors=4), 1)):
+        exercise, run = layer("gdn.hopper", request, device)
+        assert run(exercise.call("", shares)) == cluster
+    run(exercise.call("", [(n, 1) for n in range(17)]))  # the decode for the most heads
+
+
+def attention():
+    """Decodes only. On a card of few multiprocessors, a warp takes more pages than it holds."""
+    fused = {"qk_norm": Norm(1e-6), "gated": True}
+    for shape in (
+        {"heads": 4, "kv_heads": 2, "head_dim": 256, "rotary_dim": 64, **fused},
+        {"heads": 9, "kv_heads": 1, "head_dim": 64, "rotary_dim": 22},
+    ):
+        request = AttentionRequest(dtype="bfloat16", **shape)
+        for device in (here(), attrs.evolve(here(), multiprocessors=4)):
+            exercise, run = layer("paged_attention.hopper", request, device)
+            run(exercise.call("", [(0, 1), None, (16, 1), (333, 1)]))
+
+
+def gemm():
+    clusters = set()
+    for shape in (
+        {"in_features": 72, "out_features": 70, "swiglu": True, "bias": True},
+        {"in_features": 4104, "out_features": 68, "residual": True},
+    ):
+        exercise, run = layer("dense.hopper", GemmRequest(dtype="bfloat16", **shape), here())
+        clusters |= {run(*exercise.step(rows)) for rows in (3, 61)}
+    assert min(clusters) == 1 < max(clusters)
+
+
+if __name__ == "__main__":
+    recurrence()
+    attention()
+    gemm()
