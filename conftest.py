@@ -1,6 +1,7 @@
 """Without a GPU, kernel tests run in Triton's interpreter and those marked `gpu` are skipped."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores already
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+# With this peer of the benchmarks installed, transformers would run its kernels, even on a CPU.
+sys.modules["fla"] = None
 
 pytest.register_assert_rewrite("support")
 

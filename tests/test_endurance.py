@@ -17,7 +17,7 @@ from archfit_dense.layer_ops import TritonLayerOps
 from benchmarks.suite import accuracy, sanitizer, tiny_run
 from benchmarks.suite.context import CONFIGS
 from benchmarks.suite.cycles import cycle
-from benchmarks.suite.gauges import first_uses
+from benchmarks.suite.gauges import first_uses, holdings
 from benchmarks.suite.runner import run_sections
 from benchmarks.suite.soak import soak
 from benchmarks.suite.tiny_run import TINY
@@ -92,7 +92,13 @@ def test_without_the_warm_up_variants_come_later(tmp_path):
 
 
 @pytest.fixture
-def soaked(hybrid):
+def soaked(hybrid, monkeypatch):
+    def own_holdings(where):
+        """Other tests' processes share the card, so the driver's count says nothing here."""
+        return holdings(where)._replace(device_bytes=0)
+
+    monkeypatch.setattr("benchmarks.suite.soak.holdings", own_holdings)
+
     def run(where, requests):
         selection = core.select_backends(hybrid, device=str(where), max_context=96)
         loaded = Loaded.start(selection, selection.model)
