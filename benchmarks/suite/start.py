@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import subprocess
 import sys
 import time
@@ -17,7 +18,10 @@ from core import ArchfitError
 def run(context: Context) -> Iterator[Figure]:
     context.release()
     checkpoint = context.checkpoint(QWEN_4B)
-    filling, warm = _phases(checkpoint), _phases(checkpoint)  # the first one fills the caches
+    # Bytecode is one of the caches, and an install that is read-only may have come without it.
+    bytecode = {"PYTHONPYCACHEPREFIX": str(context.scratch / "bytecode")}
+    environment = os.environ | bytecode | {"PYTHONDONTWRITEBYTECODE": ""}
+    filling, warm = (_phases(checkpoint, environment) for _ in range(2))
     yield Figure(
         name="process start to first token",
         configuration={"config": shape(QWEN_4B), "input_tokens": WORK.input_tokens},
@@ -29,12 +33,14 @@ def run(context: Context) -> Iterator[Figure]:
     )
 
 
-def _phases(checkpoint: Path) -> dict[str, float]:
+def _phases(checkpoint: Path, environment: dict[str, str]) -> dict[str, float]:
     """Imports include Python's own start. Selection is all until the first weight is read."""
     program = [sys.executable, "-m", "benchmarks.suite.first_token"]
     command = [*program, str(checkpoint), str(WORK.input_tokens)]
     start = time.time()
-    done = subprocess.run(command, cwd=CONFIGS.parent, stdout=subprocess.PIPE, text=True)
+    done = subprocess.run(
+        command, cwd=CONFIGS.parent, env=environment, stdout=subprocess.PIPE, text=True
+    )
     if done.returncode:
         raise ArchfitError(f"the timed process ended with status {done.returncode}")
     ends = json.loads(done.stdout.splitlines()[-1])
