@@ -33,7 +33,7 @@ def recurrence_backends() -> list[Backend]:
             priority=Priority.SPECIALIZED,
             targets=["sm_90a"],
             shared_memory=hopper.SCAN_SHARED_MEMORY,
-            requires=["nvrtc>=12.0"],
+            requires=["nvrtc>=12.1"],
             limits=hopper.limits,
             workspace=hopper.workspace,
         ),

@@ -33,6 +33,7 @@ def attention_backends() -> list[Backend]:
             build="archfit_paged_attention.hopper.attention:HopperAttention",
             priority=Priority.SPECIALIZED,
             targets=["sm_90a"],
+            shared_memory=hopper.SHARED_MEMORY,
             requires=["triton>=3.6", "nvrtc>=12.0"],
             limits=hopper.limits,
         ),

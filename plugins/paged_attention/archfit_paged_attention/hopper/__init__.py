@@ -9,6 +9,8 @@ from core.ops import AttentionRequest
 
 PAGE_SIZE = 16
 TILE_HEADS = 8
+RINGS_BYTES = 96 * 1024  # of all of a block's warps
+SHARED_MEMORY = RINGS_BYTES + 5 * 1024  # and the widest queries
 
 
 class Shape(NamedTuple):

@@ -7,13 +7,19 @@ import torch
 from torch import Tensor
 
 from archfit_paged_attention.attention import Arguments, PagedAttention
-from archfit_paged_attention.hopper import FEW, MANY, PAGE_SIZE, TILE_HEADS, Shape, divide
+from archfit_paged_attention.hopper import (
+    FEW,
+    MANY,
+    PAGE_SIZE,
+    RINGS_BYTES,
+    TILE_HEADS,
+    Shape,
+    divide,
+)
 from core import Device
 from core.cuda import Kernel
 from core.cuda.compiler import VALUES, Defines
 from core.ops import AttentionRequest, AttentionWeights, Batch, Norm
-
-_RINGS_BYTES = 96 * 1024  # of all of a block's warps
 
 
 class HopperAttention(PagedAttention):
@@ -50,7 +56,7 @@ class HopperAttention(PagedAttention):
 
     def _compile(self, shape: Shape) -> list[Kernel]:
         request, device = self._request, self._device
-        shared = _RINGS_BYTES + 2 * TILE_HEADS * (request.head_dim + 8)
+        shared = RINGS_BYTES + 2 * TILE_HEADS * (request.head_dim + 8)
         defines: Defines = {
             "VALUE": VALUES[request.dtype],
             "HEADS": request.heads,
@@ -59,7 +65,7 @@ class HopperAttention(PagedAttention):
             "NORMS": request.qk_norm is not None,
             "PAIRS": request.rotary_dim // 2,
             "SWEEP_WARPS": shape.warps,
-            "STAGES": _RINGS_BYTES // (shape.warps * 4 * PAGE_SIZE * request.head_dim),
+            "STAGES": RINGS_BYTES // (shape.warps * 4 * PAGE_SIZE * request.head_dim),
             "AT_ONCE": shape.at_once,
             "SHARED": shared,
         }
