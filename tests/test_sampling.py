@@ -2,8 +2,7 @@ import pytest
 import torch
 
 import core
-from core.engine.sampling import Sampling, most_likely
-from support.rig import WHERE
+from core.engine.sampling import Sampling
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.0, 0.3, 0.2])
 
@@ -38,12 +37,3 @@ def test_a_seed_repeats_and_nothing_else_does(hybrid):
         ]
     assert runs[0] == runs[1]
     assert len(set(runs)) == 4
-
-
-@pytest.mark.parametrize("vocabulary", [1, 97, 640, 248320])
-@pytest.mark.parametrize("rows", [0, 5])
-def test_the_most_likely_token_is_the_first_of_its_equals(rows, vocabulary):
-    logits = torch.randn(rows, vocabulary + 3, device=WHERE).round().bfloat16()[:, 3:]
-    logits[:1, vocabulary // 2 :] = torch.nan
-    logits[1:2] = -torch.inf
-    assert torch.equal(most_likely(logits), logits.argmax(1))

@@ -12,7 +12,7 @@ from core.checkpoint.parameters import Read
 from core.cuda import CAPTURE_LOCK
 from core.engine.graphs import DecodeGraphs
 from core.engine.network import Network
-from core.engine.sampling import Sampling, draw, most_likely
+from core.engine.sampling import Sampling, draw
 from core.engine.scheduler import Step
 from core.model.layers import Model
 from core.ops import Batch
@@ -48,7 +48,7 @@ class Runner:
         """The step's carried tokens come from the `last` one, which need not have landed."""
         logits = self.next_logits(step, last)
         if sampling.temperature == 0 or not step.due:
-            sampled = most_likely(logits)
+            sampled = logits.argmax(1)
         else:
             spans, sequences = step.spans, step.sequences
             draws = [draw(sequences[i].seed, spans[i].start + spans[i].count) for i in step.due]

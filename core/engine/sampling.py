@@ -47,14 +47,6 @@ class Sampling:
         return (place if tokens is None else tokens.gather(1, place))[:, 0]
 
 
-def most_likely(logits: Tensor) -> Tensor:
-    """`argmax(1)` by way of runs of tokens: alone, it takes a GPU long over a few long rows."""
-    run = math.gcd(logits.shape[1], 512)
-    peaks, places = torch.unflatten(logits, 1, (logits.shape[1] // run, run)).max(2)
-    best = peaks.argmax(1, keepdim=True)
-    return places.gather(1, best).add_(best, alpha=run)[:, 0]
-
-
 def draw(seed: int, position: int) -> float:
     """Depends on nothing else, so batching, chunking and preemption cannot change a sample."""
     return random.Random(f"{seed}:{position}").random()
