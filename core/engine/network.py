@@ -104,7 +104,7 @@ class _Builder:
     def _projections(self, layers: Projections) -> Callable[[Tensor], Sequence[Tensor]]:
         """Gives each projection's output as a view."""
         runs = [(self.gemm(layer), layer.widths) for layer in layers]
-        return lambda x: [part for gemm, widths in runs for part in gemm(x).split(widths, dim=1)]
+        return lambda x: [y for gemm, widths in runs for y in gemm(x).split_with_sizes(widths, 1)]
 
     def _gate_up(self, layers: Projections) -> Callable[[Tensor], Tensor]:
         if layers[0].request.swiglu:

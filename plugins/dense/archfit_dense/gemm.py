@@ -30,10 +30,10 @@ class FusedGemm:
         self._skinny_tiles = {rows: skinny_tile(request, device, rows) for rows in SKINNY_ROWS}
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if len(x) == 1:
+        if (rows := x.shape[0]) == 1:
             return self._gemv(x, residual)
         x = self._prepare(x)
-        if 0 < len(x) <= SKINNY_ROWS[-1]:
+        if 0 < rows <= SKINNY_ROWS[-1]:
             return self._skinny(x, residual)
         return self._prefill(x, residual)
 

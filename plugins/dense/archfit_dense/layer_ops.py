@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from archfit_dense.layer_kernels import epilogue_kernel, gate_kernel, norm_kernel, rotary_kernel
@@ -50,7 +49,7 @@ class TritonLayerOps:
         rows, count, outputs = parts.shape
         width = outputs // 2 if swiglu else outputs
         out = parts.new_empty((rows, width), dtype=dtype)
-        epilogue_kernel[rows, triton.cdiv(width, _EPILOGUE_BLOCK)](
+        epilogue_kernel[rows, -(-width // _EPILOGUE_BLOCK)](
             out, parts, parts.stride(0), parts.stride(1),
             bias, float(alpha), residual, row_stride(residual),
             count, swiglu, width, _EPILOGUE_BLOCK, **self._launch,
@@ -60,8 +59,8 @@ class TritonLayerOps:
     def _per_head(self, kernel: Any, x: Tensor, *arguments: object) -> Tensor:
         out = x.new_empty(x.shape)
         width = x.shape[-1]
-        block = triton.next_power_of_2(width)
-        kernel[len(x), x.shape[1] if x.dim() == 3 else 1](
+        block = 1 << (width - 1).bit_length()
+        kernel[x.shape[0], x.shape[1] if x.dim() == 3 else 1](
             out, x, *_strides(x), *arguments, width, block,
             num_warps=row_warps(block), **self._launch,
         )  # fmt: skip
