@@ -78,11 +78,15 @@ def test_the_scan_goes_round_its_stages_more_than_twice(heads, cluster):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize(("count", "cluster"), [(1, 1), (330, 2)], ids=["decode", "prefill"])
-def test_a_sequence_has_the_same_bits_alone_and_among_many(dtype, count, cluster):
+@pytest.mark.parametrize(
+    ("sequences", "count", "cluster"),
+    [(80, 1, 1), (600, 1, 1), (80, 330, 2)],
+    ids=["decode", "decode among more", "prefill"],
+)
+def test_a_sequence_has_the_same_bits_alone_and_among_many(dtype, sequences, count, cluster):
     """Few heads take other kernels than many, or clusters in place of single blocks."""
-    hopper = trial(HOPPER, request(dtype=dtype, max_rows=80 * count))
-    *inputs, together, batch = hopper.exercise.arguments([(n, count) for n in range(80)])
+    hopper = trial(HOPPER, request(dtype=dtype, max_rows=sequences * count))
+    *inputs, together, batch = hopper.exercise.arguments([(n, count) for n in range(sequences)])
     apart = copy.deepcopy(together)
     with cluster_sizes() as sizes:
         expected = hopper.op(*inputs, together, batch)
@@ -116,7 +120,7 @@ def test_nan_in_some_sequences_leaves_their_neighbours_alone(heads):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sequences", [1, 40])
+@pytest.mark.parametrize("sequences", [1, 40, 600])
 def test_consecutive_decodes_in_one_graph(sequences):
     check_consecutive_decodes(trial(HOPPER, request()), range(sequences), steps=6)
 
@@ -127,3 +131,13 @@ def test_decode_in_each_of_its_shapes(sequences):
     hopper = trial(HOPPER, request(key_heads=4, value_heads=8, max_rows=sequences))
     shares = [None, *((n % 7, 1) for n in range(sequences - 1))]
     hopper.check([batch_of(hopper, shares)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [(2, 4), (16, 64)], ids=["few", "many"])
+@pytest.mark.parametrize("taps", [2, 3, 4])
+def test_prompts_that_reach_into_the_ring_or_leave_part_of_it(heads, taps):
+    """V's convolution is in another kernel than that of q and k, and each keeps its own past."""
+    hopper = trial(HOPPER, request(*heads, conv_width=taps, max_rows=512))
+    shares = [(start, count) for start in (0, 1, 2, 3, 6) for count in (2, 3, 65)]
+    hopper.check([batch_of(hopper, shares[:3]), batch_of(hopper, shares[3:])])

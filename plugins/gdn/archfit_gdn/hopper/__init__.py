@@ -8,8 +8,7 @@ from archfit_gdn.tiles import CHUNK
 from core import Device
 from core.ops import RecurrenceRequest
 
-PREPARE_SHARED_MEMORY, SCAN_SHARED_MEMORY = 58 * 1024, 227 * 1024
-HEAD_PLANES = 4
+SCAN_SHARED_MEMORY = 227 * 1024
 
 _HEAD_DIM, _MOST_TAPS, _LARGEST_GROUP = 128, 4, 8
 
@@ -21,13 +20,14 @@ class DecodeShape(NamedTuple):
     warps: int
     row_lanes: int
     resident: int
-    shared: int
+    ahead: int = 0
+    shared: int = 0
 
 
 DECODE_SHAPES = {
-    1: DecodeShape("DirectMemory", warps=16, row_lanes=8, resident=1, shared=0),
-    16: DecodeShape("StagedMemory", warps=8, row_lanes=8, resident=3, shared=4 * _HEAD_DIM**2),
-    math.inf: DecodeShape("StagedMemory", 16, row_lanes=16, resident=2, shared=4 * _HEAD_DIM**2),
+    1: DecodeShape("DirectMemory", warps=16, row_lanes=8, resident=1, ahead=2),
+    16: DecodeShape("DirectMemory", warps=4, row_lanes=16, resident=3, ahead=8),
+    math.inf: DecodeShape("StagedMemory", 4, row_lanes=8, resident=3, shared=4 * _HEAD_DIM**2),
 }
 """By the most blocks per SM that each suits, as swept on an H200."""
 
@@ -43,6 +43,16 @@ def scan_split(device: Device, heads: int, tokens: int, longest: int) -> int:
     return 2 if 2 * heads * tokens <= 1.25 * longest * device.multiprocessors else 1
 
 
+def prepare_shared_memory(request: RecurrenceRequest) -> int:
+    """Four blocks fit on an SM with up to four value heads per key head."""
+    return 54 * 1024 + 2 * 4 * CHUNK * request.value_heads // request.key_heads
+
+
+def planes(request: RecurrenceRequest) -> int:
+    """Of what prepared.cuh describes. A token has a line in each."""
+    return 4 * request.key_heads + 2 * request.value_heads
+
+
 def limits(request: RecurrenceRequest, device: Device) -> Iterator[str]:
     for width in sorted({request.key_dim, request.value_dim} - {_HEAD_DIM}):
         yield f"takes heads {_HEAD_DIM} wide, not {width}"
@@ -53,7 +63,7 @@ def limits(request: RecurrenceRequest, device: Device) -> Iterator[str]:
 
 
 def workspace(request: RecurrenceRequest, device: Device) -> int:
-    """What layer.cuh calls `Prepared`, and copies of qkv and z in case they are not aligned."""
-    lines = (request.key_heads + request.value_heads) * HEAD_PLANES * CHUNK
+    """What prepared.cuh calls `Prepared`, and copies of qkv and z in case they are not aligned."""
+    lines = planes(request) * CHUNK
     copies = request.channels + request.value_heads * request.value_dim
     return request.max_rows * (2 * (lines + copies) + 8 * request.value_heads)

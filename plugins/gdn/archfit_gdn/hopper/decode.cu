@@ -39,18 +39,23 @@ inline void convolve(
   if (part == kValue || head % kGroup == 0) kept(0)[column] = inputs[0];
 }
 
+// A row's quads are added up as one tree, so the result is the same however lanes share them.
 inline float dot(const Cells& a, const Cells& b) {
-  float sum = 0;
+  float sums[kQuads];
 #pragma unroll
   for (int i = 0; i < kQuads; ++i)
-    sum += a[i].x * b[i].x + a[i].y * b[i].y + a[i].z * b[i].z + a[i].w * b[i].w;
+    sums[i] = fmaf(a[i].w, b[i].w, fmaf(a[i].z, b[i].z, fmaf(a[i].y, b[i].y, a[i].x * b[i].x)));
+#pragma unroll
+  for (int distance = kQuads / 2; distance; distance /= 2)
+    for (int i = 0; i < distance; ++i) sums[i] += sums[i + distance];
+  float sum = sums[0];
 #pragma unroll
   for (int distance = kRowLanes / 2; distance; distance /= 2)
     sum += __shfl_xor_sync(kAllLanes, sum, distance);
   return sum;
 }
 
-inline void apply_delta_rule(Shared& shared, const Memory& memory) {
+inline void apply_delta_rule(Shared& shared, Memory& memory) {
   Cells q, k, cells;
 #pragma unroll
   for (int i = 0; i < kQuads; ++i) {
@@ -66,8 +71,9 @@ inline void apply_delta_rule(Shared& shared, const Memory& memory) {
     const float change = beta * (shared.qkv[kValue][row_in(pass)] - decay * dot(cells, k));
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      cells[i] = {decay * cells[i].x + change * k[i].x, decay * cells[i].y + change * k[i].y,
-                  decay * cells[i].z + change * k[i].z, decay * cells[i].w + change * k[i].w};
+      const auto update = [&](float cell, float key) { return fmaf(change, key, decay * cell); };
+      cells[i] = {update(cells[i].x, k[i].x), update(cells[i].y, k[i].y),
+                  update(cells[i].z, k[i].z), update(cells[i].w, k[i].w)};
       memory.write(pass, i, cells[i]);
     }
     const float read = dot(cells, q);
@@ -87,6 +93,8 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) decode(
   const int position = starts[row];
   const bool is_gating = warp == 2;  // this warp takes the gates, and at last the gated norm
   const auto result = [&] { return out + (row * kValueHeads + head) * kHeadPieces + piece; };
+  float4* own = memories + (slot * kValueHeads + head) * kHeadWidth * kRowQuads;
+  if (slot >= 0 && threadIdx.x == 0) Memory::prefetch(own);
   admit_next_kernel();
   await_previous_kernel();
   if (slot < 0) {
@@ -94,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) decode(
     return;
   }
 
-  const Memory memory(memories + (slot * kValueHeads + head) * kHeadWidth * kRowQuads, !position);
+  Memory memory(own, !position);
   if (warp < 2) {
     uint4* ring = rings + slot * kTaps * kRowPieces;
     convolve(shared, head, position, qkv + row * (qkv_stride / 8), ring, taps);

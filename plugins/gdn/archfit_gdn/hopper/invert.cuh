@@ -1,4 +1,5 @@
 // inverse(I - M) for a strictly lower 64 x 64 M, by forward substitution on tensor cores.
+// M's diagonal is taken for zeros, whatever it holds.
 // No entry exceeds 1, so operands are float16, which has three more bits than bfloat16.
 #pragma once
 #include "tiles.cuh"

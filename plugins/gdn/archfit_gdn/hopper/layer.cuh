@@ -1,7 +1,7 @@
-// The layer's shape, and pointwise work on a piece: 16 bytes of a head.
+// The layer's shape, and pointwise work on the pieces of a head.
 #pragma once
 #include "approximate.cuh"
-#include "ptx.cuh"
+#include "pieces.cuh"
 
 using Value = VALUE;
 
@@ -26,28 +26,6 @@ struct RawGates {
     return -two_to(kLog2E * a_log[head]) * (fmaxf(x, 0) + tail);
   }
 };
-
-using Eight = float[8];
-
-inline void unpack(Eight& wide, uint4 piece) {
-  const u32 pairs[] = {piece.x, piece.y, piece.z, piece.w};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float2 pair = Value::unpack(pairs[i]);
-    wide[2 * i] = pair.x, wide[2 * i + 1] = pair.y;
-  }
-}
-
-inline uint4 pack(const Eight& y) {
-  return {Value::pack(y[0], y[1]), Value::pack(y[2], y[3]), Value::pack(y[4], y[5]),
-          Value::pack(y[6], y[7])};
-}
-
-inline void load_eight(Eight& wide, const float4* from) {
-  const float4 low = from[0], high = from[1];
-  wide[0] = low.x, wide[1] = low.y, wide[2] = low.z, wide[3] = low.w;
-  wide[4] = high.x, wide[5] = high.y, wide[6] = high.z, wide[7] = high.w;
-}
 
 // Predicated, since a branch would keep the compiler from interleaving the work of several pieces.
 inline void store_if(bool wanted, uint4* to, uint4 piece) {

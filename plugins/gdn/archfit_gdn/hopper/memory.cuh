@@ -1,6 +1,7 @@
 // A head's memory as decode goes through it. A warp has neighbouring rows and takes a few in each
 // pass, and a lane has some quads of one of those.
 #pragma once
+#include "bulk_store.cuh"
 #include "layer.cuh"
 
 constexpr int kWarps = WARPS, kRowLanes = ROW_LANES;
@@ -18,23 +19,30 @@ inline int place_of(int pass, int i) { return row_in(pass) * kRowQuads + quad_of
 
 // Both kinds start reading when they are made. A new sequence's memory is zeros.
 
-// Straight to registers, which is the soonest done.
+// Straight to registers, which is the soonest done. A pass is asked for AHEAD passes early.
 struct DirectMemory {
   float4* memory;
+  bool is_new;
   Cells cells[kPasses];
 
-  DirectMemory(float4* memory, bool is_new) : memory(memory) {
+  DirectMemory(float4* memory, bool is_new) : memory(memory), is_new(is_new) {
 #pragma unroll
-    for (int i = 0; i < kPasses * kQuads; ++i) {
-      const int pass = i / kQuads, nth = i % kQuads;
-      cells[pass][nth] = is_new ? float4{} : __ldcg(memory + place_of(pass, nth));
-    }
+    for (int i = 0; i < AHEAD * kQuads; ++i) fetch(i / kQuads, i % kQuads);
   }
 
+  static void prefetch(const float4*) {}
   void await() const {}
-  float4 read(int pass, int i) const { return cells[pass][i]; }
+  float4 read(int pass, int i) {
+    if (pass + AHEAD < kPasses) fetch(pass + AHEAD, i);
+    return cells[pass][i];
+  }
   void write(int pass, int i, float4 value) const { memory[place_of(pass, i)] = value; }
   void close() const {}
+
+ private:
+  void fetch(int pass, int i) {
+    cells[pass][i] = is_new ? float4{} : __ldcg(memory + place_of(pass, i));
+  }
 };
 
 // Through shared memory, with one copy in and one out for each warp, which moves the most.
@@ -56,18 +64,19 @@ struct StagedMemory {
     landed->arrive();
   }
 
+  // Into L2, which is right even while the kernel ahead still writes it.
+  static void prefetch(const float4* memory) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
+                 :: "l"(memory), "n"(kWarps * kWarpBytes));
+  }
+
   void await() const { landed->wait(0); }
   float4 read(int pass, int i) const { return is_new ? float4{} : copy[place_of(pass, i)]; }
   void write(int pass, int i, float4 value) const { copy[place_of(pass, i)] = value; }
 
   void close() const {
-    fence_async_proxy();
-    __syncwarp();
-    if (elect())
-      asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
-                   "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"
-                   :: "l"(memory + first()), "r"(shared_address(copy + first())), "n"(kWarpBytes)
-                   : "memory");
+    store_bulk(memory + first(), copy + first(), kWarpBytes);
+    await_bulk_stores();
   }
 
  private:

@@ -16,15 +16,15 @@ template <int SPLIT>
 struct Porter {
   Shared& shared;
   const Prepared& prepared;
-  const Sequence& sequence;
+  const History& history;
   const Output& output;
   int head, half;
   u32 thread;
+  const Sequence& sequence = history.sequence;
 
   void run() const {
     const int chunks = divide_up(sequence.count, kChunk);
-    for (int i = 0; i < min(chunks, kStages); ++i) fetch(i, i, decays_of(i));
-    fetch_z(0);
+    start(chunks);
     Eight gains;
     load_eight(gains, output.gains + 2 * piece());
     Cursor<kStages> at;
@@ -34,22 +34,45 @@ struct Porter {
       fetch_z(i + 1);
       await_groups<1>();
       shared.scanned[at.stage].wait(at.parity);
+      if (i + kStages < chunks) fetch_prepared(at.stage, i + kStages);
 #pragma unroll
       for (int first = 0; first < kOwn; first += 4)
         finish(shared.stages[at.stage], i, first, gains);
-      sync_some(1, kTeam);
-      if (i + kStages < chunks) fetch(at.stage, i + kStages, decays);
+      if (i + kStages < chunks) {
+        fetch_v(at.stage, i + kStages);
+        hand_over(at.stage, decays);
+      }
     }
+    history.keep(v_column(), token(0));
     await_copies();
   }
 
  private:
-  // A thread finishes one piece of every so many tokens.
+  // A thread fetches and finishes one piece of every so many tokens.
   static constexpr int kPieces = kHeadPieces / SPLIT, kAtOnce = kTeam / kPieces;
   static constexpr int kOwn = kChunk / kAtOnce;
 
   int piece() const { return half * kPieces + thread % kPieces; }
   int token(int nth) const { return nth * kAtOnce + thread / kPieces; }
+  int column() const { return head * kHeadPieces + piece(); }
+  int v_column() const { return 2 * kKeyHeads * kHeadPieces + column(); }
+  uint4* own_values(Stage& stage) const {
+    return stage.values[piece() / 8].piece(token(0), piece() % 8);
+  }
+
+  // Every read is under way before the first is waited for.
+  void start(int chunks) const {
+    for (int i = 0; i < min(chunks, kStages); ++i) {
+      fetch_prepared(i, i);
+      fetch_v(i, i);
+    }
+    float2 decays[kStages];
+#pragma unroll
+    for (int i = 0; i < kStages; ++i) decays[i] = decays_of(min(i, chunks - 1));
+    fetch_z(0);
+#pragma unroll
+    for (int i = 0; i < kStages; ++i) hand_over(i, decays[i]);
+  }
 
   // Tokens past the end repeat the last one's.
   float2 decays_of(int chunk) const {
@@ -57,42 +80,59 @@ struct Porter {
     return prepared.decay(head, sequence.row_of(chunk) + token);
   }
 
-  // Each warp takes one plane of either head. Lines past the end become zeros.
-  void fetch(int stage, int chunk, float2 decays) const {
+  // A warp takes a plane of the key head, and perhaps a solved one.
+  void fetch_prepared(int stage, int chunk) const {
     const int row = sequence.row_of(chunk), tokens = sequence.tokens_of(chunk);
-    const int plane = thread / kWarp, bytes = tokens * sizeof(Tile) / kChunk;
-    Tile &key = shared.stages[stage].key[plane], &value = shared.stages[stage].value[plane];
+    const int plane = __shfl_sync(kAllLanes, thread / kWarp, 0);  // now known to be uniform
+    Stage& to = shared.stages[stage];
     Barrier& full = shared.full[stage];
-    if (elect()) {
-      copy_bulk(&key, prepared.line(head / kGroup, plane, row), bytes, full, false);
-      if (SPLIT == 1 || plane != kV + 1 - half)
-        copy_bulk(&value, prepared.line(kKeyHeads + head, plane, row), bytes, full);
-    }
-    if (tokens < kChunk) {
-      for (int i = 8 * tokens + thread % kWarp; i < 8 * kChunk; i += kWarp)
-        key.pieces[i / 8][i % 8] = value.pieces[i / 8][i % 8] = {};
-      fence_async_proxy();
-    }
+    fetch_tile(to.key[plane], prepared.key(head / kGroup, plane, row), tokens, full, false);
+    if (plane < kSolvedPlanes)
+      fetch_tile(to.solved[plane], prepared.solved(head, plane, row), tokens, full, true);
+  }
+
+  void hand_over(int stage, float2 decays) const {
     if (thread < kChunk)
       shared.since_start[stage][thread] = decays.x, shared.until_end[stage][thread] = decays.y;
-    full.arrive();
+    shared.full[stage].arrive();
+  }
+
+  // Lines past the end become zeros.
+  void fetch_tile(Tile& tile, const uint4* lines, int tokens, Barrier& full, bool once) const {
+    if (elect()) copy_bulk(&tile, lines, tokens * sizeof(Tile) / kChunk, full, once);
+    if (tokens == kChunk) return;
+#pragma unroll 1
+    for (int i = 8 * tokens + thread % kWarp; i < 8 * kChunk; i += kWarp)
+      tile.pieces[i / 8][i % 8] = {};
+    fence_async_proxy();
+  }
+
+  void fetch_v(int stage, int chunk) const {
+    const uint4* v = history.given(chunk * kChunk + token(0)) + v_column();
+    fetch_own(own_values(shared.stages[stage]), 8 * kAtOnce, v, history.stride, chunk);
+    shared.full[stage].arrive_after_copies();
   }
 
   void fetch_z(int chunk) const {
     const i64 row = sequence.row_of(chunk) + token(0);
-    const uint4* z = output.z + row * output.z_stride + head * kHeadPieces + piece();
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i, z += kAtOnce * output.z_stride)
-      copy_once(&shared.z[chunk % 2][i][thread], z, token(i) < sequence.tokens_of(chunk));
+    const uint4* z = output.z + row * output.z_stride + column();
+    fetch_own(&shared.z[chunk % 2][0][thread], kTeam, z, output.z_stride, chunk);
     commit_copies();
+  }
+
+  // `from` has a row for every token, and `to` one for each of the thread's.
+  void fetch_own(uint4* to, int to_stride, const uint4* from, i64 stride, int chunk) const {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i, from += kAtOnce * stride)
+      copy_once(to + i * to_stride, from, token(i) < sequence.tokens_of(chunk));
   }
 
   // Four of the thread's tokens.
   void finish(Stage& stage, int chunk, int first, const Eight& gains) const {
     constexpr int kOutPieces = kValueHeads * kHeadPieces;
-    const uint4* own = stage.value[kV + piece() / 8].piece(token(0), piece() % 8);
+    const uint4* own = own_values(stage);
     const i64 row = sequence.row_of(chunk) + token(0);
-    uint4* out = output.out + row * kOutPieces + head * kHeadPieces + piece();
+    uint4* out = output.out + row * kOutPieces + column();
     Eight y[4];
     float squares[4];
 #pragma unroll

@@ -1,16 +1,13 @@
-// All of prefill that does not wait for the chunk before: the convolution, the q/k norm, the gates
-// and the triangular solve. A block takes a chunk of one key head with all its value heads, which
-// share K K' and Q K'.
-#include "convolve.cuh"
+// All of prefill that does not wait for the chunk before: the convolution and the norm of q and k,
+// the gates and the triangular solve. A block takes a chunk of one key head with all its value
+// heads, which share K K' and Q K'.
+#include "bulk_store.cuh"
+#include "convolve_keys.cuh"
+#include "gates.cuh"
 #include "invert.cuh"
 
-struct Gates {
-  float log_decays[kChunk];  // G, to the base 2
-  float betas[kChunk];
-};
-
 struct Shared {
-  Tile qk[kHeadPlanes];
+  Tile qk[kKeyPlanes];
   union {
     Inputs inputs;
     Tile below;  // afterwards
@@ -19,83 +16,41 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED);
 
-struct Chunk {
-  const Prepared& prepared;
-  int row, tokens;
+// A warp has 16 of a chunk's tokens, and sends their lines from a tile.
+struct Lines {
+  int warp, tokens;
 
-  // By one warp, with two tokens to a lane. Those past the end neither decay nor write.
-  void find_gates(Gates& gates, const RawGates& raw, int head) const {
-    const int lane = threadIdx.x % kWarp;
-    float steps[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int token = 2 * lane + i, at = row + min(token, tokens - 1);
-      const float step = raw.log_decay(at, head), beta = raw.beta(at, head);
-      steps[i] = token < tokens ? step : 0;
-      gates.betas[token] = token < tokens ? beta : 0;
-    }
-    float total = steps[0] + steps[1];
-#pragma unroll
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      const float earlier = __shfl_up_sync(kAllLanes, total, distance);
-      if (lane >= distance) total += earlier;
-    }
-    const float before = __shfl_up_sync(kAllLanes, total, 1);
-    const float sums[] = {(lane ? before : 0) + steps[0], total};
-    const float last = __shfl_sync(kAllLanes, tokens % 2 ? sums[0] : sums[1], (tokens - 1) / 2);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int token = 2 * lane + i;
-      gates.log_decays[token] = sums[i];
-      if (token < tokens)
-        prepared.decay(head, row + token) = {two_to(sums[i]), two_to(fminf(last - sums[i], 0))};
-    }
+  void send(uint4* chunk, Tile& tile) const {
+    constexpr int kLineBytes = sizeof(Tile) / kChunk;
+    const int first = 16 * warp;
+    store_bulk(chunk + 8 * first, tile.pieces[first], min(tokens - first, 16) * kLineBytes);
   }
 
-  // A warp's 16 rows of W or P. They pass through its lines of `tile`, to leave in whole sectors.
-  void store_rows(int head, int plane, Sums& rows, Tile& tile) const {
-    const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  void send(uint4* chunk, Sums& rows, Tile& by_way_of) const {
+    await_bulk_stores();
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       Block block;
       round_to<Value>(block, rows + 2 * j);
-      store_block(tile.block(warp, j), block);
+      store_block(by_way_of.block(warp, j), block);
     }
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int token = 16 * warp + 4 * i + lane / 8;
-      uint4* line = prepared.line(kKeyHeads + head, plane, row + token);
-      if (token < tokens) line[lane % 8] = tile.pieces[token][lane % 8];
-    }
+    send(chunk, by_way_of);
   }
 };
 
-// The block's heads are q, k and then the values. The result counts through all of qkv.
-constexpr int kHeads = 2 + kGroup;
-inline int head_of(int nth) {
-  return nth < 2 ? nth * kKeyHeads + blockIdx.x : 2 * kKeyHeads + blockIdx.x * kGroup + nth - 2;
-}
+// The block's head of q or of k, counted through all of qkv.
+inline int head_of(int first_plane) { return first_plane / kK * kKeyHeads + blockIdx.x; }
 
-inline void convolve(Shared& shared, const Chunk& chunk, const Convolution& convolution, int nth) {
+inline void convolve(Shared& shared, const KeyConvolution& convolution, int first_plane) {
   const Share share;
   Eight y[kRun];
-  convolution.run(y, head_of(nth), share, [&] {
-    if (nth + 1 < kHeads) convolution.fetch(head_of(nth + 1), share);
+  convolution.run(y, head_of(first_plane), share, [&] {
+    if (first_plane == kQ) convolution.fetch(head_of(kK), share);
   });
-  const bool is_key = nth < 2;
-  if (is_key) normalize(y, nth == 0);
-
-  const int plane = (is_key ? nth * kK : kV) + share.piece / 8;
-  const int owner = is_key ? blockIdx.x : head_of(nth) - kKeyHeads;
-  uint4* lines = chunk.prepared.line(owner, plane, chunk.row + share.first);
+  normalize(y, first_plane == kQ);
+  Tile& tile = shared.qk[first_plane + share.piece / 8];
 #pragma unroll
-  for (int i = 0; i < kRun; ++i) {
-    const uint4 values = pack(y[i]);
-    const int place = share.piece % 8 ^ i;
-    if (is_key) shared.qk[plane].pieces[share.first + i][place] = values;
-    store_if(share.first + i < chunk.tokens, lines + 8 * i + place, values);
-  }
+  for (int i = 0; i < kRun; ++i) tile.pieces[share.first + i][share.piece % 8 ^ i] = pack(y[i]);
 }
 
 // left K'
@@ -111,74 +66,76 @@ inline void times_keys(Sums& sums, Shared& shared, KeyPlane left) {
   pin(sums);
 }
 
-// P and W of one value head. A warp's lines of Q are free by now.
-inline void solve(Shared& shared, const Chunk& chunk, int head, Sums& qk, Sums& kk) {
-  const Gates& gates = shared.gates[head % kGroup];
+// W of one value head, from K K'.
+inline void solve(Sums& w, Sums& kk, const Gates& gates, Tile& below) {
   const int warp = threadIdx.x / kWarp;
-  Sums rows;
+  gates.fade(w, kk);
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
-    Block below;
+    Block block;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int row = 16 * warp + row_of(i), column = 16 * j + column_of(i);
-      const float own = gates.log_decays[row], beta = -gates.betas[row];
-      const float2 theirs = reinterpret_cast<const float2&>(gates.log_decays[column]);
-      const float2 fade = {column <= row ? two_to(fminf(own - theirs.x, 0)) : 0,
-                           column < row ? two_to(fminf(own - theirs.y, 0)) : 0};
-      const float2 q = pair_of(qk + 2 * j, i), k = pair_of(kk + 2 * j, i);
-      pair_of(rows + 2 * j, i) = {q.x * fade.x, q.y * fade.y};
-      below[i] = Float16::pack(column < row ? beta * k.x * fade.x : 0,
-                               column + 1 < row ? beta * k.y * fade.y : 0);
+      const float beta = -gates.betas[16 * warp + row_of(i)];
+      const float2 pair = pair_of(w + 2 * j, i);
+      block[i] = Float16::pack(beta * pair.x, beta * pair.y);
     }
-    store_block(shared.below.block(warp, j), below);
+    store_block(below.block(warp, j), block);
   }
-  chunk.store_rows(head, kP, rows, shared.qk[kQ]);
-
-  invert(rows, shared.below);
-#pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    const float2 betas = reinterpret_cast<const float2&>(gates.betas[column_of(i)]);
-    pair_of(rows, i).x *= betas.x, pair_of(rows, i).y *= betas.y;
-  }
-  chunk.store_rows(head, kW, rows, shared.qk[kQ + 1]);
+  invert(w, below);
+  scale_columns(w, gates.betas);
 }
 
-// The grid is (key head, chunk, sequence from `first` on). Strides are in values.
-extern "C" __global__ void __launch_bounds__(kTeam, 3) prepare(
+// The grid is (key head, sequence from `first` on, chunk from the last on), which leaves in L2 what
+// `scan` reads first. Strides are in values.
+extern "C" __global__ void __launch_bounds__(kTeam, 4) prepare(
     uint4* lines, float2* decays, int rows, const uint4* qkv, int qkv_stride,
     const u16* b, int b_stride, const u16* a, int a_stride, uint4* rings,
     const float4* taps, const float* a_log, const float* dt_bias,
     const int* offsets, const int* slots, const int* starts, int first) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const Sequence sequence(offsets, slots, starts, first + blockIdx.z);
-  const Prepared prepared = {lines, decays, rows};
-  const Chunk chunk = {prepared, sequence.row_of(blockIdx.y), sequence.tokens_of(blockIdx.y)};
-  const int first_head = blockIdx.x * kGroup, end_head = first_head + kGroup;
+  const Sequence sequence(offsets, slots, starts, first + blockIdx.y);
+  const int chunk = gridDim.z - 1 - blockIdx.z, first_head = blockIdx.x * kGroup;
+  const int row = sequence.row_of(chunk), tokens = sequence.tokens_of(chunk);
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // now known to be uniform
   await_previous_kernel();
-  if (chunk.tokens <= 0) return;
+  admit_next_kernel();
+  if (tokens <= 0) return;
 
-  const Convolution convolution = {
-      shared.inputs, qkv, qkv_stride / 8, rings, taps, sequence, int(blockIdx.y)};
-  convolution.fetch(head_of(0), Share());
-  for (int i = threadIdx.x / kWarp; i < kGroup; i += kTeam / kWarp)
-    chunk.find_gates(shared.gates[i], {b, a, b_stride, a_stride, a_log, dt_bias}, first_head + i);
+  const Prepared prepared = {lines, decays, rows};
+  const Lines own = {warp, tokens};
+  const History history = {qkv, qkv_stride / 8, rings, sequence};
+  const KeyConvolution convolution = {shared.inputs, history, taps, chunk};
+  convolution.fetch(head_of(kQ), Share());
+  const RawGates raw = {b, a, b_stride, a_stride, a_log, dt_bias};
+  for (int i = warp; i < kGroup; i += kTeam / kWarp)
+    shared.gates[i].find(&prepared.decay(first_head + i, row), raw, first_head + i, row, tokens);
 #pragma unroll 1
-  for (int nth = 0; nth < kHeads; ++nth) convolve(shared, chunk, convolution, nth);
-  fence_async_proxy();
+  for (int plane = kQ; plane <= kK; plane += kK) {
+    convolve(shared, convolution, plane);
+    own.send(prepared.key(blockIdx.x, plane, row), shared.qk[plane]);
+    own.send(prepared.key(blockIdx.x, plane + 1, row), shared.qk[plane + 1]);
+  }
   __syncthreads();
-  if (blockIdx.y == 0) {
-    for (int i = threadIdx.x / kHeadPieces; i < kHeads * kTaps; i += kTeam / kHeadPieces)
-      convolution.move_ring(head_of(i / kTaps), threadIdx.x % kHeadPieces, i % kTaps);
+  if (chunk == 0) {  // half a warp each takes q and k
+    const int head = head_of(threadIdx.x % kWarp < kHeadPieces ? kQ : kK);
+    history.keep(head * kHeadPieces + threadIdx.x % kHeadPieces, warp);
   }
 
-  Sums qk, kk;
-  times_keys(qk, shared, kQ);
-  times_keys(kk, shared, kK);
+  // One product after the other: with both in registers, an SM would hold a block less.
+  Sums products, result;
+  times_keys(products, shared, kQ);  // and then the warp's lines of Q are free
 #pragma unroll 1
-  for (int head = first_head; head < end_head; ++head) {
-    if (head > first_head) __syncthreads();  // the last head's `below` has been read
-    solve(shared, chunk, head, qk, kk);
+  for (int i = 0; i < kGroup; ++i) {
+    shared.gates[i].fade(result, products);
+    own.send(prepared.solved(first_head + i, kP, row), result, shared.qk[kQ]);
   }
+  times_keys(products, shared, kK);
+#pragma unroll 1
+  for (int i = 0; i < kGroup; ++i) {
+    if (i) __syncthreads();  // the last head's `below` has been read
+    solve(result, products, shared.gates[i], shared.below);
+    own.send(prepared.solved(first_head + i, kW, row), result, shared.qk[kQ]);
+  }
+  await_bulk_stores();
 }

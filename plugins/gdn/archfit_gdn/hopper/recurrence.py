@@ -41,7 +41,7 @@ class HopperDeltaNet:
         )
         self._gating = (_widened(weights.norm), float(request.eps))
         self._decodes = {s: kernel("decode", **s._asdict()) for s in hopper.DECODE_SHAPES.values()}
-        self._prepare = kernel("prepare", hopper.PREPARE_SHARED_MEMORY)
+        self._prepare = kernel("prepare", hopper.prepare_shared_memory(request))
         self._scan = kernel("scan", hopper.SCAN_SHARED_MEMORY)
 
     def __call__(
@@ -61,17 +61,17 @@ class HopperDeltaNet:
         if rows > batch.decodes:
             sequences = len(batch.slots) - batch.decodes
             prompts = (batch.offsets, batch.slots, batch.starts, batch.decodes)
-            lines = z.new_empty((key_heads + heads, hopper.HEAD_PLANES, rows, CHUNK))
+            lines = z.new_empty((hopper.planes(self._request), rows, CHUNK))
             prepared = (lines, z.new_empty((heads, rows, 2), dtype=torch.float32), rows)
             self._prepare.launch(
-                (key_heads, -(-batch.longest // CHUNK), sequences), _TEAM,
+                (key_heads, sequences, -(-batch.longest // CHUNK)), _TEAM,
                 *prepared, *inputs, *raw_gates, state.conv, *self._mixing, *prompts, dependent=True,
             )  # fmt: skip
             split = hopper.scan_split(self._device, heads, rows - batch.decodes, batch.longest)
             self._scan.launch(
                 (split * heads, sequences), 3 * _TEAM,
-                *prepared, out, *gate, state.memory, *self._gating, *prompts,
-                cluster=split, dependent=True,
+                *prepared, *inputs, state.conv, self._mixing[0],
+                out, *gate, state.memory, *self._gating, *prompts, cluster=split, dependent=True,
             )  # fmt: skip
         return out
 

@@ -3,11 +3,13 @@
 // It works on the transposes of N and O, so that every product's result is the next one's left
 // operand and never leaves the registers.
 #pragma once
+#include "convolve_values.cuh"
 #include "stages.cuh"
 
 struct Scanner {
   Shared& shared;
   int warp;  // among the head's eight
+  ValueConvolution convolve;
   Sums memory[2];
 
   void run(const Sequence& sequence, float* head) {
@@ -22,7 +24,6 @@ struct Scanner {
     for (int done = 0; done < sequence.count; done += kChunk, at.advance()) {
       shared.full[at.stage].wait(at.parity);
       scan(shared.stages[at.stage], shared.since_start[at.stage], shared.until_end[at.stage]);
-      fence_async_proxy();
       shared.scanned[at.stage].arrive();
     }
 #pragma unroll
@@ -30,14 +31,6 @@ struct Scanner {
   }
 
  private:
-  static void scale_columns(Sums& sums, const float* factors) {
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const float2 pair = reinterpret_cast<const float2&>(factors[column_of(i)]);
-      pair_of(sums, i).x *= pair.x, pair_of(sums, i).y *= pair.y;
-    }
-  }
-
   template <int BLOCKS>
   static void round_all(Block (&blocks)[BLOCKS], Sums* sums) {
 #pragma unroll
@@ -46,20 +39,23 @@ struct Scanner {
   }
 
   void scan(Stage& stage, const float* since_start, const float* until_end) {
-    Tile& values = stage.value[kV + warp / 4];
+    Tile& values = stage.values[warp / 4];
     Block before[8], surprises[4], corrections[4], faded[4];
     Sums n, o;
 
     round_all(before, memory);
+    const float decay = since_start[kChunk - 1];
+#pragma unroll
+    for (int i = 0; i < 64; ++i) memory[i / 32][i / 4 % 8][i % 4] *= decay;
+    pin(memory);
     open_wgmmas();
     times_transpose<Value>(n, before, stage.key + kK);
     times_transpose<Value>(o, before, stage.key + kQ);
     commit_wgmmas();
-    const float decay = since_start[kChunk - 1];
-#pragma unroll
-    for (int i = 0; i < 64; ++i) memory[i / 32][i / 4 % 8][i % 4] *= decay;
 #pragma unroll
     for (int j = 0; j < 4; ++j) load_flipped(surprises[j], values.transposed_block(j, warp % 4));
+    convolve(surprises);
+    pin(surprises);
 
     await_wgmmas<0>();
     pin(n), pin(o);
@@ -71,7 +67,7 @@ struct Scanner {
     }
     pin(surprises);
     open_wgmmas();
-    times_transpose<Value>(n, surprises, stage.value + kW);
+    times_transpose<Value>(n, surprises, stage.solved + kW);
     commit_wgmmas();
     scale_columns(o, since_start);
 
@@ -82,7 +78,7 @@ struct Scanner {
     round_all(faded, &n);
     pin(o), pin(memory);
     open_wgmmas();
-    times_transpose<Value>(o, corrections, stage.value + kP, true);
+    times_transpose<Value>(o, corrections, stage.solved + kP, true);
     commit_wgmmas();
     add_times<Value>(memory[0], faded, stage.key[kK]);
     add_times<Value>(memory[1], faded, stage.key[kK + 1]);

@@ -5,7 +5,8 @@
 constexpr int kStages = 3;
 
 struct Stage {
-  Tile key[kHeadPlanes], value[kHeadPlanes];  // O takes the place of V
+  Tile key[kKeyPlanes], solved[kSolvedPlanes];
+  Tile values[2];  // V before its convolution, and then O
 };
 
 struct Shared {

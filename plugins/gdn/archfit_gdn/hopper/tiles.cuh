@@ -5,6 +5,14 @@
 using Tile = Swizzled<64, 8>;  // at a multiple of 1024 bytes
 using Sums = float[8][4];  // 16 x 64 in each warp
 
+inline void scale_columns(Sums& sums, const float* factors) {
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const float2 pair = reinterpret_cast<const float2&>(factors[column_of(i)]);
+    pair_of(sums, i).x *= pair.x, pair_of(sums, i).y *= pair.y;
+  }
+}
+
 template <class Format, bool BY_LINES>
 inline void start_step(Sums& sums, const Block& a, i64 b, bool adds) {
 #define ISSUE(types)                                                                             \

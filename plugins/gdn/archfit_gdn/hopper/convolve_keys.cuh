@@ -1,5 +1,5 @@
-// The causal convolution and its SiLU, for one head of one chunk. A thread takes a piece of a run
-// of tokens, so that it reads most inputs once. Heads count through all of q, k and v.
+// The causal convolution and its SiLU, for a head of q or k in one chunk. A thread takes a piece of
+// a run of tokens, so that it reads most inputs once. Heads count through all of qkv.
 #pragma once
 #include "prepared.cuh"
 #include "streaming.cuh"
@@ -19,25 +19,22 @@ struct Share {
   }
 };
 
-struct Convolution {
+struct KeyConvolution {
   Inputs& inputs;
-  const uint4* qkv;
-  i64 stride;  // in pieces
-  uint4* rings;
+  const History& history;
   const float4* all_taps;  // [taps][channels]
-  const Sequence& sequence;
   int chunk;
 
   void fetch(int head, Share share) const {
     const int column = head * kHeadPieces + share.piece;
     const int first = chunk * kChunk + share.first - (kTaps - 1);
-    const uint4* row = given(first) + column;
+    const uint4* row = history.given(first) + column;
 #pragma unroll
-    for (int i = 0; i < kWindow; ++i, row += stride) {
+    for (int i = 0; i < kWindow; ++i, row += history.stride) {
       const int nth = first + i;
       const bool is_past = i < kTaps - 1 && nth < 0;
-      copy_once(&inputs[i][threadIdx.x], is_past ? kept(nth) + column : row,
-                is_past ? sequence.start + nth >= 0 : nth < sequence.count);
+      copy_once(&inputs[i][threadIdx.x], is_past ? history.kept(nth) + column : row,
+                is_past ? history.sequence.start + nth >= 0 : nth < history.sequence.count);
     }
   }
 
@@ -63,17 +60,5 @@ struct Convolution {
       for (int tap = 1; tap < kTaps; ++tap) sum += taps[tap][channel] * x[token + tap][channel];
       y[token][channel] = silu(sum);
     }
-  }
-
-  // Puts a piece of the last tokens into the ring. Only the first chunk reads that.
-  void move_ring(int head, int piece, int back) const {
-    const int nth = sequence.count - 1 - back, column = head * kHeadPieces + piece;
-    if (nth >= 0) kept(nth)[column] = given(nth)[column];
-  }
-
- private:
-  const uint4* given(int nth) const { return qkv + (sequence.first_row + nth) * stride; }
-  uint4* kept(int nth) const {
-    return rings + (i64(sequence.slot) * kTaps + u32(sequence.start + nth) % kTaps) * kRowPieces;
   }
 };
