@@ -53,9 +53,10 @@ def gemm():
     for shape in (
         {"in_features": 72, "out_features": 70, "swiglu": True, "bias": True},
         {"in_features": 4104, "out_features": 68, "residual": True},
+        {"in_features": 2056, "out_features": 6000, "norm": Norm(1e-6)},
     ):
         exercise, run = layer("dense.hopper", GemmRequest(dtype="bfloat16", **shape), here())
-        clusters |= {run(*exercise.step(rows)) for rows in (3, 61)}
+        clusters |= {run(*exercise.step(rows)) for rows in (1, 3, 61)}
     assert min(clusters) == 1 < max(clusters)
 
 

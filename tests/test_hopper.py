@@ -35,6 +35,7 @@ def test_no_kernel_of_a_real_model_spills_or_has_an_odd_descriptor(backend, tmp_
             served = [r for r, choice in selection.choices.items() if choice.winner.name == backend]
             assert served
             for request in served:
+                decode_on_paper(backend, request, [1])
                 decode_on_paper(backend, request, (8, 16, 32, 64))
     listings = []
     for source, target, defines in recipes:

@@ -78,12 +78,14 @@ def dry_run():
 
 
 def decode_on_paper(backend, request, row_counts):
-    """For a `dry_run` on an H200. A projection goes without its norm, which is Triton's."""
+    """For a `dry_run` on an H200. Past one row, a projection's norm is Triton's, and left out."""
     exercise = exercise_for(request, Draw(torch.device("cpu")), Reach(rows=64, sequences=64))
     if request.op == "gemm":
-        request = attrs.evolve(request, norm=None, bias=False)
+        norm = request.norm if max(row_counts) == 1 else None
+        request = attrs.evolve(request, norm=norm, bias=False)
         values = torch.empty(request.out_features, request.in_features, dtype=request.dtype)
-        weights, steps = GemmWeights(DenseWeight(values)), [exercise.step(n)[0] for n in row_counts]
+        weights = GemmWeights(DenseWeight(values), norm=request.norm and values[0])
+        steps = [exercise.step(n)[0] for n in row_counts]
     else:
         weights, steps = exercise.weights(), [exercise.call("", [(1, 1)] * n) for n in row_counts]
     op = offer_for(backend, request).build(request, weights, PROFILES["h200"])

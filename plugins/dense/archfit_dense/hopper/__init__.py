@@ -1,4 +1,4 @@
-"""The decode product in CUDA for sm_90a: its shapes, as pure functions of sizes and the device.
+"""The decode products in CUDA for sm_90a: their limits, and the shapes for several rows.
 
 The sizes were swept on an H200, within a model's decode step.
 """
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from math import ceil
 from typing import NamedTuple
 
+from archfit_dense.hopper.row_shape import MOST_INPUTS
 from core import Device
 from core.ops import GemmRequest
 
@@ -48,3 +49,5 @@ def shape_for(request: GemmRequest, device: Device, tokens: int) -> Shape:
 def limits(request: GemmRequest, device: Device) -> Iterator[str]:
     if request.in_features % 8:
         yield f"takes a multiple of 8 inputs, not {request.in_features}"
+    if request.in_features > MOST_INPUTS:
+        yield f"takes up to {MOST_INPUTS} inputs, not {request.in_features}"

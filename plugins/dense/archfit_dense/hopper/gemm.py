@@ -1,5 +1,6 @@
-"""The fused GEMM with Hopper's own product for the rows of a decode step."""
+"""The fused GEMM with Hopper's own products for the rows of a decode step."""
 
+import functools
 from pathlib import Path
 
 import torch.nn.functional as F
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from archfit_dense.gemm import FusedGemm
 from archfit_dense.hopper import TOKENS, Shape, shape_for
+from archfit_dense.hopper.row_shape import RowShape, row_shape_for
 from archfit_dense.layer_ops import row_stride
 from core import Device
 from core.cuda import Kernel
@@ -14,7 +16,7 @@ from core.cuda.arguments import in_whole_pieces
 from core.cuda.compiler import VALUES, Defines
 from core.ops import DenseWeight, Fp8Weight, GemmRequest, GemmWeights
 
-_SOURCE, _THREADS = Path(__file__).with_suffix(".cu"), 256
+_THREADS = 256
 
 
 class HopperGemm(FusedGemm):
@@ -28,13 +30,25 @@ class HopperGemm(FusedGemm):
         if (bias := weights.bias) is not None:  # in the blocks' order
             bias = bias.reshape(2, -1).T.flatten() if request.swiglu else bias
             self._bias_quads = F.pad(bias.float(), (0, -len(bias) % 4))
+        self._gains = None if weights.norm is None else weights.norm.float() + self._norm.offset
         self._kernels: dict[int, tuple[Shape, Kernel]] = {}
+        self._row_shape, self._row_blocks = row_shape_for(request, device)
+
+    def _gemv(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        out = x.new_empty((1, self._width))
+        self._row_kernel.launch(
+            self._row_blocks, self._row_shape.threads, self._weight, *self._weight.shape,
+            in_whole_pieces(x), self._gains, float(self._norm.eps),
+            out, self._bias_quads, self._alpha, residual, dependent=True,
+        )  # fmt: skip
+        return out
 
     def _skinny(self, x: Tensor, residual: Tensor | None) -> Tensor:
         rows, (outputs, inputs) = len(x), self._weight.shape
         tokens = next(most for most in TOKENS if rows <= most)
         if tokens not in self._kernels:
-            self._kernels[tokens] = self._compile(tokens)
+            shape = shape_for(self._request, self._device, tokens)
+            self._kernels[tokens] = shape, self._compile("gemm", shape)
         shape, kernel = self._kernels[tokens]
         out, x = x.new_empty((rows, self._width)), in_whole_pieces(x)
         kernel.launch(
@@ -45,8 +59,12 @@ class HopperGemm(FusedGemm):
         )  # fmt: skip
         return out
 
-    def _compile(self, tokens: int) -> tuple[Shape, Kernel]:
-        shape = shape_for(self._request, self._device, tokens)
-        sizes = {name.upper(): value for name, value in shape._asdict().items()}
-        defines: Defines = {"VALUE": VALUES[self._dtype], "SWIGLU": self._swiglu, **sizes}
-        return shape, Kernel(_SOURCE, "gemm", self._device, defines=defines, shared=shape.shared)
+    @functools.cached_property
+    def _row_kernel(self) -> Kernel:
+        return self._compile("gemv", self._row_shape, NORMS=self._gains is not None)
+
+    def _compile(self, name: str, shape: Shape | RowShape, **more: int) -> Kernel:
+        sizes = {field.upper(): value for field, value in shape._asdict().items()}
+        defines: Defines = {"VALUE": VALUES[self._dtype], "SWIGLU": self._swiglu, **sizes, **more}
+        source = Path(__file__).with_name(f"{name}.cu")
+        return Kernel(source, name, self._device, defines=defines, shared=shape.shared)

@@ -1,0 +1,75 @@
+// One row, with its norm, times a 16-bit weight as it is stored. All sums are float32.
+//
+// A warp keeps a segment of x in registers and streams that segment of the weight's rows through a
+// ring of its own. A group has a warp for each segment, and a block's groups take its rows in turn.
+// The rings are filled before the wait, which keeps the memory bus busy between two products.
+#include "approximate.cuh"
+#include "segment.cuh"
+
+constexpr int kSegments = SEGMENTS, kGroups = GROUPS, kWarps = kSegments * kGroups;
+constexpr int kRows = ROWS;              // the most of a block
+constexpr int kPaired = SWIGLU ? 2 : 1;  // rows for each result: gate and up alternate
+constexpr bool kNorms = NORMS;
+
+struct Shared {
+  Ring rings[kWarps];
+  float sums[kRows][kSegments], squares[kSegments];
+};
+static_assert(sizeof(Shared) <= SHARED && kRows <= kPaired * kWarps * kWarp);
+
+inline float add_up(const float (&parts)[kSegments]) {
+  float total = 0;
+  for (float part : parts) total += part;
+  return total;
+}
+
+// The gains have their offset added, and the bias is in the blocks' order.
+extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) gemv(
+    const uint4* weight, int outputs, int inputs, const uint4* x, const float4* gains, float eps,
+    u16* out, const float* bias, float alpha, const u16* residual) {
+  extern __shared__ __align__(128) u8 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // now known to be uniform
+  const int nth = warp % kSegments, group = warp / kSegments;
+  const int width = outputs / kPaired, share = width / gridDim.x, spare = width % gridDim.x;
+  const int first = blockIdx.x * share + min(blockIdx.x, spare);
+  const int results = share + (blockIdx.x < spare), rows = results * kPaired;
+  const bool leads = threadIdx.x % kWarp == 0, finishes = threadIdx.x < results;
+
+  Segment segment(shared.rings[warp], nth, inputs / 8);
+  const auto fetch = [&](int stage, int row) {
+    const i64 stored = first + row / kPaired + row % kPaired * width;
+    if (row < rows) segment.fetch(stage, weight + stored * (inputs / 8));
+    commit_copies();
+  };
+  if (kNorms) segment.take_gains(gains);
+#pragma unroll 1
+  for (int i = 0; i < kStages; ++i) fetch(i, group + i * kGroups);
+  await_previous_kernel();
+  admit_next_kernel();
+
+  const u32 before = residual && finishes ? __ldcg(residual + first + threadIdx.x) : 0;
+  const float squares = segment.take<kNorms>(x);
+  if (kNorms && group == 0 && leads) shared.squares[nth] = squares;
+  Cursor<kStages> at;
+#pragma unroll 1
+  for (int row = group; row < rows; row += kGroups, at.advance()) {
+    await_groups<kStages - 1>();
+    const float own = segment.times(at.stage);
+    fetch(at.stage, row + kStages * kGroups);
+    const float sum = warp_sum(own);
+    if (leads) shared.sums[row][nth] = sum;
+  }
+  __syncthreads();
+  if (!finishes) return;
+
+  const float scale = kNorms ? inverse_root(__fdividef(add_up(shared.squares), inputs) + eps) : 1;
+  float y[kPaired];
+#pragma unroll
+  for (int i = 0; i < kPaired; ++i) {
+    const int row = threadIdx.x * kPaired + i;
+    y[i] = add_up(shared.sums[row]) * scale + (bias ? bias[first * kPaired + row] : 0);
+  }
+  if (kPaired > 1) y[0] *= sigmoid(y[0]) * y[kPaired - 1];
+  out[first + threadIdx.x] = VALUE::pack(y[0] * alpha + VALUE::unpack(before).x, 0);
+}
