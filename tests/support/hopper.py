@@ -84,7 +84,7 @@ def decode_on_paper(backend, request, row_counts):
         norm = request.norm if max(row_counts) == 1 else None
         request = attrs.evolve(request, norm=norm, bias=False)
         values = torch.empty(request.out_features, request.in_features, dtype=request.dtype)
-        weights = GemmWeights(DenseWeight(values), norm=request.norm and values[0])
+        weights = GemmWeights(DenseWeight(values), norm=values[0] if norm else None)
         steps = [exercise.step(n)[0] for n in row_counts]
     else:
         weights, steps = exercise.weights(), [exercise.call("", [(1, 1)] * n) for n in row_counts]

@@ -23,7 +23,7 @@ inline float add_up(const float (&parts)[kSegments]) {
   return total;
 }
 
-// The gains have their offset added, and the bias is in the blocks' order.
+// The gains have their offset added, and the bias has gate and up alternating.
 extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) gemv(
     const uint4* weight, int outputs, int inputs, const uint4* x, const float4* gains, float eps,
     u16* out, const float* bias, float alpha, const u16* residual) {

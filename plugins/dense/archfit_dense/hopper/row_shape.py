@@ -13,7 +13,7 @@ MOST_INPUTS = 32768
 """A block holds them all in registers."""
 
 _RINGS_BYTES = 90 * 1024
-"""An SM takes two blocks and no third: with one, the next product spread unevenly over the SMs."""
+"""Over a third of an SM's: large products were slower with room for a third block."""
 
 _WARP, _WARPS, _MOST_PIECES, _MOST_RESULTS = 32, 8, 5, 128
 _WARPS_PER_SM = 24  # with the 80 registers that a thread needs
@@ -28,6 +28,8 @@ class RowShape(NamedTuple):
     stages: int
     rows: int
     resident: int
+    """Blocks that an SM must have registers for."""
+
     shared: int
 
     @property

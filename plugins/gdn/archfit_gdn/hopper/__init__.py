@@ -33,8 +33,8 @@ DECODE_SHAPES = {
 
 
 def decode_shape(device: Device, heads: int, sequences: int) -> DecodeShape:
-    """The count is rounded up first: a batch then rounds alike with and without padding."""
-    load = (heads << (sequences - 1).bit_length()) / device.multiprocessors
+    """All give the same bits."""
+    load = heads * sequences / device.multiprocessors
     return next(shape for most, shape in DECODE_SHAPES.items() if load <= most)
 
 
@@ -44,8 +44,8 @@ def scan_split(device: Device, heads: int, tokens: int, longest: int) -> int:
 
 
 def prepare_shared_memory(request: RecurrenceRequest) -> int:
-    """Four blocks fit on an SM with up to four value heads per key head."""
-    return 54 * 1024 + 2 * 4 * CHUNK * request.value_heads // request.key_heads
+    """Q, K, their inputs and the gates. Four blocks fit on an SM up to a group of four heads."""
+    return (32 + 22) * 1024 + 2 * 4 * CHUNK * request.value_heads // request.key_heads
 
 
 def planes(request: RecurrenceRequest) -> int:

@@ -2,6 +2,7 @@
 #pragma once
 #include "ptx.cuh"
 
+// It fences even if there are no bytes.
 inline void store_bulk(void* to, const void* from, int bytes) {
   fence_async_proxy();
   __syncwarp();

@@ -27,7 +27,7 @@ struct History {
     return rings + (i64(sequence.slot) * kTaps + u32(sequence.start + nth) % kTaps) * kRowPieces;
   }
 
-  // Puts a piece of one of the last tokens into the ring, which the first chunk must have read.
+  // Puts a piece of one of the last tokens into the ring, once the ring's past has been read.
   void keep(int column, int back) const {
     const int nth = sequence.count - 1 - back;
     if (back < kTaps && nth >= 0) kept(nth)[column] = given(nth)[column];

@@ -43,7 +43,7 @@ struct Porter {
         hand_over(at.stage, decays);
       }
     }
-    history.keep(v_column(), token(0));
+    history.keep(v_column(), token(0));  // the scanners read the ring before their first chunk
     await_copies();
   }
 
@@ -60,7 +60,7 @@ struct Porter {
     return stage.values[piece() / 8].piece(token(0), piece() % 8);
   }
 
-  // Every read is under way before the first is waited for.
+  // Every read is under way before the first is waited for. Nobody waits for a stage left over.
   void start(int chunks) const {
     for (int i = 0; i < min(chunks, kStages); ++i) {
       fetch_prepared(i, i);

@@ -39,7 +39,7 @@ struct Lines {
 };
 
 // The block's head of q or of k, counted through all of qkv.
-inline int head_of(int first_plane) { return first_plane / kK * kKeyHeads + blockIdx.x; }
+inline int head_of(int first_plane) { return (first_plane == kQ ? 0 : kKeyHeads) + blockIdx.x; }
 
 inline void convolve(Shared& shared, const KeyConvolution& convolution, int first_plane) {
   const Share share;
@@ -111,12 +111,12 @@ extern "C" __global__ void __launch_bounds__(kTeam, 4) prepare(
   for (int i = warp; i < kGroup; i += kTeam / kWarp)
     shared.gates[i].find(&prepared.decay(first_head + i, row), raw, first_head + i, row, tokens);
 #pragma unroll 1
-  for (int plane = kQ; plane <= kK; plane += kK) {
+  for (int plane = kQ; plane < kKeyPlanes; plane += 2) {
     convolve(shared, convolution, plane);
     own.send(prepared.key(blockIdx.x, plane, row), shared.qk[plane]);
     own.send(prepared.key(blockIdx.x, plane + 1, row), shared.qk[plane + 1]);
   }
-  __syncthreads();
+  __syncthreads();  // sending has also fenced the tiles for wgmma
   if (chunk == 0) {  // half a warp each takes q and k
     const int head = head_of(threadIdx.x % kWarp < kHeadPieces ? kQ : kK);
     history.keep(head * kHeadPieces + threadIdx.x % kHeadPieces, warp);

@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(3 * kTeam, 1) scan(
   const Sequence sequence(offsets, slots, starts, first + blockIdx.y);
   const int split = gridDim.x / kValueHeads, head = blockIdx.x / split, half = blockIdx.x % split;
   if (threadIdx.x < kStages) {
-    shared.full[threadIdx.x].init(2 * kTeam);  // for V, and for the rest
+    shared.full[threadIdx.x].init(2 * kTeam);  // a porter arrives for V, and in `hand_over`
     shared.scanned[threadIdx.x].init(2 * kTeam / split);
     if (threadIdx.x < 2) shared.traded[threadIdx.x].init(kChunk / 4);
     fence_async_proxy();

@@ -6,7 +6,7 @@ constexpr int kStages = 3;
 
 struct Stage {
   Tile key[kKeyPlanes], solved[kSolvedPlanes];
-  Tile values[2];  // V before its convolution, and then O
+  Tile values[2];  // V before its convolution, then O; a porter refills only what it has read
 };
 
 struct Shared {
