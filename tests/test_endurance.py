@@ -91,14 +91,20 @@ def test_without_the_warm_up_variants_come_later(tmp_path):
     assert variants(tmp_path, "Qwen3.5-4B", "graphs", "cold")["later"]
 
 
-@pytest.fixture
-def soaked(hybrid, monkeypatch):
+@pytest.fixture(autouse=True)
+def only_our_memory(monkeypatch):
+    """The driver counts all of the card, so that gauge is read only without other workers."""
+
     def own_holdings(where):
-        """Other tests' processes share the card, so the driver's count says nothing here."""
         return holdings(where)._replace(device_bytes=0)
 
-    monkeypatch.setattr("benchmarks.suite.soak.holdings", own_holdings)
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        for section in ("soak", "cycles"):
+            monkeypatch.setattr(f"benchmarks.suite.{section}.holdings", own_holdings)
 
+
+@pytest.fixture
+def soaked(hybrid):
     def run(where, requests):
         selection = core.select_backends(hybrid, device=str(where), max_context=96)
         loaded = Loaded.start(selection, selection.model)
