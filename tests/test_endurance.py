@@ -36,6 +36,7 @@ __all__ = ["really_timed", "tunable"]
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 DEVICES = [CPU, pytest.param(GPU, marks=pytest.mark.gpu)]
+SHARES_THE_CARD = "PYTEST_XDIST_WORKER" in os.environ
 needs_sanitizer = pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="it is absent")
 
 # The heads and the experts, which choose the kernels, keep their true numbers.
@@ -98,7 +99,7 @@ def only_our_memory(monkeypatch):
     def own_holdings(where):
         return holdings(where)._replace(device_bytes=0)
 
-    if "PYTEST_XDIST_WORKER" in os.environ:
+    if SHARES_THE_CARD:
         for section in ("soak", "cycles"):
             monkeypatch.setattr(f"benchmarks.suite.{section}.holdings", own_holdings)
 
@@ -180,7 +181,8 @@ def test_cycles_find_each_kind_of_leak(hybrid, monkeypatch, where):
         done.set()
         for descriptor in descriptors:
             os.close(descriptor)
-    on_device = set() if where == CPU else {"tensors", "device memory"}
+    on_gpu = {"tensors"} if SHARES_THE_CARD else {"tensors", "device memory"}
+    on_device = set() if where == CPU else on_gpu
     assert found == {"pinned memory", "resident memory", "threads", "files", *on_device}
 
 
