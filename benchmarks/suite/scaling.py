@@ -4,7 +4,8 @@ A figure is the factor by which the time grew, over the factor by which the roof
 something other than the work itself got slower.
 """
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -14,10 +15,13 @@ from benchmarks.suite.figure import Figure
 from benchmarks.suite.settings import settings
 from core.cli.bench.decode import measure_decode
 from core.cli.bench.serving import measure_serving
+from core.cli.bench.workload import Workload
 
 QUEUE, BATCHES = 32, (1, 8)
 
-_REPEATS = 3
+_ROUNDS = 3
+
+Measured = dict[str, Any]
 
 
 def run(context: Context) -> Iterator[Figure]:
@@ -29,25 +33,27 @@ def run(context: Context) -> Iterator[Figure]:
 def _longer_queue(context: Context) -> Figure:
     ceilings, loaded = (context.read_bandwidth, context.matmul_rate), context.load(QWEN_4B)
     short, long = (attrs.evolve(WORK, requests=count) for count in (QUEUE, 10 * QUEUE))
-    tenfold = measure_serving(loaded, long, 1, *ceilings)  # first, so that both find the card hot
-    base = measure_serving(loaded, short, _REPEATS, *ceilings)
-    return _figure("10x the queue", settings(QWEN_4B, loaded, short), base, tenfold)
+    sides = _in_turns(lambda work: measure_serving(loaded, work, 1, *ceilings), short, long)
+    return _figure("10x the queue", settings(QWEN_4B, loaded, short), *sides)
 
 
 def _longer_context(context: Context, batch: int) -> Figure:
     short = attrs.evolve(WORK, requests=batch)
     long = attrs.evolve(short, input_tokens=10 * short.input_tokens)
+    bandwidth = context.read_bandwidth
     loaded = context.load(QWEN_4B, max_batch=max(BATCHES), max_context=long.length)
-    base, tenfold = (
-        measure_decode(loaded, work, _REPEATS, context.read_bandwidth) for work in (short, long)
-    )
-    name = f"10x the context, batch {batch}"
-    return _figure(name, settings(QWEN_4B, loaded, short), base, tenfold)
+    sides = _in_turns(lambda work: measure_decode(loaded, work, 1, bandwidth), short, long)
+    return _figure(f"10x the context, batch {batch}", settings(QWEN_4B, loaded, short), *sides)
 
 
-def _figure(
-    name: str, configuration: dict[str, Any], base: dict[str, Any], tenfold: dict[str, Any]
-) -> Figure:
+def _in_turns(measure: Callable[[Workload], Measured], *works: Workload) -> list[Measured]:
+    """The median round of each."""
+    rounds = [list(map(measure, works)) for _ in range(_ROUNDS)]
+    share = operator.itemgetter("roofline_share")
+    return [sorted(side, key=share)[_ROUNDS // 2] for side in zip(*rounds, strict=True)]
+
+
+def _figure(name: str, configuration: dict[str, Any], base: Measured, tenfold: Measured) -> Figure:
     return Figure(
         name=f"unexplained slowdown at {name}",
         configuration=configuration,
