@@ -1,7 +1,7 @@
 """A described model with its weights loaded, its backends built and its caches allocated."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, assert_never
+from typing import Any, NamedTuple, assert_never
 
 import torch
 from torch import Tensor
@@ -23,7 +23,20 @@ from core.model.layers import (
 from core.selection.demand import glue_for
 from core.selection.selection import Selection
 
-Forward = Callable[[Tensor, ops.Batch], Tensor]
+
+class Mixer(NamedTuple):
+    """Attention or a recurrence, with its cache. Nothing else lets one row see another."""
+
+    run: Callable[..., Tensor]
+    """(batch, *inputs) -> [rows, width]"""
+
+    width: int
+
+
+Mix = Callable[..., Tensor]
+"""(mixer, *inputs) -> the mixer's result: how a pass gets its mixers run."""
+
+Forward = Callable[[Tensor, Mix], Tensor]
 """A block: the residual stream [rows, hidden] in, and out again with the block's share added."""
 
 
@@ -32,7 +45,8 @@ class Network:
         builder = _Builder(
             selection, lambda p: self._embedding if p is model.embedding else read(p)
         )
-        self._scale = model.embedding_scale
+        self._scale, self.dtype = model.embedding_scale, model.dtype
+        self.mixer_widths = builder.mixer_widths
         try:
             # A head of its own is the most to repack, so it comes while the device is empty. The
             # embedding is never repacked, so it comes last and leaves its room to what is.
@@ -49,11 +63,14 @@ class Network:
 
     def __call__(self, tokens: Tensor, batch: ops.Batch) -> Tensor:
         """The residual stream after the last block."""
+        return self.run(tokens, lambda mixer, *inputs: mixer.run(batch, *inputs))
+
+    def run(self, tokens: Tensor, mix: Mix) -> Tensor:
         x = self._embedding.index_select(0, tokens)
         if self._scale != 1:
             x *= self._scale
         for block in self._blocks:
-            x = block(x, batch)
+            x = block(x, mix)
         return x
 
 
@@ -61,6 +78,7 @@ class _Builder:
     def __init__(self, selection: Selection, read: Read) -> None:
         self._selection, self._source = selection, read
         self._device = selection.device.torch_device
+        self.mixer_widths: set[int] = set()
 
     def block(self, block: Block) -> Forward:
         match block:
@@ -70,7 +88,7 @@ class _Builder:
                 return self._recurrence(block)
             case MlpBlock():
                 up, down = self._gate_up(block.up), self.gemm(block.down)
-                return lambda x, batch: down(up(x), x)
+                return lambda x, mix: down(up(x), x)
             case MoeBlock():
                 return self._moe(block)
         assert_never(block)
@@ -115,6 +133,10 @@ class _Builder:
     def _glue(self, layer: Layer[ops.Request]) -> ops.LayerOps:
         return self._selection.build(glue_for(layer.request))
 
+    def _mixer(self, run: Callable[..., Tensor], out: Linear) -> Mixer:
+        self.mixer_widths.add(width := out.request.in_features)
+        return Mixer(run, width)
+
     def _attention(self, block: AttentionBlock) -> Forward:
         request = block.mix.request
         project, out = self._projections(block.project), self.gemm(block.out)
@@ -124,12 +146,13 @@ class _Builder:
         cache = ops.KVCache.allocate(request, self._selection.memory.kv_pages, self._device)
         gated, dim = request.gated, request.head_dim
 
-        def forward(x: Tensor, batch: ops.Batch) -> Tensor:
-            q, k, v = (part.unflatten(1, (-1, dim)) for part in project(x))
+        def run(batch: ops.Batch, *projected: Tensor) -> Tensor:
+            q, k, v = (part.unflatten(1, (-1, dim)) for part in projected)
             q, gate = (q[:, 0::2], q[:, 1::2]) if gated else (q, None)
-            return out(attend(q, k, v, gate, cache, batch).flatten(1), x)
+            return attend(q, k, v, gate, cache, batch).flatten(1)
 
-        return forward
+        mixer = self._mixer(run, block.out)
+        return lambda x, mix: out(mix(mixer, *project(x)), x)
 
     def _recurrence(self, block: RecurrenceBlock) -> Forward:
         request = block.mix.request
@@ -138,11 +161,11 @@ class _Builder:
         recur = self._selection.build(request, weights)
         state = ops.RecurrentState.allocate(request, self._selection.memory.max_batch, self._device)
 
-        def forward(x: Tensor, batch: ops.Batch) -> Tensor:
-            qkv, z, b, a = project(x)
-            return out(recur(qkv, z, b, a, state, batch), x)
+        def run(batch: ops.Batch, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor) -> Tensor:
+            return recur(qkv, z, b, a, state, batch)
 
-        return forward
+        mixer = self._mixer(run, block.out)
+        return lambda x, mix: out(mix(mixer, *project(x)), x)
 
     def _moe(self, block: MoeBlock) -> Forward:
         glue, gain = self._glue(block.experts), self._read(block.gain)
@@ -152,7 +175,7 @@ class _Builder:
         self._return_freed_memory()
         shared = block.shared and (self._gate_up(block.shared.up), self.gemm(block.shared.down))
 
-        def forward(x: Tensor, batch: ops.Batch) -> Tensor:
+        def forward(x: Tensor, mix: Mix) -> Tensor:
             normed = glue.norm(x, gain, block.norm)
             logits, *shared_gate = router(normed)
             x = glue.add(experts(normed, logits), None, block.alpha, x)

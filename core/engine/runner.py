@@ -10,12 +10,14 @@ from torch import Tensor
 
 from core.checkpoint.parameters import Read
 from core.cuda import CAPTURE_LOCK
-from core.engine.graphs import DecodeGraphs
+from core.engine.decode import DecodeGraphs
 from core.engine.network import Network
+from core.engine.prefill import EagerPrefill, PrefillGraphs
 from core.engine.sampling import Sampling, draw
 from core.engine.scheduler import Step
 from core.model.layers import Model
 from core.ops import Batch
+from core.selection.graphs import prefill_sizes
 from core.selection.selection import Selection
 
 
@@ -40,6 +42,9 @@ class Runner:
         self._head_rows = model.head.request.max_rows
         self._selection = selection
         self._network = Network(selection, model, read)
+        self._prefill = EagerPrefill(self._network, prefill_sizes(model) if self._on_gpu else ())
+        if selection.memory.prefill_graph_bytes:
+            self._prefill = PrefillGraphs(self._network, prefill_sizes(model), self._device)
         self._graphs = None
         if sizes := selection.memory.graph_sizes:
             self._graphs = DecodeGraphs(self._network, sizes, model.context_pages, self._device)
@@ -62,10 +67,11 @@ class Runner:
         tokens = self._tokens(step, last)
         if self._graphs and step.is_decode:
             return self._graphs(tokens, step.spans)
-        hidden = self._network(tokens, Batch.pack(step.spans, self._device))
-        if not step.is_decode:
-            ends = list(accumulate(span.count for span in step.spans))
-            hidden = hidden[self._upload([ends[i] - 1 for i in step.due])]
+        batch = Batch.pack(step.spans, self._device)
+        if step.is_decode:
+            return self._network.head(self._network(tokens, batch))
+        ends = list(accumulate(span.count for span in step.spans))
+        hidden = self._prefill(tokens, batch)[self._upload([ends[i] - 1 for i in step.due])]
         # A step in the middle of a prompt has no logits, and backends need not take zero rows.
         return self._network.head(hidden) if step.due else hidden
 
@@ -80,6 +86,7 @@ class Runner:
             if self._on_gpu:
                 torch.cuda.synchronize(self._device)
             self._graphs = None
+            vars(self._prefill).clear()
             vars(self._network).clear()
             give_memory_back(self._selection)
 

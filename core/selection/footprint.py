@@ -63,7 +63,14 @@ def rounding_bytes(model: Model, choices: Choices, device: Device) -> int:
 
 
 def activation_bytes(model: Model, choices: Choices, device: Device) -> int:
-    """The widest block's inputs and outputs in a full step, a workspace, logits and sampling."""
+    """A full step, its logits and sampling."""
+    step = step_bytes(model, choices, device, model.max_step_tokens)
+    logits = model.head.request.max_rows * model.vocabulary * (model.dtype.itemsize + 4)
+    return step + logits + SAMPLING_ROWS * model.vocabulary * _SAMPLING_BYTES_PER_LOGIT
+
+
+def step_bytes(model: Model, choices: Choices, device: Device, rows: int) -> int:
+    """The widest block's inputs and outputs, and a workspace."""
     widest = max(
         sum(
             layer.request.in_features + layer.request.out_features
@@ -73,11 +80,9 @@ def activation_bytes(model: Model, choices: Choices, device: Device) -> int:
         for block in model.blocks
     )
     # Doubled, since torch's allocator keeps freed blocks and steps come in all sizes.
-    step = 2 * model.max_step_tokens * widest * model.dtype.itemsize
+    tensors = 2 * rows * widest * model.dtype.itemsize
     kernels = (c for c in choices.values() if not isinstance(c.request, PlacementRequest))
-    workspace = max(workspace_bytes(choice, device) for choice in kernels)  # none overlap
-    logits = model.head.request.max_rows * model.vocabulary * (model.dtype.itemsize + 4)
-    return step + workspace + logits + SAMPLING_ROWS * model.vocabulary * _SAMPLING_BYTES_PER_LOGIT
+    return tensors + max(workspace_bytes(choice, device) for choice in kernels)  # none overlap
 
 
 def workspace_bytes(choice: Choice, device: Device) -> int:

@@ -8,7 +8,7 @@ from core.device import Device
 from core.device.cap import CONTEXT_BYTES
 from core.model.layers import Model
 from core.ops import MoeRequest
-from core.selection import footprint
+from core.selection import footprint, graphs
 from core.selection.choose import Choices
 from core.selection.offload import Offload
 from core.units import MiB
@@ -16,7 +16,6 @@ from core.units import MiB
 DEFAULT_MAX_BATCH = 32
 
 _RESERVE_BYTES = 256 * MiB  # for the allocator's rounding and cuBLAS's workspaces
-_GRAPH_BYTES = 8 * MiB  # the driver's copy of one graph, and the graph's share of their pool
 
 _SHARES = 8
 """Slots decide an offloaded model's speed. So while they can use it, further sequences get only
@@ -48,6 +47,10 @@ class MemoryPlan:
     """What the slots add to the peak, beyond the least pool."""
 
     graph_sizes: tuple[int, ...] = ()
+    """Of decode steps."""
+
+    prefill_graph_bytes: int = 0
+    """Out of what is left. With none, steps with prompts are not captured."""
 
     @property
     def needed_bytes(self) -> int:
@@ -56,7 +59,8 @@ class MemoryPlan:
     @property
     def planned_bytes(self) -> int:
         """The most that the engine will hold."""
-        return self.needed_bytes + self.spare_kv_bytes + self.spare_pool_bytes
+        spare = self.prefill_graph_bytes + self.spare_kv_bytes + self.spare_pool_bytes
+        return self.needed_bytes + spare
 
     @property
     def fits(self) -> bool:
@@ -79,6 +83,9 @@ class Budget:
         self._offload = offload
         self._weights = footprint.weight_bytes(model, choices, device)
         self._loading = footprint.loading_bytes(model, choices, device, bool(offload.kinds))
+        # Offloaded experts bind a prefill to the bus, where no graph helps.
+        wants_prefill = cuda_graphs and not offload.kinds
+        self._prefill_graphs = graphs.prefill_bytes(model, choices, device) if wants_prefill else 0
         self._fixed = {
             "weights": self._weights - offload.host_bytes,
             "host banks": offload.host_bytes if shares_host_memory(device) else 0,
@@ -102,6 +109,8 @@ class Budget:
             batch = min(max_batch, model.max_step_tokens)
 
         parts, left = self._parts(batch), max(0, self._left(batch))
+        prefill_graphs = self._prefill_graphs if 2 * self._prefill_graphs <= left else 0
+        left -= prefill_graphs
         idle = parts["loading"]  # by the time that the slots are allocated
         pages = (batch - 1) * model.context_pages
         if model.page_bytes:
@@ -121,6 +130,7 @@ class Budget:
             pool_bytes=pool_bytes,
             spare_pool_bytes=max(0, pool_bytes - offload.least_bytes - idle),
             graph_sizes=self._graph_sizes(batch),
+            prefill_graph_bytes=prefill_graphs,
         )
 
     def largest_batch(self, most: int, leave: int = 0) -> int:
@@ -133,22 +143,18 @@ class Budget:
 
     def _parts(self, batch: int) -> dict[str, int]:
         model, fixed = self._model, self._fixed
-        logits = model.vocabulary * model.dtype.itemsize
-        graphs = sum(_GRAPH_BYTES + size * logits for size in self._graph_sizes(batch))
-        not_yet_taken = fixed["expert pool"] + fixed["activations"] + graphs
+        captured = graphs.decode_bytes(model, self._graph_sizes(batch))
+        not_yet_taken = fixed["expert pool"] + fixed["activations"] + captured
         return {
             **fixed,
             "recurrent state": batch * model.slot_bytes,
-            "graphs": graphs,
+            "graphs": captured,
             "loading": max(0, self._loading - not_yet_taken),
             **self._overheads,
         }
 
     def _graph_sizes(self, batch: int) -> tuple[int, ...]:
-        """The batch sizes to capture. A step is padded up to the next one."""
-        if not self._cuda_graphs:
-            return ()
-        return (*(size for size in (1, 2, 4) if size < batch), *range(8, batch, 8), batch)
+        return graphs.decode_sizes(batch) if self._cuda_graphs else ()
 
 
 def plan_without_model(available: int, offload: Offload) -> MemoryPlan:

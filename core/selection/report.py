@@ -56,6 +56,7 @@ def as_dict(selection: "Selection") -> dict[str, Any]:
             "needed_bytes": memory.needed_bytes,
             "planned_bytes": memory.planned_bytes,
             "available_bytes": memory.available_bytes,
+            "prefill_graph_bytes": memory.prefill_graph_bytes,
             "host_bytes": memory.host_bytes,
             "pool_bytes": memory.pool_bytes,
             "host_reserve_bytes": device.host_reserve_bytes,
@@ -114,7 +115,8 @@ def as_text(selection: "Selection") -> str:
             "needs {needed_bytes} of {available_bytes}".format(**sizes) + describe_pool(device),
             parts,
             f"{sizes['planned_bytes']} with the KV pool of {model['kv_tokens']} tokens"
-            + " and the experts' slots" * bool(selection.memory.slots),
+            + " and the experts' slots" * bool(selection.memory.slots)
+            + " and graphs for prefill" * bool(selection.memory.prefill_graph_bytes),
         )
     lines += _expert_lines(selection)
     if not device.is_here:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from core.cuda import CAPTURE_LOCK
+from core.cuda.capture import CAPTURE_LOCK, capture
 from core.device import Device
 
 Burst = Sequence[Callable[[], object]]
@@ -63,12 +63,8 @@ def stopwatches(bursts: Sequence[Burst], device: Device, capturable: bool) -> li
 
 
 def _captured(run: Callable[[], None], pool: Any) -> Callable[[], None]:
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-    try:
+    with capture(pool) as graph:
         run()
-    finally:
-        graph.capture_end()
     graph.replay()  # the first one uploads it
     return graph.replay
 

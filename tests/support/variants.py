@@ -23,8 +23,7 @@ from core.engine.engine import Engine
 from core.engine.warm_up import warm_up
 from core.selection.discovery import Offer
 from core.testing.compiling import _compile_instead_of_launching
-
-_CAPTURE = ("CUDAGraph", "Stream", "graph", "graph_pool_handle", "stream", "synchronize")
+from support.replay import without_cuda
 
 
 def record_launches(gpu):
@@ -45,7 +44,8 @@ def record_launches(gpu):
     Offer.build = lambda self, request, weights, _: build(self, request, weights, gpu)
     torch.mm = product
     mock.patch("core.engine.engine.tune_ahead").start()  # a described GPU takes default tactics
-    mock.patch.multiple(torch.cuda, **dict.fromkeys(_CAPTURE, mock.DEFAULT)).start()
+    mock.patch("core.engine.prefill._borrowed", lambda tensor: tensor).start()  # there is no pool
+    without_cuda(graph=mock.Mock).start()
     return seen
 
 

@@ -1,0 +1,34 @@
+"""The sizes at which steps are captured, and the memory that their graphs take.
+
+A step is padded up to the next size, which never takes it into another bucket of rows.
+"""
+
+from core.device import Device
+from core.model.layers import Model
+from core.selection import footprint
+from core.selection.choose import Choices
+from core.units import MiB
+
+_GRAPH_BYTES = 8 * MiB  # the driver's copy of one step, and a decode's share of their pool
+_ROW_TILE = 128
+_MOST_PREFILL_ROWS = 2048  # a larger step keeps a card busy for longer than its launches take
+
+
+def decode_sizes(max_batch: int) -> tuple[int, ...]:
+    return (*(size for size in (1, 2, 4) if size < max_batch), *range(8, max_batch, 8), max_batch)
+
+
+def prefill_sizes(model: Model) -> tuple[int, ...]:
+    most = min(model.max_step_tokens, _MOST_PREFILL_ROWS)
+    sizes = (2, 4, 8, 16, 32, 64, *range(_ROW_TILE, most, _ROW_TILE))
+    return (*(size for size in sizes if size < most), most)
+
+
+def decode_bytes(model: Model, sizes: tuple[int, ...]) -> int:
+    return sum(_GRAPH_BYTES + size * model.vocabulary * model.dtype.itemsize for size in sizes)
+
+
+def prefill_bytes(model: Model, choices: Choices, device: Device) -> int:
+    """Their pool is of no use to eager work, so a step's memory counts a second time."""
+    sizes = prefill_sizes(model)
+    return len(sizes) * _GRAPH_BYTES + footprint.step_bytes(model, choices, device, sizes[-1])

@@ -1,0 +1,123 @@
+"""Steps with prompts: their padding, their graphs, and what the plan sets aside for those."""
+
+import gc
+import itertools
+
+import pytest
+import torch
+
+import core
+from core.cuda.capture import capture
+from core.engine.prefill import EagerPrefill, PrefillGraphs
+from core.selection.graphs import prefill_sizes
+from core.tuning.tactics import bucket_of
+from support import described_gpu, relative_error
+from support.models import FOUR_B, random_tokens, stepwise_logits, write_config
+from support.replay import without_cuda
+
+CPU = torch.device("cpu")
+
+
+def ragged_logits(llm):
+    """With steps of 100 tokens, these are full, padded, mixed and without logits."""
+    logits = []
+    for length in (2, 13, 45, 110):
+        prompts = [random_tokens(length + more, more) for more in range(4)]
+        logits += stepwise_logits(llm, prompts, length)
+    return torch.cat(logits)
+
+
+@pytest.fixture
+def plan(tmp_path):
+    folder = write_config(tmp_path, FOUR_B)
+    return lambda **keywords: core.select_backends(folder, device=described_gpu(), **keywords)
+
+
+@pytest.mark.parametrize("most", [1, 2, 13, 128, 160, 2048, 8192])
+def test_padding_adds_less_than_a_tile_and_keeps_the_bucket(plan, most):
+    sizes = prefill_sizes(plan(max_step_tokens=most).model)
+    assert sizes[-1] == min(most, 2048)
+    for before, size in itertools.pairwise(sizes):
+        assert 0 < size - before <= 128
+        assert bucket_of(before + 1) == bucket_of(size)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "llama"])
+@pytest.mark.parametrize("sizes", [(16, 64, 100), (32, 80)], ids=["all", "not the largest"])
+def test_padding_changes_only_rounding_and_graphs_nothing(tiny, family, sizes):
+    with core.LLM(tiny(family)[0], device="cpu", max_step_tokens=100) as llm:
+        runner = llm._engine._runner
+        plain = ragged_logits(llm)
+        runner._prefill = EagerPrefill(runner._network, sizes)
+        padded = ragged_logits(llm)
+        with without_cuda(), torch.inference_mode():
+            runner._prefill = PrefillGraphs(runner._network, sizes, CPU)
+        if sizes[-1] == 100:
+            runner._prefill._network = None
+        replayed = ragged_logits(llm)
+    assert relative_error(padded, plain) < 1e-5
+    assert torch.equal(replayed, padded)
+
+
+def test_padded_rows_keep_nothing_of_an_earlier_step(hybrid):
+    with core.LLM(hybrid, device="cpu") as llm, torch.inference_mode():
+        runner = llm._engine._runner
+        with without_cuda():
+            runner._prefill = PrefillGraphs(runner._network, (16,), CPU)
+        llm.generate([random_tokens(16)], 1)
+        llm.generate([random_tokens(5)], 1)
+        assert len(runner._prefill._recordings[16].hidden[5:].unique(dim=0)) == 1
+
+
+@pytest.mark.parametrize("was_on", [True, False])
+def test_the_garbage_collector_rests_during_a_capture_even_one_that_fails(was_on):
+    def fail():
+        with capture(pool=None):
+            raise KeyError(gc.isenabled())
+
+    (gc.enable if was_on else gc.disable)()
+    try:
+        with without_cuda(), pytest.raises(KeyError, match="False"):
+            fail()
+        assert gc.isenabled() == was_on
+    finally:
+        gc.enable()
+
+
+def test_the_graphs_take_at_most_half_of_what_is_left(plan):
+    roomy = plan()
+    needed, cost = roomy.memory.needed_bytes, roomy.memory.prefill_graph_bytes
+    assert roomy.memory.planned_bytes == needed + cost + roomy.memory.spare_kv_bytes
+    assert "graphs for prefill" in str(roomy)
+    for left, taken in ((0, 0), (2 * cost - 1, 0), (2 * cost, cost)):
+        selection = plan(memory_limit=needed + left)
+        assert selection.to_dict()["memory"]["prefill_graph_bytes"] == taken
+        assert ("graphs for prefill" in str(selection)) == bool(taken)
+        assert selection.memory.max_batch == 32
+        assert selection.memory.planned_bytes <= needed + left
+
+
+def test_eager_and_offloaded_models_get_none(plan, tiny):
+    assert not plan(cuda_graphs=False).memory.prefill_graph_bytes
+    resident, offloaded = (
+        core.select_backends(tiny("qwen3_moe")[0], device=described_gpu(), moe_backend=where)
+        for where in ("fused", "offload")
+    )
+    assert offloaded.cuda_graphs
+    assert resident.memory.prefill_graph_bytes > offloaded.memory.prefill_graph_bytes == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "llama"])
+def test_every_size_replays_as_eager_bit_for_bit(tiny, family):
+    def run(cuda_graphs):
+        with core.LLM(tiny(family)[0], cuda_graphs=cuda_graphs) as llm:
+            assert isinstance(llm._engine._runner._prefill, PrefillGraphs) == cuda_graphs
+            logits = [ragged_logits(llm)]
+            for rows in (n - less for n in prefill_sizes(llm.selection.model) for less in (0, 1)):
+                count = -(-rows // 250)
+                prompts = [random_tokens(rows // count, seed) for seed in range(count)]
+                logits += stepwise_logits(llm, prompts, rows // count)
+            return torch.cat(logits)
+
+    assert torch.equal(run(True), run(False))
