@@ -18,6 +18,13 @@ inline void copy_once(void* to, const void* from, bool exists) {
                :: "r"(address), "l"(from), "r"(exists ? 16 : 0), "l"(evict_first()) : "memory");
 }
 
+// Into L2, from sm_90 on. That is right even while another kernel still writes these bytes.
+template <int BYTES>
+inline void prefetch_once(const void* from) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+               :: "l"(from), "n"(BYTES), "l"(evict_first()));
+}
+
 inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Until at most PENDING of this thread's committed groups are still on their way.

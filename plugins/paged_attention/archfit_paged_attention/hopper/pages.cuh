@@ -27,12 +27,19 @@ struct Pages {
   int place(int nth) const { return first + nth * kSweepWarps; }
   int tokens(int nth) const { return position - place(nth) * kPage; }  // or more than a page's
   int id(int nth) const { return place(nth) < end ? table[place(nth)] : -1; }
+  static i64 start_of(int id) { return i64(id) * (kKvHeads * kPage * kHeadPieces); }
+
+  // The page after those in the ring, so that the memory stays busy while the warp waits.
+  void prefetch(int id) const {
+    const u32 lane = threadIdx.x % kWarp;
+    if (id >= 0 && lane < 2) prefetch_once<sizeof(Page)>((lane ? values : keys) + start_of(id));
+  }
 
   // Places that no token was written to become zeros.
   void fetch(Page& page, const uint4* pool, int id, int nth) const {
     if (id >= 0) {
       const u32 lane = threadIdx.x % kWarp;
-      const uint4* from = pool + i64(id) * (kKvHeads * kPage * kHeadPieces) + lane;
+      const uint4* from = pool + start_of(id) + lane;
 #pragma unroll
       for (int i = 0; i < kPage * kHeadPieces; i += kWarp) {
         const int token = i / kHeadPieces + lane / kHeadPieces;
@@ -56,6 +63,7 @@ struct Softmax {
       pages.fetch(ring.keys[i], pages.keys, id, i);
       pages.fetch(ring.values[i], pages.values, id, i);
     }
+    pages.prefetch(pages.id(kStages));
   }
 
   void run(Ring& ring, const Pages& pages, const Queries& queries, float scale) {
@@ -66,7 +74,7 @@ struct Softmax {
     Cursor<kStages> at;
 #pragma unroll 1
     for (int nth = 0; nth < pages.count(); ++nth, at.advance()) {
-      const int next = pages.id(nth + kStages);
+      const int next = pages.id(nth + kStages), later = pages.id(nth + kStages + 1);
       Page &keys = ring.keys[at.stage], &values = ring.values[at.stage];
       Block block;
       float scores[2][4] = {};  // two chains of products
@@ -78,6 +86,7 @@ struct Softmax {
       }
       __syncwarp();
       pages.fetch(keys, pages.keys, next, nth + kStages);
+      pages.prefetch(later);
 
       float shares[4];
 #pragma unroll
