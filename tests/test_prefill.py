@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import core
+from core.checkpoint.random import random_weights
 from core.cuda.capture import capture
+from core.engine.network import Network
 from core.engine.prefill import EagerPrefill, PrefillGraphs
 from core.selection.graphs import prefill_sizes
 from core.tuning.tactics import bucket_of
@@ -121,3 +123,16 @@ def test_every_size_replays_as_eager_bit_for_bit(tiny, family):
             return torch.cat(logits)
 
     assert torch.equal(run(True), run(False))
+
+
+@pytest.mark.gpu
+def test_the_graphs_memory_is_within_the_plan(tmp_path):
+    write_config(tmp_path, FOUR_B | {"vocab_size": 1024, "num_hidden_layers": 8})
+    selection = core.select_backends(tmp_path, max_batch=1)
+    model, where = selection.model, selection.device.torch_device
+    with torch.inference_mode():
+        network = Network(selection, model, random_weights(where))
+        before = torch.cuda.memory_reserved()
+        graphs = PrefillGraphs(network, prefill_sizes(model), where)
+    assert len(graphs._recordings[2048].cuts) == 8
+    assert 64 * 2**20 < torch.cuda.memory_reserved() - before < selection.memory.prefill_graph_bytes

@@ -9,7 +9,8 @@ from core.selection import footprint
 from core.selection.choose import Choices
 from core.units import MiB
 
-_GRAPH_BYTES = 8 * MiB  # the driver's copy of one step, and a decode's share of their pool
+_DECODE_BYTES = 8 * MiB  # the driver's copy of one graph, and the graph's share of their pool
+_BLOCK_BYTES = MiB // 8  # the driver's copy of one block of a prefill, at one size
 _ROW_TILE = 128
 _MOST_PREFILL_ROWS = 2048  # a larger step keeps a card busy for longer than its launches take
 
@@ -25,10 +26,11 @@ def prefill_sizes(model: Model) -> tuple[int, ...]:
 
 
 def decode_bytes(model: Model, sizes: tuple[int, ...]) -> int:
-    return sum(_GRAPH_BYTES + size * model.vocabulary * model.dtype.itemsize for size in sizes)
+    return sum(_DECODE_BYTES + size * model.vocabulary * model.dtype.itemsize for size in sizes)
 
 
 def prefill_bytes(model: Model, choices: Choices, device: Device) -> int:
     """Their pool is of no use to eager work, so a step's memory counts a second time."""
     sizes = prefill_sizes(model)
-    return len(sizes) * _GRAPH_BYTES + footprint.step_bytes(model, choices, device, sizes[-1])
+    in_driver = len(sizes) * len(model.blocks) * _BLOCK_BYTES
+    return in_driver + footprint.step_bytes(model, choices, device, sizes[-1])
