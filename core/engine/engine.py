@@ -1,6 +1,7 @@
 """The loop that turns token ids into more token ids, and the turns that callers take at it."""
 
 import contextlib
+import sys
 import threading
 import time
 import traceback
@@ -39,6 +40,7 @@ class Engine:
         self._stream = torch.cuda.default_stream(self._device) if selection.device.is_gpu else None
         self._needs_sweep = False
         self._runner: Runner | None = None
+        callers_error = sys.exception()
         try:
             tune_ahead(selection)
             self._runner = self._on_device(Runner, selection, model, read)
@@ -46,7 +48,7 @@ class Engine:
                 warm_up(self, selection, model)
                 selection.pools.restart_count()
         except BaseException as error:
-            _forget_locals(error)
+            _forget_frames(error, callers_error)
             with contextlib.suppress(Exception):  # a broken device must not hide what broke it
                 self.close()
                 give_memory_back(selection)
@@ -163,8 +165,12 @@ class Engine:
             ) from error
 
 
-def _forget_locals(error: BaseException | None) -> None:
-    """Or whoever keeps the error, as a prompt or a notebook does, keeps a half-loaded model."""
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__
+def _forget_frames(error: BaseException | None, callers_error: BaseException | None) -> None:
+    """Or whoever keeps the error, as a prompt or a notebook does, keeps a half-loaded model.
+
+    Even a cleared frame holds its function's closure, so a traceback stays only as text.
+    """
+    while error is not None and error is not callers_error and error.__traceback__ is not None:
+        error.add_note("Raised in:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__
