@@ -2,18 +2,22 @@
 
 import gc
 import itertools
+import weakref
 
+import attrs
 import pytest
 import torch
 
 import core
 from core.checkpoint.random import random_weights
 from core.cuda.capture import capture
+from core.engine.engine import Engine
 from core.engine.network import Network
 from core.engine.prefill import EagerPrefill, PrefillGraphs
+from core.engine.recording import record_sizes
 from core.selection.graphs import prefill_sizes
 from core.tuning.tactics import bucket_of
-from support import described_gpu, relative_error
+from support import SHARED, described_gpu, needs_shared, relative_error
 from support.models import FOUR_B, random_tokens, stepwise_logits, write_config
 from support.replay import without_cuda
 
@@ -71,6 +75,58 @@ def test_padded_rows_keep_nothing_of_an_earlier_step(hybrid):
         assert len(runner._prefill._recordings[16].hidden[5:].unique(dim=0)) == 1
 
 
+@pytest.mark.parametrize("call", [1, 2, 3, 4])  # each kind of step is rehearsed, then recorded
+@pytest.mark.parametrize("fault", [torch.OutOfMemoryError, KeyboardInterrupt])
+def test_a_failed_capture_frees_the_weights_while_the_error_is_held(
+    hybrid, monkeypatch, fault, call
+):
+    selection = core.select_backends(hybrid, device="cpu", max_step_tokens=2)
+    memory = attrs.evolve(selection.memory, graph_sizes=(1,), prefill_graph_bytes=1)
+    passes, run, draw, weights = itertools.count(1), Network.run, random_weights(CPU), []
+
+    def read(parameter):
+        weights.append(weakref.ref(tensor := draw(parameter)))
+        return tensor
+
+    def fail_in_a_block(*_):
+        raise fault
+
+    def failing(network, tokens, mix):
+        return run(network, tokens, fail_in_a_block if next(passes) == call else mix)
+
+    monkeypatch.setattr(Network, "run", failing)
+    with without_cuda(), pytest.raises((core.ArchfitError, KeyboardInterrupt)) as held:
+        Engine(attrs.evolve(selection, memory=memory), selection.model, read)
+    assert "in fail_in_a_block" in (held.value.__cause__ or held.value).__notes__[0]
+    assert len(weights) > 10
+    assert [weight for weight in weights if weight() is not None] == []
+
+
+def test_a_stream_is_captured_on_again_only_when_its_graphs_have_gone():
+    def record(size, capture):
+        with capture() as graph:
+            return graph
+
+    gc.collect()
+    with without_cuda() as streams:
+        graphs = record_sizes([1, 2], str, record, CPU)
+        for size in (1, 2):
+            del graphs[size]
+            record_sizes([1], str, record, CPU)
+    assert streams[0] is streams[2] is not streams[1]
+
+
+def test_a_failed_load_leaves_the_callers_own_error_alone(hybrid):
+    selection = core.select_backends(hybrid, device="cpu")
+    try:
+        raise LookupError
+    except LookupError as own:
+        with pytest.raises(core.ArchfitError, match="failed to start"):
+            Engine(selection, selection.model, {}.pop)
+        kept = own
+    assert kept.__traceback__ is not None
+
+
 @pytest.mark.parametrize("was_on", [True, False])
 def test_the_garbage_collector_rests_during_a_capture_even_one_that_fails(was_on):
     def fail():
@@ -109,20 +165,40 @@ def test_eager_and_offloaded_models_get_none(plan, tiny):
     assert resident.memory.prefill_graph_bytes > offloaded.memory.prefill_graph_bytes == 0
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "llama"])
-def test_every_size_replays_as_eager_bit_for_bit(tiny, family):
+def require_replay_to_equal_eager(folder, **keywords):
     def run(cuda_graphs):
-        with core.LLM(tiny(family)[0], cuda_graphs=cuda_graphs) as llm:
+        with core.LLM(folder, cuda_graphs=cuda_graphs, **keywords) as llm:
             assert isinstance(llm._engine._runner._prefill, PrefillGraphs) == cuda_graphs
             logits = [ragged_logits(llm)]
             for rows in (n - less for n in prefill_sizes(llm.selection.model) for less in (0, 1)):
-                count = -(-rows // 250)
+                count = -(-rows // 120)
                 prompts = [random_tokens(rows // count, seed) for seed in range(count)]
                 logits += stepwise_logits(llm, prompts, rows // count)
             return torch.cat(logits)
 
     assert torch.equal(run(True), run(False))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "llama"])
+def test_every_size_replays_as_eager_bit_for_bit(tiny, family):
+    require_replay_to_equal_eager(tiny(family)[0])
+
+
+@needs_shared
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3_moe-awq-autoawq", "qwen3_moe-nvfp4-compressed-tensors"])
+def test_quantized_layers_replay_as_eager_too(name):
+    require_replay_to_equal_eager(SHARED / "checkpoints" / name, tuning="off")
+
+
+@pytest.mark.gpu
+def test_closing_one_engine_leaves_anothers_graphs_whole(hybrid):
+    tokens = random_tokens(200)
+    with core.LLM(hybrid) as llm:
+        expected = llm.logits(tokens)
+        core.LLM(hybrid).close()
+        assert torch.equal(llm.logits(tokens), expected)
 
 
 @pytest.mark.gpu

@@ -56,7 +56,7 @@ def toy_engine(hybrid):
         def reset(slots, pages, step_tokens, runs_ahead=True):
             engine.pool, engine.runs_ahead = Pool(slots, pages, PAGE), runs_ahead
             engine._model = attrs.evolve(engine._model, max_step_tokens=step_tokens)
-            engine._runner._network = Toy()
+            engine._runner._network = engine._runner._prefill = Toy()
             return engine
 
         yield reset

@@ -20,6 +20,7 @@ def settings(config: Path, loaded: Loaded, work: Workload) -> dict[str, Any]:
         "max_context": loaded.model.max_context,
         "max_step_tokens": loaded.model.max_step_tokens,
         "cuda_graphs": loaded.selection.cuda_graphs,
+        "prefill_graphs": bool(loaded.selection.memory.prefill_graph_bytes),
         **attrs.asdict(work),
     }
 

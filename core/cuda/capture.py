@@ -26,3 +26,10 @@ def capture(pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         undo.callback(graph.capture_end)
         yield graph
+
+
+def new_stream(device: torch.device) -> torch.cuda.Stream:
+    """One that nobody else has, and that lasts for good. torch hands out its own few in turn."""
+    from core.cuda import driver
+
+    return torch.cuda.ExternalStream(driver.create_stream(device.index), device)

@@ -47,6 +47,13 @@ def load(cubin: bytes, name: str, index: int) -> Function:
     return Function(name, handle, context, index)
 
 
+def create_stream(index: int) -> int:
+    """It does not wait for the default stream."""
+    context = _call(cuda.cuDevicePrimaryCtxRetain, _call(cuda.cuDeviceGet, index))
+    with _within(int(context)):
+        return int(_call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+
+
 def launch(
     function: Function,
     grid: tuple[int, ...],

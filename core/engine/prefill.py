@@ -38,7 +38,7 @@ class EagerPrefill:
         self._network, self._sizes = network, sizes
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        """The residual stream, with any padding after the step's own rows."""
+        """The residual stream of the step's own rows."""
         rows = len(tokens)
         if not (padding := self._size_for(rows) - rows):
             return self._network(tokens, batch)
@@ -46,7 +46,7 @@ class EagerPrefill:
         def mix(mixer: Mixer, *inputs: Tensor) -> Tensor:
             return F.pad(mixer.run(batch, *(x[:rows] for x in inputs)), (0, 0, 0, padding))
 
-        return self._network.run(F.pad(tokens, (0, padding)), mix)
+        return self._network.run(F.pad(tokens, (0, padding)), mix)[:rows]
 
     def _size_for(self, rows: int) -> int:
         return next((size for size in self._sizes if size >= rows), rows)
@@ -80,7 +80,7 @@ class PrefillGraphs(EagerPrefill):
             graph.replay()
             mixed[mixer.width].copy_(mixer.run(batch, *[x[:rows] for x in inputs]))
         recording.last.replay()
-        return recording.hidden
+        return recording.hidden[:rows]
 
     def _rehearse(self, size: int) -> None:
         self._network.run(self._tokens[:size], lambda mixer, *_: self._mixed[mixer.width][:size])

@@ -67,17 +67,16 @@ class Runner:
         tokens = self._tokens(step, last)
         if self._graphs and step.is_decode:
             return self._graphs(tokens, step.spans)
-        batch = Batch.pack(step.spans, self._device)
-        if step.is_decode:
-            return self._network.head(self._network(tokens, batch))
-        ends = list(accumulate(span.count for span in step.spans))
-        hidden = self._prefill(tokens, batch)[self._upload([ends[i] - 1 for i in step.due])]
+        hidden = self._hidden(step, tokens)
+        if not step.is_decode:
+            ends = list(accumulate(span.count for span in step.spans))
+            hidden = hidden[self._upload([ends[i] - 1 for i in step.due])]
         # A step in the middle of a prompt has no logits, and backends need not take zero rows.
         return self._network.head(hidden) if step.due else hidden
 
     def all_logits(self, step: Step) -> Iterator[Tensor]:
-        """The logits of every row, a few rows at a time."""
-        hidden = self._network(self._tokens(step), Batch.pack(step.spans, self._device))
+        """The logits of every row, a few rows at a time. Take them before the next step."""
+        hidden = self._hidden(step, self._tokens(step))
         return map(self._network.head, hidden.split(self._head_rows))
 
     def close(self) -> None:
@@ -89,6 +88,10 @@ class Runner:
             vars(self._prefill).clear()
             vars(self._network).clear()
             give_memory_back(self._selection)
+
+    def _hidden(self, step: Step, tokens: Tensor) -> Tensor:
+        forward = self._network if step.is_decode else self._prefill
+        return forward(tokens, Batch.pack(step.spans, self._device))
 
     def _tokens(self, step: Step, last: Flight | None = None) -> Tensor:
         if last is None or not step.carried:

@@ -1,12 +1,11 @@
 """CUDA graphs for the CPU: torch's operations are noted, and run again on the same tensors."""
 
+import contextlib
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-
-_DEVICE_CALLS = ("Stream", "graph_pool_handle", "stream", "synchronize")
 
 
 class Graph(TorchDispatchMode):
@@ -33,7 +32,18 @@ class Graph(TorchDispatchMode):
                     old.copy_(new)
 
 
+@contextlib.contextmanager
 def without_cuda(graph=Graph):
-    """A patch under which the engine captures such graphs."""
-    calls = dict.fromkeys(_DEVICE_CALLS, mock.DEFAULT)
-    return mock.patch.multiple(torch.cuda, CUDAGraph=graph, **calls)
+    """The engine captures such graphs meanwhile. Gives the streams that it has switched to."""
+    streams = []
+
+    def switch(stream):
+        streams.append(stream)
+        return contextlib.nullcontext()
+
+    idle = dict.fromkeys(("graph_pool_handle", "synchronize"), mock.DEFAULT)
+    with (
+        mock.patch.multiple(torch.cuda, CUDAGraph=graph, stream=switch, **idle),
+        mock.patch("core.engine.recording.new_stream", side_effect=lambda device: object()),
+    ):
+        yield streams

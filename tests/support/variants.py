@@ -45,7 +45,6 @@ def record_launches(gpu):
     torch.mm = product
     mock.patch("core.engine.engine.tune_ahead").start()  # a described GPU takes default tactics
     mock.patch("core.engine.prefill._borrowed", lambda tensor: tensor).start()  # there is no pool
-    without_cuda(graph=mock.Mock).start()
     return seen
 
 
@@ -64,4 +63,5 @@ def main(folder, graphs, start):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with without_cuda(graph=mock.Mock):
+        main(*sys.argv[1:])
