@@ -23,9 +23,13 @@ class Shape(NamedTuple):
     at_once: int
     """Parts that the join reads together."""
 
+    prefetches: bool
+    """Whether a warp keeps one more page on its way into L2. That slows large batches down."""
+
 
 # Swept on an H200. With few contexts each has many parts, and joining those is what takes long.
-FEW, MANY = Shape(warps=6, blocks=1, at_once=32), Shape(warps=3, blocks=2, at_once=16)
+FEW = Shape(warps=6, blocks=1, at_once=32, prefetches=True)
+MANY = Shape(warps=3, blocks=2, at_once=16, prefetches=False)
 
 
 def divide(device: Device, tiles: int, sequences: int) -> tuple[Shape, int]:

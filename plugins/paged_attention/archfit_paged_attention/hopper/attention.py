@@ -66,6 +66,7 @@ class HopperAttention(PagedAttention):
             "PAIRS": request.rotary_dim // 2,
             "SWEEP_WARPS": shape.warps,
             "STAGES": RINGS_BYTES // (shape.warps * 4 * PAGE_SIZE * request.head_dim),
+            "PREFETCHES": shape.prefetches,
             "AT_ONCE": shape.at_once,
             "SHARED": shared,
         }

@@ -32,7 +32,8 @@ struct Pages {
   // The page after those in the ring, so that the memory stays busy while the warp waits.
   void prefetch(int id) const {
     const u32 lane = threadIdx.x % kWarp;
-    if (id >= 0 && lane < 2) prefetch_once<sizeof(Page)>((lane ? values : keys) + start_of(id));
+    if (PREFETCHES && id >= 0 && lane < 2)
+      prefetch_once<sizeof(Page)>((lane ? values : keys) + start_of(id));
   }
 
   // Places that no token was written to become zeros.
