@@ -15,7 +15,8 @@ from core.checkpoint.files import MAX_JSON_BYTES, opened, parse_object
 from core.errors import ArchfitError
 
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-DTYPES = FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "I32": torch.int32, "U8": torch.uint8}
+_INTEGERS = {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8}
+DTYPES = FLOATS | _INTEGERS | {"F8_E4M3": torch.float8_e4m3fn}
 """Those that a model's tensors can have."""
 
 _BITS = {

@@ -14,7 +14,7 @@ from core.checkpoint.repository import Repository
 from core.checkpoint.shards import find_shards
 from core.errors import ArchfitError
 
-_OTHER_MODELS = ("visual.", "vision_tower.", "mtp.")
+_OTHER_MODELS = ("visual.", "vision_tower.", "multi_modal_projector.", "mtp.")
 """Vision towers and draft heads. Tools graft them on, at times beside an older copy."""
 
 _UNNEEDED = re.compile(
@@ -67,6 +67,11 @@ class CheckpointTensors:
                         f"{name} is stored twice: as {first.key} in {first.file}, "
                         f"and as {entry.key} in {file}"
                     )
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        """By their names without a prefix. One that is deleted before `check` is not missed."""
+        return self._entries
 
     @_collector_paused()
     def check(self, parameters: list[Parameter]) -> None:

@@ -24,15 +24,26 @@ def load_engine(selection: Selection, model: Model) -> Engine:
         return Engine(selection, model, read)
 
 
-@contextlib.contextmanager
-def reading(selection: Selection, model: Model) -> Iterator[Read]:
+def reading(selection: Selection, model: Model) -> contextlib.AbstractContextManager[Read]:
     """The checkpoint as a source of the model's weights, once its headers have been checked."""
     tensors, parameters = CheckpointTensors(model.repository), model.parameters
     tensors.check(parameters)
-    load = selection.build(LoadRequest(dtype=model.dtype))
-    # The embedding is loaded last, and until then lends its room.
-    upcoming = (parameter for parameter in parameters if parameter is not model.embedding)
-    ahead_bytes = min(_AHEAD_BYTES, model.embedding.nbytes)
+    request = LoadRequest(dtype=model.dtype)
+    return reading_parameters(selection, request, tensors, parameters, last=model.embedding)
+
+
+@contextlib.contextmanager
+def reading_parameters(
+    selection: Selection,
+    request: LoadRequest,
+    tensors: CheckpointTensors,
+    parameters: list[Parameter],
+    last: Parameter | None = None,
+) -> Iterator[Read]:
+    """They are read ahead in their order, in the room of the one that is asked for `last`."""
+    load = selection.build(request)
+    upcoming = (parameter for parameter in parameters if parameter is not last)
+    ahead_bytes = min(_AHEAD_BYTES, last.nbytes if last else _AHEAD_BYTES)
     reader = Reader(tensors, load, selection.device.torch_device, upcoming, ahead_bytes)
     meter = Meter(sum(parameter.nbytes for parameter in parameters))
     unread = set(parameters)

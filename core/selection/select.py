@@ -78,7 +78,7 @@ def select_backends(
     if model is not None:
         repository = open_repository(model)
         config = Config.read(repository)
-        dtype = _pick_dtype(dtype, config, device, notes)
+        dtype = pick_dtype(dtype, config, device, notes)
         head_rows = min(most_sequences, max_step_tokens)
         described = describe(repository, config, dtype, max_context, max_step_tokens, head_rows)
         demand = model_demand(described)
@@ -86,7 +86,7 @@ def select_backends(
     elif requests is not None:
         demand = hand_made_demand(requests)
     else:
-        dtype = _pick_dtype(dtype, None, device, notes)
+        dtype = pick_dtype(dtype, None, device, notes)
         demand = hand_made_demand(typical_requests(dtype, max_step_tokens))
 
     plugins = configure(discover(), options, tuning, device)
@@ -139,7 +139,7 @@ def batch_ceiling(max_batch: int | None) -> int:
     return max(max_batch or 0, DEFAULT_MAX_BATCH)
 
 
-def _pick_dtype(
+def pick_dtype(
     wanted: torch.dtype | str | None, config: Config | None, device: Device, notes: list[str]
 ) -> torch.dtype:
     if wanted is not None:

@@ -78,11 +78,30 @@ FOUR_B = {
 }
 
 
+# Families that only transformers runs.
+OTHER_CONFIGS = {
+    "gemma3_text": {"head_dim": 32, "sliding_window": 8},
+    "gpt2": {},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "phi3": {"pad_token_id": None},
+    "qwen3_next": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 48},
+    "gpt_oss": {"head_dim": 32, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2, "hidden_act": "gelu", "pad_token_id": 0},
+}
+_WIDE = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8}
+# Whose matrices outweigh all that rounding and tables add to them.
+WIDE_CONFIGS = {
+    "wide_llama": _WIDE | {"model_type": "llama"},
+    "wide_moe": _WIDE | _EXPERTS | {"model_type": "qwen3_moe", "moe_intermediate_size": 512},
+}
+
+
 def write_checkpoint(family, folder):
     """Gives the transformers model that was saved."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(family, **_BASE | CONFIGS[family])
+    settings = (CONFIGS | OTHER_CONFIGS | WIDE_CONFIGS)[family]
+    config = AutoConfig.for_model(**{"model_type": family} | _BASE | settings)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(1)
     for name, parameter in model.requires_grad_(False).named_parameters():

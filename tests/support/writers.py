@@ -126,7 +126,8 @@ def quantize_checkpoint(family, folder, writer, skipped):
     write, settings = WRITERS[writer]
 
     def writer_of(module):
-        is_linear = module.endswith("_proj") or (module == "lm_head" and write is not awq)
+        is_head = module == "lm_head" and write is not awq
+        is_linear = module.endswith(("_proj", ".w1", ".w2", ".w3")) or is_head
         return write if is_linear and module.removeprefix("model.") not in skipped else None
 
     oracle = _rewrite(family, folder, writer_of)

@@ -1,0 +1,1 @@
+"""archfit's backends inside other libraries."""

@@ -1,0 +1,100 @@
+"""`load`: a checkpoint of any of our formats as a transformers model."""
+
+import logging
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from core import ops
+from core.checkpoint.config import Config
+from core.checkpoint.parameters import Parameter, Read
+from core.checkpoint.quantization import read_quantization
+from core.checkpoint.repository import open_repository
+from core.checkpoint.tensors import CheckpointTensors
+from core.device import DeviceLike, resolve_device
+from core.engine.loading import reading_parameters
+from core.errors import ArchfitError
+from core.integrations.transformers.names import Names
+from core.integrations.transformers.replace import install, select_for, step_tokens
+from core.integrations.transformers.skeleton import skeleton
+from core.integrations.transformers.stored import Layout, Plain
+from core.integrations.transformers.survey import Survey, survey
+from core.selection.select import pick_dtype
+from core.selection.selection import Selection
+from core.units import format_bytes
+
+_log = logging.getLogger("archfit")
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    device: DeviceLike = None,
+    dtype: torch.dtype | str | None = None,
+    **keywords: Any,
+) -> Any:
+    """The causal language model in a folder or on the hub, as `apply` would leave it.
+
+    Quantized weights stay as small as they are stored. The keywords are `apply`'s.
+    """
+    rows = step_tokens(keywords)
+    device, notes = resolve_device(device)
+    config = Config.read(repository := open_repository(model))
+    dtype = pick_dtype(dtype, config, device, notes)
+    quantization = read_quantization(repository, config)
+    for note in (*notes, *quantization.notes):
+        _log.warning("%s", note)
+
+    network = skeleton(repository, config, dtype)
+    tensors, found = CheckpointTensors(repository), survey(network, rows)
+    plain = Layout(Names(network, tensors), quantization).assign(network, found)
+    parameters = [copy for each in plain for copy in each.copies.values()]
+    parameters += [p for site in found.sites.values() for p in site.parameters]
+    tensors.check(parameters)
+
+    found, selection = select_for(found, device, keywords, request := ops.LoadRequest(dtype=dtype))
+    _require_room(repository.name, parameters, found, selection)
+    with reading_parameters(selection, request, tensors, parameters) as read:
+        try:
+            for each in plain:
+                _fill(network, each, read)
+            install(network.to(device.torch_device), found, selection, read)  # the buffers move
+        except BaseException:
+            for module in list(network.modules()):  # the traceback holds them
+                vars(module).clear()
+            raise
+    return network
+
+
+def _require_room(name: str, all: list[Parameter], found: Survey, selection: Selection) -> None:
+    """For the weights alone: how much cache transformers will take is up to the caller."""
+    memory = selection.memory
+    experts = [site for site in found.sites.values() if isinstance(site.request, ops.MoeRequest)]
+    offloaded = {p for site in experts if site.request in memory.slots for p in site.parameters}
+    needed = memory.needed_bytes + sum(p.nbytes for p in all if p not in offloaded)
+    if needed > memory.available_bytes:
+        can_offload = selection.device.is_gpu and bool(experts) and not offloaded
+        raise ArchfitError(
+            f"{name} does not fit on {selection.device}: its weights take {format_bytes(needed)}, "
+            f"and {format_bytes(memory.available_bytes)} are available."
+            + ' moe_backend="offload" keeps its experts in host memory.'
+            * can_offload
+        )
+
+
+def _fill(network: nn.Module, plain: Plain, read: Read) -> None:
+    (first, parameter), *others = plain.copies.items()
+    tensor = read(parameter)
+    for name, copy in others:
+        if not torch.equal(read(copy), tensor):
+            raise ArchfitError(
+                f"tie_word_embeddings is set, but {name} differs from {first}; "
+                "to use both, set it to false in config.json"
+            )
+    shared = nn.Parameter(tensor, requires_grad=False)
+    for name in plain.names:
+        owner, _, leaf = name.rpartition(".")
+        module = network.get_submodule(owner)
+        setattr(module, leaf, shared if leaf in module._parameters else tensor)

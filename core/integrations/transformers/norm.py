@@ -1,0 +1,76 @@
+"""RMS norms as one launch, where transformers makes eight."""
+
+import inspect
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from core import ops
+from core.integrations.transformers.operation import Operation, by_rows, rows_of
+from core.integrations.transformers.site import (
+    Matrices,
+    Place,
+    Replaced,
+    Site,
+    Unsuitable,
+    agree,
+    become,
+    dtype_of,
+    probe,
+)
+from core.ops.layer_ops import ReferenceLayerOps
+from core.selection.selection import Selection
+
+_MOST_HEADS = 256
+
+
+def site_of(module: nn.Module, place: Place) -> Site | None:
+    if not type(module).__name__.endswith("RMSNorm"):
+        return None
+    tensors = module.state_dict(keep_vars=True)
+    if list(tensors) != ["weight"] or len(inspect.signature(module.forward).parameters) != 1:
+        raise Unsuitable("it is not a norm of one input by one weight")
+    request = ops.LayerOpsRequest(dtype=dtype_of(tensors["weight"]), max_rows=place.max_rows)
+    norm = _formula(module, tensors["weight"])
+    return Site(module=module, request=request, install=partial(_install, norm))
+
+
+def _formula(module: nn.Module, weight: Tensor) -> ops.Norm:
+    """Families differ in whether they add 1 to the weight, and a few in more than that."""
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if isinstance(eps, float) and weight.dim() == 1:
+        x = probe(len(weight))
+        gain = x[4].flip(0)
+        found = torch.func.functional_call(module, {"weight": gain}, x)
+        for norm in (ops.Norm(eps), ops.Norm(eps, offset=1.0)):
+            if agree(found, ReferenceLayerOps().norm(x, gain, norm)):
+                return norm
+    raise Unsuitable("it does not compute x / sqrt(mean(x^2) + eps) * (0 or 1 + weight)")
+
+
+class _Norm(Replaced):
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        if hidden_states.dtype != self.operation.dtype:  # the result's dtype is the family's affair
+            out: Tensor = super().forward(hidden_states)
+            return out
+        self.require_same_weight()
+        return self.operation(self.operation.accept(hidden_states))
+
+
+def _install(
+    norm: ops.Norm,
+    module: nn.Module,
+    request: ops.LayerOpsRequest,
+    selection: Selection,
+    _: Matrices,
+) -> None:
+    gain = module.get_parameter("weight").detach()
+    normed, width = partial(selection.build(request).norm, weight=gain, norm=norm), len(gain)
+
+    def run(x: Tensor) -> Tensor:
+        # A token's heads are one row, so that a long prompt is not cut into many launches.
+        heads = [x.shape[2]] if x.dim() == 4 and x.shape[2] <= _MOST_HEADS else []
+        return by_rows(normed, request.max_rows, rows_of(x, *heads, width)).view(x.shape)
+
+    become(module, _Norm, Operation(run, width, request, selection))

@@ -1,0 +1,106 @@
+"""Where in a checkpoint a transformers model's weights are, and in which format."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import attrs
+from torch import Tensor, nn
+
+from core import ops
+from core.checkpoint.parameters import Matrix, Parameter, Stored
+from core.checkpoint.quantization import DENSE, Quantization, Scheme
+from core.errors import ArchfitError
+from core.integrations.transformers.experts import BANKS, has_plain_banks
+from core.integrations.transformers.names import Names
+from core.integrations.transformers.survey import Survey
+from core.model.matrices import bank, fuse
+from core.ops.matrix import Field, MatrixRequest
+
+_EXPERT_PARTS = (
+    {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)},
+    {"gate_up": ("w1", "w3"), "down": ("w2",)},
+)
+
+
+class Plain(NamedTuple):
+    """A tensor that the model holds itself."""
+
+    names: list[str]
+    """More than one if it is tied."""
+
+    copies: dict[str, Parameter]
+    """By the names under which it is stored. All must be equal."""
+
+
+@attrs.frozen
+class Layout:
+    names: Names
+    quantization: Quantization
+
+    def assign(self, model: nn.Module, found: Survey) -> list[Plain]:
+        """Gives sites their stored matrices, which leave the model, and lists what remains."""
+        stacked: dict[str, Parameter] = {}
+        for name, module in model.named_modules():
+            if isinstance(module, nn.Linear) and self.names.is_quantized(name):
+                self._linear(name, module, found)
+            elif has_plain_banks(module):
+                stacked |= self._experts(name, module, found)
+        return list(self._plain(model, stacked))
+
+    def _linear(self, name: str, module: nn.Linear, found: Survey) -> None:
+        stored = self.names.module(name) or name
+        request: Any = _request(name, scheme := self.quantization.scheme_of(stored), found)
+        matrix = fuse(request, [(stored, request.out_features, scheme)], request.in_features)
+        found.sites[name] = attrs.evolve(
+            found.sites[name], request=request, stored={"weight": matrix}
+        )
+        del module.weight
+
+    def _experts(self, name: str, module: Any, found: Survey) -> dict[str, Parameter]:
+        """Gives the banks of experts that transformers will run."""
+        spellings = (p for p in _EXPERT_PARTS if self.names.module(f"{name}.0.{p['down'][0]}"))
+        parts = next(spellings, _EXPERT_PARTS[0])
+        first = f"{name}.0.{parts['down'][0]}"
+        stored = self.names.module(first) or first
+        scheme = self.quantization.scheme_of(stored) if self.names.is_quantized(first) else DENSE
+        is_ours = name in found.sites or scheme != DENSE
+        plain = MatrixRequest(dtype=module.down_proj.dtype)
+        request = _request(name, scheme, found) if is_ours else plain
+        banks: dict[str, Matrix] = {}
+        for ours, theirs in BANKS.items():
+            shape, whole = getattr(module, theirs).shape, self.names.tensor(f"{name}.{theirs}")
+            experts = stored.rsplit(".", 2)[0]
+            banks[ours] = bank(request, tuple(shape), experts, parts[ours], scheme, whole)
+        if not is_ours:
+            return {
+                f"{name}.{BANKS[key]}": each.parameters["values"] for key, each in banks.items()
+            }
+        found.sites[name] = attrs.evolve(found.sites[name], request=request, stored=banks)
+        for theirs in BANKS.values():
+            delattr(module, theirs)
+        return {}
+
+    def _plain(self, model: nn.Module, stacked: dict[str, Parameter]) -> Iterator[Plain]:
+        ties: dict[Tensor, list[str]] = {}
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            ties.setdefault(tensor, []).append(name)
+        for tensor, names in ties.items():
+            present = [name for name in names if self.names.is_stored(name)] or names[:1]
+            copies = {n: stacked.get(n) or _whole(self.names.tensor(n), tensor) for n in present}
+            yield Plain(names, copies)
+
+
+def _request(name: str, scheme: Scheme, found: Survey) -> MatrixRequest:
+    if name not in found.sites:
+        raise ArchfitError(f"{name} is quantized, but no backend can take it: {found.left[name]}")
+    request = found.sites[name].request
+    assert isinstance(request, ops.GemmRequest | ops.MoeRequest)
+    try:
+        return attrs.evolve(request, **scheme.keywords)
+    except ArchfitError as error:
+        raise ArchfitError(f"{name}: {error}") from error
+
+
+def _whole(name: str, like: Tensor) -> Parameter:
+    stored = Stored(name, tuple(like.shape), None if like.is_floating_point() else like.dtype)
+    return Parameter(Field(stored.shape, like.dtype, (0, 0)), lambda is_stored: [stored])
