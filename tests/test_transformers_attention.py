@@ -47,12 +47,12 @@ def launches(plug, monkeypatch):
 def forced_steps(model, inputs, cache, forward=None, steps=3):
     """The logits of the inputs' last tokens, each in a step of its own."""
     ids, mask = (inputs[key].to(model.device) for key in ("input_ids", "attention_mask"))
-    first, logits = ids.shape[1] - steps, []
+    first, logits, forward = ids.shape[1] - steps, [], model if forward is None else forward
     model(ids[:, :first], attention_mask=mask[:, :first], past_key_values=cache)
     for at in range(first, first + steps):
         seen = mask if isinstance(cache, transformers.StaticCache) else mask[:, : at + 1]
         step = {"attention_mask": seen, "past_key_values": cache}
-        logits.append((forward or model)(ids[:, at : at + 1].clone(), **step).logits.clone())
+        logits.append(forward(ids[:, at : at + 1].clone(), **step).logits.clone())
     return torch.cat(logits, dim=1)
 
 

@@ -98,7 +98,8 @@ def _recur(module: Any, cache: Any, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor
 
     # Assisted generation takes tokens back, and asks for the state before each that it may.
     undoable = getattr(layer, "recurrent_states_to_keep", 0) if records else 0
-    outs, states, first = [], list[Tensor](), 0
+    states: list[Tensor] = []
+    outs, first = [], 0
     for end in [tokens - back for back in range(undoable, -1, -1) if back < tokens]:
         if states:
             memory = memory.clone()
@@ -115,7 +116,9 @@ def _recur(module: Any, cache: Any, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor
 class _Runner:
     """The convolution's ring is made anew for each call, as if `conv_width` tokens had passed."""
 
-    def __init__(self, recur: ops.Recurrence, request: ops.RecurrenceRequest, device: torch.device):
+    def __init__(
+        self, recur: ops.Recurrence, request: ops.RecurrenceRequest, device: torch.device
+    ) -> None:
         self._recur, self._most, self._width = recur, request.max_rows, request.conv_width
         self._decodes = Decodes(self._most, self._width, device)
 

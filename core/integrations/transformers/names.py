@@ -69,7 +69,7 @@ def _renamed(key: str, rules: list[Any]) -> str:
 
 def _stacks_experts(rule: Any, target: str) -> bool:
     only_joins = all(isinstance(step, MergeModulelist | Concatenate) for step in rule.operations)
-    return only_joins and target.endswith(tuple(f"experts.{bank}" for bank in BANKS.values()))
+    return only_joins and any(f"experts.{bank}" in target for bank in BANKS.values())
 
 
 def _owner(tensor: str) -> str:
