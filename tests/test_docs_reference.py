@@ -1,0 +1,170 @@
+"""The manual's tables have all that the product has, and nothing else."""
+
+import inspect
+import re
+
+import attrs
+import pytest
+import torch
+import typer
+
+import core
+from core import hookspecs, ops
+from core.cli import app
+from core.device import PROFILES
+from core.model.families import FAMILIES
+from core.selection.demand import placement_for, typical_requests
+from core.selection.discovery import discover
+from core.testing.rig import refusals
+from core.tuning import TacticSet
+from support import ROOT
+from support.manual import PAGES, Page, spans
+
+API, CLI, SUPPORT = (Page.at(f"docs/{name}.md") for name in ("usage", "commands", "support"))
+COMMANDS = typer.main.get_command(app).commands
+ARCHITECTURES = {device.arch for device in PROFILES.values()}
+
+
+def listed(page, column):
+    """The first word of everything that is set as code in a table's first column."""
+    return {span.split()[0] for row in page.rows(column) for span in spans(row[column])}
+
+
+def require_defaults(page, column, defaults):
+    """A None or a switch is put in words. Others must be there as they are."""
+    for row in page.rows(column):
+        for at, span in enumerate(names := spans(row[column])):
+            default = defaults[span.split()[0]]
+            if default is not None and not isinstance(default, bool):
+                cell = row["default"].split(", ")[at] if len(names) > 1 else row["default"]
+                assert cell.strip('`"') == str(default).removesuffix(".0"), span
+
+
+@pytest.mark.parametrize(
+    ("title", "function"),
+    [
+        ("Selecting", core.select_backends),
+        ("Generating", core.LLM.generate),
+        ("Generating", core.LLM.stream),
+    ],
+)
+def test_keywords(title, function):
+    parameters = inspect.signature(function).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    assert listed(API.section(title), "keyword") == set(defaults)
+    require_defaults(API.section(title), "keyword", defaults)
+
+
+def test_exports_and_methods(hybrid):
+    code = " ".join(span for page in PAGES for span in spans(page.prose))
+    assert set(core.__all__) <= set(re.findall(r"\bcore\.(\w+)", code))
+    assert set(attrs.fields_dict(core.Completion)) <= set(spans(API.prose))
+    with core.LLM(hybrid, device="cpu") as llm:
+        public = {name for name in dir(llm) if not name.startswith("_")}
+    assert set(re.findall(r"\bllm\.(\w+)", code)) == public
+    methods = {name for name, _ in inspect.getmembers(core.Selection, inspect.isfunction)}
+    named = set(re.findall(r"(?<!\.)\bselection\.(\w+)", code))
+    assert {name for name in methods if not name.startswith("_")} <= named
+    assert named <= set(dir(core.Selection))
+
+
+def test_the_plans_keys(hybrid):
+    plan = core.select_backends(hybrid, device="cpu").to_dict()
+    rows = {row["key"].strip("`"): row["contents"] for row in API.section("Selecting").rows("key")}
+    assert set(rows) == set(plan)
+    for key in ("device", "model", "memory"):
+        assert set(spans(rows[key])) == set(plan[key])
+    assert set(spans(rows["choices"])) == {*plan["choices"][0], "reasons"}
+
+
+def flags(command, shared):
+    """The defaults of its selection options, or else of its own."""
+    return {
+        flag: each.default
+        for each in command.params
+        for flag in each.opts + each.secondary_opts
+        if flag.startswith("--") and (each.rich_help_panel == "Selection") == shared
+    }
+
+
+def test_commands_and_their_selection_options():
+    keywords = listed(API.section("Selecting"), "keyword") - {"model", "requests", "options"}
+    every = {f"--{name.replace('_', '-')}" for name in keywords}
+    every |= listed(CLI.section("Selection options"), "option")
+    documented = {}
+    for row in CLI.rows("command"):
+        call, _, taken = row.values()
+        lacking = every if taken == "none" else set(spans(taken))
+        documented[spans(call)[0].split()[1]] = every - lacking
+    assert documented == {name: set(flags(each, shared=True)) for name, each in COMMANDS.items()}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_commands_own_options(name):
+    section, own = CLI.section(f"archfit {name}"), flags(COMMANDS[name], shared=False)
+    assert listed(section, "option") == set(own)
+    require_defaults(section, "option", own)
+
+
+def test_environment_variables():
+    files = [*ROOT.glob("core/**/*.py"), *ROOT.glob("plugins/*/archfit_*/**/*.py")]
+    read = {name for file in files for name in re.findall(r'"(ARCHFIT_\w+)"', file.read_text())}
+    assert listed(CLI, "variable") == read - {"ARCHFIT_API"}  # which is a plugin's constant
+
+
+def test_what_a_plugin_declares():
+    page = Page.at("docs/plugins.md")
+    assert listed(page, "hook") == {f"{op}_backends" for op in hookspecs.OPS}
+    assert listed(page, "field of `core.Backend`") == set(attrs.fields_dict(core.Backend))
+    bands = {row["band"].strip("`"): int(row["value"]) for row in page.rows("band")}
+    assert bands == core.Priority.__members__
+    tactics = Page.at("docs/tuning.md").section("For plugin authors")
+    assert listed(tactics, "field") == set(attrs.fields_dict(TacticSet))
+
+
+def test_families_and_profiles():
+    (row,) = (r for r in Page.at("docs/checkpoints.md").rows("") if r[""] == "`model_type`")
+    assert set(spans(row["read"])) == set(FAMILIES)
+    rows = SUPPORT.rows("architecture")
+    documented = {name: row["architecture"] for row in rows for name in spans(row["profiles"])}
+    assert documented == {name: device.arch for name, device in PROFILES.items()}
+
+
+WORDS = RUN, COMPILED, FORCED, UNSUPPORTED = "**run**", "compiled only", "if forced", "unsupported"
+TYPICAL = typical_requests(torch.float16, rows=64)
+TYPICAL += [placement_for(request) for request in TYPICAL if isinstance(request, ops.MoeRequest)]
+
+
+def support(offer, device):
+    backend, requests = offer.backend, (r for r in TYPICAL if r.op == offer.op)
+    if all(refusals(offer, request, device, installed=False) for request in requests):
+        return UNSUPPORTED
+    is_outranked = backend.priority < core.Priority.REFERENCE
+    if is_outranked or any(target.reaches(device) for target in backend.only_forced_on):
+        return FORCED
+    return RUN if device.arch in backend.tested_on else COMPILED
+
+
+def declared(offers):
+    """The best of them on each card."""
+    return {
+        name: min((support(offer, device) for offer in offers), key=WORDS.index)
+        for name, device in PROFILES.items()
+    }
+
+
+def stated(row):
+    cells = [(arch, cell) for column, cell in row.items() for arch in re.findall(r"sm_\d+", column)]
+    assert sorted(arch for arch, _ in cells) == sorted(ARCHITECTURES)
+    return {name: dict(cells)[device.arch] for name, device in PROFILES.items()}
+
+
+def test_the_support_tables_follow_the_declarations():
+    ours = [p for p in discover() if (ROOT / "plugins" / p.name).is_dir()]
+    by_plugin = {spans(r["plugin"])[0]: stated(r) for r in Page.at("README.md").rows("plugin")}
+    assert by_plugin == {plugin.name: declared(plugin.offers) for plugin in ours}
+    by_backend = {
+        (*spans(row["backend"]), *spans(row["operation"])): stated(row)
+        for row in SUPPORT.rows("backend")
+    }
+    assert by_backend == {(o.name, o.op): declared([o]) for plugin in ours for o in plugin.offers}
