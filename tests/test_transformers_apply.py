@@ -116,7 +116,7 @@ def test_torch_compile_makes_one_graph_of_a_step(tiny):
     _, found = generated(model, inputs, cache_implementation="static", compile_config=settings)
     assert relative_error(found, generated(oracle, inputs)[1]) < 1e-5
     (code,) = graphs
-    assert len(re.findall(r"= torch\.ops\.archfit\.call", code)) == len(hf.apply(model).replaced)
+    assert len(re.findall(r"= torch\.ops\.archfit\.", code)) == len(hf.apply(model).replaced)
 
 
 def test_the_report_has_every_module_with_weights(tiny):

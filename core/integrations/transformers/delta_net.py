@@ -105,7 +105,7 @@ def _recur(module: Any, cache: Any, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor
             memory = memory.clone()
         some = (x if end - first == tokens else x[:, first:end] for x in (z, qkv, b, a))
         past = inputs[..., : first - tokens]
-        outs.append(module.operation(*some, past, state=[memory], capturable=end - first == 1))
+        outs.append(module.operation.update(memory, *some, past, uploads=end - first > 1))
         states.append(memory)
         first = end
     if layer is not None and not in_place:

@@ -1,7 +1,7 @@
 """A built backend as model code calls it: directly, or under torch.compile as one opaque node."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 import torch
@@ -20,7 +20,7 @@ class Operation:
     def __init__(
         self, run: Callable[..., Tensor], width: int, request: Request, selection: Selection
     ) -> None:
-        """`run(*inputs, *state)` gives the first input's shape, but `width` on the last axis."""
+        """`run` takes the inputs and any state. It gives the first's shape, `width` wide."""
         winner = selection.choices[request].winner
         self.backend, self.dtype = winner.name, request.dtype
         self._run, self._width, self._device = run, width, selection.device.torch_device
@@ -44,16 +44,17 @@ class Operation:
             )
         return x
 
-    def __call__(
-        self, *inputs: Tensor, state: Sequence[Tensor] = (), capturable: bool = True
-    ) -> Tensor:
-        """Only `state` is changed. A call that uploads anything is not `capturable`."""
-        capturable = capturable and self._is_capturable
-        if torch.compiler.is_compiling():  # a custom op costs more than most of our launches
-            node = _IN_GRAPHS if capturable else _BETWEEN_GRAPHS
-            out: Tensor = node(self._key, self._width, list(inputs), list(state))
-            return out
-        return self._launch(*inputs, *state)
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # only then, as a custom op costs more than a launch
+            return _CALLS[self._is_capturable](self._key, self._width, list(inputs))
+        return self._launch(*inputs)
+
+    def update(self, state: Tensor, *inputs: Tensor, uploads: bool) -> Tensor:
+        """A call that changes `state`. One that `uploads` anything cannot be captured."""
+        if torch.compiler.is_compiling():
+            node = _UPDATES[self._is_capturable and not uploads]
+            return node(self._key, self._width, list(inputs), state)
+        return self._launch(*inputs, state)
 
     def _launch(self, x: Tensor, *others: Tensor) -> Tensor:
         if not x.numel():
@@ -84,15 +85,24 @@ def _result(width: int, x: Tensor) -> Tensor:
     return x.new_empty((*x.shape[:-1], width))
 
 
-def _call(key: int, width: int, inputs: list[Tensor], state: list[Tensor]) -> Tensor:
-    return _OPERATIONS[key]._launch(*inputs, *state).contiguous()
+def _call(key: int, width: int, inputs: list[Tensor]) -> Tensor:
+    return _OPERATIONS[key]._launch(*inputs).contiguous()
 
 
-def _register(name: str, *tags: torch.Tag) -> Callable[..., Tensor]:
-    node = torch.library.custom_op(f"archfit::{name}", _call, mutates_args=["state"], tags=tags)
-    node.register_fake(lambda key, width, inputs, state: _result(width, inputs[0]))
-    return node
+def _update(key: int, width: int, inputs: list[Tensor], state: Tensor) -> Tensor:
+    return _call(key, width, [*inputs, state])
 
 
-_IN_GRAPHS = _register("call")
-_BETWEEN_GRAPHS = _register("call_eagerly", torch.Tag.cudagraph_unsafe)
+def _nodes(function: Callable[..., Tensor], *changed: str) -> dict[bool, Callable[..., Tensor]]:
+    """By whether a call can be captured. Inductor cuts its CUDA graphs around the others."""
+
+    def register(suffix: str, *tags: torch.Tag) -> Callable[..., Tensor]:
+        name = f"archfit::{function.__name__.lstrip('_')}{suffix}"
+        node = torch.library.custom_op(name, function, mutates_args=changed, tags=tags)
+        node.register_fake(lambda key, width, inputs, *state: _result(width, inputs[0]))
+        return node
+
+    return {True: register(""), False: register("_eagerly", torch.Tag.cudagraph_unsafe)}
+
+
+_CALLS, _UPDATES = _nodes(_call), _nodes(_update, "state")
