@@ -18,7 +18,7 @@ from core import Device
 from core.integrations import transformers as hf
 from core.integrations.transformers import attention
 
-CASES = [(1, 256), (1, 1024), (1, 4096), (1, 16384), (8, 256), (8, 1024), (8, 4096), (32, 4096)]
+CASES = [(1, 256), (1, 1024), (1, 16384), (8, 1024), (8, 4096), (32, 4096)]
 """Sequences, and places in the cache."""
 
 CALLS, ROUNDS = 32, 9
@@ -32,7 +32,7 @@ def main(folder: str) -> None:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     device = hf.apply(model).selection.device
     module = next(each for name, each in model.named_modules() if name.endswith("self_attn"))
-    attention.LEAST_EAGER_PLACES = 0
+    attention.LEAST_PLACES["eager"] = 0
     print(f"{device}, {module.operation.backend}; microseconds, SDPA / ours")
     for sequences, places in CASES:
         sides = _sides(module, config, sequences, places)

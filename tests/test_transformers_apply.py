@@ -286,7 +286,9 @@ def test_a_model_still_works_after_a_backend_fails_to_build(tiny, plug):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["llama", HYBRID, "qwen3_next", "mixtral", "gemma3_text"])
+@pytest.mark.parametrize(
+    "family", ["llama", HYBRID, "wide_hybrid", "qwen3_next", "mixtral", "gemma3_text"]
+)
 def test_float16_through_the_plugins(tiny, family):
     _, oracle = tiny(family)
     has_experts = hasattr(oracle.config, "num_experts_per_tok")

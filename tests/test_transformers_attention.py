@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from core import ArchfitError
 from core.integrations import transformers as hf
 from core.integrations.transformers import attention, operation
 from support import relative_error
@@ -35,7 +36,7 @@ def launches(plug, monkeypatch):
     """The operations that are called. Without a GPU, attention runs in Triton's interpreter."""
     if not ON_GPU:
         plug("interpreted", INTERPRETED)
-    monkeypatch.setattr(attention, "LEAST_EAGER_PLACES", 0)
+    monkeypatch.setattr(attention, "LEAST_PLACES", {"compiled": 0, "eager": 0})
     called, launch = [], operation.Operation._launch
     monkeypatch.setattr(
         operation.Operation, "_launch", lambda self, *x: called.append(self) or launch(self, *x)
@@ -75,10 +76,10 @@ def test_padding_holes_and_windows_are_left_out(tiny, launches, family, is_stati
     assert launches.count(model.get_submodule(LAYER).operation) == 3
 
 
-def test_sdpa_keeps_prompts_unmasked_steps_and_short_caches(tiny, launches, monkeypatch):
+def test_sdpa_keeps_prompts_unmasked_steps_and_short_caches(tiny, launches):
     model = applied(tiny("qwen3")[1], *PLACEMENT)
     generated(model, padded_batch(pads=[0]), tokens=2)
-    monkeypatch.setattr(attention, "LEAST_EAGER_PLACES", 3 * 14)
+    attention.LEAST_PLACES["eager"] = 3 * 14
     generated(model, padded_batch(), tokens=3)
     assert launches.count(model.get_submodule(LAYER).operation) == 1
 
@@ -151,3 +152,11 @@ def test_generate_compiles_by_itself_and_a_prompt_compiles_too(tiny):
         with torch.no_grad():
             logits = whole(torch.tensor([tokens], device="cuda"), use_cache=False).logits[0]
         assert relative_error(logits, oracle_logits(oracle, tokens)) < TOLERANCE
+
+
+@pytest.mark.gpu
+def test_a_prompt_is_refused_by_a_graph_that_would_outlive_its_batch(tiny):
+    layer = applied(tiny("qwen3_5_text")[1], *PLACEMENT).model.layers[0].linear_attn
+    layer(x := torch.ones(1, 5, 128).to(*PLACEMENT))
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ArchfitError, match="captured"):
+        layer(x)

@@ -89,9 +89,11 @@ OTHER_CONFIGS = {
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2, "hidden_act": "gelu", "pad_token_id": 0},
 }
 _WIDE = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8}
-# Whose matrices outweigh all that rounding and tables add to them.
+# Wide enough for Hopper's own kernels, and for matrices to outweigh all that is added to them.
 WIDE_CONFIGS = {
     "wide_llama": _WIDE | {"model_type": "llama"},
+    "wide_hybrid": _HYBRID
+    | {"model_type": "qwen3_5_text", "linear_key_head_dim": 128, "linear_value_head_dim": 128},
     "wide_moe": _WIDE | _EXPERTS | {"model_type": "qwen3_moe", "moe_intermediate_size": 512},
 }
 

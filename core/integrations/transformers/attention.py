@@ -32,8 +32,8 @@ from core.integrations.transformers.site import (
 )
 from core.selection.selection import Selection
 
-LEAST_EAGER_PLACES = 2**15
-"""In all sequences. With fewer, eager SDPA has ended before our page table is launched."""
+LEAST_PLACES = {"compiled": 2**10, "eager": 2**17}
+"""In all sequences together. With fewer, making the page table takes as long as SDPA does."""
 
 _IMPLEMENTATION = "archfit"
 _SDPA = AttentionInterface()["sdpa"]
@@ -98,7 +98,7 @@ def _is_ours(
         return False
     request, (sequences, kv_heads, places, _) = module.request, key.shape
     return (
-        (torch.compiler.is_compiling() or sequences * places >= LEAST_EAGER_PLACES)
+        sequences * places >= LEAST_PLACES["compiled" if torch.compiler.is_compiling() else "eager"]
         and (mask.dtype, mask.shape[1:]) == (torch.bool, (1, 1, places))
         and query.shape[1:] == (kv_heads * request.heads, 1, request.head_dim)
         and query.dtype == key.dtype == value.dtype == request.dtype

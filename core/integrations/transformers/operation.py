@@ -54,6 +54,8 @@ class Operation:
         if torch.compiler.is_compiling():
             node = _UPDATES[self._is_capturable and not uploads]
             return node(self._key, self._width, list(inputs), state)
+        if uploads and state.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise ArchfitError(f"{self.backend} can be captured only for one token a sequence")
         return self._launch(*inputs, state)
 
     def _launch(self, x: Tensor, *others: Tensor) -> Tensor:
