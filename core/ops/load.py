@@ -63,13 +63,20 @@ class ReferenceLoad:
 
 
 def _fill(transfer: Transfer, staging: Tensor) -> None:
-    itemsize = transfer.dtype.itemsize
-    rows = transfer.into if transfer.pitch else transfer.into.view(1, -1)
-    with transfer.file.open("rb") as file:
-        for index, row in enumerate(rows):
-            file.seek(transfer.offset + index * (transfer.pitch or 0) * itemsize)
-            for piece in row.split(STAGING_BYTES // itemsize):
-                raw = staging[: len(piece) * itemsize]
-                if file.readinto(raw.numpy().data) != len(raw):
+    """A buffer holds many rows, or a piece of one."""
+    itemsize, memory = transfer.dtype.itemsize, staging.numpy().data
+    values = transfer.into.view(-1)
+    width = transfer.into.shape[1] if transfer.pitch else len(values)
+    row_bytes, pitch_bytes, done = width * itemsize, (transfer.pitch or 0) * itemsize, 0
+    with transfer.file.open("rb", buffering=0) as file:
+        for piece in values.split(STAGING_BYTES // itemsize):
+            filled, nbytes = 0, len(piece) * itemsize
+            while filled < nbytes:
+                row, column = divmod(done + filled, row_bytes)
+                file.seek(transfer.offset + row * pitch_bytes + column)
+                end = min(nbytes, filled + row_bytes - column)
+                if not (count := file.readinto(memory[filled:end])):
                     raise ArchfitError(f"{transfer.file} ends in the middle of a tensor")
-                piece.copy_(raw.view(transfer.dtype))
+                filled += count
+            piece.copy_(staging[:nbytes].view(transfer.dtype))
+            done += nbytes
