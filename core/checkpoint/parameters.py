@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import attrs
 import torch
@@ -11,12 +12,43 @@ from core.ops.matrix import Field
 from core.ops.weights import Weight
 
 
+class Slice(NamedTuple):
+    """Some of a layer's inputs or outputs."""
+
+    start: int
+    size: int
+    whole: int
+
+
+Extent = int | Slice
+"""A number stands for all of them."""
+
+
+def size_of(extent: Extent) -> int:
+    return extent.size if isinstance(extent, Slice) else extent
+
+
+def whole_of(extent: Extent) -> int:
+    return extent.whole if isinstance(extent, Slice) else extent
+
+
+class Window(NamedTuple):
+    """A part of a stored tensor: runs of `run` values, `pitch` apart, from the `first` on."""
+
+    whole: tuple[int, ...]
+    first: int
+    run: int
+    pitch: int
+
+
 @attrs.frozen
 class Stored:
     name: str
     """Without the prefix that a writer puts before the language model."""
 
     shape: tuple[int, ...]
+    """Of what is read."""
+
     dtype: torch.dtype | None = None
     """None is any plain float."""
 
@@ -28,6 +60,29 @@ class Stored:
 
     row_bytes: int | None = None
     """If it holds bytes of ours in wider words: how many each row has before its padding."""
+
+    window: Window | None = None
+    """If that is not all of it."""
+
+    @classmethod
+    def rows(cls, name: str, rows: Extent, *rest: int) -> "Stored":
+        """Of a plain tensor."""
+        return cls(name, (size_of(rows), *rest)).within((whole_of(rows), *rest), rows)
+
+    def within(self, whole: tuple[int, ...], place: Extent, sections: int = 1) -> "Stored":
+        """As a part of a larger tensor, along the one axis on which their shapes differ.
+
+        That axis may count words or groups, and may have `sections` that each give their part.
+        """
+        if not isinstance(place, Slice) or whole == self.shape:
+            return self
+        (axis,) = (axis for axis, size in enumerate(whole) if size != self.shape[axis])
+        run, pitch = (math.prod(shape[axis:]) // sections for shape in (self.shape, whole))
+        return attrs.evolve(self, window=Window(whole, place.start * run // place.size, run, pitch))
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.window.whole if self.window else self.shape
 
     @property
     def count(self) -> int:

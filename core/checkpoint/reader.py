@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from core.checkpoint.header import DTYPES, Entry
+from core.checkpoint.header import DTYPES
 from core.checkpoint.parameters import Parameter
 from core.checkpoint.tensors import CheckpointTensors, Part
 from core.errors import ArchfitError
@@ -94,8 +94,9 @@ class Reader:
         assert not rest.numel()
         return tensor
 
-    def _require_equal(self, embedding: Tensor, head: Entry) -> None:
-        dtype, offset = DTYPES[head.dtype], head.offset
+    def _require_equal(self, embedding: Tensor, twin: Part) -> None:
+        head, offset = twin.entry, twin.offset
+        dtype = DTYPES[head.dtype]
         for ours in embedding.view(-1).split(_AT_ONCE_BYTES // embedding.itemsize):
             theirs = torch.empty_like(ours)
             self._load.start([Transfer(file=head.file, offset=offset, dtype=dtype, into=theirs)])()
@@ -129,12 +130,15 @@ def _runs(parts: list[Part]) -> list[list[Part]]:
 
 def _transfers(parts: list[Part], tensor: Tensor) -> Iterator[Transfer]:
     views = tensor.view(-1).split([stored.count for stored, _ in parts])
-    for (stored, entry), view in zip(parts, views, strict=True):
+    for part, view in zip(parts, views, strict=True):
+        stored, entry = part
         dtype, pitch = DTYPES[entry.dtype], None
         if stored.row_bytes:
-            dtype, pitch = torch.uint8, stored.shape[-1] * dtype.itemsize
+            dtype, pitch = torch.uint8, stored.whole_shape[-1] * dtype.itemsize
             view = view.view(-1, stored.row_bytes)
-        yield Transfer(file=entry.file, offset=entry.offset, dtype=dtype, into=view, pitch=pitch)
+        elif stored.window and stored.window.run < stored.count:
+            view, pitch = view.view(-1, stored.window.run), stored.window.pitch
+        yield Transfer(file=entry.file, offset=part.offset, dtype=dtype, into=view, pitch=pitch)
 
 
 def _may_overflow(parts: list[Part], dtype: torch.dtype) -> bool:

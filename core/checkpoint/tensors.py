@@ -35,6 +35,14 @@ class Part(NamedTuple):
     stored: Stored
     entry: Entry
 
+    @property
+    def offset(self) -> int:
+        """Of the first byte that is read."""
+        window, entry = self.stored.window, self.entry
+        return (
+            entry.offset + window.first * DTYPES[entry.dtype].itemsize if window else entry.offset
+        )
+
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
@@ -100,9 +108,11 @@ class CheckpointTensors:
             self._parts[parameter] = self._match(parameter.parts(self._entries.__contains__))
         return self._parts[parameter]
 
-    def twin_of(self, parameter: Parameter) -> Entry | None:
+    def twin_of(self, parameter: Parameter) -> Part | None:
         """A second copy that `check` has found, which must hold the same values."""
-        return self._tied_head if self.locate(parameter)[0].stored.name == _EMBEDDING else None
+        stored = self.locate(parameter)[0].stored
+        is_twinned = stored.name == _EMBEDDING
+        return Part(stored, self._tied_head) if self._tied_head and is_twinned else None
 
     def require_unchanged(self) -> None:
         """Offsets are only good for the file whose header gave them."""
@@ -125,10 +135,10 @@ class CheckpointTensors:
             raise ArchfitError(f"{entry.file}: {part.name} is {entry.dtype}, not a plain float")
         if part.dtype not in (None, DTYPES.get(entry.dtype)):
             raise ArchfitError(f"{entry.file}: {part.name} is {entry.dtype}, not {part.dtype}")
-        if entry.shape != part.shape and (entry.shape, part.shape) != ((1,), ()):
+        if entry.shape != (shape := part.whole_shape) and (entry.shape, shape) != ((1,), ()):
             raise ArchfitError(
                 f"{entry.file}: {part.name} has shape {list(entry.shape)}, "
-                f"but the config calls for {list(part.shape)}"
+                f"but the config calls for {list(shape)}"
             )
         return entry
 

@@ -18,7 +18,7 @@ app = typer.Typer(
 for command in (
     with_selection_options(commands.plan),
     with_selection_options(commands.generate),
-    with_selection_options(commands.bench),
+    with_selection_options(commands.bench, without=["tensor_parallel"]),
     with_selection_options(machine.check, without=["verify"]),
     with_selection_options(tune.tune, without=["verify", "tuning"]),
     machine.devices,

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 import time
 from typing import Annotated, Any
@@ -42,7 +43,9 @@ def generate(
     """Answer a prompt, streaming the text."""
     if not prompt:
         raise core.ArchfitError("the prompt is empty")
-    logging.getLogger("archfit").setLevel(logging.INFO)  # the experts' place, the load's rate
+    is_silent = keywords["tensor_parallel"] > 1 and os.environ.get("RANK", "0") != "0"
+    # The log tells the experts' place and the load's rate.
+    logging.getLogger("archfit").setLevel(logging.ERROR if is_silent else logging.INFO)
     with core.LLM(model, **keywords) as llm:
         pieces = llm.stream(
             [{"role": "user", "content": prompt}] if chat and llm.has_chat_template else prompt,
@@ -55,7 +58,10 @@ def generate(
         start, times = time.perf_counter(), []
         for piece in pieces:
             times.append(time.perf_counter())
-            print(piece.text, end="", flush=True)
+            if not is_silent:
+                print(piece.text, end="", flush=True)
+    if is_silent:
+        return
     print(flush=True)
     facts = [f"{len(times)} tokens on {llm.selection.device}"]
     facts.append(f"the first after {times[0] - start:.2f} s")

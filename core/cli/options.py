@@ -25,6 +25,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "force": (list[str] | None, "OP=NAME, a plugin or backend for one operation; or NAME for all."),
     "options": (list[str] | None, "PLUGIN.NAME=VALUE. `archfit plugins` lists them."),
     "tuning": (str, "Tune missing plans (read-write), refuse to run without (frozen), or off."),
+    "tensor_parallel": (int, "Split the model among this many ranks. torchrun starts them."),
 }
 _FLAGS = {"options": "--option"}  # it is given once for each
 

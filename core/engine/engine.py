@@ -59,6 +59,10 @@ class Engine:
                 'which they are, and force="reference" does without them'
             ) from error
 
+    def agreeing(self, method: str) -> contextlib.AbstractContextManager[dict[str, object]]:
+        """Around the checks of a call's arguments. Gives a place for what ranks must agree on."""
+        return contextlib.nullcontext({})
+
     def generate(
         self, sequences: list[Sequence], sampling: Sampling, patience: float = 0
     ) -> Generator[Step]:
@@ -111,18 +115,22 @@ class Engine:
 
     def take_turn(self, work: Callable[[Runner], T]) -> T:
         with self.lock:
-            if self._runner is None:
-                raise ArchfitError("this LLM has been closed")
+            runner = self._require_open()
             if self._needs_sweep:
                 self._needs_sweep = False
                 self.pool.sweep()
-            return self._on_device(work, self._runner)
+            return self._on_device(work, runner)
 
     def close(self) -> None:
         with self.lock:
             runner, self._runner = self._runner, None
             if runner is not None:
                 runner.close()
+
+    def _require_open(self) -> Runner:
+        if self._runner is None:
+            raise ArchfitError("this LLM has been closed")
+        return self._runner
 
     def _land(self, flight: Flight, sampling: Sampling) -> None:
         for index, token in zip(flight.step.due, flight.land(), strict=True):
@@ -143,12 +151,15 @@ class Engine:
         try:
             yield
         except BaseException:
-            # The garbage collector may get here in any thread, in the middle of another call's
-            # step. So this only marks them, and the next turn takes their leases back.
-            for sequence in sequences:
-                sequence.finish_reason = sequence.finish_reason or "abandoned"
-            self._needs_sweep = True
+            self._abandon(sequences)
             raise
+
+    def _abandon(self, sequences: list[Sequence]) -> None:
+        # The garbage collector may get here in any thread, in the middle of another call's
+        # step. So this only marks them, and the next turn takes their leases back.
+        for sequence in sequences:
+            sequence.finish_reason = sequence.finish_reason or "abandoned"
+        self._needs_sweep = True
 
     def _on_device(self, work: Callable[..., T], *arguments: object) -> T:
         """One stream for every caller, which orders a page's last use before its next."""

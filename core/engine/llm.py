@@ -1,6 +1,8 @@
 """`LLM`: prompts in, completions out."""
 
+import atexit
 import contextlib
+import inspect
 import os
 import secrets
 from collections.abc import Generator, Iterable
@@ -15,6 +17,7 @@ from core.engine.pool import Sequence
 from core.engine.prompts import Prompt, as_list, to_tokens
 from core.engine.sampling import Sampling
 from core.errors import ArchfitError, require_count
+from core.ranks import Ranks, is_wanted
 from core.selection.select import select_backends
 
 _STREAM_PATIENCE = 2.0
@@ -22,6 +25,8 @@ _STREAM_PATIENCE = 2.0
 
 Two streams that took each other's place at once would compute their prompts for every token.
 """
+
+_EACH_RANKS_OWN = ("device", "memory_limit")
 
 
 @attrs.frozen
@@ -39,9 +44,24 @@ class Completion:
 
 
 class LLM:
-    """A checkpoint running on the backends that `select_backends(model, **keywords)` chooses."""
+    """A checkpoint running on the backends that `select_backends(model, **keywords)` chooses.
+
+    With `tensor_parallel`, it is one rank's part: every rank makes the same calls, and gets the
+    same results.
+    """
 
     def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
+        size = require_count("tensor_parallel", keywords.get("tensor_parallel", 1))
+        if "tensor_parallel" not in keywords or not is_wanted(size):
+            self._load(model, keywords)
+            return
+        ranks = Ranks(size, keywords.get("device"))
+        with ranks.closing_on_error():
+            ranks.require_same("LLM()", _common_arguments(model, keywords))
+            self._load(model, keywords | {"device": ranks.device, "tensor_parallel": ranks})
+        atexit.register(self.close)  # NCCL cannot end before the graphs have
+
+    def _load(self, model: str | os.PathLike[str], keywords: dict[str, Any]) -> None:
         self.selection = select_backends(model, **keywords)
         if self.selection.model is None:
             raise ArchfitError("an LLM needs a model: a folder or a hub id")
@@ -66,13 +86,18 @@ class LLM:
         ignore_eos: bool = False,
     ) -> list[Completion]:
         """A completion for each prompt, in order. Nothing runs unless every prompt is valid."""
-        sampling = self._sampling(temperature, top_k, top_p, ignore_eos)
-        sequences = [
-            self._sequence(prompt, max_new_tokens, seed, f"prompt {index}")
-            for index, prompt in enumerate(as_list(prompts))
-        ]
+        with self._engine.agreeing("generate") as facts:
+            sampling = self._sampling(temperature, top_k, top_p, ignore_eos)
+            sequences = [
+                self._sequence(prompt, max_new_tokens, seed, f"prompt {index}")
+                for index, prompt in enumerate(as_list(prompts))
+            ]
+            facts["prompts"] = [sequence.tokens for sequence in sequences]
+            facts.update(
+                attrs.asdict(sampling, recurse=False), max_new_tokens=max_new_tokens, seed=seed
+            )
+            steps = self._engine.generate(sequences, sampling)
         starts = [len(sequence.tokens) for sequence in sequences]
-        steps = self._engine.generate(sequences, sampling)
         with self._engine.lock, contextlib.closing(steps):
             for _ in steps:
                 pass
@@ -93,12 +118,17 @@ class LLM:
         ignore_eos: bool = False,
     ) -> Generator[Completion]:
         """One prompt's completion, token by token. It may be left unfinished at any point."""
-        sampling = self._sampling(temperature, top_k, top_p, ignore_eos)
-        sequence = self._sequence(prompt, max_new_tokens, seed, "the prompt")
+        with self._engine.agreeing("stream") as facts:
+            sampling = self._sampling(temperature, top_k, top_p, ignore_eos)
+            sequence = self._sequence(prompt, max_new_tokens, seed, "the prompt")
+            facts["prompt"] = sequence.tokens
+            facts.update(
+                attrs.asdict(sampling, recurse=False), max_new_tokens=max_new_tokens, seed=seed
+            )
+            steps = self._engine.generate([sequence], sampling, _STREAM_PATIENCE)
 
         def pieces() -> Generator[Completion]:  # apart, so that bad input is refused at the call
             text, shown = TextStream(self._tokenizer, sequence.tokens), len(sequence.tokens)
-            steps = self._engine.generate([sequence], sampling, _STREAM_PATIENCE)
             with contextlib.closing(steps):
                 for _ in steps:
                     if len(sequence.tokens) > shown:
@@ -109,11 +139,20 @@ class LLM:
 
     def logits(self, prompt: Prompt) -> Tensor:
         """The logits after each of the prompt's tokens: float32 [tokens, vocabulary] on the CPU."""
-        return self._engine.logits(to_tokens(prompt, self._tokenizer, self._model, 0, "the prompt"))
+        with self._engine.agreeing("logits") as facts:
+            facts["prompt"] = tokens = to_tokens(
+                prompt, self._tokenizer, self._model, 0, "the prompt"
+            )
+        return self._engine.logits(tokens)
 
     def close(self) -> None:
         """Give the weights' and the caches' memory back, on the host too."""
-        self._engine.close()
+        try:
+            self._engine.close()
+        finally:
+            if self.selection.ranks:
+                atexit.unregister(self.close)
+                self.selection.ranks.close()
 
     def __enter__(self) -> Self:
         return self
@@ -133,6 +172,13 @@ class LLM:
         tokens = to_tokens(prompt, self._tokenizer, self._model, 1, name)
         limit = min(len(tokens) + new_tokens, self._model.max_context)
         return Sequence(tokens, limit, seed)
+
+
+def _common_arguments(model: object, keywords: dict[str, Any]) -> dict[str, object]:
+    """Those that must be the same on every rank."""
+    call = inspect.signature(select_backends).bind(str(model), **keywords)
+    call.apply_defaults()
+    return {name: value for name, value in call.arguments.items() if name not in _EACH_RANKS_OWN}
 
 
 def _news(sequence: Sequence, start: int, text: TextStream) -> Completion:

@@ -9,6 +9,7 @@ from core.checkpoint.parameters import Parameter, Read
 from core.checkpoint.reader import Reader
 from core.checkpoint.tensors import CheckpointTensors
 from core.engine.engine import Engine
+from core.engine.lockstep import LockstepEngine
 from core.engine.meter import Meter
 from core.engine.runner import give_memory_back
 from core.model.layers import Model
@@ -21,6 +22,8 @@ _AHEAD_BYTES = 256 * MiB
 
 def load_engine(selection: Selection, model: Model) -> Engine:
     with reading(selection, model) as read:
+        if selection.ranks:
+            return LockstepEngine(selection, model, read, selection.ranks)
         return Engine(selection, model, read)
 
 
@@ -45,7 +48,7 @@ def reading_parameters(
     upcoming = (parameter for parameter in parameters if parameter is not last)
     ahead_bytes = min(_AHEAD_BYTES, last.nbytes if last else _AHEAD_BYTES)
     reader = Reader(tensors, load, selection.device.torch_device, upcoming, ahead_bytes)
-    meter = Meter(sum(parameter.nbytes for parameter in parameters))
+    meter = Meter(sum(parameter.nbytes for parameter in parameters), is_shown=model.shard.rank == 0)
     unread = set(parameters)
 
     def read(parameter: Parameter) -> Tensor:

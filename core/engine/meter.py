@@ -15,7 +15,7 @@ _log = logging.getLogger("archfit")
 
 
 class Meter:
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, is_shown: bool = True) -> None:
         self._total, self._done, self._began = total, 0, 0.0
         console = Console(stderr=True)
         self._bar = progress.Progress(
@@ -26,7 +26,7 @@ class Meter:
             console=console,
             transient=True,
             redirect_stdout=False,
-            disable=not console.is_terminal,
+            disable=not (is_shown and console.is_terminal),
         )
         self._task = self._bar.add_task("tuning", total=total, figures="")
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from core import ops
 from core.checkpoint.parameters import Matrix, Parameter, Read
 from core.cuda import CAPTURE_LOCK
+from core.engine import vocabulary
+from core.errors import ArchfitError
 from core.model.layers import (
     AttentionBlock,
     Block,
@@ -42,6 +44,9 @@ Forward = Callable[[Tensor, Mix], Tensor]
 
 class Network:
     def __init__(self, selection: Selection, model: Model, read: Read) -> None:
+        self._model, self._ranks = model, selection.ranks
+        if model.shard.ranks > 1 and self._ranks is None:
+            raise ArchfitError("a plan for several ranks runs only in core.LLM, on all of them")
         builder = _Builder(
             selection, lambda p: self._embedding if p is model.embedding else read(p)
         )
@@ -51,12 +56,12 @@ class Network:
             # A head of its own is the most to repack, so it comes while the device is empty. The
             # embedding is never repacked, so it comes last and leaves its room to what is.
             if not model.has_tied_head:
-                self.head = builder.gemm(model.head)
+                self.head = builder.head(model)
                 """From the residual stream to logits, final norm included."""
             self._blocks = [builder.block(block) for block in model.blocks]
             self._embedding: Tensor = read(model.embedding)
             if model.has_tied_head:
-                self.head = builder.gemm(model.head)
+                self.head = builder.head(model)
         except BaseException:
             vars(self).clear()  # the traceback holds this object
             raise
@@ -66,7 +71,10 @@ class Network:
         return self.run(tokens, lambda mixer, *inputs: mixer.run(batch, *inputs))
 
     def run(self, tokens: Tensor, mix: Mix) -> Tensor:
-        x = self._embedding.index_select(0, tokens)
+        if self._ranks is None:
+            x = self._embedding.index_select(0, tokens)
+        else:
+            x = vocabulary.embed(self._embedding, tokens, self._model, self._ranks)
         if self._scale != 1:
             x *= self._scale
         for block in self._blocks:
@@ -78,25 +86,46 @@ class _Builder:
     def __init__(self, selection: Selection, read: Read) -> None:
         self._selection, self._source = selection, read
         self._device = selection.device.torch_device
+        self._ranks = selection.ranks
+        self._is_first = self._ranks is None or self._ranks.rank == 0
+        """Ranks add their results up, so only one of them adds the residual and a bias."""
+
         self.mixer_widths: set[int] = set()
 
     def block(self, block: Block) -> Forward:
+        forward, ranks = self._share_of(block), self._ranks
+        return forward if ranks is None else lambda x, mix: ranks.add(forward(x, mix))
+
+    def head(self, model: Model) -> Callable[[Tensor], Tensor]:
+        head = self._gemm(model.head)
+        return head if self._ranks is None else vocabulary.whole_head(head, model, self._ranks)
+
+    def _share_of(self, block: Block) -> Forward:
         match block:
             case AttentionBlock():
                 return self._attention(block)
             case RecurrenceBlock():
                 return self._recurrence(block)
             case MlpBlock():
-                up, down = self._gate_up(block.up), self.gemm(block.down)
+                up, down = self._gate_up(block.up), self._output(block.down)
                 return lambda x, mix: down(up(x), x)
             case MoeBlock():
                 return self._moe(block)
         assert_never(block)
 
-    def gemm(self, layer: Linear) -> ops.Gemm:
-        gemm = self._selection.build(layer.request, ops.GemmWeights(**self._weights(layer)))
+    def _gemm(self, layer: Linear, keeps_bias: bool = True) -> ops.Gemm:
+        weights = ops.GemmWeights(**self._weights(layer))
+        if weights.bias is not None and not keeps_bias:  # so all ranks make the same request
+            weights.bias.zero_()
+        gemm = self._selection.build(layer.request, weights)
+        del weights
         self._return_freed_memory()
         return gemm
+
+    def _output(self, layer: Linear) -> Callable[[Tensor, Tensor], Tensor]:
+        """(x, residual) -> a block's result."""
+        gemm = self._gemm(layer, keeps_bias=self._is_first)
+        return gemm if self._is_first else lambda x, residual: gemm(x)
 
     def _read(self, parameter: Parameter) -> Tensor:
         tensor = self._source(parameter)
@@ -121,12 +150,12 @@ class _Builder:
 
     def _projections(self, layers: Projections) -> Callable[[Tensor], Sequence[Tensor]]:
         """Gives each projection's output as a view."""
-        runs = [(self.gemm(layer), layer.widths) for layer in layers]
+        runs = [(self._gemm(layer), layer.widths) for layer in layers]
         return lambda x: [y for gemm, widths in runs for y in gemm(x).split_with_sizes(widths, 1)]
 
     def _gate_up(self, layers: Projections) -> Callable[[Tensor], Tensor]:
         if layers[0].request.swiglu:
-            return self.gemm(layers[0])
+            return self._gemm(layers[0])
         project, glue = self._projections(layers), self._glue(layers[0])
         return lambda x: glue.swiglu(torch.cat(list(project(x)), dim=1))
 
@@ -139,7 +168,7 @@ class _Builder:
 
     def _attention(self, block: AttentionBlock) -> Forward:
         request = block.mix.request
-        project, out = self._projections(block.project), self.gemm(block.out)
+        project, out = self._projections(block.project), self._output(block.out)
         frequencies = block.rope.frequencies().to(self._device)
         weights = ops.AttentionWeights(**self._weights(block.mix), frequencies=frequencies)
         attend = self._selection.build(request, weights)
@@ -156,7 +185,7 @@ class _Builder:
 
     def _recurrence(self, block: RecurrenceBlock) -> Forward:
         request = block.mix.request
-        project, out = self._projections(block.project), self.gemm(block.out)
+        project, out = self._projections(block.project), self._output(block.out)
         weights = ops.RecurrenceWeights(**self._weights(block.mix))
         recur = self._selection.build(request, weights)
         state = ops.RecurrentState.allocate(request, self._selection.memory.max_batch, self._device)
@@ -173,12 +202,13 @@ class _Builder:
         layer = block.experts
         experts = self._selection.build(layer.request, ops.MoeWeights(**self._weights(layer)))
         self._return_freed_memory()
-        shared = block.shared and (self._gate_up(block.shared.up), self.gemm(block.shared.down))
+        shared = block.shared and (self._gate_up(block.shared.up), self._gemm(block.shared.down))
+        is_first = self._is_first
 
         def forward(x: Tensor, mix: Mix) -> Tensor:
             normed = glue.norm(x, gain, block.norm)
             logits, *shared_gate = router(normed)
-            x = glue.add(experts(normed, logits), None, block.alpha, x)
+            x = glue.add(experts(normed, logits), None, block.alpha, x if is_first else None)
             if shared:
                 up, down = shared
                 x = glue.add(glue.gate(down(up(normed)), shared_gate[0]), None, block.alpha, x)

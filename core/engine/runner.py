@@ -40,8 +40,10 @@ class Runner:
     def __init__(self, selection: Selection, model: Model, read: Read) -> None:
         self._device, self._on_gpu = selection.device.torch_device, selection.device.is_gpu
         self._head_rows = model.head.request.max_rows
-        self._selection = selection
+        self._selection, self._ranks = selection, selection.ranks
         self._network = Network(selection, model, read)
+        if self._ranks:  # tuning and loading may take longer than a sum will wait
+            self._ranks.exchange("loading", None)
         self._prefill = EagerPrefill(self._network, prefill_sizes(model) if self._on_gpu else ())
         if selection.memory.prefill_graph_bytes:
             self._prefill = PrefillGraphs(self._network, prefill_sizes(model), self._device)
@@ -58,6 +60,8 @@ class Runner:
             spans, sequences = step.spans, step.sequences
             draws = [draw(sequences[i].seed, spans[i].start + spans[i].count) for i in step.due]
             sampled = sampling.pick(logits, self._upload(draws, torch.float64))
+            if self._ranks:  # equal logits do not promise equal rounding on another card
+                sampled = self._ranks.gather(sampled)[0]
         on_host = sampled.to("cpu", non_blocking=True)
         copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
         return Flight(step, sampled, on_host, copied)

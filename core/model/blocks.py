@@ -1,8 +1,8 @@
 """One block's requests and tensor names, read off a config."""
 
 import contextlib
-from collections.abc import Iterator
-from functools import cache, cached_property
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, cached_property, partial
 from itertools import groupby
 from typing import Any
 
@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from core.checkpoint.config import Config
-from core.checkpoint.parameters import Parameter, Stored
+from core.checkpoint.parameters import Extent, Parameter, Stored, size_of
 from core.checkpoint.quantization import DENSE, Quantization, Scheme
 from core.errors import ArchfitError
 from core.model.families import Family
@@ -27,11 +27,15 @@ from core.model.layers import (
 from core.model.limits import MAX_CONV_WIDTH, MAX_EXPERTS, MAX_HEAD_DIM, MAX_HEADS, MAX_WIDTH
 from core.model.matrices import Piece, bank, fuse
 from core.model.rope import Rope
+from core.model.shard import Shard, end_to_end, require_clean_cuts
 from core.ops import AttentionRequest, GemmRequest, MoeRequest, Norm, RecurrenceRequest
 
 PAGE_SIZE = 16
 
 _EXPERT_PARTS = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
+
+Parts = Mapping[str, Extent | list[Extent]]
+"""Projections by name, each with the outputs that are taken of it, in one run or in several."""
 
 
 class BlockReader:
@@ -43,9 +47,12 @@ class BlockReader:
         dtype: torch.dtype,
         max_context: int,
         max_rows: int,
+        shard: Shard,
     ) -> None:
-        self._quantization = quantization
-        self._gemm_request = cache(GemmRequest)  # most layers repeat one
+        self._quantization, self._shard = quantization, shard
+        # Most layers repeat a request.
+        self._gemm_request = cache(GemmRequest)
+        self._resized: Callable[..., Any] = cache(attrs.evolve)
         self._config, self._family, self._dtype = config, family, dtype
         self._max_context = max_context
         self._common: dict[str, Any] = {"dtype": dtype, "max_rows": max_rows}
@@ -57,45 +64,56 @@ class BlockReader:
         return self._config.number(key, 1.0) if self._family.granite else 1.0
 
     def attention(self, layer: str) -> AttentionBlock:
-        request, rope = self._attention
-        name, width = f"{layer}.self_attn", request.heads * request.head_dim
-        kv_width = request.kv_heads * request.head_dim
+        (whole, rope), name = self._attention, f"{layer}.self_attn"
+        dim = whole.head_dim
+        heads = partial(self._shard.split, name, whole.heads, "heads")
+        kv_heads = partial(self._shard.split_or_share, name, whole.kv_heads, "KV heads")
+        request = self._resized(whole, heads=size_of(heads()), kv_heads=size_of(kv_heads()))
         bias = self._config.flag("attention_bias", False)
         gains = ("q_norm", "k_norm") if request.qk_norm else ()
         return AttentionBlock(
             project=self.projections(
                 name,
-                {"q_proj": width * (1 + request.gated), "k_proj": kv_width, "v_proj": kv_width},
+                {
+                    "q_proj": heads(dim * (1 + request.gated)),
+                    "k_proj": kv_heads(dim),
+                    "v_proj": kv_heads(dim),
+                },
                 norm=f"{layer}.input_layernorm",
                 bias=bias or self._family.qkv_bias,
             ),
             mix=Layer(
                 name,
                 request,
-                lambda: {g: self._vector(f"{name}.{g}.weight", request.head_dim) for g in gains},
+                lambda: {g: self._vector(f"{name}.{g}.weight", dim) for g in gains},
             ),
-            out=self._output(name, "o_proj", width, bias=bias and not self._family.qkv_bias),
+            out=self._output(name, "o_proj", heads(dim), bias=bias and not self._family.qkv_bias),
             rope=rope,
         )
 
     def recurrence(self, layer: str) -> RecurrenceBlock:
-        request, name = self._recurrence, f"{layer}.linear_attn"
-        channels, heads = request.channels, request.value_heads
-        width = heads * request.value_dim
+        whole, name = self._recurrence, f"{layer}.linear_attn"
+        values = partial(self._shard.split, name, whole.value_heads, "value heads")
+        keys = partial(self._shard.split_or_share, name, whole.key_heads, "key heads")
+        heads, width = values(), values(whole.value_dim)
+        channels = end_to_end(keys(whole.key_dim), keys(whole.key_dim), width)
+        request = self._resized(whole, key_heads=size_of(keys()), value_heads=size_of(heads))
 
         def spell() -> Weights:
-            taps = Stored(f"{name}.conv1d.weight", (channels, 1, request.conv_width))
-            conv = Parameter.stored_as(self._dtype, taps)
-            field = attrs.evolve(conv.field, shape=(channels, request.conv_width))
+            taps = (Stored.rows(f"{name}.conv1d.weight", c, 1, whole.conv_width) for c in channels)
+            conv = Parameter.stored_as(self._dtype, *taps)
+            field = attrs.evolve(conv.field, shape=(request.channels, request.conv_width))
             return {
                 "conv": attrs.evolve(conv, field=field),
                 # These two go through an exponential, and some checkpoints store them wide.
-                "a_log": Parameter.stored_as(torch.float32, Stored(f"{name}.A_log", (heads,))),
-                "dt_bias": Parameter.stored_as(torch.float32, Stored(f"{name}.dt_bias", (heads,))),
+                "a_log": Parameter.stored_as(torch.float32, Stored.rows(f"{name}.A_log", heads)),
+                "dt_bias": Parameter.stored_as(
+                    torch.float32, Stored.rows(f"{name}.dt_bias", heads)
+                ),
                 "norm": self._vector(f"{name}.norm.weight", request.value_dim),
             }
 
-        parts = {
+        parts: Parts = {
             "in_proj_qkv": channels,
             "in_proj_z": width,
             "in_proj_b": heads,
@@ -108,7 +126,8 @@ class BlockReader:
         )
 
     def mlp(self, layer: str) -> MlpBlock:
-        name, inner = f"{layer}.mlp", self._width("intermediate_size")
+        name = f"{layer}.mlp"
+        inner = self._inner(name, "intermediate_size")
         norm, bias = f"{layer}.post_attention_layernorm", self._config.flag("mlp_bias", False)
         return MlpBlock(
             self._gate_up(name, inner, norm=norm, bias=bias),
@@ -122,7 +141,8 @@ class BlockReader:
         router = {"router.layer" if family.granite else "gate": experts.request.experts}
         shared = None
         if family.shared_expert:
-            expert, inner = f"{name}.shared_expert", self._width("shared_expert_intermediate_size")
+            expert = f"{name}.shared_expert"
+            inner = self._inner(expert, "shared_expert_intermediate_size")
             (down,) = self.projections(expert, {"down_proj": self.hidden}, inputs=inner)
             shared = MlpBlock(self._gate_up(expert, inner), down)
             router["shared_expert_gate"] = 1
@@ -138,17 +158,18 @@ class BlockReader:
     def projections(
         self,
         module: str,
-        parts: dict[str, int],
-        inputs: int | None = None,
+        parts: Parts,
+        inputs: Extent | None = None,
         norm: str | None = None,
         only_if_listed: bool = False,
         **fusion: Any,
     ) -> Projections:
-        """`parts` are projections in `module` with their output widths."""
+        """`parts` are in `module`."""
         prefix = f"{module}." if module else ""
         pieces = [
             (prefix + part, outputs, self._quantization.scheme_of(prefix + part, only_if_listed))
-            for part, outputs in parts.items()
+            for part, taken in parts.items()
+            for outputs in (taken if isinstance(taken, list) else [taken])
         ]
         runs = [list(run) for _, run in groupby(pieces, key=lambda piece: piece[2])]
         if len(runs) > 1:
@@ -159,37 +180,40 @@ class BlockReader:
         self,
         prefix: str,
         pieces: list[Piece],
-        inputs: int,
+        inputs: Extent,
         norm: str | None,
         fusion: dict[str, Any],
     ) -> Linear:
-        modules, widths, schemes = zip(*pieces, strict=True)
-        name = prefix + "+".join(module.removeprefix(prefix) for module in modules)
+        widths: dict[str, int] = {}
+        for module, outputs, scheme in pieces:
+            require_clean_cuts(module, scheme, outputs, inputs)
+            widths[module] = widths.get(module, 0) + size_of(outputs)
+        name = prefix + "+".join(module.removeprefix(prefix) for module in widths)
         with self._blaming(name):
             request = self._gemm_request(
-                in_features=inputs,
-                out_features=sum(widths),
+                in_features=size_of(inputs),
+                out_features=sum(widths.values()),
                 norm=self._norm if norm else None,
-                **self._common | schemes[0].keywords | fusion,
+                **self._common | scheme.keywords | fusion,
             )
 
         def spell() -> Weights:
             weights: Weights = {"weight": fuse(request, pieces, inputs)}
             if request.bias:
-                biases = (Stored(f"{module}.bias", (outputs,)) for module, outputs, _ in pieces)
+                biases = (Stored.rows(f"{module}.bias", outputs) for module, outputs, _ in pieces)
                 weights["bias"] = Parameter.stored_as(self._dtype, *biases)
             if norm:
-                weights["norm"] = self._vector(f"{norm}.weight", inputs)
+                weights["norm"] = self._vector(f"{norm}.weight", request.in_features)
             return weights
 
-        return Linear(name, request, spell, widths)
+        return Linear(name, request, spell, tuple(widths.values()))
 
-    def _gate_up(self, module: str, inner: int, **fusion: Any) -> Projections:
+    def _gate_up(self, module: str, inner: Extent, **fusion: Any) -> Projections:
         return self.projections(
             module, {"gate_proj": inner, "up_proj": inner}, swiglu=True, **fusion
         )
 
-    def _output(self, module: str, part: str, inputs: int, bias: bool = False) -> Linear:
+    def _output(self, module: str, part: str, inputs: Extent, bias: bool = False) -> Linear:
         return self.projections(
             module, {part: self.hidden}, inputs, bias=bias, residual=True, alpha=self._alpha
         )[0]
@@ -197,20 +221,27 @@ class BlockReader:
     def _width(self, key: str) -> int:
         return self._config.count(key, most=MAX_WIDTH)
 
+    def _inner(self, layer: str, key: str) -> Extent:
+        return self._shard.split(layer, self._width(key), f"inner values ({key})")
+
     def _vector(self, name: str, size: int) -> Parameter:
         return Parameter.stored_as(self._dtype, Stored(name, (size,)))
 
     def _experts(self, module: str) -> Layer[MoeRequest]:
         config, granite, name = self._config, self._family.granite, f"{module}.experts"
         count = config.count(config.spelling("num_experts", "num_local_experts"), most=MAX_EXPERTS)
-        inner = self._width("intermediate_size" if granite else "moe_intermediate_size")
+        inner = self._inner(name, "intermediate_size" if granite else "moe_intermediate_size")
         top_k = config.count("num_experts_per_tok")
         renormalize = self._family.renormalize or config.flag("norm_topk_prob", False)
         with self._blaming(name):
             scheme = DENSE if granite else self._experts_scheme(name, count)
+        extents = {"gate_up": (inner, self.hidden), "down": (self.hidden, inner)}
+        for cut in extents.values():
+            require_clean_cuts(name, scheme, *cut)
+        with self._blaming(name):
             request = MoeRequest(
                 hidden=self.hidden,
-                intermediate=inner,
+                intermediate=size_of(inner),
                 experts=count,
                 top_k=top_k,
                 renormalize=renormalize,
@@ -224,7 +255,15 @@ class BlockReader:
 
         def spell() -> Weights:
             return {
-                key: bank(request, shape, name, _EXPERT_PARTS[key], scheme, f"{module}.{whole}")
+                key: bank(
+                    request,
+                    shape,
+                    name,
+                    _EXPERT_PARTS[key],
+                    scheme,
+                    f"{module}.{whole}",
+                    extents[key],
+                )
                 for (key, shape), whole in zip(request.bank_shapes.items(), wholes, strict=True)
             }
 

@@ -1,5 +1,8 @@
 """From a config to a `Model`: which blocks there are, and in what order."""
 
+import functools
+from collections.abc import Callable
+
 import attrs
 import torch
 
@@ -11,6 +14,7 @@ from core.model.blocks import PAGE_SIZE, BlockReader
 from core.model.families import Family, family_of
 from core.model.layers import Block, Model
 from core.model.limits import MAX_LAYERS, MAX_VOCABULARY, refuse_unsupported
+from core.model.shard import Shard, SplitError
 from core.ops import DenseWeight
 
 _REMOTE_CODE_NOTE = "the code that the config's auto_map names is not run, only its model_type's"
@@ -23,6 +27,39 @@ def describe(
     max_context: int,
     max_step_tokens: int,
     head_rows: int,
+    shard: Shard,
+) -> Model:
+    part = functools.partial(
+        _describe, repository, config, dtype, max_context, max_step_tokens, head_rows
+    )
+    try:
+        return part(shard)
+    except SplitError as error:
+        problem = str(error)
+    heads = config.count("num_attention_heads")
+    sizes = [n for n in range(1, heads + 1) if heads % n == 0 and _splits(part, n)]
+    raise config.refusal(
+        f"it cannot be split among {shard.ranks} ranks: {problem}. "
+        f"The sizes that work for tensor_parallel: {', '.join(map(str, sizes))}"
+    )
+
+
+def _splits(part: Callable[[Shard], Model], ranks: int) -> bool:
+    try:
+        part(Shard(0, ranks))
+    except SplitError:
+        return False
+    return True
+
+
+def _describe(
+    repository: Repository,
+    config: Config,
+    dtype: torch.dtype,
+    max_context: int,
+    max_step_tokens: int,
+    head_rows: int,
+    shard: Shard,
 ) -> Model:
     family = family_of(config)
     max_context = min(max_context, config.count("max_position_embeddings", max_context))
@@ -30,7 +67,7 @@ def describe(
     quantization = read_quantization(repository, config)
     if quantization.scheme_of("embed_tokens", only_if_listed=True) != DENSE:
         raise config.refusal("a quantized embedding is not supported")
-    reader = BlockReader(config, family, quantization, dtype, max_context, max_step_tokens)
+    reader = BlockReader(config, family, quantization, dtype, max_context, max_step_tokens, shard)
 
     blocks: list[Block] = []
     for index, kind in enumerate(_layer_types(config, family)):
@@ -40,12 +77,14 @@ def describe(
         blocks += [mixer(prefix), feed_forward(prefix)]
 
     vocabulary = config.count("vocab_size", most=MAX_VOCABULARY)
-    shape = (vocabulary, reader.hidden)
-    embedding = Parameter.stored_as(dtype, Stored("embed_tokens.weight", shape))
+    tokens = shard.tokens_held(vocabulary)
+    embedding = Parameter.stored_as(
+        dtype, Stored.rows("embed_tokens.weight", tokens, reader.hidden)
+    )
     tied = config.flag("tie_word_embeddings", False)
     (head,) = reader.projections(
         "",
-        {"lm_head": vocabulary},
+        {"lm_head": tokens},
         norm="norm",
         only_if_listed=tied,
         alpha=1 / reader.multiplier("logits_scaling"),
@@ -56,10 +95,12 @@ def describe(
         head = attrs.evolve(head, spell=lambda: shared)
     return Model(
         repository=repository,
+        shard=shard,
         dtype=dtype,
         max_context=max_context,
         max_step_tokens=max_step_tokens,
         page_size=PAGE_SIZE,
+        vocabulary=vocabulary,
         embedding=embedding,
         embedding_scale=reader.multiplier("embedding_multiplier"),
         blocks=tuple(blocks),

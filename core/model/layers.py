@@ -10,6 +10,7 @@ import torch
 from core.checkpoint.parameters import Matrix, Parameter
 from core.checkpoint.repository import Repository
 from core.model.rope import Rope
+from core.model.shard import Shard
 from core.ops import AttentionRequest, GemmRequest, MoeRequest, Norm, RecurrenceRequest, Request
 
 R = TypeVar("R", bound=Request, covariant=True)
@@ -99,21 +100,21 @@ def layers_of(block: Block) -> Iterator[Layer[Request]]:
 
 @attrs.frozen(kw_only=True, eq=False)
 class Model:
+    """Or one rank's part of it, whose blocks give a partial sum that the ranks add up."""
+
     repository: Repository
+    shard: Shard
     dtype: torch.dtype
     max_context: int
     max_step_tokens: int
     page_size: int
+    vocabulary: int
     embedding: Parameter
     embedding_scale: float
     blocks: tuple[Block, ...]
     head: Linear
     notes: tuple[str, ...]
     """What the checkpoint asks for and does not get."""
-
-    @property
-    def vocabulary(self) -> int:
-        return self.embedding.field.shape[0]
 
     @property
     def has_tied_head(self) -> bool:

@@ -5,20 +5,20 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from core.checkpoint.parameters import Matrix, Parameter, Stored
+from core.checkpoint.parameters import Extent, Matrix, Parameter, Stored, size_of, whole_of
 from core.checkpoint.quantization import Scheme
 from core.ops.matrix import RECORDS, MatrixRequest
 
-Piece = tuple[str, int, Scheme]
+Piece = tuple[str, Extent, Scheme]
 """A stored projection: its module, its outputs and its scheme."""
 
 _fields = functools.lru_cache(MatrixRequest.fields)  # most layers repeat one
 
 
-def fuse(request: MatrixRequest, pieces: Sequence[Piece], inputs: int) -> Matrix:
+def fuse(request: MatrixRequest, pieces: Sequence[Piece], inputs: Extent) -> Matrix:
     """The pieces as one matrix, their rows end to end."""
-    shape = (sum(outputs for _, outputs, _ in pieces), inputs)
-    return _matrix(request, shape, len(pieces), lambda is_stored: pieces)
+    shape = (sum(size_of(outputs) for _, outputs, _ in pieces), size_of(inputs))
+    return _matrix(request, shape, inputs, len(pieces), lambda is_stored: pieces)
 
 
 def bank(
@@ -28,22 +28,30 @@ def bank(
     parts: Sequence[str],
     scheme: Scheme,
     whole: str,
+    extents: tuple[Extent, Extent] | None = None,
 ) -> Matrix:
-    """From each expert's `parts` in the module `experts`, or if dense from one tensor `whole`."""
-    count, outputs, _ = shape
+    """From each expert's `parts` in the module `experts`, or if dense from one tensor `whole`.
+
+    `extents` are the outputs and inputs that are taken of each part, by default all of them.
+    """
+    count = shape[0]
+    outputs, inputs = extents or (shape[1] // len(parts), shape[2])
 
     def pieces(is_stored: Callable[[str], bool]) -> Sequence[Piece] | Stored:
         if request.format == "dense" and not is_stored(f"{experts}.0.{parts[0]}.weight"):
-            return Stored(whole, shape)
-        share = outputs // len(parts)
-        return [(f"{experts}.{e}.{part}", share, scheme) for e in range(count) for part in parts]
+            stored = (count, len(parts) * whole_of(outputs), whole_of(inputs))
+            if stored[2] != shape[2]:
+                return Stored(whole, shape).within(stored, inputs)
+            return Stored(whole, shape).within(stored, outputs, sections=len(parts))
+        return [(f"{experts}.{e}.{part}", outputs, scheme) for e in range(count) for part in parts]
 
-    return _matrix(request, shape, len(parts), pieces)
+    return _matrix(request, shape, inputs, len(parts), pieces)
 
 
 def _matrix(
     request: MatrixRequest,
     shape: tuple[int, ...],
+    inputs: Extent,
     fused: int,
     pieces: Callable[[Callable[[str], bool]], Sequence[Piece] | Stored],
 ) -> Matrix:
@@ -51,7 +59,7 @@ def _matrix(
         def parts(is_stored: Callable[[str], bool]) -> list[Stored]:
             if isinstance(found := pieces(is_stored), Stored):
                 return [found]
-            return [scheme.spell(module, n, shape[-1])[name] for module, n, scheme in found]
+            return [scheme.stored(name, module, n, inputs) for module, n, scheme in found]
 
         field = fields[name]
         if name == "input_scale":  # one for each piece, until the matrix is read

@@ -37,6 +37,9 @@ class Choice:
 
 Choices = dict[Request, Choice]
 
+Vetoes = Mapping[tuple[str, Request, bool], str]
+"""(backend, request, whether for graphs) -> another rank's reason against it."""
+
 
 class NoBackendError(ArchfitError):
     def __init__(self, problem: str, request: Request, rejected: Sequence[Rejection]) -> None:
@@ -55,6 +58,8 @@ class Candidates:
 
     has_input_scales: bool
     """Whether any layer has. Forcing rounded inputs then leaves the weight-only ones alone."""
+
+    vetoes: Vetoes = attrs.field(factory=dict)
 
     @classmethod
     def among(
@@ -87,6 +92,9 @@ class Candidates:
             reasons = objections(offer.backend, request, setting)
             reasons = reasons or _against_setup(offer, request, setting.device)
             reasons = reasons or verifier.failures(offer, request, setting.cuda_graphs)
+            if not reasons and self.vetoes:
+                veto = self.vetoes.get((offer.name, request, setting.cuda_graphs))
+                reasons = [veto] if veto else []
             return Rejection(offer, tuple(reasons))
 
         return [judge(offer) for offer in self.offers if offer.op == request.op]

@@ -65,7 +65,8 @@ def rounding_bytes(model: Model, choices: Choices, device: Device) -> int:
 def activation_bytes(model: Model, choices: Choices, device: Device) -> int:
     """A full step, its logits and sampling."""
     step = step_bytes(model, choices, device, model.max_step_tokens)
-    logits = model.head.request.max_rows * model.vocabulary * (model.dtype.itemsize + 4)
+    copies = 1 if model.shard.ranks == 1 else 4  # its own, those sent, gathered and joined
+    logits = model.head.request.max_rows * model.vocabulary * (copies * model.dtype.itemsize + 4)
     return step + logits + SAMPLING_ROWS * model.vocabulary * _SAMPLING_BYTES_PER_LOGIT
 
 

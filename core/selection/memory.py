@@ -16,6 +16,7 @@ from core.units import MiB
 DEFAULT_MAX_BATCH = 32
 
 _RESERVE_BYTES = 256 * MiB  # for the allocator's rounding and cuBLAS's workspaces
+_NCCL_BYTES = 512 * MiB  # an allowance for its buffers, which are outside torch's allocator
 
 _SHARES = 8
 """Slots decide an offloaded model's speed. So while they can use it, further sequences get only
@@ -97,6 +98,8 @@ class Budget:
             "CUDA context": CONTEXT_BYTES if device.is_gpu else 0,
             "reserve": _RESERVE_BYTES + footprint.rounding_bytes(model, choices, device),
         }
+        if device.is_gpu and model.shard.ranks > 1:
+            self._overheads["communication"] = _NCCL_BYTES
 
     def plan(self, max_batch: int | None) -> MemoryPlan:
         """It may not fit. Without `max_batch`, it is then that of one sequence."""

@@ -33,7 +33,8 @@ def eager_backends(choices: Collection[Choice], verifier: Verifier) -> str:
             or verifier.failures(choice.winner, choice.request, cuda_graphs=True)
         )
     }
-    return f"running without CUDA graphs: {', '.join(sorted(eager))} cannot be captured"
+    culprits = ", ".join(sorted(eager)) or "another rank's backends"
+    return f"running without CUDA graphs: {culprits} cannot be captured"
 
 
 def fallbacks(choices: Collection[Choice]) -> Iterator[str]:

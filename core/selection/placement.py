@@ -69,6 +69,7 @@ class Arranger:
     model: Model | None
     available: int
     max_batch: int | None
+    ranks_on_host: int
 
     def arrange(self) -> Arrangement:
         """One that fits, or else an error."""
@@ -148,7 +149,7 @@ class Arranger:
                 problem += ' With resident experts it fits: use moe_backend="auto".'
             raise ArchfitError(problem)
         if self.model and device.index is not None:
-            shortage.require_host_memory(self.model, device, offloaded.memory)
+            shortage.require_host_memory(self.model, device, offloaded.memory, self.ranks_on_host)
         return attrs.evolve(offloaded, experts=Decision(is_offloaded=True, why=why))
 
     def _blame_pool(self, memory: MemoryPlan) -> str | None:

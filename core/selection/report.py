@@ -45,6 +45,7 @@ def as_dict(selection: "Selection") -> dict[str, Any]:
         and {
             "name": model.repository.name,
             "dtype": format_dtype(model.dtype),
+            "tensor_parallel": model.shard.ranks,
             "max_batch": memory.max_batch,
             "max_context": model.max_context,
             "max_step_tokens": model.max_step_tokens,
@@ -110,9 +111,12 @@ def as_text(selection: "Selection") -> str:
         parts = _listing(f"{name} {format_bytes(n)}" for name, n in memory["parts"].items() if n)
         shape = "{name}, {dtype}, up to {max_batch} x {max_context} tokens".format(**model)
         lines += _entry("model", shape)
+        who = f"each of {model['tensor_parallel']} ranks " * (model["tensor_parallel"] > 1)
         lines += _entry(
             "memory",
-            "needs {needed_bytes} of {available_bytes}".format(**sizes) + describe_pool(device),
+            who
+            + "needs {needed_bytes} of {available_bytes}".format(**sizes)
+            + describe_pool(device),
             parts,
             f"{sizes['planned_bytes']} with the KV pool of {model['kv_tokens']} tokens"
             + " and the experts' slots" * bool(selection.memory.slots)

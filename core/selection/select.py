@@ -13,15 +13,17 @@ from core.checkpoint.repository import open_repository
 from core.device import Device, DeviceLike, resolve_device
 from core.errors import ArchfitError, require_count
 from core.model.describe import describe
+from core.model.shard import Shard
+from core.ranks import Ranks
+from core.selection import agreement, reference
 from core.selection import notes as remarks
-from core.selection import reference
 from core.selection.choose import Candidates, Choice, Choices
 from core.selection.chooser import Chooser
 from core.selection.demand import hand_made_demand, model_demand, typical_requests
 from core.selection.discovery import discover
 from core.selection.memory import DEFAULT_MAX_BATCH, shares_host_memory
 from core.selection.options import Options, configure
-from core.selection.placement import Arranger, Wish
+from core.selection.placement import Arrangement, Arranger, Wish
 from core.selection.selection import Selection
 from core.selection.verification import Verifier
 from core.units import parse_bytes, parse_dtype
@@ -47,13 +49,21 @@ def select_backends(
     force: Mapping[str, str] | str | None = None,
     options: Options | None = None,
     tuning: str = "read-write",
+    tensor_parallel: int | Ranks = 1,
 ) -> Selection:
     """Choose, for every layer, the best installed backend that can run on the device.
 
     The layers are those of `model` (a folder or a hub id; only its config is read), or
     `requests`, or else a typical one of each operation and weight format. docs/usage.md explains
-    the keywords.
+    the keywords. A number for `tensor_parallel` plans for that many ranks, and needs none of them.
     """
+    ranks = tensor_parallel if isinstance(tensor_parallel, Ranks) else None
+    if ranks:
+        shard = Shard(ranks.rank, ranks.size)
+    else:
+        shard = Shard(0, require_count("tensor_parallel", tensor_parallel))
+    if model is None and shard.ranks > 1:
+        raise ArchfitError("tensor_parallel needs a model, whose layers it splits")
     max_context = require_count("max_context", max_context)
     max_step_tokens = require_count("max_step_tokens", max_step_tokens)
     max_batch = None if max_batch is None else require_count("max_batch", max_batch)
@@ -69,10 +79,16 @@ def select_backends(
     device, notes = resolve_device(device)
     if cuda_graphs and not device.is_gpu:
         raise ArchfitError("cuda_graphs=True needs a GPU, and the device is the CPU")
-    available = device.available_bytes
-    if memory_limit is not None:
-        available = min(available, parse_bytes("memory_limit", memory_limit))
-    limit = available if available < device.available_bytes else None
+    if ranks and ranks.without_nccl and device.is_gpu:
+        if cuda_graphs:
+            raise ArchfitError(f"cuda_graphs=True needs NCCL, but {ranks.without_nccl}")
+        notes.append(f"the ranks talk over gloo, without CUDA graphs: {ranks.without_nccl}")
+        cuda_graphs = False
+    limit = None if memory_limit is None else parse_bytes("memory_limit", memory_limit)
+    if ranks:
+        device, limit = agreement.least_memory(ranks, device, limit)
+    if limit is not None and limit >= device.available_bytes:
+        limit = None
 
     described, most_sequences = None, batch_ceiling(max_batch)
     if model is not None:
@@ -80,7 +96,12 @@ def select_backends(
         config = Config.read(repository)
         dtype = pick_dtype(dtype, config, device, notes)
         head_rows = min(most_sequences, max_step_tokens)
-        described = describe(repository, config, dtype, max_context, max_step_tokens, head_rows)
+        if ranks:
+            kind = "a GPU" if device.is_gpu else "a CPU"
+            ranks.require_same("LLM()", {"device": kind, "dtype": dtype, "config": config.values})
+        described = describe(
+            repository, config, dtype, max_context, max_step_tokens, head_rows, shard
+        )
         demand = model_demand(described)
         notes += described.notes
     elif requests is not None:
@@ -92,20 +113,24 @@ def select_backends(
     plugins = configure(discover(), options, tuning, device)
     candidates = Candidates.among(plugins, force, demand)
     verifier = Verifier(device, most_sequences, limit)
-    arranger = Arranger(
-        wish=wish,
-        chooser=Chooser(candidates, demand, device, verifier, cuda_graphs),
-        demand=demand,
-        model=described,
-        available=available,
-        max_batch=max_batch,
-    )
-    while True:  # every turn but the last strikes a winner out
-        plan = arranger.arrange()  # first, so that nobody waits for a model that does not fit
-        graphs, experts = plan.cuda_graphs, plan.experts
-        choices = _verify(plan.choices, verifier, verify, device, graphs)
-        if not any(verifier.failures(c.winner, c.request, graphs) for c in choices.values()):
-            break
+
+    def arrange(candidates: Candidates, cuda_graphs: bool | None) -> Arrangement:
+        arranger = Arranger(
+            wish=wish,
+            chooser=Chooser(candidates, demand, device, verifier, cuda_graphs),
+            demand=demand,
+            model=described,
+            available=device.available_bytes if limit is None else limit,
+            max_batch=max_batch,
+            ranks_on_host=ranks.on_host if ranks else 1,
+        )
+        return _verified(arranger, verifier, verify, device)
+
+    if ranks and described:
+        plan = agreement.settle(ranks, arrange, candidates, cuda_graphs, described)
+    else:
+        plan = arrange(candidates, cuda_graphs)
+    choices, graphs, experts = plan.choices, plan.cuda_graphs, plan.experts
 
     notes += remarks.failed_trials(verifier)
     if device.is_gpu and cuda_graphs is None and not graphs:
@@ -129,6 +154,7 @@ def select_backends(
         memory_limit=limit,
         experts=experts,
         model=described,
+        ranks=ranks,
         broken_plugins=broken,
         notes=tuple(notes),
     )
@@ -156,6 +182,15 @@ def pick_dtype(
         notes.append(f"running in float16: {device.arch} has no bfloat16{cast}")
         return torch.float16
     return torch.bfloat16
+
+
+def _verified(arranger: Arranger, verifier: Verifier, mode: str, device: Device) -> Arrangement:
+    while True:  # every turn but the last strikes a winner out
+        plan = arranger.arrange()  # first, so that nobody waits for a model that does not fit
+        graphs = plan.cuda_graphs
+        choices = _verify(plan.choices, verifier, mode, device, graphs)
+        if not any(verifier.failures(c.winner, c.request, graphs) for c in choices.values()):
+            return attrs.evolve(plan, choices=choices)
 
 
 def _verify(

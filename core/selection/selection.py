@@ -14,6 +14,7 @@ from core.model.layers import Model
 from core.ops.attention import wrap_attention
 from core.ops.gemm import wrap_gemm
 from core.ops.weights import Weight
+from core.ranks import Ranks
 from core.selection import report
 from core.selection.choose import Choice
 from core.selection.demand import glue_for, placement_for
@@ -46,6 +47,9 @@ class Selection:
     """Where they live and why, if there are any."""
 
     model: Model | None
+    ranks: Ranks | None
+    """Those that have agreed on it. A plan for several ranks has none, and is that of the first."""
+
     broken_plugins: tuple[Plugin, ...]
     notes: tuple[str, ...]
     pools: Pools = attrs.field(factory=Pools, init=False)

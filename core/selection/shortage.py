@@ -18,20 +18,22 @@ def explain(model: Model, device: Device, memory: MemoryPlan, fitting: int) -> s
     """Why the plan does not fit. `fitting` is the largest batch that does, or 0."""
     parts = ", ".join(f"{name} {format_bytes(n)}" for name, n in memory.parts.items() if n)
     offloaded = " with its experts offloaded" * bool(memory.slots)
+    who = "it" if model.shard.ranks == 1 else f"each of {model.shard.ranks} ranks"
     return (
-        f"{model.repository.name} does not fit on {device}{offloaded}: it needs "
+        f"{model.repository.name} does not fit on {device}{offloaded}: {who} needs "
         f"{format_bytes(memory.needed_bytes)} ({parts}) at max_batch={memory.max_batch}, "
         f"and {format_bytes(memory.available_bytes)} are available{describe_pool(device)}. "
         + " ".join(_advice(model, device, memory, fitting))
     )
 
 
-def require_host_memory(model: Model, device: Device, memory: MemoryPlan) -> None:
+def require_host_memory(model: Model, device: Device, memory: MemoryPlan, ranks: int) -> None:
+    """For that many ranks on this host."""
     available = max(0, available_host_bytes() - _HOST_RESERVE_BYTES)
-    if memory.host_bytes > available:
+    if (needed := ranks * memory.host_bytes) > available:
         raise ArchfitError(
             f"{model.repository.name} does not fit in host memory: offloaded from {device}, its "
-            f"experts take {format_bytes(memory.host_bytes)} there, and {format_bytes(available)} "
+            f"experts take {format_bytes(needed)} there, and {format_bytes(available)} "
             f"are available (within any cgroup limit, and after {format_bytes(_HOST_RESERVE_BYTES)}"
             " in reserve). It takes more free host memory, or a smaller checkpoint."
         )

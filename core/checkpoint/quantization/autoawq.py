@@ -34,7 +34,14 @@ def read(settings: Config) -> Quantization:
     head = [] if settings.flag("lm_head", False) else ["lm_head"]  # which only GPTQModel can set
     # The layout always has zero points. With `zero_point` false, AutoRound fills them with 8.
     return Quantization(
-        default=Scheme(format="int4", group_size=group, zero_points=True, spell=spell),
+        default=Scheme(
+            format="int4",
+            group_size=group,
+            zero_points=True,
+            spell=spell,
+            outputs_per_word=8,
+            inputs_per_word=2,
+        ),
         ignored=Modules([*listed, *pieces, *head], settings),
     )
 

@@ -90,7 +90,14 @@ def _int4(group: int | None, zero_points: bool) -> Scheme:
             "zeros": Stored(f"{module}.weight_zero_point", zero_words, torch.int32, zeros),
         }
 
-    return Scheme(format="int4", group_size=group, zero_points=zero_points, spell=spell)
+    return Scheme(
+        format="int4",
+        group_size=group,
+        zero_points=zero_points,
+        spell=spell,
+        outputs_per_word=8 if zero_points else 1,
+        inputs_per_word=8,
+    )
 
 
 @functools.cache

@@ -6,8 +6,9 @@ from typing import Any
 
 import attrs
 
-from core.checkpoint.parameters import Stored
+from core.checkpoint.parameters import Extent, Slice, Stored, size_of, whole_of
 from core.checkpoint.quantization.names import Modules
+from core.ops.weights import NVFP4_BLOCK
 
 Spelling = Callable[[str, int, int], dict[str, Stored]]
 """(module, outputs, inputs) -> where a writer keeps each tensor of the weight record."""
@@ -15,17 +16,32 @@ Spelling = Callable[[str, int, int], dict[str, Stored]]
 
 @attrs.frozen(kw_only=True)
 class Scheme:
-    """Projections of equal schemes can be fused. The fields are those of a `MatrixRequest`."""
+    """Projections of equal schemes can be fused. What is compared goes into a `MatrixRequest`."""
 
     format: str
     group_size: int | None = None
     zero_points: bool = False
     quantized_inputs: bool = False
     spell: Spelling = attrs.field(eq=False)
+    outputs_per_word: int = attrs.field(default=1, eq=False)
+    inputs_per_word: int = attrs.field(default=1, eq=False)
 
     @functools.cached_property
     def keywords(self) -> dict[str, Any]:
-        return attrs.asdict(self, filter=lambda field, _: field.name != "spell")
+        return attrs.asdict(self, filter=lambda field, _: bool(field.eq))
+
+    @property
+    def inputs_per_group(self) -> int:
+        """A scale for a whole row serves any part of that row."""
+        return NVFP4_BLOCK if self.format == "nvfp4" else self.group_size or 1
+
+    def stored(self, tensor: str, module: str, outputs: Extent, inputs: Extent) -> Stored:
+        """A slice of a projection is spelled as a smaller projection, which lies in the whole."""
+        if isinstance(outputs, int) and isinstance(inputs, int):
+            return self.spell(module, outputs, inputs)[tensor]
+        part = self.spell(module, size_of(outputs), size_of(inputs))[tensor]
+        whole = self.spell(module, whole_of(outputs), whole_of(inputs))[tensor]
+        return part.within(whole.shape, outputs if isinstance(outputs, Slice) else inputs)
 
 
 DENSE = Scheme(

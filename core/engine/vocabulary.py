@@ -1,0 +1,33 @@
+"""The embedding and the head, when each rank holds a part of the vocabulary."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from core.model.layers import Model
+from core.model.shard import Shard
+from core.ranks import Ranks
+
+
+def embed(table: Tensor, tokens: Tensor, model: Model, ranks: Ranks) -> Tensor:
+    """One rank finds each token, and the others add zeros."""
+    served, place = model.shard.tokens_served(model.vocabulary)
+    rows = tokens + (place.start - served.start)
+    is_foreign = (rows < place.start) | (rows >= place.stop)
+    found = table.index_select(0, rows.masked_fill_(is_foreign, 0))
+    return ranks.add(found.masked_fill_(is_foreign[:, None], 0))
+
+
+def whole_head(
+    head: Callable[[Tensor], Tensor], model: Model, ranks: Ranks
+) -> Callable[[Tensor], Tensor]:
+    """Every rank gets all the logits."""
+    shards = (Shard(rank, ranks.size) for rank in range(ranks.size))
+    places = [shard.tokens_served(model.vocabulary)[1] for shard in shards]
+
+    def logits(x: Tensor) -> Tensor:
+        parts = ranks.gather(head(x))
+        return torch.cat([parts[rank, :, place] for rank, place in enumerate(places)], dim=1)
+
+    return logits

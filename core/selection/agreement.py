@@ -1,0 +1,87 @@
+"""One selection for all ranks, whatever their cards, plugins, verdicts and free memory."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import attrs
+
+from core.device import Device
+from core.model.layers import Model
+from core.ops import Request
+from core.ranks import Ranks
+from core.selection.choose import Candidates, Choice, Choices, Vetoes
+from core.selection.memory import MemoryPlan
+from core.selection.placement import Arrangement
+
+_DOING = "selecting backends"
+
+
+class _Vote(NamedTuple):
+    """A rank's choice, without the plugins' objects."""
+
+    precedence: tuple[int, str]
+    reasons: dict[str, str]
+
+    @property
+    def winner(self) -> str:
+        return self.precedence[1]
+
+
+def least_memory(ranks: Ranks, device: Device, limit: int | None) -> tuple[Device, int | None]:
+    """The device with only as much free as the poorest rank has, and the lowest of the limits."""
+    found = ranks.exchange(_DOING, (device.available_bytes // ranks.on_memory, limit))
+    limits = [limit for _, limit in found if limit is not None]
+    free = min(free for free, _ in found)
+    return attrs.evolve(device, available_bytes=free), min(limits, default=None)
+
+
+def settle(
+    ranks: Ranks,
+    arrange: Callable[[Candidates, bool | None], Arrangement],
+    candidates: Candidates,
+    cuda_graphs: bool | None,
+    model: Model,
+) -> Arrangement:
+    """Each rank arranges and verifies alone, so what its caches hold changes no exchange."""
+    while True:  # every turn but the last gives up the graphs, or strikes a winner out
+        plan = arrange(candidates, cuda_graphs)
+        if len(set(ranks.exchange(_DOING, plan.cuda_graphs))) > 1:
+            cuda_graphs = False
+        elif vetoes := _vetoes(ranks, plan.choices, plan.cuda_graphs):
+            candidates = attrs.evolve(candidates, vetoes={**candidates.vetoes, **vetoes})
+        else:
+            return attrs.evolve(plan, memory=_tightest(ranks, plan.memory, model))
+
+
+def _vetoes(ranks: Ranks, choices: Choices, graphs: bool) -> Vetoes:
+    """Where winners differ, some rank has a reason against the best of them. It holds for all."""
+    ballots = ranks.exchange(_DOING, {r: _vote(choice) for r, choice in choices.items()})
+    found: dict[tuple[str, Request, bool], str] = {}
+    for request in (request for request in choices if all(request in b for b in ballots)):
+        votes = [ballot[request] for ballot in ballots]
+        _, best = min(vote.precedence for vote in votes)
+        for rank, vote in enumerate(votes):
+            if vote.winner != best:
+                reason = vote.reasons.get(best, "is not installed, or its plugin is broken")
+                found.setdefault((best, request, graphs), f"on rank {rank}: {reason}")
+    return found
+
+
+def _tightest(ranks: Ranks, memory: MemoryPlan, model: Model) -> MemoryPlan:
+    """Equal memory may still go less far on another card, and all ranks must schedule alike."""
+    plans = ranks.exchange(_DOING, memory)
+    narrowest = min(plans, key=lambda plan: plan.max_batch)
+    pages = min(plan.kv_pages for plan in plans)
+    return attrs.evolve(
+        memory,
+        max_batch=narrowest.max_batch,
+        graph_sizes=narrowest.graph_sizes,
+        kv_pages=pages,
+        spare_kv_bytes=(pages - model.context_pages) * model.page_bytes,
+        prefill_graph_bytes=memory.prefill_graph_bytes * all(p.prefill_graph_bytes for p in plans),
+    )
+
+
+def _vote(choice: Choice) -> _Vote:
+    reasons = {rejection.offer.name: "; ".join(rejection.reasons) for rejection in choice.rejected}
+    return _Vote((-choice.winner.backend.priority, choice.winner.name), reasons)
