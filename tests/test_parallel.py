@@ -1,7 +1,11 @@
-"""Several ranks against one process. A function that takes `rank` runs on each of them."""
+"""Several ranks against one process. A function that takes `rank` runs on each of them.
+
+D is a fault seen in other engines.
+"""
 
 import collections
 import contextlib
+import io
 import os
 import re
 import signal
@@ -18,16 +22,21 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from numpy.lib.stride_tricks import as_strided
+from safetensors.torch import load_file, save_file
 
 import core
 from core.checkpoint.header import read_header
 from core.device import resolve_device
 from core.engine.network import Network
 from core.engine.prefill import PrefillGraphs
+from core.isolation import Child, ChildError
 from core.ops.load import ReferenceLoad
 from core.ranks import Ranks, world
 from core.selection.graphs import prefill_sizes
-from support import ROOT, SHARED, described_gpu, needs_shared, relative_error
+from core.tuning import timing
+from core.tuning.document import Document
+from support import ROOT, SHARED, described_gpu, needs_shared, relative_error, tunable
 from support.acceptance import acceptance
 from support.fake_plugins import install, offering
 from support.models import (
@@ -80,9 +89,8 @@ def logits_and_reads(rank, folder, tokens):
         for each in transfers:
             rows, size = len(each.into) if each.pitch else 1, each.dtype.itemsize
             shape, pitch = (rows, each.into.numel() // rows * size), (each.pitch or 0) * size
-            np.lib.stride_tricks.as_strided(reads[each.file][each.offset :], shape, (pitch, 1))[
-                :
-            ] += 1
+            moved = as_strided(reads[each.file][each.offset :], shape, (pitch, 1))
+            moved += 1
         return start(load, transfers)
 
     with mock.patch.object(ReferenceLoad, "start", counting), part_of(folder) as llm:
@@ -101,22 +109,22 @@ def require_the_logits_of_one_process(ranks, folder, tokens=TOKENS):
     return [result["reads"] for result in results]
 
 
-def require_disjoint_halves(reads, shared_by_all=""):
+def require_disjoint_halves(reads):
     """Of every tensor but those that each rank needs whole: each of its bytes goes to one rank."""
-    whole = r"norm|\.gate\.|router|expert_gate|(o|down)_proj\.bias" + shared_by_all
+    whole = r"norm|\.gate\.|router|expert_gate|(o|down)_proj\.bias"
     halved = 0
     for file in reads[0]:
         entries = sorted(read_header(file), key=lambda entry: entry.offset)
         ends = [*(entry.offset for entry in entries[1:]), None]
         for entry, end in zip(entries, ends, strict=True):
             first, second = (each[file][entry.offset : end] for each in reads)
-            is_one_per_row = entry.shape[-1:] == (1,) or "zero_point" in entry.key
+            scales_whole_rows = entry.shape[-1:] == (1,) and re.search("(o|down)_proj", entry.key)
             if not (first.any() or second.any()):
                 assert re.search("visual|weight_shape|input_(global_)?scale", entry.key)
-            elif len(first) <= 4 or re.search(whole, entry.key):
+            elif len(first) <= 4 or scales_whole_rows or re.search(whole, entry.key):
                 assert first.all(), entry.key
                 assert second.all(), entry.key
-            elif not (is_one_per_row and entry.shape[-1] == 1 and first.all()):
+            else:
                 assert (first + second == 1).all(), entry.key
                 assert first.sum() == second.sum(), entry.key
                 halved += len(first)
@@ -184,8 +192,6 @@ def load(rank, folder, *keywords_by_rank):
 
 
 def test_a_stored_copy_of_a_tied_head_is_compared_by_the_rank_that_holds_it(two, editable):
-    from safetensors.torch import load_file, save_file
-
     edit_json(editable / "config.json", tie_word_embeddings=True)
     tensors = load_file(file := editable / "model.safetensors")
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
@@ -293,10 +299,22 @@ def test_machines_with_other_files_under_the_same_name(two, editable, tiny):
         assert "config.rms_norm_eps is 1e-06 on rank 0, and 0.5 on rank 1" in str(error)
 
 
+@contextlib.contextmanager
+def installed(site, cache):
+    with (
+        mock.patch.object(sys, "path", [str(site), *sys.path]),
+        mock.patch.dict(os.environ, ARCHFIT_CACHE_DIR=str(cache)),
+    ):
+        yield
+
+
 def load_with_own_plugins(rank, folder, home):
-    path = [str(home / f"site{rank}"), *sys.path]
-    cache = {"ARCHFIT_CACHE_DIR": str(home / f"cache{rank}")}
-    with mock.patch.object(sys, "path", path), mock.patch.dict(os.environ, cache):
+    """Every trial passes on rank 0, and fails on rank 1."""
+    outcome = ChildError("is wrong here", lasting=False) if rank else None
+    with (
+        installed(home / f"site{rank}", home / f"cache{rank}"),
+        mock.patch.object(Child, "call", side_effect=outcome),
+    ):
         return load(rank, folder)
 
 
@@ -305,7 +323,7 @@ def gemms(plan):
 
 
 def test_ranks_settle_on_the_best_backend_that_all_can_run(two, hybrid, tmp_path):
-    common = ["backend('good', priority=800)"]
+    common = ["backend('untested', priority=850, tested_on=[])", "backend('good', priority=800)"]
     picky = "backend('picky', priority=900, limits=lambda request, device: {})"
     for rank, backends in enumerate([["backend()", picky.format([])], [picky.format(["no"])]]):
         install(tmp_path / f"site{rank}", "fake", offering(*backends, *common))
@@ -314,6 +332,33 @@ def test_ranks_settle_on_the_best_backend_that_all_can_run(two, hybrid, tmp_path
     reasons = {each["backend"]: each["reasons"] for each in gemms(first)[0]["rejected"]}
     assert reasons["fake.fast"] == ["on rank 1: is not installed, or its plugin is broken"]
     assert reasons["fake.picky"] == ["on rank 1: no"]
+    assert reasons["fake.untested"] == ["on rank 1: was not verified: is wrong here"]
+
+
+def tune_and_run(rank, folder, site, caches):
+    with (
+        installed(site, caches[rank]),
+        mock.patch.object(tunable, "knobs", tunable.Knobs()),
+        mock.patch.object(timing, "stopwatches", tunable.stopwatches),
+        part_of(folder, max_step_tokens=2) as llm,
+    ):
+        return tunable.knobs.races, llm.generate([1, 2, 3], 3)
+
+
+def test_d2_a_warm_rank_and_a_cold_one_start_together_and_keep_all_plans(two, tiny, tmp_path):
+    def plans(cache):
+        (file,) = cache.rglob("*.stored.json")
+        return set(Document.decode(file.read_bytes()).plans)
+
+    install(site := tmp_path / "site", "tunable", tunable._SOURCE)
+    warm, cold, llama = tmp_path / "warm", tmp_path / "cold", tiny("llama")[0]
+    (_, expected), _ = two.run(tune_and_run, llama, site, [warm, warm])
+    (hits, first), (misses, second) = two.run(tune_and_run, llama, site, [warm, cold])
+    assert hits == 0 < misses
+    assert first == second == expected
+    assert plans(cold) == (before := plans(warm))
+    two.run(tune_and_run, tiny("qwen3")[0], site, [cold, warm])
+    assert plans(cold) == plans(warm) > before
 
 
 def select_on(rank, folder, devices, **keywords):
@@ -444,6 +489,29 @@ def test_the_command_under_torchrun_answers_once(editable, archfit):
     done = torchrun("-m", "core.cli", *command, "--tensor-parallel", 2)
     assert done.stdout == archfit(*command)[1] != "\n"
     assert done.stderr.count("5 tokens on CPU") == done.stderr.count("loaded ") == 1
+
+
+def run_the_manual(rank, folder):
+    (block,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/parallel.md").read_text(), re.S)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(block.replace('"Qwen/Qwen3.5-27B"', f"{str(folder)!r}, device='cpu'"), {})
+    return printed.getvalue()
+
+
+def test_the_example_in_the_manual(two, editable):
+    write_tokenizer(editable)
+    first, second = two.run(run_the_manual, editable)
+    assert (len(first.split()), second) == (8, "")
+
+
+@pytest.mark.gpu
+def test_the_command_under_torchrun_finds_the_gpus(editable):
+    write_tokenizer(editable)
+    options = ("--tensor-parallel", 2, "--max-new-tokens", 5, "--max-step-tokens", 16)
+    done = torchrun("-m", "core.cli", "generate", editable, "--prompt", "w1 w2", *options)
+    assert len(done.stdout.split()) == 5
+    assert done.stderr.count(f"5 tokens on {torch.cuda.get_device_name()}") == 1
+    assert done.stderr.count("ranks share a card") == (torch.cuda.device_count() == 1)
 
 
 def run_on_the_card(rank, folder, tokens, tuning):

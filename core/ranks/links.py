@@ -36,7 +36,7 @@ class Link:
         self._group.abort()
 
     def close(self) -> None:
-        with contextlib.suppress(ValueError):  # the caller has destroyed all groups
+        with contextlib.suppress(ValueError, RuntimeError):  # destroyed by the caller, or broken
             dist.destroy_process_group(self._group)
         self._group = None
 
