@@ -30,6 +30,7 @@ from core.checkpoint.header import read_header
 from core.device import resolve_device
 from core.engine.network import Network
 from core.engine.prefill import PrefillGraphs
+from core.engine.warm_up import warm_up
 from core.isolation import Child, ChildError
 from core.ops.load import ReferenceLoad
 from core.ranks import Ranks, world
@@ -209,7 +210,9 @@ def converse(rank, folder, ranks):
     """With room for two sequences, which then take each other's place."""
     keywords = {"max_batch": 2, "max_context": 64, "max_step_tokens": 16}
     with core.LLM(folder, device="cpu", tensor_parallel=ranks, **keywords) as llm:
-        llm._engine.runs_ahead = ranks > 1
+        if ranks > 1:  # as on a GPU
+            llm._engine.runs_ahead = True
+            warm_up(llm._engine, llm.selection, llm.selection.model)
         said = [llm.generate(PROMPTS, 6), llm.generate(PROMPTS, 6, temperature=0.8, seed=3)]
         kept, dropped, late = (llm.stream(prompt, 6) for prompt in PROMPTS)
         said.append([next(kept), next(dropped)])
@@ -333,6 +336,20 @@ def test_ranks_settle_on_the_best_backend_that_all_can_run(two, hybrid, tmp_path
     assert reasons["fake.fast"] == ["on rank 1: is not installed, or its plugin is broken"]
     assert reasons["fake.picky"] == ["on rank 1: no"]
     assert reasons["fake.untested"] == ["on rank 1: was not verified: is wrong here"]
+
+
+def offload(rank, folder, site):
+    with installed(site, site), part_of(folder, moe_backend="offload") as llm:
+        return {"logits": llm.logits(TOKENS), "moved": llm.selection.traffic().bytes_moved}
+
+
+def test_each_rank_offloads_its_half_of_the_experts(two, tiny, placement):
+    folder, site = tiny("qwen3_moe")[0], placement()
+    with core.LLM(folder, device="cpu", moe_backend="offload") as llm:
+        expected, moved = llm.logits(TOKENS), llm.selection.traffic().bytes_moved
+    for result in two.run(offload, folder, site):
+        assert (result["logits"] - expected).abs().max() < 1e-4
+        assert result["moved"] == moved / 2 > 0
 
 
 def tune_and_run(rank, folder, site, caches):

@@ -79,12 +79,11 @@ def test_other_splits_that_cannot_be(tmp_path, changes, ranks, message):
         plan(write_config(tmp_path, FOUR_B | changes), ranks)
 
 
-def test_experts_whose_groups_would_break():
+def test_experts_whose_groups_would_break(tmp_path):
     config = json.loads((ROOT / "benchmarks/Qwen3-30B-A3B/config.json").read_text())
-    config["quantization_config"] = int4_settings(awq, 128)
-    repository = plan(ROOT / "benchmarks/Qwen3-30B-A3B", 4).model.repository
+    write_config(tmp_path, config | {"quantization_config": int4_settings(awq, 128)})
     with pytest.raises(core.ArchfitError, match=r"mlp\.experts has 768 inputs .*: 1, 2$"):
-        describe(repository, Config(config, "it"), torch.float16, 64, 64, 1, Shard(0, 4))
+        plan(tmp_path, 4)
 
 
 def test_the_plan_shows_the_memory_of_each_rank(tmp_path, archfit):

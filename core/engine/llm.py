@@ -93,9 +93,7 @@ class LLM:
                 for index, prompt in enumerate(as_list(prompts))
             ]
             facts["prompts"] = [sequence.tokens for sequence in sequences]
-            facts.update(
-                attrs.asdict(sampling, recurse=False), max_new_tokens=max_new_tokens, seed=seed
-            )
+            facts |= _settings(sampling, max_new_tokens, seed)
             steps = self._engine.generate(sequences, sampling)
         starts = [len(sequence.tokens) for sequence in sequences]
         with self._engine.lock, contextlib.closing(steps):
@@ -122,9 +120,7 @@ class LLM:
             sampling = self._sampling(temperature, top_k, top_p, ignore_eos)
             sequence = self._sequence(prompt, max_new_tokens, seed, "the prompt")
             facts["prompt"] = sequence.tokens
-            facts.update(
-                attrs.asdict(sampling, recurse=False), max_new_tokens=max_new_tokens, seed=seed
-            )
+            facts |= _settings(sampling, max_new_tokens, seed)
             steps = self._engine.generate([sequence], sampling, _STREAM_PATIENCE)
 
         def pieces() -> Generator[Completion]:  # apart, so that bad input is refused at the call
@@ -140,9 +136,8 @@ class LLM:
     def logits(self, prompt: Prompt) -> Tensor:
         """The logits after each of the prompt's tokens: float32 [tokens, vocabulary] on the CPU."""
         with self._engine.agreeing("logits") as facts:
-            facts["prompt"] = tokens = to_tokens(
-                prompt, self._tokenizer, self._model, 0, "the prompt"
-            )
+            tokens = to_tokens(prompt, self._tokenizer, self._model, 0, "the prompt")
+            facts["prompt"] = tokens
         return self._engine.logits(tokens)
 
     def close(self) -> None:
@@ -179,6 +174,10 @@ def _common_arguments(model: object, keywords: dict[str, Any]) -> dict[str, obje
     call = inspect.signature(select_backends).bind(str(model), **keywords)
     call.apply_defaults()
     return {name: value for name, value in call.arguments.items() if name not in _EACH_RANKS_OWN}
+
+
+def _settings(sampling: Sampling, max_new_tokens: int, seed: int | None) -> dict[str, object]:
+    return {**attrs.asdict(sampling, recurse=False), "max_new_tokens": max_new_tokens, "seed": seed}
 
 
 def _news(sequence: Sequence, start: int, text: TextStream) -> Completion:

@@ -102,14 +102,13 @@ class BlockReader:
         def spell() -> Weights:
             taps = (Stored.rows(f"{name}.conv1d.weight", c, 1, whole.conv_width) for c in channels)
             conv = Parameter.stored_as(self._dtype, *taps)
+            a_log, dt_bias = (Stored.rows(f"{name}.{key}", heads) for key in ("A_log", "dt_bias"))
             field = attrs.evolve(conv.field, shape=(request.channels, request.conv_width))
             return {
                 "conv": attrs.evolve(conv, field=field),
                 # These two go through an exponential, and some checkpoints store them wide.
-                "a_log": Parameter.stored_as(torch.float32, Stored.rows(f"{name}.A_log", heads)),
-                "dt_bias": Parameter.stored_as(
-                    torch.float32, Stored.rows(f"{name}.dt_bias", heads)
-                ),
+                "a_log": Parameter.stored_as(torch.float32, a_log),
+                "dt_bias": Parameter.stored_as(torch.float32, dt_bias),
                 "norm": self._vector(f"{name}.norm.weight", request.value_dim),
             }
 
@@ -248,22 +247,14 @@ class BlockReader:
                 **self._common | scheme.keywords,
             )
         wholes = (
-            ("input_linear.weight", "output_linear.weight")
+            (f"{module}.input_linear.weight", f"{module}.output_linear.weight")
             if granite
-            else ("experts.gate_up_proj", "experts.down_proj")
+            else (f"{name}.gate_up_proj", f"{name}.down_proj")
         )
 
         def spell() -> Weights:
             return {
-                key: bank(
-                    request,
-                    shape,
-                    name,
-                    _EXPERT_PARTS[key],
-                    scheme,
-                    f"{module}.{whole}",
-                    extents[key],
-                )
+                key: bank(request, shape, name, _EXPERT_PARTS[key], scheme, whole, extents[key])
                 for (key, shape), whole in zip(request.bank_shapes.items(), wholes, strict=True)
             }
 

@@ -1,6 +1,5 @@
 """From a config to a `Model`: which blocks there are, and in what order."""
 
-import functools
 from collections.abc import Callable
 
 import attrs
@@ -29,38 +28,7 @@ def describe(
     head_rows: int,
     shard: Shard,
 ) -> Model:
-    part = functools.partial(
-        _describe, repository, config, dtype, max_context, max_step_tokens, head_rows
-    )
-    try:
-        return part(shard)
-    except SplitError as error:
-        problem = str(error)
-    heads = config.count("num_attention_heads")
-    sizes = [n for n in range(1, heads + 1) if heads % n == 0 and _splits(part, n)]
-    raise config.refusal(
-        f"it cannot be split among {shard.ranks} ranks: {problem}. "
-        f"The sizes that work for tensor_parallel: {', '.join(map(str, sizes))}"
-    )
-
-
-def _splits(part: Callable[[Shard], Model], ranks: int) -> bool:
-    try:
-        part(Shard(0, ranks))
-    except SplitError:
-        return False
-    return True
-
-
-def _describe(
-    repository: Repository,
-    config: Config,
-    dtype: torch.dtype,
-    max_context: int,
-    max_step_tokens: int,
-    head_rows: int,
-    shard: Shard,
-) -> Model:
+    """The part of it that `shard` holds."""
     family = family_of(config)
     max_context = min(max_context, config.count("max_position_embeddings", max_context))
     refuse_unsupported(config, family, max_context)
@@ -107,6 +75,28 @@ def _describe(
         head=head,
         notes=quantization.notes + (_REMOTE_CODE_NOTE,) * ("auto_map" in config),
     )
+
+
+def split(part: Callable[[Shard], Model], shard: Shard, config: Config) -> Model:
+    """`part(shard)`, or a refusal that names the numbers of ranks that would do."""
+    try:
+        return part(shard)
+    except SplitError as error:
+        problem = str(error)
+    heads = config.count("num_attention_heads")
+    sizes = [n for n in range(1, heads + 1) if heads % n == 0 and _can_split(part, n)]
+    raise config.refusal(
+        f"it cannot be split among {shard.ranks} ranks: {problem}. "
+        f"The sizes that work for tensor_parallel: {', '.join(map(str, sizes))}"
+    )
+
+
+def _can_split(part: Callable[[Shard], Model], ranks: int) -> bool:
+    try:
+        part(Shard(0, ranks))
+    except SplitError:
+        return False
+    return True
 
 
 def _layer_types(config: Config, family: Family) -> list[str]:

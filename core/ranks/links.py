@@ -14,7 +14,11 @@ _UNANSWERED = 1  # a tag that nobody sends with
 
 
 class Link:
-    """A group of all the ranks, which all must make in the same order. It sends from the device."""
+    """A group of all the ranks, which all must make in the same order. It sends from the device.
+
+    NCCL's kernels are ordinary launches on the caller's stream: they start once ours have ended,
+    and a dependent kernel of ours awaits them as it does any other.
+    """
 
     def __init__(self, backend: str, timeout: timedelta) -> None:
         self._group: Any = dist.new_group(backend=backend, timeout=timeout)

@@ -1,5 +1,6 @@
 """`select_backends`: from a model or hand-made requests, through verdicts, to a `Selection`."""
 
+import functools
 import logging
 import os
 from collections.abc import Iterable, Mapping
@@ -12,7 +13,7 @@ from core.checkpoint.config import Config
 from core.checkpoint.repository import open_repository
 from core.device import Device, DeviceLike, resolve_device
 from core.errors import ArchfitError, require_count
-from core.model.describe import describe
+from core.model.describe import describe, split
 from core.model.shard import Shard
 from core.ranks import Ranks
 from core.selection import agreement, reference
@@ -99,9 +100,9 @@ def select_backends(
         if ranks:
             kind = "a GPU" if device.is_gpu else "a CPU"
             ranks.require_same("LLM()", {"device": kind, "dtype": dtype, "config": config.values})
-        described = describe(
-            repository, config, dtype, max_context, max_step_tokens, head_rows, shard
-        )
+        sizes = (max_context, max_step_tokens, head_rows)
+        part = functools.partial(describe, repository, config, dtype, *sizes)
+        described = split(part, shard, config)
         demand = model_demand(described)
         notes += described.notes
     elif requests is not None:

@@ -1,6 +1,7 @@
 """Processes that stand by as ranks, and run a test module's functions together."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import runpy
@@ -55,6 +56,7 @@ class World:
 def _join(rank, size, store, backend, cache):
     os.environ.update(ARCHFIT_CACHE_DIR=cache, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    gc.freeze()  # or closing an LLM would look through all of torch, and copy its pages
     dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size)
     return os.getpid()
 
