@@ -406,6 +406,25 @@ def test_ranks_with_unlike_cards_come_to_one_plan(two, tmp_path):
         assert "dtype is torch.bfloat16 on rank 0, and torch.float16 on rank 1" in str(error)
 
 
+def select_with(rank, site, *arguments):
+    with installed(site, site):
+        return select_on(rank, *arguments)
+
+
+def test_ranks_schedule_by_the_card_on_which_equal_memory_goes_least_far(two, tmp_path, plug):
+    site = plug("fake", offering("backend(workspace=lambda _, gpu: gpu.multiprocessors << 23)"))
+    cards = [described_gpu(gib=8, multiprocessors=count) for count in (16, 240)]
+    write_config(tmp_path, FOUR_B)
+    roomy, tight = (
+        core.select_backends(tmp_path, device=c, tensor_parallel=2).memory for c in cards
+    )
+    assert tight.max_batch < roomy.max_batch
+    assert tight.kv_pages < roomy.kv_pages
+    assert tight.prefill_graph_bytes == 0 < roomy.prefill_graph_bytes
+    for result in two.run(select_with, site, tmp_path, cards):
+        assert result["plan"][1] == (tight.max_batch, tight.kv_pages, tight.graph_sizes, False)
+
+
 def test_ranks_do_without_graphs_if_one_cannot_capture_or_nccl_cannot_run(two, tmp_path):
     write_config(tmp_path, FOUR_B)
     cramped = described_gpu(shared_memory=1024)  # so the references run attention
