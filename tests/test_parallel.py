@@ -530,7 +530,7 @@ def test_the_command_under_torchrun_answers_once(editable, archfit):
 def run_the_manual(rank, folder):
     (block,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/parallel.md").read_text(), re.S)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        exec(block.replace('"Qwen/Qwen3.5-27B"', f"{str(folder)!r}, device='cpu'"), {})
+        exec(block.replace('"Qwen/Qwen3.5-35B-A3B"', f"{str(folder)!r}, device='cpu'"), {})
     return printed.getvalue()
 
 

@@ -48,7 +48,8 @@ def reading_parameters(
     upcoming = (parameter for parameter in parameters if parameter is not last)
     ahead_bytes = min(_AHEAD_BYTES, last.nbytes if last else _AHEAD_BYTES)
     reader = Reader(tensors, load, selection.device.torch_device, upcoming, ahead_bytes)
-    meter = Meter(sum(parameter.nbytes for parameter in parameters), is_shown=model.shard.rank == 0)
+    is_first = selection.ranks is None or selection.ranks.rank == 0
+    meter = Meter(sum(parameter.nbytes for parameter in parameters), is_shown=is_first)
     unread = set(parameters)
 
     def read(parameter: Parameter) -> Tensor:
