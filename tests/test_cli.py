@@ -1,10 +1,13 @@
 import json
 import subprocess
+from importlib import metadata
 
 import pytest
+import typer
 from safetensors.torch import load_file, save_file
 
 import core
+from core.cli import app
 from support import ROOT
 from support.fake_plugins import offering
 from support.models import write_tokenizer
@@ -108,3 +111,12 @@ def test_make_names_a_missing_or_old_python(tmp_path, script, message):
     assert done.returncode != 0
     assert message in done.stderr
     assert "Python 3.11 or later" in done.stderr
+
+
+def test_the_version(archfit):
+    assert archfit("--version") == (0, f"archfit {metadata.version('archfit')}\n", "")
+
+
+def test_every_option_has_help():
+    commands = typer.main.get_command(app).commands.values()
+    assert [p.name for command in commands for p in command.params if not p.help] == []

@@ -33,11 +33,11 @@ def generate(
     model: Model,
     prompt: Annotated[str, typer.Option(help="What to ask.")] = "What is a GPU, in two sentences?",
     chat: Annotated[bool, typer.Option(help="Use the chat template, if there is one.")] = True,
-    max_new_tokens: int = 256,
+    max_new_tokens: Annotated[int, typer.Option(help="The longest reply.")] = 256,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
-    top_k: int | None = None,
-    top_p: float = 1.0,
-    seed: int | None = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample among so many tokens.")] = None,
+    top_p: Annotated[float, typer.Option(help="Sample within this probability.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="Makes a sample repeatable.")] = None,
     **keywords: Any,
 ) -> None:
     """Answer a prompt, streaming the text."""
@@ -80,9 +80,9 @@ def bench(
     requests: Annotated[
         int | None, typer.Option(min=1, help="Time serving this many, --max-batch at a time.")
     ] = None,
-    input_tokens: int = 1024,
-    output_tokens: int = 128,
-    repeats: int = 3,
+    input_tokens: Annotated[int, typer.Option(help="Of every prompt.")] = 1024,
+    output_tokens: Annotated[int, typer.Option(help="Of every reply.")] = 128,
+    repeats: Annotated[int, typer.Option(help="Timed runs, whose medians are shown.")] = 3,
     real_weights: Annotated[
         bool, typer.Option("--real-weights", help="Load the checkpoint, not only its config.")
     ] = False,

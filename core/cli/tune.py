@@ -96,7 +96,8 @@ def _tune(selection: core.Selection, fresh: bool, export: Path | None) -> None:
         print(f"{_summary(document)}: {', '.join(f'{n} {k}' for k, n in counts.items())}")
     for path in written:
         print(f"exported {path}")
-    print(f"compiled the kernels of {len(kernels)} request(s)")
+    why_none = f": on {device} the references run all, and have none" * (not kernels)
+    print(f"compiled the kernels of {len(kernels)} request(s){why_none}")
     print(f"done in {time.perf_counter() - start:.1f} s")
 
 

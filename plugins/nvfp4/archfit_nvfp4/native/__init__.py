@@ -48,6 +48,7 @@ def backends() -> list[Backend]:
         name="emulated",
         priority=Priority.REFERENCE - 1,
         targets=["sm_89"],
+        tested_on=["sm_90"],
         requires_on={},
         options={},
     )
