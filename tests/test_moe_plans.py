@@ -8,7 +8,7 @@ import attrs
 import pytest
 
 import core
-from core.isolation import Child
+from core.testing.compiling import Compiler
 from support import SHARED, needs_shared
 
 BF16, NVFP4 = "Qwen3-30B-A3B", "Qwen3.6-35B-A3B-NVFP4"
@@ -54,10 +54,9 @@ def test_the_placement_and_the_kernels(name, profile):
 
 @pytest.mark.parametrize("name", PLACEMENTS)
 def test_the_experts_kernels_compile_for_those_cards(name):
-    with Child({"CUDA_VISIBLE_DEVICES": ""}) as child:
+    with Compiler() as compiler:
         for profile in PLACEMENTS[name]:
             for request, choice in plan(name, profile).choices.items():
                 if request.op in ("moe", "placement"):
                     few = attrs.evolve(request, experts=2 * request.top_k)  # weights are drawn
-                    job = (choice.winner.name, [few], profile)
-                    assert child.call("core.testing.compiling:compile_kernels", *job) is None
+                    assert compiler.fault(choice.winner.name, [few], profile) is None

@@ -49,6 +49,11 @@ def version() -> str | None:
     return f"{major}.{minor}"
 
 
+def has_release(major: int, minor: int) -> bool:
+    """Whether there is an NVRTC of that release or a later one."""
+    return tuple(map(int, (version() or "0").split("."))) >= (major, minor)
+
+
 def read_headers(source: Path) -> dict[str, bytes]:
     """Every header that the source may include, by the name that it would use."""
     return {
@@ -73,7 +78,7 @@ def compile(source: Path, target: str, defines: Defines | None = None) -> Binary
     from cuda.bindings import nvrtc
 
     options = [*flags(target, defines or {}), "--ptxas-options=-v"]
-    if tuple(map(int, release.split("."))) >= (12, 9):
+    if has_release(12, 9):
         options.append("--no-cache")  # its own would start the driver
     elif target.endswith("f"):
         raise ArchfitError(f"the family target {target} takes NVRTC 12.9 or later, not {release}")

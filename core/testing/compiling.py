@@ -12,8 +12,9 @@ import torch
 from core.cuda import Kernel
 from core.device import PROFILES, Device
 from core.errors import summarize
-from core.isolation import Phase, Report
+from core.isolation import Child, ChildError, Phase, Report
 from core.ops import Request
+from core.testing import shortcuts
 from core.testing.exercises import Call, Exercise, Reach, exercise_for
 from core.testing.rig import uses_triton
 from core.testing.tensors import Draw
@@ -22,13 +23,31 @@ from core.testing.trial import offer_for
 _LONGEST_CONTEXT = 4096
 
 
-def compile_kernels(
-    report: Report, backend: str, requests: Sequence[Request], profile: str
-) -> str | None:
-    """What is wrong, if anything. Raising would end the process, which the next profile needs."""
+class Compiler(Child):
+    """A process that sees no GPU, and keeps what it has compiled from one profile to the next."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", **shortcuts.TRITON_ENVIRONMENT}
+        )
+
+    def fault(self, backend: str, requests: Sequence[Request], profile: str) -> str | None:
+        """What keeps the backend's kernels for these requests from that card, if anything."""
+        try:
+            found: str | None = self.call(f"{__name__}:_compile", backend, requests, profile)
+        except ChildError as error:
+            return str(error)
+        return found
+
+
+def _compile(report: Report, backend: str, requests: Sequence[Request], profile: str) -> str | None:
+    """Gives the fault. Raising would end the process, which the next profile needs."""
     device = PROFILES[profile]
     triton = uses_triton(offer_for(backend, requests[0]))
-    kernels = _compile_instead_of_launching(device) if triton else []
+    kernels = compile_instead_of_launching(device) if triton else []
+    if triton:
+        shortcuts.optimize_equal_modules_once()
+    shortcuts.optimize_less_in_nvrtc()
     launched: list[Kernel] = []  # one of these compiles, and checks its shared memory, when made
     Kernel.launch = lambda self, *_, **__: launched.append(self)  # type: ignore[method-assign]
     for request in requests:
@@ -61,7 +80,7 @@ def _drawn(request: Request) -> tuple[Exercise[Any], Any, list[tuple[Call, tuple
     return exercise, exercise.weights(), [(call, call.draw()) for call in exercise.calls()]
 
 
-def _compile_instead_of_launching(device: Device) -> list[Any]:
+def compile_instead_of_launching(device: Device) -> list[Any]:
     """Gives a list that every kernel is appended to."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver

@@ -18,10 +18,9 @@ from core.selection.judge import as_served
 from core.selection.memory import DEFAULT_MAX_BATCH
 from core.selection.verdicts import Job
 from core.selection.verification import TRIAL
+from core.testing.compiling import Compiler
 from core.testing.rig import Rig, prepare_interpreter, refusals, uses_nvrtc, uses_triton
 from core.testing.samples import samples
-
-_COMPILE = "core.testing.compiling:compile_kernels"
 
 
 @attrs.frozen
@@ -126,7 +125,7 @@ def _as_run_on(device: Device, request: Request) -> Request:
 
 def _compiles(offer: Offer, requests: Sequence[Request]) -> None:
     failures, tried = [], False
-    with Child({"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}) as child:
+    with Compiler() as compiler:
         for name, device in PROFILES.items():
             posed = dict.fromkeys(_as_run_on(device, request) for request in requests)
             taken = [r for r in posed if not refusals(offer, r, device, installed=False)]
@@ -138,12 +137,8 @@ def _compiles(offer: Offer, requests: Sequence[Request]) -> None:
                 )
                 continue
             served = [as_served(offer.backend, request) for request in taken]
-            try:
-                failure = child.call(_COMPILE, offer.name, served, name)
-            except ChildError as error:
-                failure = str(error)
-            if failure:
-                failures.append(f"on {name} ({device.arch}): {failure}")
+            if fault := compiler.fault(offer.name, served, name):
+                failures.append(f"on {name} ({device.arch}): {fault}")
             tried = True
     if failures:
         raise Finding("\n".join(failures))

@@ -22,7 +22,7 @@ from core.device import resolve_device
 from core.engine.engine import Engine
 from core.engine.warm_up import warm_up
 from core.selection.discovery import Offer
-from core.testing.compiling import _compile_instead_of_launching
+from core.testing.compiling import compile_instead_of_launching
 from support.replay import without_cuda
 
 
@@ -37,7 +37,7 @@ def record_launches(gpu):
     def product(x, weight, out=None):
         return x.new_empty((len(x), weight.shape[1]))
 
-    _compile_instead_of_launching(gpu)
+    compile_instead_of_launching(gpu)
     knobs.runtime.jit_cache_hook = on_compile
     kernel._cubin = lambda *recipe: repr(recipe)
     kernel.Kernel.launch = lambda self, *_, **__: seen.add(f"{self._name} {self._cubin}")

@@ -14,7 +14,7 @@ import core
 from archfit_nvfp4.native.gemm import build
 from core.device import PROFILES
 from core.ops import GemmRequest, GemmWeights, Norm
-from core.testing.compiling import _compile_instead_of_launching
+from core.testing.compiling import compile_instead_of_launching
 from core.testing.tensors import Draw
 from core.tuning.tactics import buckets_up_to
 
@@ -44,7 +44,7 @@ def main(everything):
         device, options = PROFILES[card], {"nvfp4": {"target": wanted}}
         selection = core.select_backends(requests=[REQUEST], device=card, options=options)
         offer = selection.choices[REQUEST].winner
-        kernels = _compile_instead_of_launching(device)
+        kernels = compile_instead_of_launching(device)
         specialize = build(REQUEST, weights, device, **offer.options(device))
         candidates = offer.backend.tactics.candidates
         tactics = {t for rows in buckets_up_to(2048) for t in candidates(REQUEST, device, rows)}
