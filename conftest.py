@@ -1,5 +1,6 @@
 """Without a GPU, kernel tests run in Triton's interpreter and those marked `gpu` are skipped."""
 
+import gc
 import os
 import sys
 
@@ -17,6 +18,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores already
 sys.modules["fla"] = None
 
 pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_finish():
+    """Closing an engine collects garbage, which would walk all that was imported each time."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import json
 import random
 import shutil
@@ -66,14 +65,6 @@ ADDED = {
         "symmetric": [True, False],
     },
 }
-
-
-@pytest.fixture(autouse=True)
-def _quick_collections():
-    """Closing an engine collects garbage, which would walk all of transformers each time."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def sections(values, name=""):

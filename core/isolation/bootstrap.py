@@ -1,6 +1,7 @@
 """A child's main script. It takes `core` from where this file lies, whatever sys.path offers."""
 
 import ctypes
+import gc
 import importlib.util
 import json
 import signal
@@ -17,5 +18,9 @@ if __name__ == "__main__":
     assert spec is not None
     assert spec.loader is not None
     sys.modules["core"] = importlib.util.module_from_spec(spec)
+    gc.disable()  # collections would take a fifth of the time of importing torch
     spec.loader.exec_module(sys.modules["core"])
-    importlib.import_module("core.isolation.child").serve()
+    child = importlib.import_module("core.isolation.child")
+    gc.freeze()
+    gc.enable()
+    child.serve()
