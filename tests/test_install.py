@@ -20,6 +20,7 @@ from support.models import edit_json, write_tokenizer
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
 EXAMPLE = "examples/archfit-example"
 OURS = ("archfit", "__editable__", "core", "bin")
+SMALL = ["--max-step-tokens", 16, "--max-batch", 2]  # verification tries every size
 ENV = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 
@@ -48,11 +49,11 @@ class Environment:
     def __init__(self, folder):
         self.folder = folder
         venv.create(folder, symlinks=True)
-        (site,) = folder.glob("lib/*/site-packages")
+        (self.site,) = folder.glob("lib/*/site-packages")
         for place in filter(Path.is_dir, map(Path, sys.path)):
             for entry in place.iterdir() if any(place.glob("*.dist-info")) else ():
-                if not entry.name.startswith(OURS) and not (site / entry.name).exists():
-                    (site / entry.name).symlink_to(entry)
+                if not entry.name.startswith(OURS) and not (self.site / entry.name).exists():
+                    (self.site / entry.name).symlink_to(entry)
         command = [folder / "bin/python", "-P", ROOT / "tests/support/warm_python.py"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.warm = subprocess.Popen(command, cwd=folder, env=ENV, **pipes)
@@ -60,20 +61,23 @@ class Environment:
     def run(self, program, *arguments):
         return run(self.folder / "bin" / program, *arguments, cwd=self.folder)
 
-    def pip(self, command, *arguments):
-        offline = ["--no-index", "--no-build-isolation"] * (command != "uninstall")
-        self.run("python", "-m", "pip", command, *offline, *arguments)
-
-    def archfit(self, *arguments):
-        """The installed command, without the seconds that importing torch takes."""
+    def run_warm(self, script, *arguments):
+        """Without the seconds that importing libraries takes."""
         output, errors = self.folder / "output", self.folder / "errors"
-        command = [output, errors, self.folder / "bin/archfit", *arguments]
+        command = [output, errors, script, *arguments]
         print(json.dumps(list(map(str, command))), file=self.warm.stdin, flush=True)
         assert self.warm.stdout.readline() == "0\n", errors.read_text()[-3000:]
         return output.read_text()
 
+    def pip(self, command, *arguments):
+        offline = ["--no-index", "--no-build-isolation"] * (command != "uninstall")
+        self.run_warm(self.site / "pip/__main__.py", command, *offline, *arguments)
+
+    def archfit(self, *arguments):
+        return self.run_warm(self.folder / "bin/archfit", *arguments)
+
     def plan(self, model, device):
-        return json.loads(self.archfit("plan", model, "--device", device, "--json"))
+        return json.loads(self.archfit("plan", model, "--device", device, *SMALL, "--json"))
 
 
 @pytest.fixture
@@ -92,7 +96,7 @@ def generates(environment, editable):
 
     def check():
         options = ["--prompt", "w1 w2", "--max-new-tokens", 3, "--dtype", "float32"]
-        assert environment.archfit("generate", editable, *options) == f"{expected}\n"
+        assert environment.archfit("generate", editable, *options, *SMALL) == f"{expected}\n"
         listing = environment.archfit("plugins")
         assert "broken" not in listing
         return [line.split()[0] for line in listing.splitlines() if line[0] != " "]

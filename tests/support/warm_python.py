@@ -1,16 +1,30 @@
-"""Runs scripts, each in a fork of a process that has imported torch and nothing of ours.
+"""Runs scripts, each in a fork of a process that has imported libraries and nothing of ours.
 
 A line of input is a JSON list: files for the output and the errors, the script, and its arguments.
 The answer is a line with the exit status.
 """
 
+import gc
 import importlib
 import json
 import os
 import runpy
 import sys
 
-import torch  # noqa: F401
+SLOW_IMPORTS = [
+    "huggingface_hub.utils",
+    "pip._internal.commands.install",
+    "pip._internal.commands.uninstall",
+    "rich.console",
+    "stevedore",
+    "tokenizers",
+    "torch",
+    "typer",
+]
+
+for name in SLOW_IMPORTS:
+    importlib.import_module(name)
+gc.freeze()  # or each fork would copy every page to collect them
 
 for line in sys.stdin:
     if child := os.fork():
