@@ -17,6 +17,7 @@ from torch import Tensor
 
 import core
 from benchmarks.timing import REPLAYS, ROTATED_BYTES, captured
+from core.cuda.sizes import divide_up
 from core.device import resolve_device
 from core.ops import GemmRequest, GemmWeights, Int4Weight, Nvfp4Weight
 from core.tuning.timing import Stopwatch
@@ -172,7 +173,7 @@ def test_speed(
     for linear in linears:
         assert (linear(x) - expected).norm() < 1e-2 * expected.norm()
 
-    calls = linears * (-(-32 // len(linears)) if rows <= 64 else 1)
+    calls = linears * (divide_up(32, len(linears)) if rows <= 64 else 1)
     burst = [functools.partial(linear, x) for linear in calls]
     benchmark.group = f"{format}, N, K = {shape}, M = {rows}"
     with captured([burst], resolve_device("cuda")[0]) as [stopwatch]:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -61,6 +61,11 @@ def read_headers(source: Path) -> dict[str, bytes]:
         for folder, pattern in ((INCLUDE, "**/*.cuh"), (source.parent, "*.cuh"))
         for header in sorted(folder.glob(pattern))
     }
+
+
+def macros_of(shape: NamedTuple) -> dict[str, int | str]:
+    """Each field, under its name in capitals."""
+    return {name.upper(): value for name, value in shape._asdict().items()}
 
 
 def flags(target: str, defines: Defines) -> list[str]:

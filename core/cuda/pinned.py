@@ -14,6 +14,7 @@ import torch
 from cuda.bindings import driver
 
 from core.cuda.capture import CAPTURE_LOCK
+from core.cuda.sizes import divide_up
 from core.errors import ArchfitError
 
 _LEAST_SHARE = 16 << 20
@@ -60,7 +61,7 @@ def _touched_pages(nbytes: int) -> np.ndarray:
     pages = np.frombuffer(mapping, dtype=np.uint8)
 
     # Not an executor, which refuses work once the main thread has ended.
-    shares = np.array_split(pages, min(os.cpu_count() or 1, -(-nbytes // _LEAST_SHARE)))
+    shares = np.array_split(pages, min(os.cpu_count() or 1, divide_up(nbytes, _LEAST_SHARE)))
     threads = [threading.Thread(target=np.copyto, args=[s[:: mmap.PAGESIZE], 0]) for s in shares]
     for thread in threads:
         thread.start()

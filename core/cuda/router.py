@@ -9,11 +9,11 @@ from torch import Tensor
 from core.cuda.arguments import require_form
 from core.cuda.compiler import VALUES, Defines
 from core.cuda.kernel import Kernel
+from core.cuda.sizes import WARP
 from core.device import Device
 from core.ops import MoeRequest
 
 _MOST_EXPERTS = 8192  # one warp holds them all
-_WARP = 32
 
 
 class Router:
@@ -37,6 +37,6 @@ class Router:
         shares = torch.empty_like(ids, dtype=torch.float32)
         logits = logits if logits.stride(1) == 1 else logits.contiguous()
         self._kernel.launch(
-            rows, _WARP, ids, shares, logits, logits.stride(0), request.renormalize, dependent=True
+            rows, WARP, ids, shares, logits, logits.stride(0), request.renormalize, dependent=True
         )
         return ids, shares

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 from attrs import validators
 
+from core.cuda.sizes import power_of_two_up, round_up
 from core.device import Device
 
 Tactic = Any
@@ -61,9 +62,8 @@ class TacticSet:
 def bucket_of(rows: int) -> int:
     """The most rows in the bucket: powers of two, but steps of 256 to 2048 and of 512 to 4096."""
     if 256 < rows <= 4096:
-        step = 256 if rows <= 2048 else 512
-        return -(-rows // step) * step
-    return 1 << max(rows - 1, 0).bit_length()
+        return round_up(rows, 256 if rows <= 2048 else 512)
+    return power_of_two_up(rows)
 
 
 def buckets_up_to(rows: int) -> list[int]:

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 import attrs
 import torch
 
+from core.cuda.sizes import divide_up
 from core.errors import ArchfitError, summarize
 from core.isolation import Finding
 from core.ops import Request
@@ -97,7 +98,7 @@ class Tuner:
             calls = [functools.partial(self._work.run, op, rows) for op in ops]
             for call in calls:  # which may load a kernel, or make a workspace
                 call()
-            bursts.append(calls * -(-least // len(calls)))
+            bursts.append(calls * divide_up(least, len(calls)))
         return timing.stopwatches(bursts, self._tunable.device, self._tunable.capturable)
 
     def _fault(self, tactic: Tactic, rows: int) -> str | None:

@@ -11,14 +11,9 @@ from torch import Tensor
 
 from core.cuda import compiler
 from core.cuda.kernel import Argument
+from core.cuda.sizes import divide_up
 from core.cuda.weight_only.slabs import Slab
-from core.cuda.weight_only.tactic import (
-    MOST_STAGE_CHUNKS,
-    TILE_ROWS,
-    Tactic,
-    divide_up,
-    may_expand,
-)
+from core.cuda.weight_only.tactic import MOST_STAGE_CHUNKS, TILE_ROWS, Tactic, may_expand
 from core.device import Device
 from core.ops import Gemm, GemmRequest, GemmWeights
 from core.ops.weights import Weight

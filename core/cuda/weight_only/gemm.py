@@ -9,17 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from core.cuda.arguments import PIECE_VALUES, in_whole_pieces
+from core.cuda.compiler import macros_of
 from core.cuda.kernel import Argument, Kernel
+from core.cuda.sizes import WARP, divide_up, round_up
 from core.cuda.weight_only.format import NORM, Format
-from core.cuda.weight_only.tactic import (
-    CHUNK_INPUTS,
-    CUBLAS,
-    MOST_STAGE_CHUNKS,
-    TILE_ROWS,
-    WARP,
-    Tactic,
-    divide_up,
-)
+from core.cuda.weight_only.tactic import CHUNK_INPUTS, CUBLAS, MOST_STAGE_CHUNKS, TILE_ROWS, Tactic
 from core.device import Device
 from core.errors import ArchfitError
 from core.ops import Gemm, GemmRequest, GemmWeights
@@ -43,7 +37,7 @@ class WeightOnlyGemm:
     ) -> None:
         self._request, self._device, self._format, self._target = request, device, format, target
         self._tiles, _ = format.grid(request)
-        self._inputs = divide_up(request.in_features, PIECE_VALUES) * PIECE_VALUES
+        self._inputs = round_up(request.in_features, PIECE_VALUES)
         self._width = request.out_features // 2 if request.swiglu else request.out_features
         self._scales = self._in_packed_order(row_scales / format.slab.decoded[request.dtype])
         self._bias = None if weights.bias is None else self._in_packed_order(weights.bias)
@@ -64,7 +58,7 @@ class WeightOnlyGemm:
         inputs, outputs = self._inputs, self._request.out_features
         norms = self._gains is not None and tactic.can_norm(device, chunk_bytes, inputs)
         shared = tactic.shared_bytes(device, chunk_bytes, inputs * norms)
-        macros = {name.upper(): value for name, value in tactic._asdict().items()}
+        macros = macros_of(tactic)
         macros["WGMMA"] = macros.pop("PRODUCT") == "wgmma"
         macros |= {"NORMED_INPUTS": inputs * norms, "SHARED": shared}
         kernel = self._kernel(self._format.gemm, "gemm", shared, **macros)

@@ -6,6 +6,7 @@ estimates matters, and on other cards the tuner corrects that.
 
 import functools
 
+from core.cuda.sizes import divide_up
 from core.cuda.weight_only.space import tactics
 from core.cuda.weight_only.tactic import (
     CHUNK_INPUTS,
@@ -13,7 +14,6 @@ from core.cuda.weight_only.tactic import (
     MANY_ROWS,
     TILE_ROWS,
     Tactic,
-    divide_up,
     may_expand,
 )
 from core.device import Device

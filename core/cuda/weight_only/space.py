@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
-from core.cuda.weight_only.tactic import MOST_STAGE_CHUNKS, TILE_ROWS, Tactic, divide_up
+from core.cuda.sizes import divide_up, power_of_two_up
+from core.cuda.weight_only.tactic import MOST_STAGE_CHUNKS, TILE_ROWS, Tactic
 from core.device import Device
 
 _MOST_TILES = 32
@@ -36,7 +37,7 @@ def _is_hopper(device: Device) -> bool:
 
 def _products(rows: int, device: Device) -> Iterator[tuple[str, int]]:
     """Each with the tokens that a block takes."""
-    whole = 1 << (rows - 1).bit_length()
+    whole = power_of_two_up(rows)
 
     def widths(most: int) -> list[int]:
         widest = min(whole, most)

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+from core.cuda.sizes import WARP, divide_up
 from core.device import Device
 
-WARP, TILE_ROWS, CHUNK_INPUTS = 32, 16, 64
+TILE_ROWS, CHUNK_INPUTS = 16, 64
 MOST_STAGE_CHUNKS = 32
 MANY_ROWS = 256
 
@@ -108,10 +109,6 @@ CUBLAS = Tactic("cublas")
 def may_expand(outputs: int, inputs: int, rows: int) -> bool:
     """Whether CUBLAS is a candidate."""
     return rows >= MANY_ROWS and 2 * outputs * inputs <= _LARGEST_EXPANDED_BYTES
-
-
-def divide_up(total: int, size: int) -> int:
-    return -(-total // size)
 
 
 def _room(device: Device, blocks: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from core import ops
+from core.cuda.sizes import divide_up
 from core.testing.exercises.base import Call, Exercise, R
 
 Share = tuple[int, int] | None
@@ -54,7 +55,7 @@ class SequenceExercise(Exercise[R]):
         return [Call(f"a decode of {rows} sequence(s)", arguments)]
 
     def largest(self) -> list[Call]:
-        prompts = -(-self.reach.rows // self.context)
+        prompts = divide_up(self.reach.rows, self.context)
         return [self.call(f"a prefill of {self.reach.rows} rows", [(0, self.context)] * prompts)]
 
     def calls(self) -> Iterator[Call]:
@@ -98,7 +99,9 @@ class AttentionExercise(SequenceExercise[ops.AttentionRequest]):
 
     def arguments(self, shares: Sequence[Share], room: Sequence[int] = ()) -> tuple[Any, ...]:
         request, draw, size = self.request, self.draw, self.request.page_size
-        needs = [-(-length // size) for length in room or [sum(share or ()) for share in shares]]
+        needs = [
+            divide_up(length, size) for length in room or [sum(share or ()) for share in shares]
+        ]
         free = draw.permutation(sum(needs) + 2)
         shape = (2, len(free), request.kv_heads, size, request.head_dim)
         filled = torch.zeros((len(free), size), dtype=torch.bool, device="cpu")
@@ -107,12 +110,12 @@ class AttentionExercise(SequenceExercise[ops.AttentionRequest]):
             if share is None:
                 spans.append(ops.PADDING)
                 continue
-            pages = [free.pop() for _ in range(-(-sum(share) // size))]
+            pages = [free.pop() for _ in range(divide_up(sum(share), size))]
             spans.append(ops.Span(start=share[0], count=share[1], slot=slot, pages=pages))
             filled[pages] = (torch.arange(len(pages) * size) < share[0]).view(-1, size)
         pools = draw.normal(*shape, dtype=request.dtype)
         pools.masked_fill_(~filled.to(draw.where)[:, None, :, None], torch.nan)
-        batch = ops.Batch.pack(spans, draw.where, -(-request.max_context // size))
+        batch = ops.Batch.pack(spans, draw.where, divide_up(request.max_context, size))
 
         heads = [(1 + request.gated) * request.heads, request.kv_heads, request.kv_heads]
         rows = len(batch.positions)

@@ -4,7 +4,6 @@ All of them scale their float32 sums before they round, so a float16 result cann
 """
 
 import torch
-import triton
 from torch import Tensor
 
 from archfit_dense.fp8_kernels import encode_kernel, tiled_kernel
@@ -12,6 +11,7 @@ from archfit_dense.gemm import FusedGemm
 from archfit_dense.layer_ops import row_stride, row_warps
 from archfit_dense.tiles import ENCODED_IN_PRODUCT_ROWS, prefill_tile
 from core import Device
+from core.cuda.sizes import divide_up, power_of_two_up
 from core.ops import Fp8Weight, GemmRequest, GemmWeights
 
 
@@ -28,7 +28,7 @@ class WeightOnlyGemm(FusedGemm):
     def _prefill(self, x: Tensor, residual: Tensor | None) -> Tensor:
         tile, rows, (outputs, inputs) = self._tile, len(x), self._weight.shape
         out = x.new_empty((rows, self._width), dtype=self._dtype)
-        tiled_kernel[triton.cdiv(rows, tile.m), triton.cdiv(outputs, tile.n)](
+        tiled_kernel[divide_up(rows, tile.m), divide_up(outputs, tile.n)](
             out, x, x.stride(0), rows, self._weight, self._scales, self._input_scale,
             self._bias, self._alpha, residual, row_stride(residual),
             outputs, inputs, self._swiglu, tile.m, tile.n, tile.k,
@@ -49,7 +49,7 @@ class W8A8Gemm(WeightOnlyGemm):
         if self._gain is None and 0 < len(x) <= ENCODED_IN_PRODUCT_ROWS:
             return x
         out = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-        block = triton.next_power_of_2(x.shape[1])
+        block = power_of_two_up(x.shape[1])
         encode_kernel[(len(x),)](
             out, x, x.stride(0), self._gain, float(self._norm.eps), float(self._norm.offset),
             self._input_scale, x.shape[1], block, self._pdl,

@@ -1,13 +1,13 @@
 """The fused GEMM: our kernels for the few rows of a decode step, and cuBLAS for more."""
 
 import torch
-import triton
 from torch import Tensor
 
 from archfit_dense.gemm_kernels import gemv_kernel, skinny_kernel
 from archfit_dense.layer_ops import TritonLayerOps, row_stride
 from archfit_dense.tiles import SKINNY_ROWS, gemv_tile, skinny_tile
 from core import Device
+from core.cuda.sizes import divide_up, power_of_two_up
 from core.ops import DenseWeight, Fp8Weight, GemmRequest, GemmWeights, Norm
 
 
@@ -50,7 +50,7 @@ class FusedGemm:
     def _gemv(self, x: Tensor, residual: Tensor | None) -> Tensor:
         tile, (outputs, inputs) = self._gemv_tile, self._weight.shape
         out = x.new_empty((1, self._width))
-        gemv_kernel[(triton.cdiv(outputs, tile.n),)](
+        gemv_kernel[(divide_up(outputs, tile.n),)](
             out, x, self._weight, self._scales, self._input_scale,
             self._gain, float(self._norm.eps), float(self._norm.offset),
             self._bias, self._alpha, residual,
@@ -61,14 +61,14 @@ class FusedGemm:
 
     def _skinny(self, x: Tensor, residual: Tensor | None) -> Tensor:
         rows, (outputs, inputs) = len(x), self._weight.shape
-        block_m = max(triton.next_power_of_2(rows), SKINNY_ROWS[0])
+        block_m = max(power_of_two_up(rows), SKINNY_ROWS[0])
         tile = self._skinny_tiles[block_m]
         whole = tile.parts == 1
         if whole:
             out = x.new_empty((rows, self._width), dtype=self._dtype)
         else:
             out = x.new_empty((rows, tile.parts, outputs), dtype=torch.float32)
-        skinny_kernel[triton.cdiv(outputs, tile.share), tile.parts](
+        skinny_kernel[divide_up(outputs, tile.share), tile.parts](
             out, x, x.stride(0), rows, self._weight, self._scales, self._input_scale,
             self._bias, self._alpha, residual, row_stride(residual),
             outputs, inputs, self._swiglu and whole, tile.parts,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from archfit_dense.layer_kernels import epilogue_kernel, gate_kernel, norm_kernel, rotary_kernel
 from core import Device
+from core.cuda.sizes import divide_up, power_of_two_up
 from core.ops import LayerOps, LayerOpsRequest, Norm
 
 _EPILOGUE_BLOCK = 1024
@@ -49,7 +50,7 @@ class TritonLayerOps:
         rows, count, outputs = parts.shape
         width = outputs // 2 if swiglu else outputs
         out = parts.new_empty((rows, width), dtype=dtype)
-        epilogue_kernel[rows, -(-width // _EPILOGUE_BLOCK)](
+        epilogue_kernel[rows, divide_up(width, _EPILOGUE_BLOCK)](
             out, parts, parts.stride(0), parts.stride(1),
             bias, float(alpha), residual, row_stride(residual),
             count, swiglu, width, _EPILOGUE_BLOCK, **self._launch,
@@ -59,7 +60,7 @@ class TritonLayerOps:
     def _per_head(self, kernel: Any, x: Tensor, *arguments: object) -> Tensor:
         out = x.new_empty(x.shape)
         width = x.shape[-1]
-        block = 1 << (width - 1).bit_length()
+        block = power_of_two_up(width)
         kernel[x.shape[0], x.shape[1] if x.dim() == 3 else 1](
             out, x, *_strides(x), *arguments, width, block,
             num_warps=row_warps(block), **self._launch,

@@ -6,6 +6,7 @@ The 16-bit sizes were swept on an H200. Those for FP8 hold as many bytes of the 
 from typing import NamedTuple
 
 from core import Device
+from core.cuda.sizes import divide_up, power_of_two_up
 from core.ops import GemmRequest
 
 SKINNY_ROWS = (16, 32, 64)
@@ -48,7 +49,7 @@ class PrefillTile(NamedTuple):
 
 
 def gemv_tile(request: GemmRequest) -> GemvTile:
-    k = min(max(1 << (request.in_features - 1).bit_length(), 256), 1024)
+    k = min(max(power_of_two_up(request.in_features), 256), 1024)
     return GemvTile(k=k, warps=k // 256, n=8 if request.format == "fp8" else 4)
 
 
@@ -56,10 +57,10 @@ def skinny_tile(request: GemmRequest, device: Device, rows: int) -> SkinnyTile:
     """Give every multiprocessor the same load: the kernel takes as long as the busiest one."""
     tile = SkinnyTile(share=0, parts=1, stages=0)
     outputs, multiprocessors = request.out_features, device.multiprocessors
-    tiles = _divide_up(outputs, tile.n)
+    tiles = divide_up(outputs, tile.n)
     parts = max(1, min(multiprocessors // tiles, request.in_features // (4 * tile.k), _MAX_PARTS))
-    load = _divide_up(tiles * parts, multiprocessors)
-    share = 4 * _divide_up(outputs, 4 * (load * multiprocessors // parts))
+    load = divide_up(tiles * parts, multiprocessors)
+    share = 4 * divide_up(outputs, 4 * (load * multiprocessors // parts))
     size, is_fp8 = request.dtype.itemsize, request.format == "fp8"
     column_bytes = tile.n * (1 if is_fp8 else size) + rows * size
     columns = device.shared_memory // (load * column_bytes)  # that a program has room for
@@ -80,7 +81,3 @@ def workspace(request: GemmRequest, device: Device) -> int:
     parts = skinny_tile(request, device, SKINNY_ROWS[-1]).parts
     product = max(whole, min(rows, SKINNY_ROWS[-1]) * parts * 4 if parts > 1 else 0)
     return rows * request.in_features * size + product * request.out_features
-
-
-def _divide_up(total: int, size: int) -> int:
-    return -(-total // size)

@@ -1,7 +1,6 @@
 """The launcher: a batch's decodes take the packed step, and its other sequences the prefill."""
 
 import torch
-import triton
 from torch import Tensor
 
 from archfit_gdn.decode_kernel import decode_kernel
@@ -22,6 +21,7 @@ from archfit_gdn.tiles import (
     walk_rows,
 )
 from core import Device
+from core.cuda.sizes import divide_up
 from core.ops import Batch, RecurrenceRequest, RecurrenceWeights, RecurrentState
 
 Gates = tuple[Tensor, int, Tensor, int]
@@ -67,7 +67,7 @@ class GatedDeltaNet:
     ) -> None:
         tiles, first = self._tiles, batch.decodes
         key_heads, heads, _, value_dim = self._shape
-        blocks, sequences = triton.cdiv(batch.longest, CONV_TOKENS), len(batch.slots) - first
+        blocks, sequences = divide_up(batch.longest, CONV_TOKENS), len(batch.slots) - first
         mixed = qkv.new_empty(qkv.shape, dtype=self._operands)
         convolve_kernel[blocks, 2 * key_heads + heads, sequences](
             mixed, qkv, qkv.stride(0), state.conv, self._taps, *_prompts(batch),
@@ -75,7 +75,7 @@ class GatedDeltaNet:
         )  # fmt: skip
         delta_rule = self._by_chunks if is_chunked(self._device) else self._by_tokens
         delta_rule(out, mixed, gates, state.memory, batch)
-        norm_kernel[len(qkv) - first, triton.cdiv(heads, _NORM_HEADS)](
+        norm_kernel[len(qkv) - first, divide_up(heads, _NORM_HEADS)](
             out, z, z.stride(0), *self._norm, first, heads, value_dim, _NORM_HEADS, tiles.value
         )
 
@@ -86,11 +86,11 @@ class GatedDeltaNet:
         sequences = len(batch.slots) - batch.decodes
         matrices = mixed.new_empty((len(mixed), heads, 2, CHUNK))
         decays = mixed.new_empty((len(mixed), heads), dtype=torch.float32)
-        solve_kernel[triton.cdiv(batch.longest, CHUNK), heads, sequences](
+        solve_kernel[divide_up(batch.longest, CHUNK), heads, sequences](
             matrices, decays, mixed, *gates, *self._decay, batch.offsets, batch.decodes,
             *self._shape, CHUNK, tiles.key,
         )  # fmt: skip
-        scan_kernel[triton.cdiv(value_dim, tiles.scan_rows), heads, sequences](
+        scan_kernel[divide_up(value_dim, tiles.scan_rows), heads, sequences](
             out, mixed, matrices, decays, memory, *_prompts(batch),
             *self._shape, CHUNK, tiles.key, tiles.scan_rows, num_stages=tiles.scan_stages,
         )  # fmt: skip
@@ -100,7 +100,7 @@ class GatedDeltaNet:
     ) -> None:
         rows, (_, heads, _, value_dim) = walk_rows(self._tiles), self._shape
         # One warp, so that no sum crosses warps.
-        walk_kernel[triton.cdiv(value_dim, rows), heads, len(batch.slots) - batch.decodes](
+        walk_kernel[divide_up(value_dim, rows), heads, len(batch.slots) - batch.decodes](
             out, mixed, *gates, *self._decay, memory, *_prompts(batch),
             *self._shape, self._tiles.key, rows, num_warps=1,
         )  # fmt: skip

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from core import Device
+from core.cuda.sizes import power_of_two_up
 from core.ops import RecurrenceRequest
 
 CHUNK = 64
@@ -47,7 +48,7 @@ def operand_dtype(request: RecurrenceRequest) -> torch.dtype:
 
 
 def choose_tiles(request: RecurrenceRequest, device: Device) -> Tiles:
-    key, value = (max(16, 1 << (d - 1).bit_length()) for d in (request.key_dim, request.value_dim))
+    key, value = (max(16, power_of_two_up(d)) for d in (request.key_dim, request.value_dim))
     stage_bytes = CHUNK * (2 * key + 2 * CHUNK + 32) * operand_dtype(request).itemsize
     return Tiles(
         key=key,
@@ -69,7 +70,7 @@ def decode_tile(tiles: Tiles, device: Device, heads: int, sequences: int) -> tup
     and small ones overlap their loads and stores better. The count is rounded up first: a batch
     then rounds alike with and without a graph's padding.
     """
-    few = heads << (sequences - 1).bit_length() <= 2 * device.multiprocessors
+    few = heads * power_of_two_up(sequences) <= 2 * device.multiprocessors
     rows = min(max((8192 if few else 2048) // tiles.key, tiles.value // 8), tiles.value)
     return rows, min(max(rows * tiles.key // 512, 1), 8)
 

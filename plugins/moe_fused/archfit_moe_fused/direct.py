@@ -2,10 +2,12 @@
 
 from archfit_moe_fused.call import Call
 from archfit_moe_fused.layout import PANEL_TILES
-from archfit_moe_fused.sources import WARP, kernel_for, macros_of
+from archfit_moe_fused.sources import kernel_for
 from archfit_moe_fused.tiles import Split
 from core import Device
 from core.cuda import Kernel
+from core.cuda.compiler import macros_of
+from core.cuda.sizes import WARP
 from core.ops import MoeRequest
 
 

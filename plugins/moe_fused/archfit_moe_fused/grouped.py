@@ -3,12 +3,13 @@
 from torch import Tensor
 
 from archfit_moe_fused.call import Bank, Call
-from archfit_moe_fused.layout import PANEL_ROWS, divide_up
-from archfit_moe_fused.sources import WARP, kernel_for, macros_of, plain_kernel
+from archfit_moe_fused.layout import PANEL_ROWS
+from archfit_moe_fused.sources import kernel_for, plain_kernel
 from archfit_moe_fused.tiles import Tile
 from core import Device
 from core.cuda.arguments import PIECE_VALUES
-from core.cuda.compiler import VALUES
+from core.cuda.compiler import VALUES, macros_of
+from core.cuda.sizes import WARP, divide_up
 from core.ops import MoeRequest
 
 _SORT_THREADS, _COMBINE_THREADS = 1024, 128

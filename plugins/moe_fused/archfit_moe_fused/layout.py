@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from core import Device
+from core.cuda.sizes import divide_up
 from core.cuda.weight_only import NVFP4_SLAB, Slab, int4_slab
 from core.ops import MoeRequest
 
@@ -46,10 +47,6 @@ class Matrix(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape)
-
-
-def divide_up(total: int, size: int) -> int:
-    return -(-total // size)
 
 
 def matrices(request: MoeRequest) -> tuple[Matrix, Matrix]:

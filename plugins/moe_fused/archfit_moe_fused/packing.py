@@ -9,8 +9,9 @@ from torch import Tensor
 
 from archfit_moe_fused import layout
 from archfit_moe_fused.layout import PANEL_TILES, TILE_ROWS, Matrix
-from archfit_moe_fused.sources import WARP, kernel_for
+from archfit_moe_fused.sources import kernel_for
 from core import Device
+from core.cuda.sizes import WARP
 from core.cuda.weight_only import pack_arguments
 from core.ops import DenseWeight, Fp8Weight, Int4Weight, MoeRequest, MoeWeights, Nvfp4Weight
 

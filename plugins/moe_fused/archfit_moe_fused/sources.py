@@ -3,12 +3,9 @@
 from pathlib import Path
 
 from archfit_moe_fused.layout import has_row_scales, matrices
-from archfit_moe_fused.tiles import Split, Tile
 from core import Device
 from core.cuda import Kernel
 from core.ops import MoeRequest
-
-WARP = 32
 
 _FOLDER = Path(__file__).with_name("kernels")
 _HEADERS = {
@@ -36,7 +33,3 @@ def kernel_for(
 def plain_kernel(device: Device, name: str, shared: int = 0, **macros: int | str) -> Kernel:
     """One that reads no weights."""
     return Kernel(_FOLDER / f"{name}.cu", name, device, defines=macros, shared=shared)
-
-
-def macros_of(shape: Split | Tile) -> dict[str, int]:
-    return {name.upper(): value for name, value in shape._asdict().items()}

@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
-from archfit_moe_fused.layout import PANEL_TILES, Matrix, divide_up, matrices
+from archfit_moe_fused.layout import PANEL_TILES, Matrix, matrices
 from core import ArchfitError, Device
+from core.cuda.sizes import divide_up
 from core.cuda.weight_only import Slab
 from core.ops import MoeRequest
 

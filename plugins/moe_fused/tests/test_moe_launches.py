@@ -9,6 +9,7 @@ import core
 from archfit_moe_fused import layout, moe, tiles
 from core import ArchfitError, cuda
 from core.cuda import compiler, kernel
+from core.cuda.sizes import round_up
 from core.device import PROFILES
 
 from .moe_rig import INT4, RAGGED, request_for, weights_for
@@ -113,7 +114,7 @@ def test_every_tile_has_a_ring_that_fits_and_divides_the_inputs(weights, sizes):
             ring = tile.stages * tile.stage_bytes(matrices[0].slab)
             assert tile.stages >= 2
             assert ring < tile.shared_bytes(device)
-            allocated = layout.divide_up(tile.shared_bytes(device), 128) * 128 + 1024
+            allocated = round_up(tile.shared_bytes(device), 128) + 1024
             assert (device.shared_memory + 1024) // allocated == tile.resident
             assert all(matrix.slabs % tile.stage_slabs == 0 for matrix in matrices)
 

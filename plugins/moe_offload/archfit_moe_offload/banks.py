@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from archfit_moe_offload.sizes import PIECE_BYTES, round_up
+from archfit_moe_offload.sizes import PIECE_BYTES
 from core import Device
 from core.cuda import Kernel
 from core.cuda.pinned import Pinned
+from core.cuda.sizes import round_up
 
 _BLOCKS, _THREADS, _UNROLL = 32, 512, 4  # which is 1 MiB of loads in flight
 _FEWEST_BLOCKS = 8

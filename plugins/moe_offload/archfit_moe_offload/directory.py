@@ -5,9 +5,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from archfit_moe_offload.sizes import WAVES, round_up
+from archfit_moe_offload.sizes import WAVES
 from core import Device
 from core.cuda import Kernel
+from core.cuda.sizes import round_up
 
 THREADS = 256
 """Of a lookup. More would suit a prefill, but slow a decode step down."""

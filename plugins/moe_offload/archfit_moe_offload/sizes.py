@@ -16,10 +16,6 @@ _TABLE_BYTES = 4 << 20
 """An expert of any layer takes 8 bytes and a slot 40, so this serves 80,000 of each."""
 
 
-def round_up(count: int, step: int) -> int:
-    return -(-count // step) * step
-
-
 def workspace(request: PlacementRequest, device: Device) -> int:
     """The tables, and a call's slot ids: all of them, and each wave's."""
     return _TABLE_BYTES + 4 * (1 + WAVES) * request.max_rows * request.top_k

@@ -17,6 +17,7 @@ pytest.importorskip("triton")
 import core
 from archfit_nvfp4.native import gemm, layout, tactics
 from core import testing
+from core.cuda.sizes import round_up
 from core.device import PROFILES, resolve_device
 from core.ops import GemmRequest, GemmWeights, Norm, Nvfp4Weight
 from core.testing.rig import Rig, refusals
@@ -350,6 +351,6 @@ def test_one_row_keeps_half_the_machine_busy_and_splits_fit_the_workspace(card, 
     assert 2 * tiles * tactics.candidates(request, device, 1)[0].parts > device.multiprocessors
     for rows in buckets_up_to(request.max_rows):
         for tactic in tactics.candidates(request, device, rows):
-            tokens = layout.padded(rows, tactic.tokens)
+            tokens = round_up(rows, tactic.tokens)
             sums = 4 * tokens * outputs * tactic.parts * (tactic.parts > 1)
             assert sums + tokens * inputs * 9 // 16 <= tactics.workspace(request, device)

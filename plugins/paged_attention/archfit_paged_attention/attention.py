@@ -1,13 +1,13 @@
 """The launcher: a batch's decodes take the split kernels, and its other sequences the prefill."""
 
 import torch
-import triton
 from torch import Tensor
 
 from archfit_paged_attention.decode_kernels import join_kernel, split_kernel
 from archfit_paged_attention.prefill_kernels import attend_kernel, prepare_kernel
 from archfit_paged_attention.tiles import decode_splits, decode_tile, padded, prefill_tile
 from core import Device
+from core.cuda.sizes import divide_up, power_of_two_up
 from core.ops import AttentionRequest, AttentionWeights, Batch, KVCache, Norm
 
 Arguments = tuple[Tensor | int | None, ...]
@@ -46,7 +46,7 @@ class PagedAttention:
         splits = decode_splits(request, self._device, batch.decodes)
         masses = out.new_empty((batch.decodes, request.heads, splits), dtype=torch.float32)
         parts = masses.new_empty((*masses.shape, request.head_dim))
-        tiles = request.kv_heads * triton.cdiv(request.heads // request.kv_heads, tile.queries)
+        tiles = request.kv_heads * divide_up(request.heads // request.kv_heads, tile.queries)
         split_kernel[batch.decodes, tiles, splits](
             parts, masses, *qkv, *paged, batch.positions, *self._intake, float(request.scale),
             *self._shape, request.rotary_dim // 2, self._block, tile.queries, tile.keys, pdl,
@@ -63,13 +63,13 @@ class PagedAttention:
         request, tile = self._request, self._prefill_tile
         sequences = len(batch.slots) - batch.decodes
         where = (batch.offsets, batch.starts, batch.decodes)
-        group = triton.next_power_of_2(request.heads // request.kv_heads)
+        group = power_of_two_up(request.heads // request.kv_heads)
         prepare_kernel[batch.longest, request.kv_heads, sequences](
             out, *qkv, *paged, *where, *self._intake,
             *self._shape, request.rotary_dim // 2, self._block, group,
             num_warps=max(1, group * self._block // 1024),
         )  # fmt: skip
-        attend_kernel[request.heads, triton.cdiv(batch.longest, tile.queries), sequences](
+        attend_kernel[request.heads, divide_up(batch.longest, tile.queries), sequences](
             out, *gate, *paged, *where, float(request.scale),
             *self._shape, self._block, tile.queries, tile.keys,
             num_warps=tile.warps, num_stages=tile.stages,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from core import Device
+from core.cuda.sizes import power_of_two_down, power_of_two_up
 from core.ops import AttentionRequest
 
 MAX_HEAD_DIM = 256
@@ -21,7 +22,7 @@ class Tile(NamedTuple):
 
 def padded(size: int) -> int:
     """The next size that tensor cores take."""
-    return max(16, 1 << (size - 1).bit_length())
+    return max(16, power_of_two_up(size))
 
 
 def _multiplies_by_fma(device: Device) -> bool:
@@ -37,7 +38,7 @@ def decode_tile(request: AttentionRequest, device: Device) -> Tile:
     """Its queries are heads that share one KV head: on tensor cores, all of them."""
     group, dim = request.heads // request.kv_heads, padded(request.head_dim)
     if _multiplies_by_fma(device):
-        heads = min(1 << (group - 1).bit_length(), 8)
+        heads = min(power_of_two_up(group), 8)
         return Tile(heads, 32, warps=8 if heads * dim > 512 else 4, stages=1)
     heads = padded(group)
     return Tile(heads, 64 if heads * dim <= 4096 else 32, warps=8 if dim > 128 else 4, stages=2)
@@ -58,9 +59,9 @@ def decode_splits(request: AttentionRequest, device: Device, sequences: int) -> 
 
     The count is rounded up first: a batch then rounds alike with and without a graph's padding.
     """
-    programs = (1 << (sequences - 1).bit_length()) * request.kv_heads
+    programs = power_of_two_up(sequences) * request.kv_heads
     wanted = max(1, _full_grid(request, device) // programs)
-    return min(1 << (wanted.bit_length() - 1), _MAX_SPLITS)
+    return min(power_of_two_down(wanted), _MAX_SPLITS)
 
 
 def _full_grid(request: AttentionRequest, device: Device) -> int:

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from archfit_awq_qpn.qpn import checks, sizes
 from archfit_awq_qpn.qpn.packing import pack
-from archfit_awq_qpn.qpn.sizes import MOST_WARPS, PARTIAL_BYTES, PASS_ROWS, STEP, WARP, divide_up
+from archfit_awq_qpn.qpn.sizes import MOST_WARPS, PARTIAL_BYTES, PASS_ROWS, STEP
 from core import ArchfitError, Device
 from core.cuda import Kernel
 from core.cuda.arguments import home_of, require_form
+from core.cuda.sizes import WARP, divide_up
 from core.ops import Int4Weight, MoeRequest, MoeWeights
 
 Banks = tuple[Tensor, ...]

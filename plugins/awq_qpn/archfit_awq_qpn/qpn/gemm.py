@@ -10,10 +10,11 @@ from torch import Tensor
 from archfit_awq_qpn.qpn import sizes
 from archfit_awq_qpn.qpn.checks import leading, require_request
 from archfit_awq_qpn.qpn.packing import in_whole_steps, pack
-from archfit_awq_qpn.qpn.sizes import PASS_ROWS, STEP, TILE, WARP, divide_up
+from archfit_awq_qpn.qpn.sizes import PASS_ROWS, STEP, TILE
 from core import ArchfitError, Device
 from core.cuda import Kernel
 from core.cuda.arguments import require_form
+from core.cuda.sizes import WARP, divide_up
 from core.ops import GemmRequest, GemmWeights, Int4Weight
 
 _SOURCE = Path(__file__).with_name("gemm.cu")

@@ -5,9 +5,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from archfit_awq_qpn.qpn.sizes import WARP, Tiling, divide_up, padded
+from archfit_awq_qpn.qpn.sizes import Tiling, padded
 from core import Device
 from core.cuda import Kernel
+from core.cuda.sizes import WARP, divide_up
 from core.ops import Int4Weight
 
 _SOURCE = Path(__file__).with_name("pack.cu")

@@ -4,9 +4,8 @@ import math
 from typing import NamedTuple
 
 from core import Device
+from core.cuda.sizes import divide_up, round_up
 from core.ops import GemmRequest, MoeRequest
-
-WARP = 32
 
 # As in layout.cuh and product.cuh.
 TILE = 32
@@ -25,12 +24,8 @@ MOST_DIRECT_ROWS = 64
 _SLAB_VALUES = 2**25
 
 
-def divide_up(total: int, size: int) -> int:
-    return -(-total // size)
-
-
 def padded(inputs: int) -> int:
-    return divide_up(inputs, STEP) * STEP
+    return round_up(inputs, STEP)
 
 
 class Tiling(NamedTuple):

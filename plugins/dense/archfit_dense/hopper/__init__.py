@@ -4,11 +4,11 @@ The sizes were swept on an H200, within a model's decode step.
 """
 
 from collections.abc import Iterator
-from math import ceil
 from typing import NamedTuple
 
 from archfit_dense.hopper.row_shape import MOST_INPUTS
 from core import Device
+from core.cuda.sizes import divide_up
 from core.ops import GemmRequest
 
 SHARED_MEMORY = 113 * 1024
@@ -39,8 +39,8 @@ def shape_for(request: GemmRequest, device: Device, tokens: int) -> Shape:
         split *= 2
     if split > 2:  # a cluster stays within one group of SMs
         places = max(places // 16 * 16, split)
-    blocks = places * ceil(outputs * split / (places * _MOST_ROWS))
-    rows = max(_LEAST_ROWS, 16 * ceil(outputs * split / (16 * blocks)))
+    blocks = places * divide_up(outputs * split, places * _MOST_ROWS)
+    rows = max(_LEAST_ROWS, 16 * divide_up(outputs * split, 16 * blocks))
     stage = (rows + tokens) * _STAGE_ROW_BYTES
     stages = (SHARED_MEMORY - _BARRIER_BYTES) // stage
     return Shape(rows, tokens, split, stages, stages * stage + _BARRIER_BYTES)

@@ -13,7 +13,8 @@ from archfit_dense.layer_ops import row_stride
 from core import Device
 from core.cuda import Kernel
 from core.cuda.arguments import in_whole_pieces
-from core.cuda.compiler import VALUES, Defines
+from core.cuda.compiler import VALUES, Defines, macros_of
+from core.cuda.sizes import divide_up
 from core.ops import DenseWeight, Fp8Weight, GemmRequest, GemmWeights
 
 _THREADS = 256
@@ -52,7 +53,7 @@ class HopperGemm(FusedGemm):
         shape, kernel = self._kernels[tokens]
         out, x = x.new_empty((rows, self._width)), in_whole_pieces(x)
         kernel.launch(
-            -(-outputs // shape.rows) * shape.split, _THREADS,
+            divide_up(outputs, shape.rows) * shape.split, _THREADS,
             self._weight, outputs, inputs, x, x.stride(0), rows,
             out, self._bias_quads, self._alpha, residual, row_stride(residual),
             cluster=shape.split, dependent=True,
@@ -64,7 +65,7 @@ class HopperGemm(FusedGemm):
         return self._compile("gemv", self._row_shape, NORMS=self._gains is not None)
 
     def _compile(self, name: str, shape: Shape | RowShape, **more: int) -> Kernel:
-        sizes = {field.upper(): value for field, value in shape._asdict().items()}
+        sizes = macros_of(shape)
         defines: Defines = {"VALUE": VALUES[self._dtype], "SWIGLU": self._swiglu, **sizes, **more}
         source = Path(__file__).with_name(f"{name}.cu")
         return Kernel(source, name, self._device, defines=defines, shared=shape.shared)

@@ -10,10 +10,11 @@ from archfit_gdn.tiles import CHUNK
 from core import Device, ops
 from core.cuda import Kernel
 from core.cuda.arguments import in_whole_pieces
-from core.cuda.compiler import VALUES, Defines
+from core.cuda.compiler import VALUES, Defines, macros_of
+from core.cuda.sizes import WARP, divide_up
 from core.ops import Batch, RecurrenceRequest, RecurrenceWeights, RecurrentState
 
-_WARP, _TEAM = 32, 128
+_TEAM = 4 * WARP
 
 
 class HopperDeltaNet:
@@ -29,7 +30,7 @@ class HopperDeltaNet:
         }
 
         def kernel(name: str, shared: int, **macros: int | str) -> Kernel:
-            defines = {**layer, **{key.upper(): n for key, n in macros.items()}, "SHARED": shared}
+            defines = {**layer, **macros, "SHARED": shared}
             source = Path(__file__).with_name(f"{name}.cu")
             return Kernel(source, name, device, defines=defines, shared=shared)
 
@@ -40,7 +41,10 @@ class HopperDeltaNet:
             _widened(weights.dt_bias),
         )
         self._gating = (_widened(weights.norm), float(request.eps))
-        self._decodes = {s: kernel("decode", **s._asdict()) for s in hopper.DECODE_SHAPES.values()}
+        self._decodes = {
+            shape: kernel("decode", shape.shared, **macros_of(shape))
+            for shape in hopper.DECODE_SHAPES.values()
+        }
         self._prepare = kernel("prepare", hopper.prepare_shared_memory(request))
         self._scan = kernel("scan", hopper.SCAN_SHARED_MEMORY)
 
@@ -54,7 +58,7 @@ class HopperDeltaNet:
         if batch.decodes:
             shape = hopper.decode_shape(self._device, heads, batch.decodes)
             self._decodes[shape].launch(
-                (heads, batch.decodes), shape.warps * _WARP, out, *inputs, *gate, *raw_gates,
+                (heads, batch.decodes), shape.warps * WARP, out, *inputs, *gate, *raw_gates,
                 state.conv, state.memory, *self._mixing, *self._gating, batch.slots, batch.starts,
                 dependent=True,
             )  # fmt: skip
@@ -64,7 +68,7 @@ class HopperDeltaNet:
             lines = z.new_empty((hopper.planes(self._request), rows, CHUNK))
             prepared = (lines, z.new_empty((heads, rows, 2), dtype=torch.float32), rows)
             self._prepare.launch(
-                (key_heads, sequences, -(-batch.longest // CHUNK)), _TEAM,
+                (key_heads, sequences, divide_up(batch.longest, CHUNK)), _TEAM,
                 *prepared, *inputs, *raw_gates, state.conv, *self._mixing, *prompts, dependent=True,
             )  # fmt: skip
             split = hopper.scan_split(self._device, heads, rows - batch.decodes, batch.longest)

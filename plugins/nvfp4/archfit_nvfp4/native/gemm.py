@@ -8,10 +8,11 @@ from torch import Tensor
 
 from archfit_nvfp4.native.gemm_kernel import gemm_kernel
 from archfit_nvfp4.native.launch import launch
-from archfit_nvfp4.native.layout import INPUTS, OUTPUTS, Packed, divide_up, pack, padded
+from archfit_nvfp4.native.layout import INPUTS, OUTPUTS, Packed, pack
 from archfit_nvfp4.native.quantize_kernel import quantize_kernel
 from archfit_nvfp4.native.tactics import Tactic
 from core import Device
+from core.cuda.sizes import divide_up, round_up
 from core.ops import Gemm, GemmRequest, GemmWeights, Norm, Nvfp4Weight
 
 _QUANTIZER_ROWS = 8
@@ -72,7 +73,7 @@ class BlockScaledGemm:
     def quantize(self, x: Tensor, arrivals: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The codes and the swizzled block scales of norm(x), in whole tiles."""
         packed, norm = self.packed, self.request.norm or Norm(0.0)
-        rows, inputs = padded(len(x), self.tactic.tokens), padded(x.shape[1], INPUTS)
+        rows, inputs = round_up(len(x), self.tactic.tokens), round_up(x.shape[1], INPUTS)
         codes = x.new_empty((rows, inputs // 2), dtype=torch.uint8)
         scales = x.new_empty(rows * inputs // 16, dtype=torch.uint8)
         # Every share of K norms its rows again, so there are only as many as fill the machine.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from core import Device
+from core.cuda.sizes import round_up
 from core.ops import GemmRequest, GemmWeights, Nvfp4Weight
 
 NAME = "rows-128x256-scales-128x4"
@@ -40,12 +41,12 @@ class Packed(NamedTuple):
 
 def pack(request: GemmRequest, weights: GemmWeights[Nvfp4Weight]) -> Packed:
     weight, outputs = weights.weight, request.out_features
-    inputs, halves = padded(request.in_features, INPUTS), 2 if request.swiglu else 1
+    inputs, halves = round_up(request.in_features, INPUTS), 2 if request.swiglu else 1
     assert weight.input_scale is not None
 
     def in_tiles(matrix: Tensor, width: int = 1) -> Tensor:
         source = matrix.view(halves, outputs // halves, -1).transpose(0, 1)
-        tiles = matrix.new_zeros((padded(outputs, OUTPUTS), width))
+        tiles = matrix.new_zeros((round_up(outputs, OUTPUTS), width))
         tiles[:outputs].view(-1, halves, width)[..., : source.shape[2]] = source
         return tiles
 
@@ -65,8 +66,8 @@ def pack(request: GemmRequest, weights: GemmWeights[Nvfp4Weight]) -> Packed:
 
 def weight_bytes(request: GemmRequest, device: Device, **options: str) -> int:
     """The codes, their block scales, and a scale for each row."""
-    inputs = padded(request.in_features, INPUTS)
-    return padded(request.out_features, OUTPUTS) * (inputs // 2 + inputs // 16 + 4)
+    inputs = round_up(request.in_features, INPUTS)
+    return round_up(request.out_features, OUTPUTS) * (inputs // 2 + inputs // 16 + 4)
 
 
 def swizzle(scales: Tensor, tile: int) -> Tensor:
@@ -76,11 +77,3 @@ def swizzle(scales: Tensor, tile: int) -> Tensor:
     """
     runs = scales.view(-1, tile // 32, 32, scales.shape[1] // 4, 4)
     return runs.permute(0, 3, 2, 1, 4).flatten()
-
-
-def divide_up(total: int, size: int) -> int:
-    return -(-total // size)
-
-
-def padded(total: int, size: int) -> int:
-    return divide_up(total, size) * size

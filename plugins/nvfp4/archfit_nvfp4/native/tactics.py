@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from archfit_nvfp4.native.layout import INPUTS, OUTPUTS, divide_up, padded
+from archfit_nvfp4.native.layout import INPUTS, OUTPUTS
 from core import Device
+from core.cuda.sizes import divide_up, round_up
 from core.ops import GemmRequest
 
 SHARED_MEMORY = 96 * 1024
@@ -47,7 +48,7 @@ def candidates(request: GemmRequest, device: Device, rows: int) -> list[Tactic]:
 def _parts(request: GemmRequest, device: Device, rows: int, tokens: int, depth: int) -> list[int]:
     """As many as give each multiprocessor one block, or two; or no split."""
     tiles = divide_up(rows, tokens) * divide_up(request.out_features, OUTPUTS)
-    steps = padded(request.in_features, INPUTS) // depth
+    steps = round_up(request.in_features, INPUTS) // depth
     most = min(_MOST_PARTIAL_TOKENS // tokens, steps // 2)
     wanted = (max(1, min(waves * device.multiprocessors // tiles, most)) for waves in _WAVES)
     return [*(divide_up(steps, divide_up(steps, parts)) for parts in wanted), 1]  # none is empty
@@ -64,7 +65,7 @@ def _stages(device: Device, tokens: int, depth: int) -> list[int]:
 
 def workspace(request: GemmRequest, device: Device) -> int:
     """The quantized input, and for each block of a split product its sums and a counter."""
-    rows, inputs = padded(request.max_rows, _MOST_TOKENS), padded(request.in_features, INPUTS)
+    rows, inputs = round_up(request.max_rows, _MOST_TOKENS), round_up(request.in_features, INPUTS)
     blocks = max(_WAVES) * device.multiprocessors
     return _bytes(rows, inputs) + blocks * 4 * (OUTPUTS * _MOST_TOKENS + 1)
 

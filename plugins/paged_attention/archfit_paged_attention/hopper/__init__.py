@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from archfit_paged_attention import tiles
 from core import Device
+from core.cuda.sizes import power_of_two_down, power_of_two_up
 from core.ops import AttentionRequest
 
 PAGE_SIZE = 16
@@ -37,10 +38,10 @@ def divide(device: Device, tiles: int, sequences: int) -> tuple[Shape, int]:
 
     The count is rounded up first: a batch then rounds alike with and without a graph's padding.
     """
-    contexts = tiles << (sequences - 1).bit_length()
+    contexts = tiles * power_of_two_up(sequences)
     shape = FEW if 8 * contexts <= device.multiprocessors else MANY
     parts = max(1, shape.blocks * device.multiprocessors // contexts)
-    return shape, 1 << (parts.bit_length() - 1)
+    return shape, power_of_two_down(parts)
 
 
 def limits(request: AttentionRequest, device: Device) -> Iterator[str]:

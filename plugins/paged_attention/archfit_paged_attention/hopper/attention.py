@@ -19,6 +19,7 @@ from archfit_paged_attention.hopper import (
 from core import Device
 from core.cuda import Kernel
 from core.cuda.compiler import VALUES, Defines
+from core.cuda.sizes import WARP, divide_up
 from core.ops import AttentionRequest, AttentionWeights, Batch, Norm
 
 
@@ -33,7 +34,7 @@ class HopperAttention(PagedAttention):
             for gain in (weights.q_norm, weights.k_norm)
         )
         self._scoring = (float(norm.eps), weights.frequencies, request.scale * math.log2(math.e))
-        self._tiles = request.kv_heads * math.ceil(request.heads / request.kv_heads / TILE_HEADS)
+        self._tiles = request.kv_heads * divide_up(request.heads // request.kv_heads, TILE_HEADS)
         self._kernels = {shape: self._compile(shape) for shape in (FEW, MANY)}
 
     def _decode(
@@ -45,7 +46,7 @@ class HopperAttention(PagedAttention):
         masses = out.new_empty((rows, request.heads, splits), dtype=torch.float32)
         parts = masses.new_empty((*masses.shape, request.head_dim))
         sweep.launch(
-            (self._tiles, rows, splits), 32 * shape.warps, parts, masses, *qkv[:3], *paged,
+            (self._tiles, rows, splits), shape.warps * WARP, parts, masses, *qkv[:3], *paged,
             batch.positions, self._q_gains, *self._scoring, dependent=True,
         )  # fmt: skip
         join.launch(
