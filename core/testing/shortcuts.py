@@ -1,4 +1,4 @@
-"""Compiling sooner, for binaries that nobody will run or read. It patches for good."""
+"""Compiling sooner, for binaries that nobody will run. It patches for good."""
 
 import contextlib
 import functools
@@ -9,12 +9,8 @@ from unittest import mock
 from core.cuda import cache, compiler
 from core.errors import ArchfitError
 
-TRITON_ENVIRONMENT = {
-    "TRITON_DISABLE_LINE_INFO": "1",
-    "TRITON_STORE_BINARY_ONLY": "1",
-    "PTXAS_OPTIONS": "--opt-level=1",
-}
-"""The first and the last are in Triton's cache key, so that no real launch gets these binaries."""
+TRITON_ENVIRONMENT = {"TRITON_DISABLE_LINE_INFO": "1", "PTXAS_OPTIONS": "--opt-level=1"}
+"""Both are in Triton's cache key, so that no real launch gets these binaries."""
 
 
 @functools.cache
