@@ -1,5 +1,7 @@
-"""The errors that users see."""
+"""The errors and warnings that users see."""
 
+import functools
+import logging
 from numbers import Integral
 
 import torch
@@ -23,3 +25,8 @@ def require_count(name: str, value: object, least: int = 1) -> int:
 def summarize(error: BaseException) -> str:
     """Somebody else's exception as one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    logging.getLogger("archfit").warning("%s", message)

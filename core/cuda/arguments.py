@@ -34,3 +34,7 @@ def in_whole_pieces(x: Tensor) -> Tensor:
     if x.data_ptr() % 16 == 0 and x.stride(0) % PIECE_VALUES == 0 and x.stride(1) == 1:
         return x
     return x.new_empty(x.shape).copy_(x)
+
+
+def row_stride(matrix: Tensor | None) -> int:
+    return 0 if matrix is None else matrix.stride(0)

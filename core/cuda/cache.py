@@ -1,12 +1,11 @@
 """Compiled kernels on disk: a file for each, named after all that went into it."""
 
 import contextlib
-import functools
 import hashlib
-import logging
 from pathlib import Path
 
 from core.cuda import compiler
+from core.errors import warn_once
 from core.storage import cache_folder, write_whole
 
 FORMAT_VERSION = 1
@@ -33,12 +32,8 @@ def cubin(source: Path, target: str, defines: compiler.Defines) -> bytes:
     try:
         write_whole(path, hashlib.sha256(code).digest() + code)
     except OSError as error:
-        _warn_once(folder, error.strerror)
+        warn_once(
+            f"compiled kernels cannot be kept in {folder} ({error.strerror}); "
+            "ARCHFIT_CACHE_DIR moves them"
+        )
     return code
-
-
-@functools.cache
-def _warn_once(folder: Path, cause: str | None) -> None:
-    logging.getLogger("archfit").warning(
-        "compiled kernels cannot be kept in %s (%s); ARCHFIT_CACHE_DIR moves them", folder, cause
-    )

@@ -3,6 +3,9 @@
 WARP = 32
 """Threads."""
 
+RESERVED_BYTES = 1024
+"""Of an SM's shared memory: CUDA's own, for each block."""
+
 
 def divide_up(total: int, size: int) -> int:
     return -(-total // size)

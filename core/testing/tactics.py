@@ -7,15 +7,13 @@ nor see one that goes wrong only with the norm or the epilogue.
 import copy
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from core.isolation import Finding, Phase
 from core.ops import Request
 from core.testing.trial import Trial, Workload
-from core.tuning import timing
 from core.tuning.tactics import Tactic
 from core.tuning.tunable import Tunable
-from core.tuning.tuner import attempt
+from core.tuning.tuner import attempt, specialize_each
 
 
 def check_tactics(trial: Trial, tunable: Tunable, request: Request) -> None:
@@ -30,14 +28,9 @@ def check_tactics(trial: Trial, tunable: Tunable, request: Request) -> None:
         work = Workload(request, tunable.device, tunable.quantizes_inputs)
         weights = copy.deepcopy(work.weights)
         specialize = trial.attempt("being built", lambda: tunable.pack(request, weights))
-
-        def compile_one(tactic: Tactic) -> object:
-            with timing.aside(tunable.device):
-                return attempt(lambda: specialize(tactic))
-
-        with ThreadPoolExecutor() as pool:
-            ops = trial.attempt("compiling tactics", lambda: list(pool.map(compile_one, tactics)))
-        by_tactic = dict(zip(cases, ops, strict=True))
+        by_tactic = trial.attempt(
+            "compiling tactics", lambda: specialize_each(specialize, tactics, tunable.device)
+        )
 
         def fault(tactic: Tactic, rows: int) -> str | None:
             if isinstance(op := by_tactic[repr(tactic)], str):

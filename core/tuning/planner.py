@@ -8,12 +8,12 @@ import attrs
 import torch
 
 from core.cuda import CAPTURE_LOCK
-from core.errors import ArchfitError, summarize
+from core.errors import ArchfitError, summarize, warn_once
 from core.ops import Request
 from core.tuning import timing
 from core.tuning.document import Document, Identity, Plan, Plans, blank_plan, differences
 from core.tuning.draws import read_draw
-from core.tuning.store import Store, warn_once
+from core.tuning.store import Store
 from core.tuning.tactics import Tactic
 from core.tuning.tunable import Tunable
 

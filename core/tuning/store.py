@@ -1,12 +1,11 @@
 """The plans of one identity on disk, shared by any number of processes."""
 
 import contextlib
-import functools
-import logging
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from core.errors import warn_once
 from core.storage import cache_folder, write_whole
 from core.tuning.document import (
     FORMAT_VERSION,
@@ -24,11 +23,6 @@ LOCK_SECONDS = 10.0
 
 _UNSAVED: dict[Path, Plans] = {}
 """What could not be written, so that this process at least does not tune it again."""
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    logging.getLogger("archfit").warning("%s", message)
 
 
 class Store:

@@ -11,14 +11,14 @@ import attrs
 import torch
 
 from core.cuda.sizes import divide_up
-from core.errors import ArchfitError, summarize
+from core.device import Device
+from core.errors import ArchfitError, summarize, warn_once
 from core.isolation import Finding
 from core.ops import Request
 from core.tuning import timing
 from core.tuning.document import Plan, blank_plan
 from core.tuning.race import race
-from core.tuning.store import warn_once
-from core.tuning.tactics import Tactic
+from core.tuning.tactics import Specialize, Tactic
 from core.tuning.tunable import Tunable
 
 T = TypeVar("T")
@@ -56,15 +56,9 @@ class Tuner:
         """By a tactic's repr, as tuples of different classes can be equal: its op, or its fault."""
 
     def compile(self, tactics: Iterable[Tactic]) -> None:
-        """Side by side. A failure counts when its tactic is tried."""
-
-        def specialize(tactic: Tactic) -> Any:
-            with timing.aside(self._tunable.device):
-                return attempt(lambda: self._first(tactic))
-
-        new = {repr(tactic): tactic for tactic in tactics if repr(tactic) not in self._ops}
-        with ThreadPoolExecutor() as pool:
-            self._ops.update(zip(new, pool.map(specialize, new.values()), strict=True))
+        """A failure counts when its tactic is tried."""
+        new = (tactic for tactic in tactics if repr(tactic) not in self._ops)
+        self._ops |= specialize_each(self._first, new, self._tunable.device)
 
     def tune(self, key: Request) -> Plan:
         name, candidates = self._tunable.name, self._tunable.candidates(key)
@@ -117,6 +111,20 @@ class Tuner:
         reusable = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
         free = torch.cuda.mem_get_info(index)[0] + reusable
         return max(1, min(2 * int(cache) // size + 1, free // 2 // size, _MOST_COPIES))
+
+
+def specialize_each(
+    specialize: Specialize, tactics: Iterable[Tactic], device: Device
+) -> dict[str, Any]:
+    """Side by side. By each tactic's repr, it gives the op or the fault."""
+
+    def one(tactic: Tactic) -> Any:
+        with timing.aside(device):
+            return attempt(lambda: specialize(tactic))
+
+    distinct = {repr(tactic): tactic for tactic in tactics}
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(distinct, pool.map(one, distinct.values()), strict=True))
 
 
 def attempt(function: Callable[[], T]) -> T | str:

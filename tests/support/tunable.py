@@ -11,7 +11,8 @@ import torch
 
 import core
 from core import ops
-from core.tuning import TacticSet, store, timing
+from core.errors import warn_once
+from core.tuning import TacticSet, timing
 
 NAME = "tunable.gemm"
 GEMM = ops.GemmRequest(dtype="float32", in_features=32, out_features=16, max_rows=64)
@@ -120,7 +121,7 @@ def really_timed(plug, cache, tmp_path, monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "knobs", Knobs(tmp_path))
     (tmp_path / "kernel.cu").write_text('#include "tile.cuh"\n')
     (tmp_path / "tile.cuh").write_text("// 64\n")
-    store.warn_once.cache_clear()
+    warn_once.cache_clear()
     plug("tunable", _SOURCE)
     return knobs
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from core.cuda.arguments import PIECE_VALUES, in_whole_pieces
+from core.cuda.arguments import PIECE_VALUES, in_whole_pieces, row_stride
 from core.cuda.compiler import macros_of
 from core.cuda.kernel import Argument, Kernel
 from core.cuda.sizes import WARP, divide_up, round_up
@@ -130,7 +130,7 @@ class WeightOnlyGemm:
             raise ArchfitError(f"each row of {name} must be contiguous")
 
     def _epilogue(self, out: Tensor, residual: Tensor | None) -> tuple[Argument, ...]:
-        request, stride = self._request, 0 if residual is None else residual.stride(0)
+        request, stride = self._request, row_stride(residual)
         return out, self._width, request.swiglu, self._bias, float(request.alpha), residual, stride
 
     def _kernel(self, source: Path, name: str, shared: int = 0, **macros: Any) -> Kernel:

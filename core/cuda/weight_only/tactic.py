@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from core.cuda.sizes import WARP, divide_up
+from core.cuda.sizes import RESERVED_BYTES, WARP, divide_up
 from core.device import Device
 
 TILE_ROWS, CHUNK_INPUTS = 16, 64
@@ -14,7 +14,6 @@ _NORMED_TOKENS = 2
 _LARGEST_EXPANDED_BYTES = 2**29
 _LINE_BYTES = 2 * CHUNK_INPUTS  # a token's part of a chunk
 _BOOKKEEPING_BYTES = 512  # the barriers, and the norm's sums
-_RESERVED_BYTES = 1024  # CUDA's own, for each block
 
 
 class Tactic(NamedTuple):
@@ -113,4 +112,4 @@ def may_expand(outputs: int, inputs: int, rows: int) -> bool:
 
 def _room(device: Device, blocks: int) -> int:
     """The shared memory that each of so many blocks on an SM can have."""
-    return (device.shared_memory + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
+    return (device.shared_memory + RESERVED_BYTES) // blocks - RESERVED_BYTES

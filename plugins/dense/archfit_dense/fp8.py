@@ -8,9 +8,10 @@ from torch import Tensor
 
 from archfit_dense.fp8_kernels import encode_kernel, tiled_kernel
 from archfit_dense.gemm import FusedGemm
-from archfit_dense.layer_ops import row_stride, row_warps
+from archfit_dense.layer_ops import row_warps
 from archfit_dense.tiles import ENCODED_IN_PRODUCT_ROWS, prefill_tile
 from core import Device
+from core.cuda.arguments import row_stride
 from core.cuda.sizes import divide_up, power_of_two_up
 from core.ops import Fp8Weight, GemmRequest, GemmWeights
 

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from archfit_dense.gemm_kernels import gemv_kernel, skinny_kernel
-from archfit_dense.layer_ops import TritonLayerOps, row_stride
+from archfit_dense.layer_ops import TritonLayerOps
 from archfit_dense.tiles import SKINNY_ROWS, gemv_tile, skinny_tile
 from core import Device
+from core.cuda.arguments import row_stride
 from core.cuda.sizes import divide_up, power_of_two_up
 from core.ops import DenseWeight, Fp8Weight, GemmRequest, GemmWeights, Norm
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from archfit_dense.layer_kernels import epilogue_kernel, gate_kernel, norm_kernel, rotary_kernel
 from core import Device
+from core.cuda.arguments import row_stride
 from core.cuda.sizes import divide_up, power_of_two_up
 from core.ops import LayerOps, LayerOpsRequest, Norm
 
@@ -71,10 +72,6 @@ class TritonLayerOps:
 def row_warps(block: int) -> int:
     """For a program that holds a whole row."""
     return min(max(block // 256, 1), 16)
-
-
-def row_stride(matrix: Tensor | None) -> int:
-    return 0 if matrix is None else matrix.stride(0)
 
 
 def _strides(x: Tensor) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from archfit_moe_fused.layout import PANEL_TILES, Matrix, matrices
 from core import ArchfitError, Device
-from core.cuda.sizes import divide_up
+from core.cuda.sizes import RESERVED_BYTES, divide_up
 from core.cuda.weight_only import Slab
 from core.ops import MoeRequest
 
@@ -14,7 +14,6 @@ _MOST_DIRECT_ROUTES = 32
 _MOST_STAGE_CHUNKS, _MOST_STAGES = 4, 12
 _LINE_BYTES = 128  # a token's part of a chunk
 _BARRIER_BYTES = 256
-_RESERVED_BYTES = 1024  # CUDA's own, for each block
 _ALLOCATION_BYTES = 128
 
 
@@ -45,8 +44,8 @@ class Tile(NamedTuple):
 
     def shared_bytes(self, device: Device) -> int:
         """Its whole share of an SM, so that none gets more than `resident` blocks."""
-        units = (device.shared_memory + _RESERVED_BYTES) // _ALLOCATION_BYTES // self.resident
-        return units * _ALLOCATION_BYTES - _RESERVED_BYTES
+        units = (device.shared_memory + RESERVED_BYTES) // _ALLOCATION_BYTES // self.resident
+        return units * _ALLOCATION_BYTES - RESERVED_BYTES
 
 
 Shape = tuple[Split, Split] | Tile

@@ -9,10 +9,9 @@ from torch import Tensor
 from archfit_dense.gemm import FusedGemm
 from archfit_dense.hopper import TOKENS, Shape, shape_for
 from archfit_dense.hopper.row_shape import RowShape, row_shape_for
-from archfit_dense.layer_ops import row_stride
 from core import Device
 from core.cuda import Kernel
-from core.cuda.arguments import in_whole_pieces
+from core.cuda.arguments import in_whole_pieces, row_stride
 from core.cuda.compiler import VALUES, Defines, macros_of
 from core.cuda.sizes import divide_up
 from core.ops import DenseWeight, Fp8Weight, GemmRequest, GemmWeights

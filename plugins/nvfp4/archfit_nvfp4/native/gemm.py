@@ -12,6 +12,7 @@ from archfit_nvfp4.native.layout import INPUTS, OUTPUTS, Packed, pack
 from archfit_nvfp4.native.quantize_kernel import quantize_kernel
 from archfit_nvfp4.native.tactics import Tactic
 from core import Device
+from core.cuda.arguments import row_stride
 from core.cuda.sizes import divide_up, round_up
 from core.ops import Gemm, GemmRequest, GemmWeights, Norm, Nvfp4Weight
 
@@ -62,8 +63,7 @@ class BlockScaledGemm:
         launch(
             gemm_kernel, (*tiles, tactic.parts), self.target,
             out, codes, scales, len(x), packed.codes, packed.block_scales, packed.scales,
-            packed.bias, float(request.alpha), residual,
-            0 if residual is None else residual.stride(0), partial, arrivals,
+            packed.bias, float(request.alpha), residual, row_stride(residual), partial, arrivals,
             out.shape[1], 2 * codes.shape[1], request.swiglu,
             OUTPUTS, tactic.tokens, tactic.depth, tactic.parts, self.target is None, pdl,
             num_warps=tactic.warps, num_stages=tactic.stages, launch_pdl=pdl,
