@@ -20,6 +20,7 @@ from benchmarks.timing import REPLAYS, ROTATED_BYTES, captured
 from core.cuda.sizes import divide_up
 from core.device import resolve_device
 from core.ops import GemmRequest, GemmWeights, Int4Weight, Nvfp4Weight
+from core.ops.weights import nibbles
 from core.tuning.timing import Stopwatch
 
 SHAPES = [(4096, 4096), (18432, 2560), (2560, 9216), (28672, 4096)]
@@ -48,7 +49,7 @@ def humming(request: GemmRequest, weight: Int4Weight | Nvfp4Weight) -> Callable[
     if isinstance(weight, Int4Weight):
         assert weight.zeros is not None
         config = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
-        stored = {"qweight": as_autoawq(codes_of(weight)), "qzeros": as_autoawq(weight.zeros)}
+        stored = {"qweight": as_autoawq(nibbles(weight.codes)), "qzeros": as_autoawq(weight.zeros)}
         stored["scales"] = weight.scales.T.contiguous()
     else:
         config = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
@@ -92,10 +93,6 @@ CONTENDERS: dict[str, tuple[Any, ...]] = {
     "int4": (archfit, humming, int4pack),
     "nvfp4": (archfit, humming, freetoken),
 }
-
-
-def codes_of(weight: Int4Weight) -> Tensor:
-    return torch.stack([weight.codes & 15, weight.codes >> 4], dim=-1).flatten(1)
 
 
 def as_autoawq(values: Tensor) -> Tensor:

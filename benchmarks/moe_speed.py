@@ -106,9 +106,7 @@ def main() -> None:
     draw, dense = Draw(torch.device("cuda", 0)), list[float]()
     for format, details in FORMATS.items():
         request = attrs.evolve(REQUEST, format=format, **details)
-        weights = MoeWeights(
-            **{n: draw.weight(request, *s) for n, s in request.bank_shapes.items()}
-        )
+        weights = draw.experts(request)
         layers = archfit(request, weights)
         show(format, ours := [measure(layers, request, weights, tokens) for tokens in CALLS])
         if format == "dense":

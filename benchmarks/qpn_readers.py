@@ -11,7 +11,7 @@ import torch
 
 import core
 from core.device import resolve_device
-from core.ops import Moe, MoeRequest, MoeWeights
+from core.ops import Moe, MoeRequest
 from core.testing.tensors import Draw
 from core.tuning.timing import Burst, alone, stopwatches
 
@@ -32,9 +32,7 @@ def build(options: dict[str, str | int]) -> Moe:
     selection = core.select_backends(
         requests=[REQUEST], force={"moe": "awq_qpn.qpn"}, options={"awq_qpn": options}
     )
-    draw = Draw(selection.device.torch_device)
-    banks = {name: draw.weight(REQUEST, *shape) for name, shape in REQUEST.bank_shapes.items()}
-    moe: Moe = selection.build(REQUEST, MoeWeights(**banks))
+    moe: Moe = selection.build(REQUEST, Draw(selection.device.torch_device).experts(REQUEST))
     return moe
 
 

@@ -7,8 +7,7 @@ from core.testing.exercises import Reach, exercise_for
 from core.testing.tensors import Draw
 from core.testing.trial import offer_for
 from support.hopper import cluster_sizes
-from support.rig import WHERE
-from support.weight_only import here
+from support.rig import WHERE, here
 
 
 def layer(backend, request, device):

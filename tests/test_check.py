@@ -5,8 +5,8 @@ import json
 import pytest
 
 from support.fake_plugins import offering
+from support.rig import here
 from support.trials import UNTESTED, choice_for, running
-from support.weight_only import here
 
 pytestmark = pytest.mark.usefixtures("cache")
 

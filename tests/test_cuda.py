@@ -13,8 +13,9 @@ import core
 from core import cuda
 from core.cuda import cache, compiler
 from core.device import PROFILES, resolve_device
+from support.rig import needs_nvrtc
 
-pytestmark = pytest.mark.skipif(compiler.version() is None, reason="needs NVRTC")
+pytestmark = needs_nvrtc
 
 SOURCE = """
 #include "ptx.cuh"

@@ -11,9 +11,9 @@ import core
 from core import cuda
 from support import ROOT
 from support.hopper import decode_on_paper, dry_run
+from support.rig import here, needs_nvrtc
 from support.sanitizer import run_sanitized
 from support.sass import disassemble
-from support.weight_only import here
 
 MODELS = {
     "dense.hopper": ["Qwen3.5-4B"],
@@ -22,7 +22,7 @@ MODELS = {
 }
 
 
-@pytest.mark.skipif(cuda.compiler.version() is None, reason="needs NVRTC")
+@needs_nvrtc
 @pytest.mark.parametrize("backend", MODELS)
 def test_no_kernel_of_a_real_model_spills_or_has_an_odd_descriptor(backend, tmp_path):
     """A descriptor is a pair of registers, so `desc[UR1]` is an illegal instruction.

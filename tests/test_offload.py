@@ -216,8 +216,8 @@ def test_hand_made_layers_are_placed_and_unlike_ones_get_a_pool_each(device):
     where = selection.device.torch_device
     draw, pairs = Draw(where), []
     for request in (narrow, wide, narrow):
-        banks = {name: draw.weight(request, *size) for name, size in request.bank_shapes.items()}
-        pairs.append([s.build(request, ops.MoeWeights(**banks)) for s in (resident, selection)])
+        experts = draw.experts(request)
+        pairs.append([s.build(request, experts) for s in (resident, selection)])
     x, logits = (torch.randn(1, n, dtype=torch.bfloat16, device=where) for n in (128, 4))
     for kept, placed in pairs:
         assert (bool(kept.banks), placed.banks) == (True, ())

@@ -5,8 +5,7 @@ import torch
 
 from core.cuda.router import Router
 from core.ops import MoeRequest
-from support.rig import randn, trial
-from support.weight_only import here
+from support.rig import here, randn, trial
 
 pytestmark = [
     pytest.mark.gpu,

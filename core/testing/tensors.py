@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from core.isolation import Finding
-from core.ops import Batch
+from core.ops import Batch, MoeRequest, MoeWeights
 from core.ops.matrix import RECORDS, MatrixRequest
 from core.ops.weights import Weight
 
@@ -34,6 +34,10 @@ class Draw:
         return RECORDS[request.format](
             **{name: field.random(self.where, self._generator) for name, field in fields}
         )
+
+    def experts(self, request: MoeRequest) -> MoeWeights[Any]:
+        shapes = request.bank_shapes.items()
+        return MoeWeights(**{name: self.weight(request, *shape) for name, shape in shapes})
 
     def permutation(self, count: int) -> list[int]:
         return torch.randperm(count, generator=self._on_host, device="cpu").tolist()

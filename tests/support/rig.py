@@ -1,8 +1,16 @@
 """For tests of kernels that go beyond the kit's cases."""
 
+import contextlib
+import functools
+from unittest import mock
+
+import attrs
+import pytest
 import torch
 
 import core
+from core.cuda import cache, compiler, kernel
+from core.device import PROFILES, resolve_device
 from core.testing.rig import Rig
 from core.testing.trial import offer_for
 
@@ -11,6 +19,25 @@ WHERE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 # The interpreter runs a bfloat16 request in float32, so there float16 is what shows roundings.
 DTYPES = [torch.bfloat16, torch.float16] if ON_GPU else [torch.bfloat16]
 HALF = torch.bfloat16 if ON_GPU else torch.float16
+
+needs_nvrtc = pytest.mark.skipif(compiler.version() is None, reason="needs NVRTC")
+
+
+@functools.cache
+def here():
+    return resolve_device(None)[0]
+
+
+@contextlib.contextmanager
+def ampere_here():
+    """A device whose kernels run on this GPU as PTX, which the driver compiles."""
+
+    def as_ptx(source, target, defines):
+        return compiler.compile(source, target, defines).ptx.encode() + b"\0"
+
+    afresh = functools.cache(kernel._cubin.__wrapped__)
+    with mock.patch.object(cache, "cubin", as_ptx), mock.patch.object(kernel, "_cubin", afresh):
+        yield attrs.evolve(PROFILES["rtx3090"], index=here().index)
 
 
 def trial(backend, request):

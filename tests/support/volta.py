@@ -9,7 +9,8 @@ from pathlib import Path
 import attrs
 
 from core.cuda import compiler
-from core.device import PROFILES, resolve_device
+from core.device import PROFILES
+from support.rig import here
 
 
 def pose_as(profile, monkeypatch):
@@ -17,9 +18,8 @@ def pose_as(profile, monkeypatch):
 
     Both compilers still make code for the GPU itself.
     """
-    here, _ = resolve_device(None)
-    monkeypatch.setattr("core.cuda.kernel.targets", lambda device: compiler.targets(here))
-    return attrs.evolve(PROFILES[profile], index=here.index)
+    monkeypatch.setattr("core.cuda.kernel.targets", lambda device: compiler.targets(here()))
+    return attrs.evolve(PROFILES[profile], index=here().index)
 
 
 def use_ptx_of(device, monkeypatch):
@@ -30,7 +30,6 @@ def use_ptx_of(device, monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
-    here, _ = resolve_device(None)
     target = GPUTarget("cuda", int(device.arch.removeprefix("sm_")), 32)
     run, caches, launched = JITFunction.run, {}, set()
 
@@ -40,7 +39,7 @@ def use_ptx_of(device, monkeypatch):
             monkeypatch.setattr(function, "device_caches", caches[function.fn])
         kernel = run(function, *arguments, **keywords | {"warmup": True})
         assert f".target {device.arch}\n" in kernel.asm["ptx"]
-        kernel.kernel = _assemble(kernel.asm["ptx"], here.arch)
+        kernel.kernel = _assemble(kernel.asm["ptx"], here().arch)
         launched.add(kernel.name)
         return run(function, *arguments, **keywords)
 

@@ -1,7 +1,5 @@
 """Checks for every format of core's weight-only GEMM."""
 
-import contextlib
-import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -10,14 +8,13 @@ import attrs
 import torch
 
 from core import Backend, cuda
-from core.cuda import cache, kernel
+from core.cuda import kernel
 from core.cuda.weight_only.tactic import CUBLAS, Tactic
-from core.device import PROFILES, resolve_device
 from core.ops import GemmWeights
 from core.testing.exercises import Reach, exercise_for
 from core.testing.tensors import Draw, require_close, widen
 from core.testing.trial import TOLERANCE, offer_for
-from support.rig import WHERE, randn
+from support.rig import WHERE, here, randn
 
 LARGE = [(5120, 248_320, 32), (53_248, 96, 64)]
 """(inputs, outputs, rows)"""
@@ -31,23 +28,6 @@ ROWS = {
     CUBLAS: 12,
 }
 """A tactic of each kind on Hopper, with rows that leave its last block of tokens ragged."""
-
-
-@functools.cache
-def here():
-    return resolve_device(None)[0]
-
-
-@contextlib.contextmanager
-def ampere_here():
-    """A device whose kernels run on this GPU as PTX, which the driver compiles."""
-
-    def as_ptx(source, target, defines):
-        return cuda.compile(source, target, defines).ptx.encode() + b"\0"
-
-    afresh = functools.cache(kernel._cubin.__wrapped__)
-    with mock.patch.object(cache, "cubin", as_ptx), mock.patch.object(kernel, "_cubin", afresh):
-        yield attrs.evolve(PROFILES["rtx3090"], index=here().index)
 
 
 @attrs.frozen

@@ -17,8 +17,7 @@ _WAVES = 3
 
 class MoeExercise(Exercise[ops.MoeRequest]):
     def weights(self) -> Any:
-        shapes = self.request.bank_shapes.items()
-        return ops.MoeWeights(**{name: self.draw.weight(self.request, *s) for name, s in shapes})
+        return self.draw.experts(self.request)
 
     def step(self, rows: int) -> list[Call]:
         request, draw = self.request, self.draw

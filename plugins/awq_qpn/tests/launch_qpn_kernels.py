@@ -3,10 +3,10 @@
 import sys
 
 import torch
-from qpn_rig import VARIANTS, dense, each_layout, here, mixture, routed, weights_of
+from qpn_rig import VARIANTS, dense, each_layout, mixture, routed, weights_of
 
 from archfit_awq_qpn.qpn import moe
-from support.rig import randn
+from support.rig import here, randn
 
 GEMMS = [dense(704, 77, 64), dense(70, 33, None, zero_points=False)]
 MIXTURES = [

@@ -1,24 +1,16 @@
 """Requests, weights and calls for the tests of QPN."""
 
-import functools
-
 import torch
 
 from archfit_awq_qpn.qpn.experts import Experts
 from archfit_awq_qpn.qpn.gemm import QpnGemm
 from archfit_awq_qpn.qpn.packing import in_whole_steps
 from archfit_awq_qpn.qpn.sizes import padded
-from core.device import resolve_device
-from core.ops import GemmRequest, GemmWeights, MoeRequest, MoeWeights
+from core.ops import GemmRequest, GemmWeights, MoeRequest
 from core.testing.tensors import Draw
-from support.rig import WHERE, randn
+from support.rig import WHERE, here, randn
 
 VARIANTS = [(4, "scalar"), (3, "scalar"), (3, "cooperative")]
-
-
-@functools.cache
-def here():
-    return resolve_device(None)[0]
 
 
 def int4(kind, group_size, **fields):
@@ -39,7 +31,7 @@ def weights_of(request, where=WHERE):
     draw = Draw(torch.device(where))
     if isinstance(request, GemmRequest):
         return GemmWeights(draw.weight(request, request.out_features, request.in_features))
-    return MoeWeights(**{name: draw.weight(request, *s) for name, s in request.bank_shapes.items()})
+    return draw.experts(request)
 
 
 def each_layout(request, weights, device=None):

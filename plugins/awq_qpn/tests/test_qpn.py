@@ -15,18 +15,18 @@ from archfit_awq_qpn import qpn
 from archfit_awq_qpn.qpn import moe
 from archfit_awq_qpn.qpn.gemm import QpnGemm
 from core import cuda, testing
-from core.cuda import cache, compiler, kernel
+from core.cuda import cache, kernel
 from core.device import PROFILES
 from core.ops import Norm
 from core.testing.tensors import leaves
-from support.rig import randn
+from support.rig import here, needs_nvrtc, randn
 from support.sanitizer import TOOLS, run_sanitized
 from support.volta_compiler import FOLDER, compile_for_volta, disassemble, nvrtc_12
 
 from . import qpn_oracle as oracle
-from .qpn_rig import VARIANTS, Layer, dense, each_layout, here, mixture, routed, weights_of
+from .qpn_rig import VARIANTS, Layer, dense, each_layout, mixture, routed, weights_of
 
-pytestmark = pytest.mark.skipif(compiler.version() is None, reason="needs NVRTC")
+pytestmark = needs_nvrtc
 
 V100 = PROFILES["v100"]
 GEMM = dense(704, 77, 64, max_rows=200)

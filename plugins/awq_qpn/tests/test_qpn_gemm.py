@@ -5,10 +5,10 @@ from archfit_awq_qpn.qpn import sizes
 from archfit_awq_qpn.qpn.packing import pack
 from core.ops import GemmWeights, Int4Weight
 from core.testing.tensors import same_bits
-from support.rig import WHERE, randn
+from support.rig import WHERE, here, randn
 
 from . import qpn_oracle as oracle
-from .qpn_rig import dense, each_layout, here, weights_of
+from .qpn_rig import dense, each_layout, weights_of
 
 pytestmark = pytest.mark.gpu
 

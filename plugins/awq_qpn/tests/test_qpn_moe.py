@@ -8,10 +8,10 @@ from core.ops.moe import reference_moe
 from core.ops.weights import tensors_of
 from core.testing.tensors import same_bits
 from support import relative_error
-from support.rig import WHERE, has_gpu_memory, randn
+from support.rig import WHERE, has_gpu_memory, here, randn
 
 from . import qpn_oracle as oracle
-from .qpn_rig import VARIANTS, Layer, captured, here, mixture, routed, weights_of
+from .qpn_rig import VARIANTS, Layer, captured, mixture, routed, weights_of
 
 pytestmark = pytest.mark.gpu
 

@@ -10,9 +10,9 @@ from archfit_awq_qpn.qpn.gemm import QpnGemm
 from core import ArchfitError, cuda
 from core.cuda import kernel
 from core.device import PROFILES
-from support.rig import ON_GPU, WHERE, randn
+from support.rig import ON_GPU, WHERE, here, randn
 
-from .qpn_rig import dense, here, mixture, routed, weights_of
+from .qpn_rig import dense, mixture, routed, weights_of
 
 REQUEST = mixture(64, 32, 32, experts=4, top_k=2)
 BANKS = ["W13's codes", "W13's metadata", "W2's codes", "W2's metadata"]

@@ -10,17 +10,16 @@ import torch
 import core
 from archfit_awq_qpn import weight_only
 from core import testing
-from core.cuda import compiler
 from core.cuda.weight_only.tactic import Tactic
 from core.device import PROFILES
 from core.ops import GemmRequest, GemmWeights, Int4Weight, Norm
 from core.testing.tensors import Draw
 from support import relative_error
-from support.rig import WHERE
+from support.rig import WHERE, ampere_here, here, needs_nvrtc
 from support.sanitizer import TOOLS, run_sanitized
-from support.weight_only import LARGE, ROWS, Bench, ampere_here, here
+from support.weight_only import LARGE, ROWS, Bench
 
-pytestmark = pytest.mark.skipif(compiler.version() is None, reason="needs NVRTC")
+pytestmark = needs_nvrtc
 
 BENCH = Bench(weight_only.backend())
 NORM = Norm(1e-5, 1.0)

@@ -17,7 +17,7 @@ _HEADERS = {
 
 
 def kernel_for(
-    request: MoeRequest, device: Device, name: str, shared: int = 0, **macros: int | str
+    request: MoeRequest, device: Device, name: str, shared: int = 0, /, **macros: int | str
 ) -> Kernel:
     """The one that its source is named after."""
     slab = matrices(request)[0].slab
@@ -30,6 +30,6 @@ def kernel_for(
     return plain_kernel(device, name, shared, **macros)
 
 
-def plain_kernel(device: Device, name: str, shared: int = 0, **macros: int | str) -> Kernel:
+def plain_kernel(device: Device, name: str, shared: int = 0, /, **macros: int | str) -> Kernel:
     """One that reads no weights."""
     return Kernel(_FOLDER / f"{name}.cu", name, device, defines=macros, shared=shared)

@@ -5,12 +5,11 @@ import functools
 import torch
 
 from archfit_moe_fused import moe, tiles
-from core.ops import MoeRequest, MoeWeights
+from core.ops import MoeRequest
 from core.ops.moe import reference_moe
 from core.testing.tensors import Draw, widen
 from support import relative_error
-from support.rig import WHERE, randn
-from support.weight_only import here
+from support.rig import WHERE, here, randn
 
 INT4 = {"format": "int4", "group_size": 128, "zero_points": True}
 
@@ -30,8 +29,7 @@ RAGGED = [
 
 
 def weights_for(request, where=WHERE):
-    draw = Draw(torch.device(where))
-    return MoeWeights(**{name: draw.weight(request, *s) for name, s in request.bank_shapes.items()})
+    return Draw(torch.device(where)).experts(request)
 
 
 class Layer:

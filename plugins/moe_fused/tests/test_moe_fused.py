@@ -9,16 +9,14 @@ import torch
 
 from archfit_moe_fused import layout
 from core import testing
-from core.cuda import compiler
 from core.ops import Fp8Weight, MoeWeights
 from core.ops.moe import reference_moe
-from support.rig import WHERE, has_gpu_memory, randn
+from support.rig import WHERE, ampere_here, has_gpu_memory, here, needs_nvrtc, randn
 from support.sanitizer import TOOLS, run_sanitized
-from support.weight_only import ampere_here, here
 
 from .moe_rig import INT4, RAGGED, Layer, request_for, weights_for
 
-pytestmark = pytest.mark.skipif(compiler.version() is None, reason="needs NVRTC")
+pytestmark = needs_nvrtc
 
 FORMATS = [{}, {"format": "fp8"}, INT4, {"format": "nvfp4"}]
 REGULAR = [

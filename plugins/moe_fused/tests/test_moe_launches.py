@@ -8,9 +8,10 @@ import torch
 import core
 from archfit_moe_fused import layout, moe, tiles
 from core import ArchfitError, cuda
-from core.cuda import compiler, kernel
+from core.cuda import kernel
 from core.cuda.sizes import round_up
 from core.device import PROFILES
+from support.rig import needs_nvrtc
 
 from .moe_rig import INT4, RAGGED, request_for, weights_for
 
@@ -119,7 +120,7 @@ def test_every_tile_has_a_ring_that_fits_and_divides_the_inputs(weights, sizes):
             assert all(matrix.slabs % tile.stage_slabs == 0 for matrix in matrices)
 
 
-@pytest.mark.skipif(compiler.version() is None, reason="needs NVRTC")
+@needs_nvrtc
 @pytest.mark.parametrize("weights", [{}, {"format": "fp8"}, INT4, {"format": "nvfp4"}], ids=str)
 def test_on_hopper_nothing_spills_and_no_wgmma_is_serialized(recipes, weights):
     moe.Experts(request_for(2048, 768, 128, 8, max_rows=4096, **weights), H200)

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from core.device import resolve_device
 from core.ops import Moe, PlacementRequest, Traffic
 from core.testing.tensors import as_bytes
 from core.testing.trial import offer_for
-from support.rig import WHERE
+from support.rig import WHERE, here
 
 BACKEND = "moe_offload.lru"
 STRAYS = [-1, -7, -(2**31), 2**31 - 1]
@@ -20,11 +19,6 @@ STRAYS = [-1, -7, -(2**31), 2**31 - 1]
 def placement(experts):
     request = PlacementRequest(dtype="float16", experts=experts, top_k=1)
     return offer_for(BACKEND, request).build(request, None, here())
-
-
-@functools.cache
-def here():
-    return resolve_device(None)[0]
 
 
 def random_banks(experts, sizes):

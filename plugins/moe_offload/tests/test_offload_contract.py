@@ -9,7 +9,7 @@ import torch
 import core
 from core import ArchfitError, testing
 from core.device import PROFILES
-from core.ops import Moe, MoeRequest, MoeWeights, PlacementRequest
+from core.ops import Moe, MoeRequest, PlacementRequest
 from core.selection.demand import TYPICAL_FORMATS
 from core.selection.discovery import find_offers
 from core.testing.tensors import Draw, same_bits
@@ -63,11 +63,8 @@ def test_offloaded_layers_give_the_bits_of_resident_ones(kernel, format):
     selection = core.select_backends(requests=[request], force={"moe": kernel}, verify="never")
     draw, choose = Draw(WHERE), random.Random(0).choice
 
-    def build():
-        banks = {name: draw.weight(request, *s) for name, s in request.bank_shapes.items()}
-        return selection.build(request, MoeWeights(**banks))
-
-    resident, pools = [build() for _ in range(3)], [placement(12)(n) for n in (12, 29)]
+    resident = [selection.build(request, draw.experts(request)) for _ in range(3)]
+    pools = [placement(12)(n) for n in (12, 29)]
     placed = [[pool.place(layer) for pool in pools] for layer in resident]
     for _ in range(30):
         nth, rows = choose(range(3)), choose([0, 1, 1, 2, 16, 127, 128, 300])

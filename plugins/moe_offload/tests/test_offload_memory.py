@@ -13,9 +13,9 @@ from archfit_moe_offload import sizes
 from core import ArchfitError
 from core.cuda import pinned
 from core.ops import PlacementRequest
-from support.rig import WHERE
+from support.rig import WHERE, here
 
-from .offload_rig import call, here, placement, random_banks, random_ids, reporter
+from .offload_rig import call, placement, random_banks, random_ids, reporter
 
 driver = pinned.driver
 MiB = 2**20

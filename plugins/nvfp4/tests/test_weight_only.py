@@ -7,17 +7,16 @@ import torch
 import core
 from archfit_nvfp4 import weight_only
 from core import cuda, testing
-from core.cuda import compiler
 from core.cuda.weight_only.tactic import CUBLAS
 from core.device import PROFILES
 from core.ops import GemmRequest, GemmWeights, Norm, Nvfp4Weight
 from core.testing.exercises import Reach, exercise_for
 from core.testing.tensors import Draw
 from support import relative_error
-from support.rig import WHERE, randn
-from support.weight_only import LARGE, Bench, ampere_here, here
+from support.rig import WHERE, ampere_here, here, needs_nvrtc, randn
+from support.weight_only import LARGE, Bench
 
-pytestmark = pytest.mark.skipif(compiler.version() is None, reason="needs NVRTC")
+pytestmark = needs_nvrtc
 
 BENCH = Bench(weight_only.backend())
 NORM = Norm(1e-5, 1.0)
