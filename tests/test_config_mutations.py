@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import json
 import random
 import shutil
@@ -65,6 +66,13 @@ ADDED = {
         "symmetric": [True, False],
     },
 }
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Closing an engine collects garbage, which would walk every family that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def sections(values, name=""):
