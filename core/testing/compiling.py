@@ -47,7 +47,6 @@ def _compile(report: Report, backend: str, requests: Sequence[Request], profile:
     kernels = compile_instead_of_launching(device) if triton else []
     if triton:
         shortcuts.optimize_equal_modules_once()
-    shortcuts.optimize_less_in_nvrtc()
     launched: list[Kernel] = []  # one of these compiles, and checks its shared memory, when made
     Kernel.launch = lambda self, *_, **__: launched.append(self)  # type: ignore[method-assign]
     for request in requests:

@@ -1,16 +1,11 @@
 """Compiling sooner, for binaries that nobody will run. It patches for good."""
 
-import contextlib
 import functools
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from core.cuda import cache, compiler
-from core.errors import ArchfitError
-
-TRITON_ENVIRONMENT = {"TRITON_DISABLE_LINE_INFO": "1", "PTXAS_OPTIONS": "--opt-level=1"}
-"""Both are in Triton's cache key, so that no real launch gets these binaries."""
+TRITON_ENVIRONMENT = {"TRITON_DISABLE_LINE_INFO": "1"}
+"""It is in Triton's cache key, so that no real launch gets these binaries."""
 
 
 @functools.cache
@@ -47,21 +42,3 @@ def optimize_equal_modules_once() -> None:
         return optimized.setdefault(key, text)
 
     CUDABackend.make_llir = make_llir_once
-
-
-@functools.cache
-def optimize_less_in_nvrtc() -> None:
-    """A failure counts only at the real level: some code is valid only once it is optimized."""
-    if not compiler.has_release(12, 9):
-        return
-    cubin, flags = cache.cubin, compiler.flags
-
-    def quick_flags(target: str, defines: compiler.Defines) -> list[str]:
-        return [*flags(target, defines), "--Ofast-compile=mid"]
-
-    def quick_cubin(source: Path, target: str, defines: compiler.Defines) -> bytes:
-        with contextlib.suppress(ArchfitError), mock.patch.object(compiler, "flags", quick_flags):
-            return cubin(source, target, defines)  # the flags are part of the cache's key
-        return cubin(source, target, defines)
-
-    cache.cubin = quick_cubin
