@@ -15,6 +15,7 @@ import sys
 import threading
 from concurrent.futures.process import BrokenProcessPool
 from datetime import timedelta
+from types import MappingProxyType
 from unittest import mock
 
 import attrs
@@ -231,7 +232,6 @@ def test_ranks_generate_what_one_process_does_and_agree_without_a_seed(two, hybr
 
 def disagree(rank, folder):
     with part_of(folder) as llm:
-        streams = [llm.stream([1, 2], 3), llm.stream([1, 2], 3)]
         problems = [
             refusal(llm.generate, [[1, 2, 3], [4, 5 + rank]]),
             refusal(llm.generate, [[1]] * (1 + rank)),
@@ -240,7 +240,6 @@ def disagree(rank, folder):
             refusal(llm.stream, [1], top_k=1 + rank),
             refusal(llm.logits, [rank]),
             refusal([llm.logits, llm.generate][rank], [1]),
-            refusal(next, streams[rank]),
             refusal(llm.generate, [1 + 1000 * rank]),
             refusal(llm.logits, []),
         ]
@@ -261,13 +260,44 @@ def test_ranks_that_disagree_all_get_an_error_and_can_go_on(two, hybrid):
         ]
     ]
     assert problems[6].endswith("same calls, but rank 0 is at logits() and rank 1 at generate()")
-    assert re.search(r"rank 0 is at step 0 of call \d+ and rank 1 at step 0 of call", problems[7])
-    assert theirs[:8] == problems[:8]
-    assert theirs[8].startswith("prompt 0 has the token id 1001")
-    assert problems[8] == f"rank 1 refused generate(): {theirs[8]}"
-    assert problems[9] == theirs[9] == "the prompt is empty"
+    assert theirs[:7] == problems[:7]
+    assert theirs[7].startswith("prompt 0 has the token id 1001")
+    assert problems[7] == f"rank 1 refused generate(): {theirs[7]}"
+    assert problems[8] == theirs[8] == "the prompt is empty"
     with core.LLM(hybrid, device="cpu") as llm:
         assert completions == their_completions == llm.generate(PROMPTS, 4)
+
+
+def read_another_stream(rank, folder):
+    with part_of(folder, options=MappingProxyType({})) as llm:
+        streams = [llm.stream([1, 2], 3), llm.stream([1, 2], 3)]
+        return refusal(next, streams[rank]), refusal(llm.generate, [1])
+
+
+def test_ranks_that_read_different_streams_cannot_go_on(two, hybrid):
+    for problem, later in two.run(read_another_stream, hybrid):
+        assert re.search(r"rank 0 is at step 0 of call \d+ and rank 1 at step 0 of call", problem)
+        assert later == "this LLM has been closed"
+
+
+def fail_after_the_last_collective(rank, folder):
+    """As when NCCL is aborted: its kernels end without an error, and leave garbage."""
+    with part_of(folder) as llm:
+        ranks, gather = llm.selection.ranks, Ranks.gather
+
+        def cut_off(x):
+            gathered = gather(ranks, x)
+            ranks.fail(ZeroDivisionError("by design"))
+            return gathered
+
+        with mock.patch.object(ranks, "gather", cut_off):
+            return refusal(next, llm.stream([1, 2], 1))
+
+
+def test_no_token_comes_from_a_step_that_was_cut_off(hybrid, tmp_path):
+    with World(1, tmp_path) as ranks:
+        (problem,) = ranks.run(fail_after_the_last_collective, hybrid)
+    assert problem == "rank 0 failed: ZeroDivisionError: by design"
 
 
 @pytest.mark.parametrize(

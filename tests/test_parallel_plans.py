@@ -168,3 +168,18 @@ def test_one_rank_needs_no_group(hybrid):
     with core.LLM(hybrid, device="cpu", tensor_parallel=1) as llm:
         assert llm.selection.ranks is None
         assert type(llm._engine) is Engine
+
+
+def test_a_plan_divides_the_memory_that_ranks_will_share(tmp_path):
+    cpu = core.Device(name="cpu", capability=None, total_bytes=2**36)
+    assert plan(write_config(tmp_path, FOUR_B), 2, cpu).memory.available_bytes == 2**35
+    offloaded = plan(ROOT / "benchmarks/Qwen3-30B-A3B", 2, "rtx4090")
+    assert "27.00 GiB of pinned host memory on each rank" in str(offloaded)
+
+
+def test_a_model_that_outgrows_a_gpu_is_pointed_to_several(tmp_path):
+    write_config(tmp_path, SEVENTY_TWO_B)
+    with pytest.raises(core.ArchfitError, match="With more GPUs, tensor_parallel splits"):
+        plan(tmp_path, 1, "h100")
+    with pytest.raises(core.ArchfitError, match="of them a rank, would fit"):
+        plan(tmp_path, 2, "l40s")

@@ -203,7 +203,7 @@ def test_unlike_layers_share_the_memory_by_their_numbers(tmp_path):
         ({"memory_limit": "2GiB"}, "experts offloaded.* no room. It fits without memory_limit"),
         (
             {"device": attrs.evolve(PROFILES["t4"], total_bytes=2 * GiB, available_bytes=2 * GiB)},
-            "a device with more memory.$",
+            "a device with more memory. With more GPUs",
         ),
         (
             {"device": "gb10", "moe_backend": "offload", "memory_limit": "60GiB"},

@@ -163,17 +163,22 @@ class Engine:
 
     def _on_device(self, work: Callable[..., T], *arguments: object) -> T:
         """One stream for every caller, which orders a page's last use before its next."""
-        stream = (
-            contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
-        )
+        place = contextlib.nullcontext() if self._stream is None else _on_stream(self._stream)
         try:
-            with stream, torch.inference_mode(), torch.autocast(self._device.type, enabled=False):
+            with place, torch.inference_mode(), torch.autocast(self._device.type, enabled=False):
                 return work(*arguments)
         except torch.OutOfMemoryError as error:
             raise OutOfMemoryError(
                 f"{self._device} ran out of memory; if other programs share it, set "
                 f"memory_limit to what they leave ({summarize(error)})"
             ) from error
+
+
+@contextlib.contextmanager
+def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """The device comes first. Going back to a stream of GPU 0 would open a context there."""
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 def _forget_frames(error: BaseException | None, callers_error: BaseException | None) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import inspect
 import os
 import secrets
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any, Self
 
 import attrs
@@ -173,7 +173,14 @@ def _common_arguments(model: object, keywords: dict[str, Any]) -> dict[str, obje
     """Those that must be the same on every rank."""
     call = inspect.signature(select_backends).bind(str(model), **keywords)
     call.apply_defaults()
-    return {name: value for name, value in call.arguments.items() if name not in _EACH_RANKS_OWN}
+    return {
+        key: _plain(value) for key, value in call.arguments.items() if key not in _EACH_RANKS_OWN
+    }
+
+
+def _plain(value: object) -> object:
+    """Not every kind of mapping can be sent to another rank."""
+    return {k: _plain(v) for k, v in value.items()} if isinstance(value, Mapping) else value
 
 
 def _settings(sampling: Sampling, max_new_tokens: int, seed: int | None) -> dict[str, object]:

@@ -58,11 +58,11 @@ class LockstepEngine(Engine):
 
     @contextlib.contextmanager
     def _turn(self, doing: str) -> Iterator[None]:
-        """Once it has begun, a failure on one rank is the end of all."""
+        """A failure on one rank is the end of all. So is another turn: it ends another stream."""
         with self.lock:
             self._require_open()
-            self._ranks.exchange(doing, None)
             try:
+                self._ranks.exchange(doing, None)
                 yield
                 self._ranks.require_intact()
             except BaseException as error:

@@ -47,6 +47,8 @@ class Ranks:
                 raise ArchfitError(f"tensor_parallel is {size}, but there are {self.size} ranks")
             self.device = world.own_device(device)
             found, _ = resolve_device(self.device)
+            if found.is_gpu:  # or every rank would take memory for a context on the first card
+                torch.cuda.set_device(found.torch_device)
             seats = self.exchange("starting", seat := world.Seat.on(found))
             self.on_host = sum(other.host == seat.host for other in seats)
             self.on_memory = self.on_host if found.unified_memory else seats.count(seat)

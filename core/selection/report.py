@@ -145,7 +145,8 @@ def _expert_lines(selection: "Selection") -> list[str]:
     else:
         count = sum(r.experts * len(selection.choices[r].layers) for r in memory.slots)
         sizes = [
-            f"they take {format_bytes(memory.host_bytes)} of pinned host memory",
+            f"they take {format_bytes(memory.host_bytes)} of pinned host memory"
+            + " on each rank" * (selection.model.shard.ranks > 1),
             f"the device holds {slots} of {count} in {pool}",
         ]
     return _entry("experts", "offloaded", experts.why, *sizes)

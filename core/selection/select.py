@@ -88,6 +88,8 @@ def select_backends(
     limit = None if memory_limit is None else parse_bytes("memory_limit", memory_limit)
     if ranks:
         device, limit = agreement.least_memory(ranks, device, limit)
+    elif shard.ranks > 1 and not device.is_gpu:  # they are taken to be on this machine
+        device = attrs.evolve(device, available_bytes=device.available_bytes // shard.ranks)
     if limit is not None and limit >= device.available_bytes:
         limit = None
 

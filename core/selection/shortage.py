@@ -55,6 +55,8 @@ def _advice(model: Model, device: Device, memory: MemoryPlan, fitting: int) -> I
     else:
         yield "The weights alone leave no room."
         yield from _smaller_weights(model, memory, is_last_resort=not more)
+        if device.is_gpu and not more:
+            yield "With more GPUs, tensor_parallel splits the weights among them."
     yield from more
 
 
@@ -82,7 +84,10 @@ def _smaller_weights(model: Model, memory: MemoryPlan, is_last_resort: bool) -> 
         here = sum(memory.parts[part] for part in ("host banks", "expert pool", "loading"))
         saved_here += shrinkage * (here - memory.host_bytes)
     if memory.needed_bytes - saved_here <= memory.available_bytes:
-        smaller = format_bytes(memory.weight_bytes - saved)
-        yield f"A 4-bit checkpoint, with about {smaller} of them, would fit."
+        smaller, each = (
+            format_bytes(memory.weight_bytes - saved),
+            " a rank" * (model.shard.ranks > 1),
+        )
+        yield f"A 4-bit checkpoint, with about {smaller} of them{each}, would fit."
     elif is_last_resort:
         yield "It takes a device with more memory."
