@@ -17,6 +17,7 @@ from support.acceptance import acceptance
 from support.fake_plugins import offering
 from support.integration import applied, generated, logits_in_steps, padded_batch, plugins_of
 from support.models import CONFIGS, OTHER_CONFIGS, oracle_logits, random_tokens, tokens_without_ties
+from support.writers import mixed_checkpoint
 
 HYBRID = "qwen3_5_moe_text"
 
@@ -102,9 +103,9 @@ def test_tokens_can_be_taken_back(tiny, kept, undone):
     assert relative_error(found, oracle_logits(oracle, tokens)[9 - undone :]) < 1e-5
 
 
-def test_torch_compile_makes_one_graph_of_a_step(tiny):
-    _, oracle = tiny(HYBRID)
-    model, graphs = applied(oracle), []
+def test_torch_compile_makes_one_graph_of_a_step(tmp_path):
+    oracle = mixed_checkpoint(tmp_path)
+    model, graphs = hf.load(tmp_path, device="cpu"), []
 
     def backend(graph, inputs):
         graphs.append(graph.code)
@@ -229,7 +230,9 @@ CHANGES = {
     ),
     "cannot be saved": lambda model, folder: model.save_pretrained(folder),
     "on archfit's backends already": lambda model, _: hf.apply(model, force="reference"),
-    "is on archfit's backends": lambda model, _: hf.apply(model.model),
+    "cannot be moved": lambda model, _: model.model.half(),
+    "saved: its experts": lambda model, folder: model.model.save_pretrained(folder),
+    "copied or pickled": lambda model, _: copy.deepcopy(model.model.layers),
     "computes no gradients": lambda model, _: model(
         inputs_embeds=torch.ones(1, 2, 128, requires_grad=True)
     ),
@@ -250,11 +253,43 @@ def test_what_would_go_wrong_is_refused_and_changes_nothing(tiny, tmp_path, mess
     assert torch.equal(oracle_logits(model, [1, 2, 3]), before)
 
 
-def test_a_weight_that_is_swapped_afterwards_is_noticed(tiny):
-    model = applied(tiny("qwen2")[1])
-    model.resize_token_embeddings(208, mean_resizing=False)
-    with pytest.raises(ArchfitError, match="was replaced after archfit took it"):
-        model(torch.tensor([[1]]))
+def swap(path, *shape):
+    owner, _, name = path.rpartition(".")
+    parameter = nn.Parameter(torch.ones(shape), requires_grad=False)
+    return lambda model: setattr(model.get_submodule(owner), name, parameter)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: model.resize_token_embeddings(208, mean_resizing=False), "another weight"),
+        (swap("lm_head.bias", 200), "another bias"),
+        (swap("model.norm.weight", 128), "another weight"),
+        (swap("model.layers.0.linear_attn.conv1d.weight", 224, 1, 4), "another weight"),
+        (swap("model.layers.0.linear_attn.A_log", 6), "another A_log"),
+        (lambda model: model.lm_head.requires_grad_(), "computes no gradients"),
+    ],
+)
+def test_a_parameter_that_is_changed_afterwards_is_noticed(tiny, change, message):
+    model = copy.deepcopy(tiny("qwen3_5_text")[1])
+    model.config.tie_word_embeddings = True
+    model.tie_weights(recompute_mapping=True)
+    hf.apply(model)
+    change(model)
+    with pytest.raises(ArchfitError, match=message):
+        model.lm_head(model.model(torch.tensor([[1]])).last_hidden_state.detach())
+
+
+def test_hooks_see_no_probe_and_are_never_passed_over(tiny):
+    model, seen = copy.deepcopy(tiny("qwen3_5_text")[1]), []
+    model.model.norm.register_forward_hook(lambda module, inputs, out: seen.append(out.shape))
+    model.model.layers[0].linear_attn.norm.register_forward_hook(lambda *call: 2 * call[-1])
+    nn.utils.spectral_norm(model.lm_head)
+    expected, report = oracle_logits(model, [1, 2]), hf.apply(model)
+    assert "has a hook" in report.left["model.layers.0.linear_attn"]
+    assert "not a plain nn.Linear" in report.left["lm_head"]
+    assert relative_error(oracle_logits(model, [1, 2]), expected) < 1e-5
+    assert seen == [(1, 2, 128)] * 2
 
 
 @pytest.mark.parametrize(

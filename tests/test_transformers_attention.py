@@ -112,6 +112,14 @@ def test_another_implementation_is_respected(tiny, launches):
     )
 
 
+def test_sdpa_can_be_given_its_steps_back(tiny, launches):
+    model = applied(tiny("qwen3")[1], *PLACEMENT)
+    model.set_attn_implementation("sdpa")
+    generated(model, padded_batch(), tokens=2)
+    assert launches
+    assert model.get_submodule(LAYER).operation not in launches
+
+
 def test_families_that_ask_which_attention_is_in_use_are_left():
     import transformers.models.deepseek_v32.modeling_deepseek_v32 as sparse
     import transformers.models.llama.modeling_llama as plain

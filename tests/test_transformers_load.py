@@ -3,6 +3,7 @@
 import gc
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from support import SHARED, described_gpu, needs_shared, relative_error
 from support.acceptance import acceptance
 from support.integration import generated, logits_in_steps, padded_batch, plugins_of
 from support.models import OTHER_CONFIGS, edit_json, oracle_logits, random_tokens
-from support.writers import WRITERS, mixed_checkpoint, quantize_checkpoint
+from support.writers import WRITERS, quantize_checkpoint
 
 ACCEPTED = sorted(path.parent.name for path in SHARED.glob("checkpoints/*/config.json"))
 
@@ -105,17 +106,22 @@ def test_quantized_checkpoints(tmp_path, family, writer):
     ]
 
 
-def test_mixed_formats_generate(tmp_path):
-    oracle, inputs = mixed_checkpoint(tmp_path), padded_batch()
-    _, logits = generated(hf.load(tmp_path, device="cpu"), inputs)
-    assert relative_error(logits, generated(oracle, inputs)[1]) < 1e-5
+def test_a_quantized_layer_says_why_it_has_no_weight(tmp_path):
+    quantize_checkpoint("llama", tmp_path, "autoawq int4", [])
+    layer = hf.load(tmp_path, device="cpu", dtype="auto").model.layers[0].mlp.up_proj
+    assert not hasattr(layer, "weight")
+    with pytest.raises(ArchfitError, match="must be stored unquantized"):
+        layer.weight @ torch.ones(128)
+    with pytest.raises(ArchfitError, match="cannot be saved"):
+        layer.state_dict()
 
 
-def test_experts_can_be_offloaded(tiny, placement):
+def test_threads_take_turns_at_offloaded_experts(tiny, placement):
     placement()
     folder, oracle = tiny("mixtral")
     model = hf.load(folder, device="cpu", moe_backend="offload")
-    require_same_logits(model, oracle)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda _: require_same_logits(model, oracle), range(24)))
     assert hf.apply(model).selection.traffic().misses
 
 

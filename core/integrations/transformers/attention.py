@@ -21,15 +21,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from core import ops
 from core.integrations.transformers.batches import Decodes
 from core.integrations.transformers.operation import Operation, rows_of
-from core.integrations.transformers.site import (
-    Matrices,
-    Place,
-    Replaced,
-    Site,
-    Unsuitable,
-    become,
-    dtype_of,
-)
+from core.integrations.transformers.replaced import Replaced, become
+from core.integrations.transformers.site import Matrices, Place, Site, Unsuitable, dtype_of
 from core.selection.selection import Selection
 
 LEAST_PLACES = {"compiled": 2**10, "eager": 2**17}

@@ -13,15 +13,8 @@ from core import ops
 from core.errors import ArchfitError
 from core.integrations.transformers.batches import Decodes, rectangle
 from core.integrations.transformers.operation import Operation, rows_of
-from core.integrations.transformers.site import (
-    Matrices,
-    Place,
-    Replaced,
-    Site,
-    Unsuitable,
-    become,
-    dtype_of,
-)
+from core.integrations.transformers.replaced import Replaced, become
+from core.integrations.transformers.site import Matrices, Place, Site, Unsuitable, dtype_of
 from core.selection.selection import Selection
 
 _FAMILIES = ("Qwen3_5", "Qwen3_5Moe", "Qwen3Next", "Qwen4Text", "Qwen4MoeText", "Qwen4ExpText")
@@ -36,6 +29,9 @@ def site_of(module: Any, place: Place) -> Site | None:
         raise Unsuitable(f"{name} is not known to compute what Qwen3.5's does")
     if others := {module.activation, module.norm.activation} - {"silu", "swish"}:
         raise Unsuitable(f"it has the activation {others.pop()}, not silu")
+    parts = ("conv1d", "norm")
+    if any(_is_hooked(module.get_submodule(part)) for part in parts):
+        raise Unsuitable("its convolution or its norm has a hook, which would not be called")
     request = ops.RecurrenceRequest(
         key_heads=module.num_k_heads,
         value_heads=module.num_v_heads,
@@ -46,7 +42,11 @@ def site_of(module: Any, place: Place) -> Site | None:
         dtype=dtype_of(module.conv1d.weight),
         max_rows=place.max_rows,
     )
-    return Site(module=module, request=request, install=_install, parts=("conv1d", "norm"))
+    return Site(module=module, request=request, install=_install, parts=parts)
+
+
+def _is_hooked(module: Any) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
 class _DeltaNet(Replaced):
@@ -63,6 +63,7 @@ class _DeltaNet(Replaced):
         """Older releases call the cache `cache_params`."""
         if keywords.get("cu_seq_lens_q") is not None or keywords.get("seq_idx") is not None:
             raise ArchfitError("packed sequences are not supported; pad the batch instead")
+        self.require_unchanged()
         if attention_mask is not None:
             hidden_states = hidden_states * attention_mask[..., None].to(hidden_states.dtype)
         projected = [self.operation.accept(x) for x in _project(self, hidden_states)]
@@ -171,4 +172,5 @@ def _install(
     )
     run = _Runner(selection.build(request, weights), request, selection.device.torch_device)
     width = request.value_heads * request.value_dim
-    become(module, _DeltaNet, Operation(run, width, request, selection)).request = request
+    taken = ("conv1d.weight", "A_log", "dt_bias", "norm.weight")
+    become(module, _DeltaNet, Operation(run, width, request, selection), *taken).request = request

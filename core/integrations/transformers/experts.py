@@ -1,6 +1,8 @@
 """A layer's experts on a MoE backend, through transformers' registry. Its router stays."""
 
+import contextlib
 import copy
+import threading
 from functools import partial
 from typing import Any
 
@@ -10,14 +12,13 @@ from transformers.integrations.moe import ExpertsInterface
 from core import ops
 from core.errors import ArchfitError
 from core.integrations.transformers.operation import Operation, by_rows, rows_of
+from core.integrations.transformers.replaced import Packed, Replaced, become
 from core.integrations.transformers.site import (
     Matrices,
     Place,
-    Replaced,
     Site,
     Unsuitable,
     agree,
-    become,
     dtype_of,
     probe,
 )
@@ -28,6 +29,8 @@ BANKS = {"gate_up": "gate_up_proj", "down": "down_proj"}
 """Our name for each, and transformers'."""
 
 _IMPLEMENTATION = "archfit"
+_POOLS = threading.Lock()
+"""Offloaded layers share slots, which another thread's call would refill under this one."""
 
 
 def has_plain_banks(module: Any) -> bool:
@@ -74,6 +77,7 @@ def _install(
     }
     moe = selection.build(request, ops.MoeWeights(**matrices))
     on_banks = partial(moe.run, moe.banks)
+    turn = _POOLS if request in selection.memory.slots else contextlib.nullcontext()
 
     def run(x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
         if ids.shape[-1] != request.top_k:
@@ -81,16 +85,17 @@ def _install(
                 f"these experts were built for {request.top_k} a token, not {ids.shape[-1]}"
             )
         routes = (rows_of(each, request.top_k) for each in (ids.int(), shares.float()))
-        return by_rows(on_banks, request.max_rows, rows_of(x, request.hidden), *routes).view(
-            x.shape
-        )
+        with turn:
+            return by_rows(on_banks, request.max_rows, rows_of(x, request.hidden), *routes).view(
+                x.shape
+            )
 
     for name in BANKS.values():  # the backend keeps them in a layout of its own
         module._parameters.pop(name, None)
     # A config of its own, since no other implementation could be switched to any more.
     module.config = copy.copy(module.config)
     module.config._experts_implementation_internal = _IMPLEMENTATION
-    become(module, Replaced, Operation(run, request.hidden, request, selection))
+    become(module, Packed, Operation(run, request.hidden, request, selection))
 
 
 def _forward(

@@ -5,22 +5,15 @@ from torch import Tensor, nn
 from core import ops
 from core.errors import ArchfitError
 from core.integrations.transformers.operation import Operation, by_rows, rows_of
-from core.integrations.transformers.site import (
-    Matrices,
-    Place,
-    Replaced,
-    Site,
-    Unsuitable,
-    become,
-    dtype_of,
-)
+from core.integrations.transformers.replaced import Packed, Replaced, become
+from core.integrations.transformers.site import Matrices, Place, Site, Unsuitable, dtype_of
 from core.selection.selection import Selection
 
 
 def site_of(module: nn.Module, place: Place) -> Site | None:
     if not isinstance(module, nn.Linear):
         return None
-    if type(module).forward is not nn.Linear.forward or module._modules:
+    if type(module).forward is not nn.Linear.forward or "weight" not in module._parameters:
         raise Unsuitable(f"{type(module).__name__} is not a plain nn.Linear")
     outputs, inputs = module.weight.shape
     request = ops.GemmRequest(
@@ -35,8 +28,12 @@ def site_of(module: nn.Module, place: Place) -> Site | None:
 
 class _Linear(Replaced):
     def forward(self, input: Tensor) -> Tensor:
-        self.require_same_weight()
+        self.require_unchanged()
         return self.operation(self.operation.accept(input))
+
+
+class _PackedLinear(Packed, _Linear):
+    pass
 
 
 def _install(
@@ -52,4 +49,5 @@ def _install(
             raise ArchfitError(f"this layer takes {inputs} inputs, not {x.shape[-1]}")
         return by_rows(gemm, most, rows_of(x, inputs)).contiguous().view(*x.shape[:-1], outputs)
 
-    become(module, _Linear, Operation(run, outputs, request, selection))
+    mixin = _PackedLinear if matrices else _Linear
+    become(module, mixin, Operation(run, outputs, request, selection), "weight", "bias")

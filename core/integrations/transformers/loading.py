@@ -42,7 +42,7 @@ def load(
     rows = step_tokens(keywords)
     device, notes = resolve_device(device)
     config = Config.read(repository := open_repository(model))
-    dtype = pick_dtype(dtype, config, device, notes)
+    dtype = pick_dtype(None if dtype == "auto" else dtype, config, device, notes)
     quantization = read_quantization(repository, config)
     for note in (*notes, *quantization.notes):
         _log.warning("%s", note)

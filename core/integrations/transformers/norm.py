@@ -1,21 +1,20 @@
 """RMS norms as one launch, where transformers makes eight."""
 
+import copy
 import inspect
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from core import ops
 from core.integrations.transformers.operation import Operation, by_rows, rows_of
+from core.integrations.transformers.replaced import Replaced, become
 from core.integrations.transformers.site import (
     Matrices,
     Place,
-    Replaced,
     Site,
     Unsuitable,
     agree,
-    become,
     dtype_of,
     probe,
 )
@@ -41,8 +40,9 @@ def _formula(module: nn.Module, weight: Tensor) -> ops.Norm:
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if isinstance(eps, float) and weight.dim() == 1:
         x = probe(len(weight))
-        gain = x[4].flip(0)
-        found = torch.func.functional_call(module, {"weight": gain}, x)
+        gain, stand_in = x[4].flip(0), copy.copy(module)
+        vars(stand_in)["_parameters"] = {"weight": gain}
+        found = type(module).forward(stand_in, x)  # past the caller's hooks
         for norm in (ops.Norm(eps), ops.Norm(eps, offset=1.0)):
             if agree(found, ReferenceLayerOps().norm(x, gain, norm)):
                 return norm
@@ -54,7 +54,7 @@ class _Norm(Replaced):
         if hidden_states.dtype != self.operation.dtype:  # the result's dtype is the family's affair
             out: Tensor = super().forward(hidden_states)
             return out
-        self.require_same_weight()
+        self.require_unchanged()
         return self.operation(self.operation.accept(hidden_states))
 
 
@@ -73,4 +73,4 @@ def _install(
         heads = [x.shape[2]] if x.dim() == 4 and x.shape[2] <= _MOST_HEADS else []
         return by_rows(normed, request.max_rows, rows_of(x, *heads, width)).view(x.shape)
 
-    become(module, _Norm, Operation(run, width, request, selection))
+    become(module, _Norm, Operation(run, width, request, selection), "weight")

@@ -31,10 +31,7 @@ class Operation:
 
     def accept(self, x: Tensor) -> Tensor:
         """Activations as a kernel can read them."""
-        if x.requires_grad and torch.is_grad_enabled():
-            raise ArchfitError(
-                f"{self.backend} computes no gradients; call the model under torch.no_grad()"
-            )
+        self.require_no_gradient(x)
         if x.dtype != self.dtype and torch.is_autocast_enabled(self._device.type):
             x = x.to(self.dtype)
         if x.dtype != self.dtype or x.device != self._device:
@@ -43,6 +40,12 @@ class Operation:
                 f"and was given {x.dtype} on {x.device}"
             )
         return x
+
+    def require_no_gradient(self, tensor: Tensor) -> None:
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise ArchfitError(
+                f"{self.backend} computes no gradients; call the model under torch.no_grad()"
+            )
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         if torch.compiler.is_compiling():  # only then, as a custom op costs more than a launch

@@ -15,8 +15,9 @@ from core.cuda import CAPTURE_LOCK
 from core.device import DeviceLike
 from core.errors import ArchfitError, require_count
 from core.integrations.transformers import seal
+from core.integrations.transformers.replaced import Replaced
 from core.integrations.transformers.report import Report
-from core.integrations.transformers.site import Replaced, Site
+from core.integrations.transformers.site import Site
 from core.integrations.transformers.survey import Survey, survey
 from core.selection import reference
 from core.selection.ahead import tune_ahead
@@ -77,7 +78,7 @@ def install(
 ) -> Report:
     """`read` gives the matrices that are still stored."""
     model.requires_grad_(False).eval()
-    replaced, left, holds_weights = dict[str, str](), dict(found.left), False
+    replaced, left = dict[str, str](), dict(found.left)
     report = Report(replaced=replaced, left=left, selection=selection)
     try:
         for name, site in found.sites.items():
@@ -87,13 +88,13 @@ def install(
             for part in site.parts:
                 left.pop(f"{name}.{part}", None)
             if matrices or isinstance(site.request, ops.MoeRequest):
-                holds_weights, matrices = True, {}
+                del matrices
                 _return_freed_memory(selection)
     finally:  # after a failure the model works too, with what has been replaced
         left |= dict.fromkeys(found.sites.keys() - replaced, "a failure stopped before it")
         if replaced:
             dtypes = {found.sites[name].request.dtype for name in replaced}
-            seal.Seal(report, dtypes, holds_weights).put_on(model)
+            seal.Seal(report, dtypes).put_on(model)
     if selection.device.is_gpu:  # a kernel may read weights before the one ahead has ended
         torch.cuda.current_stream(selection.device.torch_device).synchronize()
     return report

@@ -1,12 +1,13 @@
-"""Refusals of what a model can no longer do, before any of it is done."""
+"""Refusing to move a model or to load into it, before any of it has been changed."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from core.errors import ArchfitError
+from core.integrations.transformers.replaced import refuse
 from core.integrations.transformers.report import Report
 
 NAME = "archfit"
@@ -15,38 +16,26 @@ NAME = "archfit"
 class Seal(nn.Module):
     """A model's first child, so torch comes here before it touches a weight."""
 
-    def __init__(self, report: Report, dtypes: set[torch.dtype], holds_weights: bool) -> None:
-        """`holds_weights` if some exist only in a backend's layout."""
+    def __init__(self, report: Report, dtypes: set[torch.dtype]) -> None:
         super().__init__()
-        self.report, self._dtypes, self._holds_weights = report, dtypes, holds_weights
+        self.report, self._dtypes = report, dtypes
 
     def put_on(self, model: nn.Module) -> None:
-        others = dict(model._modules)
-        model._modules.clear()
-        model._modules.update({NAME: self} | others)
+        """And on the models within it, such as its backbone."""
+        for each in [module for module in model.modules() if isinstance(module, PreTrainedModel)]:
+            others = dict(each._modules)
+            each._modules.clear()
+            each._modules.update({NAME: self} | others)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for dtype in self._dtypes:
             weight = torch.empty(1, dtype=dtype, device=self.report.selection.device.torch_device)
             if fn(weight) is not weight:
-                _refuse("be moved or cast")
+                refuse("be moved or cast")
         return self
 
-    def _save_to_state_dict(self, *_: Any) -> None:
-        if self._holds_weights:
-            raise ArchfitError(
-                "this model cannot be saved: its experts or its quantized weights exist only in "
-                "their backends' layouts; keep the checkpoint that it came from"
-            )
-
-    def _load_from_state_dict(self, *_: Any) -> None:
-        _refuse("take other weights")
+    def _load_from_state_dict(self, *_: Any) -> NoReturn:
+        refuse("take other weights")
 
     def __getstate__(self) -> NoReturn:
-        _refuse("be copied or pickled")
-
-
-def _refuse(change: str) -> NoReturn:
-    raise ArchfitError(
-        f"a model on archfit's backends cannot {change}; do that first, and call apply last"
-    )
+        refuse("be copied or pickled")

@@ -1,16 +1,13 @@
-"""A module whose work one of our operations can do, and what it becomes when one does."""
+"""A module whose work one of our operations can do."""
 
-import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 import torch
 from torch import Tensor, nn
 
 from core.checkpoint.parameters import Matrix, Parameter
-from core.errors import ArchfitError
-from core.integrations.transformers.operation import Operation
 from core.ops import Request
 from core.ops.weights import Weight
 from core.selection.selection import Selection
@@ -49,43 +46,6 @@ class Site:
     @property
     def parameters(self) -> list[Parameter]:
         return [each for matrix in self.stored.values() for each in matrix.parameters.values()]
-
-
-class Replaced(nn.Module):
-    """Mixed into a module's class, so that its hooks, ties and other attributes stay."""
-
-    operation: Operation
-    _address: int | None
-
-    def extra_repr(self) -> str:
-        return f"backend={self.operation.backend}"
-
-    def require_same_weight(self) -> None:
-        """The backend would go on reading the old one."""
-        if self._address is None or torch.compiler.is_compiling():
-            return
-        if self._parameters["weight"].data_ptr() != self._address:  # type: ignore[union-attr]
-            raise ArchfitError(
-                f"the weight of {self} was replaced after archfit took it; "
-                "change the model first, and call apply last"
-            )
-
-
-R = TypeVar("R", bound=Replaced)
-
-
-def become(module: nn.Module, mixin: type[R], operation: Operation) -> R:
-    weight = module._parameters.get("weight")
-    vars(module).update(operation=operation, _address=None if weight is None else weight.data_ptr())
-    bases: tuple[type, ...] = (mixin, type(module))
-    module.__class__ = _mixed(bases)
-    assert isinstance(module, mixin)
-    return module
-
-
-@functools.cache
-def _mixed(bases: tuple[type, ...]) -> type[nn.Module]:
-    return type(bases[-1].__name__, bases, {"__module__": __package__})
 
 
 def dtype_of(*tensors: Tensor) -> torch.dtype:
