@@ -22,7 +22,7 @@ TOLERANCE = 0.1
 """Of the relative L2 distance between two models in bfloat16. Unrelated logits are 1.4 apart."""
 
 
-def main(folder: str, rounds: str = "5", mode: str = "eager") -> int:
+def main(folder: str, rounds: str = "3", mode: str = "eager") -> int:
     fla = peer("fla", "fla-core")
     torch.manual_seed(0)
     # cuDNN makes a plan for every new context length, which halves the speed of either side.

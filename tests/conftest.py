@@ -10,6 +10,7 @@ from core.isolation import Child
 from support import ROOT
 from support.fake_plugins import install
 from support.models import write_checkpoint
+from support.ranks import World
 
 
 @pytest.fixture(scope="session")
@@ -28,6 +29,18 @@ def tiny(tmp_path_factory):
 def hybrid(tiny):
     """A checkpoint with both KV pages and recurrent state."""
     return tiny("qwen3_5_text")[0]
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    with World(2, tmp_path_factory.mktemp("two")) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="module")
+def four(tmp_path_factory):
+    with World(4, tmp_path_factory.mktemp("four")) as ranks:
+        yield ranks
 
 
 @pytest.fixture

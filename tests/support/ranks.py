@@ -6,10 +6,21 @@ import multiprocessing
 import os
 import runpy
 import signal
+import socket
+import subprocess
+import sys
 from concurrent.futures import ProcessPoolExecutor
 
+import pytest
 import torch
 import torch.distributed as dist
+
+import core
+from support import ROOT
+from support.models import random_tokens
+
+TOKENS = [*random_tokens(20), 0, 199]
+PROMPTS = [random_tokens(count, seed=count) for count in (3, 40, 17)]
 
 _PATIENCE = 300
 
@@ -51,6 +62,36 @@ class World:
                 os.kill(process.pid, signal.SIGKILL)  # whatever it waits for
         for process in self._ranks:
             process.shutdown()
+
+
+def part_of(folder, **keywords):
+    return core.LLM(
+        folder, **{"device": "cpu", "tensor_parallel": dist.get_world_size()} | keywords
+    )
+
+
+def refusal(call, *arguments, **keywords):
+    with pytest.raises(core.ArchfitError) as caught:
+        call(*arguments, **keywords)
+    return str(caught.value)
+
+
+def load(rank, folder, *keywords_by_rank):
+    with part_of(folder, **keywords_by_rank[rank] if keywords_by_rank else {}) as llm:
+        return llm.selection.to_dict()
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    where = ["--master-addr", "127.0.0.1", "--master-port", port, "--nproc-per-node", 2]
+    command = [sys.executable, "-m", "torch.distributed.run", *where, *arguments]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, cwd=ROOT, env=environment
+    )
+    assert done.returncode == 0, done.stderr
+    return done
 
 
 def _join(rank, size, store, backend, cache):
