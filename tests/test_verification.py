@@ -58,6 +58,7 @@ def test_b1_a_pass_at_batch_1_does_not_admit_batch_2(prefer, plug):
 def test_a_hang_is_a_rejection_that_does_not_last(prefer, cache, monkeypatch):
     prefer("sleeps")
     monkeypatch.setenv("ARCHFIT_VERIFY_TIMEOUT", "2")
+    others = set(psutil.Process().children())  # such as the server that forks ranks
     starts, start = [], Child._start
     monkeypatch.setattr(Child, "_start", lambda child: starts.append(start(child)))
     requests = [attrs.evolve(GEMM, max_rows=rows) for rows in (1, 2, 3)]
@@ -66,7 +67,7 @@ def test_a_hang_is_a_rejection_that_does_not_last(prefer, cache, monkeypatch):
         assert found == "was not verified: hung for 2 s while running 1 row(s)"
     assert len(starts) == 1
     assert not cache()
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= others
 
 
 def test_a_busy_loop_meets_a_longer_limit(plug, cache, monkeypatch):
