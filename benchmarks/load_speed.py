@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import statistics
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -26,6 +27,8 @@ from core.engine.network import Network
 from core.ops.load import ReferenceLoad
 
 REPEATS = 4
+
+Side = Callable[[], Callable[[Path], object]]
 
 
 def select(folder: Path, **keywords: Any) -> core.Selection:
@@ -51,7 +54,7 @@ def transformers() -> Callable[[Path], object]:
     return lambda folder: Model.from_pretrained(folder, dtype=torch.bfloat16, device_map="cuda")
 
 
-def measure(side: Callable[[], Callable[[Path], object]], folder: Path) -> dict[str, list[float]]:
+def timer(side: Side, folder: Path) -> Callable[[], float]:
     load = side()
     torch.zeros(1, device="cuda").item()
 
@@ -65,6 +68,15 @@ def measure(side: Callable[[], Callable[[Path], object]], folder: Path) -> dict[
         del model
         return elapsed
 
+    return seconds
+
+
+def measure_once(side: Side, folder: Path) -> dict[str, list[float]]:
+    return {"warm, no kernels compiled": [timer(side, folder)()]}
+
+
+def measure(side: Side, folder: Path) -> dict[str, list[float]]:
+    seconds = timer(side, folder)
     warm = {"warm, first call": [seconds()], "warm": [seconds() for _ in range(REPEATS)]}
     gc.collect()  # mapped pages cannot be evicted
     files, cached = list(folder.glob("*.safetensors")), psutil.virtual_memory().cached
@@ -98,9 +110,9 @@ def in_a_new_process(function: Callable[..., Any], *arguments: object) -> Any:
 def main(folder: str, rounds: str = "3") -> None:
     print(in_a_new_process(require_the_references_bits, Path(folder)))
     runs: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for _ in range(int(rounds)):
+    for round_ in (measure_once, *[measure] * int(rounds)):
         for side in (archfit, transformers):
-            measured = in_a_new_process(measure, side, Path(folder))
+            measured = in_a_new_process(round_, side, Path(folder))
             print(side.__name__, {k: [round(t, 3) for t in v] for k, v in measured.items()})
             for case, times in measured.items():
                 runs[case][side.__name__] += times
@@ -114,4 +126,6 @@ def main(folder: str, rounds: str = "3") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with tempfile.TemporaryDirectory() as caches:  # so that earlier runs change no figure
+        os.environ.update(ARCHFIT_CACHE_DIR=caches, TRITON_CACHE_DIR=caches)
+        main(*sys.argv[1:])
