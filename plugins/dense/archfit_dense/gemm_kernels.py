@@ -10,9 +10,12 @@ An FP8 weight comes with `scales`, and with `input_scale` if x is rounded to FP8
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 from archfit_dense.e4m3 import decode, encode
 from archfit_dense.layer_kernels import Float, Int, Ptr, Tile, finish
+
+_OLD_TRITON = tl.constexpr(triton.__version__.startswith(("3.6.", "3.7.0")))
 
 
 @triton.jit
@@ -47,8 +50,16 @@ def _inverse_rms(x: Ptr, eps: Float, K: tl.constexpr, BLOCK_K: tl.constexpr) -> 
 
 
 @triton.jit
+def _proxy_fence() -> None:
+    """Hopper's wgmma needs this before it reads what cp.async wrote. Triton 3.6 leaves it out."""
+    if _OLD_TRITON and cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0):
+        tl.inline_asm_elementwise("fence.proxy.async.shared::cta;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def accumulate(sums: Tile, weights: Tile, x: Tile, unit: Float) -> Tile:
     """sums + weights @ x.T. With the `unit` that x is encoded in, on FP8 tensor cores."""
+    _proxy_fence()
     if unit is None:
         sums = tl.dot(decode(weights, x.dtype), x.T, sums)
     else:

@@ -4,11 +4,14 @@ from typing import TypeAlias
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 Ptr: TypeAlias = tl.tensor
 Int: TypeAlias = tl.tensor
 Float: TypeAlias = tl.tensor
 Tile: TypeAlias = tl.tensor
+
+_OLD_TRITON = tl.constexpr(triton.__version__.startswith(("3.6.", "3.7.0")))
 
 
 @triton.jit
@@ -61,6 +64,13 @@ def append(
 
 
 @triton.jit
+def _proxy_fence() -> None:
+    """Hopper's wgmma needs this before it reads what cp.async wrote. Triton 3.6 leaves it out."""
+    if _OLD_TRITON and cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0):
+        tl.inline_asm_elementwise("fence.proxy.async.shared::cta;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def sweep(
     q: Tile, last: Tile, keys: Ptr, values: Ptr, pages: Ptr, begin: Int, end: Int, kv_head: Int,
     scale: Float, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
@@ -78,7 +88,10 @@ def sweep(
         position = first + tl.arange(0, BLOCK_N)
         place = _places(pages, position, position < end, kv_head, KV_HEADS, PAGE, DIM)[:, None] + d
         written = (position < end)[:, None] & (d < DIM)
-        scores = tl.dot(q, tl.load(keys + place, written, 0).T) * (scale * 1.4426950408889634)
+        k = tl.load(keys + place, written, 0)
+        if q.shape[0] >= 64:  # fewer rows do not take wgmma
+            _proxy_fence()
+        scores = tl.dot(q, k.T) * (scale * 1.4426950408889634)
         scores = tl.where(position[None, :] <= last, scores, -float("inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         shares, kept = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)

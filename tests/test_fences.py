@@ -1,0 +1,21 @@
+"""On Hopper, wgmma may read stale shared memory unless a proxy fence follows the copy to it."""
+
+import pytest
+
+from core import ops
+from core.testing.compiling import Compiler
+
+pytest.importorskip("triton")
+
+FP8 = ops.GemmRequest(dtype="float16", format="fp8", in_features=2048, out_features=64, max_rows=80)
+ATTENTION = ops.AttentionRequest(dtype="float16", heads=64, kv_heads=1, head_dim=64, max_rows=80)
+
+
+def test_every_pipelined_product_is_fenced():
+    with Compiler() as child:
+        found = child.call("support.fences:pipelined_products", "dense.fp8_weight_only", [FP8])
+        found |= child.call(
+            "support.fences:pipelined_products", "paged_attention.flash", [ATTENTION]
+        )
+    kernels = ["skinny_kernel", "tiled_kernel", "attend_kernel", "split_kernel"]
+    assert found == dict.fromkeys(kernels, True)
