@@ -147,6 +147,9 @@ class Backend:
     )
     """Further ones on some targets only, such as {"sm_121a": ["triton>=3.8"]}."""
 
+    uses_tl_dot: bool = attrs.field(default=True, validator=validators.instance_of(bool))
+    """If it requires Triton: whether a kernel may call `tl.dot`, which takes more on some cards."""
+
     limits: Callable[[Any, Device], Iterable[str]] = lambda request, device: ()
     """(request, device) -> a reason for each of its own limits that the request breaks."""
 

@@ -130,7 +130,7 @@ def test_c1_on_unified_memory_a_model_that_does_not_fit_is_an_error(tmp_path):
 @pytest.mark.parametrize(
     ("failing", "gib", "note"),
     [
-        ({"cuMemGetInfo": 999}, 31.44, "free memory is unknown"),
+        ({"cuMemGetInfo": 999}, 31.33, "free memory is unknown"),
         ({"cuMemGetInfo": 999, "cuDeviceTotalMem": 999}, 120, "as much as the host has"),
         ({"cuDevicePrimaryCtxRetain": 2}, 0, "too full"),
     ],
@@ -148,8 +148,8 @@ def test_c3_a_failing_memory_query_does_not_stop_detection(machine, failing, gib
         ("v100", {}, r'code only for sm_75.*Run: pip install --force-reinstall "torch==2\.10\.\*"'),
         ("a100", {"driver": 12040}, r'driver stops at CUDA 12\. Run: pip .*"torch==2\.10\.\*"'),
         ("a100", {"driver": 11080}, "Update the NVIDIA driver to 580"),
-        ("b200", {"cuda": "12.6", "code": ["sm_80", "sm_90a"]}, r'Run: pip .*"torch>=2\.11"'),
-        ("thor", {}, r'Run: pip .*"torch>=2\.11"'),
+        ("b200", {"cuda": "12.6", "code": ["sm_80", "sm_90a"]}, r'Run: pip .*"torch>=2\.14"'),
+        ("thor", {}, r'Run: pip .*"torch>=2\.14"'),
         ("orin", {}, "JetPack"),
     ],
 )
@@ -237,6 +237,7 @@ def test_a_torch_without_cuda_runs_on_the_cpu_and_says_what_to_install(machine, 
         ("7.0, 580.65.06", "x86_64", "torch==2.10.*"),
         ("9.0, 580.65.06\n7.0, 580.65.06", "x86_64", "torch==2.10.*"),
         ("8.6, 550.120", "x86_64", "torch==2.10.*"),
+        ("10.0, 590.44", "x86_64", "torch>=2.14"),
         ("12.0, 590.44", "x86_64", "torch>=2.11"),
         ("12.1, 580.95.05", "aarch64", "torch>=2.11"),
         ("8.7, 540.4.0", "aarch64", ""),
@@ -299,7 +300,8 @@ VERSION_1 = {
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_device_file_of_version_1(tmp_path, encoding):
     (tmp_path / "card.json").write_text(json.dumps(VERSION_1, indent=1), encoding, newline="\r\n")
-    assert resolve_device(str(tmp_path / "card.json"))[0] == PROFILES["gb10"]
+    facts = {name: value for name, value in VERSION_1.items() if name != "format_version"}
+    assert resolve_device(str(tmp_path / "card.json"))[0] == core.Device(**facts)
 
 
 @pytest.mark.parametrize(

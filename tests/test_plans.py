@@ -38,6 +38,17 @@ def accepted(**keywords):
     return sorted(set(PROFILES) - set(refused(**keywords)))
 
 
+def install_triton(site, version):
+    (site / "triton-0.dist-info").mkdir()
+    (site / "triton-0.dist-info" / "METADATA").write_text(f"Name: triton\nVersion: {version}\n")
+
+
+def winners(card, **keywords):
+    here = attrs.evolve(PROFILES[card], index=0)
+    selection = core.select_backends(device=here, verify="never", tuning="off", **keywords)
+    return {choice.winner.name for choice in selection.choices.values()}
+
+
 def test_a2_shared_memory(plug):
     plug("fake", offering("backend(shared_memory=147456)", "backend('less', shared_memory=98304)"))
     assert accepted() == ["a100", "b200", "b300", "gh200", "h100", "h200", "orin", "thor"]
@@ -85,14 +96,49 @@ def test_a5_what_was_compiled_narrows_what_was_declared(plug, code, cards):
 
 @pytest.mark.parametrize(("version", "cards"), [("3.5.1", "b300 gb10 thor"), ("3.6.0", "thor")])
 def test_a6_tritons_assembler_must_know_the_card(plug, monkeypatch, version, cards):
-    site = plug("fake", offering("backend(requires=['triton'])"))
-    (site / "triton-0.dist-info").mkdir()
-    (site / "triton-0.dist-info" / "METADATA").write_text(f"Name: triton\nVersion: {version}\n")
+    install_triton(
+        plug("fake", offering("backend(requires=['triton'], uses_tl_dot=False)")), version
+    )
     assert sorted(refused(here=True)) == cards.split()
     assert refused(here=True)["thor"] == f"on sm_110 needs triton>=3.7, not {version}"
     assert not refused()  # another machine has its own
     monkeypatch.setenv("TRITON_PTXAS_BLACKWELL_PATH", "ptxas")
     assert not refused(here=True)
+
+
+@pytest.mark.parametrize("version", ["3.6.0", "3.7.1"])
+def test_anybodys_tl_dot_is_kept_from_the_cards_where_it_races(plug, monkeypatch, version):
+    install_triton(plug("fake", offering("backend(requires=['triton>=3.6'])")), version)
+    monkeypatch.setenv("TRITON_PTXAS_BLACKWELL_PATH", "ptxas")  # which mends no race
+    reasons = refused(here=True)
+    assert sorted(reasons) == ["b200", "b300", "thor"]
+    assert reasons["b300"] == (
+        f'on sm_103 needs triton>=3.8, not {version} (whose tl.dot races; run: pip install "torch>=2.14")'
+    )
+
+
+@pytest.mark.parametrize("card", ["b200", "b300", "thor"])
+@pytest.mark.parametrize(("version", "is_safe"), [("3.7.1", False), ("3.8.0", True)])
+def test_our_kernels_with_tl_dot_wait_for_triton_3_8(plug, card, version, is_safe):
+    install_triton(plug("fake", offering("backend(targets=['cpu'])")), version)
+    with_dot = {"dense.fused", "dense.fp8_w8a8", "gdn.packed", "paged_attention.flash"}
+    assert winners(card) & with_dot == (with_dot if is_safe else set())
+    assert "dense.triton" in winners(card)
+
+
+@pytest.mark.parametrize(
+    ("card", "version", "winner"),
+    [
+        ("gb10", "3.6.0", "dense.fp8_weight_only"),
+        ("gb10", "3.7.1", "dense.fp8_weight_only"),
+        ("gb10", "3.8.0", "dense.fp8_w8a8"),
+        ("rtx5070", "3.6.0", "dense.fp8_w8a8"),
+    ],
+)
+def test_inputs_are_rounded_to_fp8_only_for_fp8_tensor_cores(plug, card, version, winner):
+    install_triton(plug("fake", offering("backend(targets=['cpu'])")), version)
+    request = attrs.evolve(GEMM, format="fp8", quantized_inputs=True)
+    assert winners(card, requests=[request]) == {winner}
 
 
 def test_b1_both_reasons_are_given(plug):
@@ -120,9 +166,9 @@ def test_a_plan_says_what_that_machine_will_need(plug, hybrid):
     plug("fake", offering("backend(requires=['flash_thing>=2'], targets=['sm_100'])"))
     selection = core.select_backends(hybrid, device="thor")
     assert selection.to_dict()["toolchain"] == [
-        "torch>=2.11 (CUDA 13), NVIDIA driver 580 or later",
+        "torch>=2.14 (CUDA 13), NVIDIA driver 580 or later",
         "flash-thing>=2",
-        "triton>=3.6,>=3.7",
+        "triton>=3.8",
         "a C compiler and Python's headers",
     ]
     assert "gdn.packed (to be verified on first use)" in str(selection)

@@ -27,6 +27,9 @@ CUDA_13 = TorchBuild("torch>=2.11", cuda=13, driver=580, oldest=(7, 5))
 CUDA_12 = TorchBuild("torch==2.10.*", cuda=12, driver=525, oldest=(7, 0))
 """The last default build with code for Volta. On Arm, that release has no CUDA at all."""
 
+TRITON_3_8 = CUDA_13._replace(requirement="torch>=2.14")
+"""The first build that brings Triton 3.8."""
+
 _JETSONS = {(7, 2), (8, 7)}  # Xavier and Orin; from Thor on, the Arm server builds run
 
 
@@ -34,9 +37,18 @@ def needs_jetson_build(capability: Capability) -> bool:
     return capability in _JETSONS
 
 
+def has_tcgen05(capability: Capability) -> bool:
+    """Data-centre Blackwell's tensor cores, on which `tl.dot` races before Triton 3.8.
+
+    See triton-lang/triton#9871 and #10590. Thor has them too, and RTX cards and the GB10 do not.
+    """
+    return capability[0] in (10, 11)
+
+
 def builds_for(capability: Capability, machine: str = "x86_64") -> list[TorchBuild]:
     """Those that a plain pip command installs, the newest first."""
-    builds = [CUDA_13, CUDA_12] if machine == "x86_64" else [CUDA_13]
+    newest = TRITON_3_8 if has_tcgen05(capability) else CUDA_13
+    builds = [newest, CUDA_12] if machine == "x86_64" else [newest]
     return [b for b in builds if capability >= b.oldest and not needs_jetson_build(capability)]
 
 

@@ -1,7 +1,8 @@
 """Cards by name, to plan for without having them.
 
-Memory is what CUDA reports, which varies a little with the driver and ECC. The H200 was measured;
-the others are from published device listings and NVIDIA's tables per compute capability.
+Memory is what CUDA reports on Linux, which is less than nvidia-smi's or Windows' figure and varies
+with the driver. So that a plan which fits does load, no figure is above the lowest found in
+published printouts. Shared memory is from NVIDIA's tables per compute capability.
 """
 
 from core.device.device import Device
@@ -37,21 +38,21 @@ def _card(
 
 
 PROFILES = {
-    "v100": _card("V100 32 GB", (7, 0), 32_500, 80),
-    "t4": _card("T4", (7, 5), 14_930, 40),
-    "a100": _card("A100 80 GB", (8, 0), 81_158, 108),
-    "rtx3090": _card("RTX 3090", (8, 6), 24_268, 82),
-    "rtx4090": _card("RTX 4090", (8, 9), 24_563, 128),
-    "l40s": _card("L40S", (8, 9), 45_589, 142),
-    "h100": _card("H100", (9, 0), 81_008, 132),
-    "h200": _card("H200", (9, 0), 143_156, 132),
+    "v100": _card("V100 32 GB", (7, 0), 32_494, 80),
+    "t4": _card("T4", (7, 5), 14_912, 40),
+    "a100": _card("A100 80 GB", (8, 0), 81_034, 108),
+    "rtx3090": _card("RTX 3090", (8, 6), 24_115, 82),
+    "rtx4090": _card("RTX 4090", (8, 9), 24_074, 128),
+    "l40s": _card("L40S", (8, 9), 45_450, 142),
+    "h100": _card("H100", (9, 0), 80_993, 132),
+    "h200": _card("H200", (9, 0), 143_068, 132),
     "gh200": _card("GH200 96 GB", (9, 0), 96_768, 132),  # coherent with its host, but not one pool
-    "b200": _card("B200", (10, 0), 182_631, 148),
-    "b300": _card("B300", (10, 3), 274_101, 148),
-    "rtx5070": _card("RTX 5070", (12, 0), 12_185, 48),
-    "rtx5090": _card("RTX 5090", (12, 0), 32_199, 170),
-    "rtxpro6000": _card("RTX PRO 6000 Blackwell", (12, 0), 97_250, 188),
-    "gb10": _card("GB10", (12, 1), 122_570, 48, unified=True),
+    "b200": _card("B200", (10, 0), 182_615, 148),
+    "b300": _card("B300", (10, 3), 274_099, 148),
+    "rtx5070": _card("RTX 5070", (12, 0), 11_760, 48),
+    "rtx5090": _card("RTX 5090", (12, 0), 32_086, 170),
+    "rtxpro6000": _card("RTX PRO 6000 Blackwell", (12, 0), 97_244, 188),
+    "gb10": _card("GB10", (12, 1), 122_502, 48, unified=True),
     "orin": _card("Jetson AGX Orin 64 GB", (8, 7), 62_000, 16, unified=True),
-    "thor": _card("Jetson AGX Thor", (11, 0), 125_772, 20, unified=True),
+    "thor": _card("Jetson AGX Thor", (11, 0), 125_748, 20, unified=True),
 }

@@ -8,12 +8,14 @@ from importlib import metadata
 
 import torch
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from core.backend import Backend
 from core.cuda import compiler
 from core.device import Device
-from core.device.builds import builds_for, special_build
+from core.device.builds import TRITON_3_8, builds_for, has_tcgen05, special_build
 from core.selection.installed import name_and_version
 
 _TRITON_ASSEMBLES = {"sm_103": "triton>=3.6", "sm_110": "triton>=3.7", "sm_121": "triton>=3.6"}
@@ -44,12 +46,19 @@ def needs(backend: Backend, device: Device) -> list[Requirement]:
     for target, requirements in backend.requires_on:
         found += requirements if target.reaches(device) else ()
     found = [need for need in found if not need.marker or need.marker.evaluate()]
-    own_assembler = device.is_here and os.environ.get("TRITON_PTXAS_BLACKWELL_PATH")
-    if any(map(is_triton, found)) and device.arch in _TRITON_ASSEMBLES and not own_assembler:
-        found.append(Requirement(_TRITON_ASSEMBLES[device.arch]))
+    if any(map(is_triton, found)) and (least := _least_triton(backend, device)):
+        found.append(Requirement(least))
     if any(map(is_nvrtc, found)) and device.arch in _NVRTC_COMPILES:
         found.append(Requirement(_NVRTC + _NVRTC_COMPILES[device.arch]))
     return list(dict.fromkeys(found))
+
+
+def _least_triton(backend: Backend, device: Device) -> str | None:
+    """A trial can pass a race, so a compiler that is known to make one is refused beforehand."""
+    if backend.uses_tl_dot and device.capability and has_tcgen05(device.capability):
+        return "triton>=3.8"
+    own_assembler = device.is_here and os.environ.get("TRITON_PTXAS_BLACKWELL_PATH")
+    return None if own_assembler else _TRITON_ASSEMBLES.get(device.arch)
 
 
 def is_triton(requirement: Requirement) -> bool:
@@ -77,13 +86,21 @@ def shortfalls(requirement: Requirement, device: Device) -> Iterator[str]:
         yield f"needs {requirement}, which is not installed"
     elif not requirement.specifier.contains(version, prereleases=True):
         remedy = _nvrtc_remedy(requirement, version, device) if is_nvrtc(requirement) else ""
-        yield f"needs {requirement}, not {version}{remedy}"
+        yield f"needs {requirement}, not {version}{remedy}{_triton_remedy(requirement, device)}"
     elif is_triton(requirement) and device.index is not None:
         # Triton builds a C extension before its first launch.
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
             yield "needs a C compiler for Triton: install gcc, or set CC"
         if not os.path.exists(_PYTHON_H):
             yield "needs Python.h for Triton: install Python's development headers"
+
+
+def _triton_remedy(requirement: Requirement, device: Device) -> str:
+    """torch pins its Triton, so the way to a newer one is a newer torch."""
+    if requirement != Requirement("triton>=3.8"):
+        return ""
+    races = device.capability is not None and has_tcgen05(device.capability)
+    return f' ({"whose tl.dot races; " * races}run: pip install "{TRITON_3_8.requirement}")'
 
 
 def _nvrtc_remedy(requirement: Requirement, loaded: str | None, device: Device) -> str:
@@ -107,10 +124,17 @@ def shopping_list(backends: Iterable[Backend], device: Device) -> list[str]:
     for need in (need for backend in backends for need in needs(backend, device)):
         name = canonicalize_name(need.name)
         merged.setdefault(name, Requirement(name)).specifier &= need.specifier
-    items = sorted(map(str, merged.values()))
+    items = sorted(f"{name}{_tightest(need.specifier)}" for name, need in merged.items())
     if "triton" in merged:
         items.append("a C compiler and Python's headers")
     if device.capability is not None:
         builds = builds_for(device.capability)
         items.insert(0, str(builds[0]) if builds else special_build(device.capability))
     return items
+
+
+def _tightest(versions: SpecifierSet) -> SpecifierSet:
+    """Without the lower bounds that a higher one makes idle."""
+    floor = max((Version(s.version) for s in versions if s.operator == ">="), default=None)
+    kept = (s for s in versions if s.operator != ">=" or Version(s.version) == floor)
+    return SpecifierSet(",".join(map(str, kept)))

@@ -47,6 +47,8 @@ def gemm_backends() -> list[Backend]:
             targets=["sm_89"],
             formats=["fp8"],
             quantizes_inputs=True,
+            # Older releases widen FP8 to 16 bits there, so that rounding the inputs gains nothing.
+            requires_on={"sm_121a": ["triton>=3.8"]},
         ),
         Backend(
             name="cublas",
@@ -72,5 +74,6 @@ def layer_ops_backends() -> list[Backend]:
             capturable=True,
             dtypes=["bfloat16", "float16", "float32"],
             requires=["triton>=3.6"],
+            uses_tl_dot=False,
         )
     ]

@@ -296,7 +296,7 @@ def test_tcgen05_takes_a_triton_that_fences_its_operands(monkeypatch, version, c
 
     monkeypatch.setattr("core.selection.toolchain.installed_version", lambda name: version)
     request = w4a4(256, 256)
-    assert (refused("nvfp4.native"), refused("nvfp4.emulated")) == (cards, [])
+    assert refused("nvfp4.native") == refused("nvfp4.emulated") == cards
 
 
 @pytest.mark.gpu

@@ -27,8 +27,6 @@ def backends() -> list[Backend]:
         fused=True,
         shared_memory=tactics.SHARED_MEMORY,
         requires=["triton>=3.6"],
-        # Triton 3.6 has no fence.proxy.async before tcgen05 reads what cp.async wrote; 3.8 has.
-        requires_on={"sm_100a": ["triton>=3.8"], "sm_103a": ["triton>=3.8"]},
         limits=_limits,
         workspace=tactics.workspace,
         weight_bytes=layout.weight_bytes,
@@ -49,7 +47,6 @@ def backends() -> list[Backend]:
         priority=Priority.REFERENCE - 1,
         targets=["sm_89"],
         tested_on=["sm_90"],
-        requires_on={},
         options={},
     )
     return [native, emulated]
