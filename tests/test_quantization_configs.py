@@ -1,14 +1,17 @@
 """Which layers a quantization config gives which format. J are faults seen in other engines."""
 
+import itertools
 import json
 import re
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import core
 from support import SHARED, needs_shared
-from support.models import FOUR_B, edit_json, write_config
-from support.writers import MIXED_LAYERS, compressed_tensors, mixed_checkpoint
+from support.models import FOUR_B, edit_json, read_matrices, write_config
+from support.writers import E2M1, MIXED_LAYERS, compressed_tensors, mixed_checkpoint
 
 PUBLISHED = SHARED / "configs" / "Qwen3.6-35B-A3B-NVFP4"
 AWQ = {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": 128}
@@ -99,6 +102,75 @@ def test_older_and_rarer_spellings(formats, caplog):
     assert set(formats(kv_only).values()) == {None, "dense"}
     with pytest.raises(core.ArchfitError, match="MLX"):
         formats({"bits": 4}, quantization={"bits": 4})
+
+
+def groups(*schemes):
+    """Each is the targets and the weights of a group."""
+    layouts = {4: "pack-quantized", 8: "float-quantized"}
+    found = {
+        f"group_{index}": {"targets": targets, "weights": weights}
+        | ({"format": layouts[weights["num_bits"]]} if weights else {"input_activations": FP8})
+        for index, (targets, weights) in enumerate(schemes)
+    }
+    return compressed_tensors("mixed-precision", None, config_groups=found)
+
+
+def test_a_name_comes_first_and_then_patterns_by_the_alphabet_in_any_order_of_groups(formats):
+    schemes = [
+        (["re:.*self_attn.*", "model.layers.7.self_attn.o_proj"], INT4),
+        (["re:.*o_proj$", "re:.*v_proj$"], FP8),
+        (["Linear"], FP8),
+    ]
+    for order in itertools.permutations(schemes):
+        found = formats(groups(*order))
+        assert found["layers.3.self_attn.q_proj+k_proj+v_proj"] == "int4"
+        assert found["layers.7.self_attn.o_proj"] == "int4"
+        assert found["layers.3.self_attn.o_proj"] == found["layers.3.mlp.experts"] == "fp8"
+
+
+def test_a_group_without_weights_leaves_its_targets_as_they_are(formats, caplog):
+    found = formats(groups((["Qwen3Attention", "re:.*o_proj$"], None), (["Linear"], INT4)))
+    assert found["layers.3.self_attn.o_proj"] == "dense"
+    assert found["layers.3.self_attn.q_proj+k_proj+v_proj"] == "int4"
+    assert "the activations of Qwen3Attention, re:.*o_proj$ are not quantized" in caplog.text
+
+
+@pytest.mark.parametrize("unloaded", ["mtp.layers.3.self_attn.o_proj", "model.visual.merger.fc1"])
+def test_a_scheme_that_we_lack_matters_only_where_it_is_needed(formats, unloaded):
+    def modelopt(name):
+        layers = {name: {"quant_algo": "FP8_PB_WO"}, "lm_head": {"quant_algo": "FP8"}}
+        return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+    def by_block(name):
+        return groups(([name], FP8 | {"strategy": "block"}), (["lm_head"], FP8))
+
+    for settings in (modelopt, by_block):
+        found = formats(settings(unloaded))
+        assert (found["layers.3.self_attn.o_proj"], found["lm_head"]) == ("dense", "fp8")
+        with pytest.raises(core.ArchfitError, match=r"not supported.*for layers\.3\.self_attn\.o_"):
+            formats(settings("model.layers.3.self_attn.o_proj"))
+
+
+def dequantized(tensors, module):
+    """By compressed-tensors' formulas, in whichever format the module is stored."""
+    scale = tensors.get(f"{module}.weight_scale", torch.ones(())).float()
+    if (packed := tensors.get(f"{module}.weight_packed")) is None:
+        return tensors[f"{module}.weight"].float() * scale
+    codes = torch.stack([packed & 15, packed >> 4], dim=-1).flatten(1).long()
+    return E2M1[codes] * scale.repeat_interleave(16, 1) / tensors[f"{module}.weight_global_scale"]
+
+
+@needs_shared
+@pytest.mark.parametrize("case", ["overlapping-targets", "attention-only-group"])
+def test_compressed_tensors_own_checkpoints_of_those_kinds(case):
+    tensors = load_file(SHARED / "cases" / case / "model.safetensors")
+    with core.LLM(SHARED / "cases" / case, device="cpu") as llm:
+        for layer in ("self_attn.q+k+v", "self_attn.o", "mlp.gate+up", "mlp.down"):
+            block, parts = f"layers.1.{layer}".rsplit(".", 1)
+            modules = [f"{block}.{part}_proj" for part in parts.split("+")]
+            expected = torch.cat([dequantized(tensors, f"model.{name}") for name in modules])
+            found = read_matrices(llm.selection, modules[0])[1]["weight"].dequantize()
+            torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)
 
 
 def test_j5_formats_for_each_group(formats):

@@ -1,7 +1,8 @@
 """compressed-tensors, as llmcompressor writes it: groups of targets, each with its format."""
 
 import functools
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,7 +11,14 @@ from core.checkpoint.config import Config
 from core.checkpoint.parameters import Stored
 from core.checkpoint.quantization import floats
 from core.checkpoint.quantization.names import Modules
-from core.checkpoint.quantization.scheme import DENSE, Quantization, Scheme, kv_cache_note
+from core.checkpoint.quantization.scheme import (
+    DENSE,
+    Quantization,
+    Scheme,
+    Unsupported,
+    if_supported,
+    kv_cache_note,
+)
 from core.ops.weights import NVFP4_BLOCK, nibbles
 
 
@@ -22,31 +30,52 @@ def read(settings: Config) -> Quantization:
         raise settings.refusal(f"the sparse format {sparse!r} is not supported")
     if settings.section("moe_sparsity_config").values:
         raise settings.refusal("a moe_sparsity_config (pruned experts) is not supported")
-    default, targets = DENSE, []
     notes = [kv_cache_note("a kv_cache_scheme")] if "kv_cache_scheme" in settings else []
     groups = settings.section("config_groups")
     if not groups.values and not notes and not sparsity.values:
         raise settings.refusal("config_groups is missing")
+    read_scheme = functools.partial(_scheme, layout=settings.text("format", ""))
+    schemes: dict[str, Scheme | Unsupported] = {}  # by target; one in two groups is the last's
     for group in map(groups.section, groups.values):
-        scheme = _scheme(group, group.text("format", settings.text("format", "")))
         listed = group.items("targets", str)
+        if "weights" not in group:
+            schemes |= dict.fromkeys(listed, DENSE)
+            notes.append(f"the activations of {', '.join(listed)} are not quantized")
+            continue
         if classes := [name for name in listed if name[:1].isupper() and name != "Linear"]:
             raise group.refusal(f"quantizing {classes[0]} modules is not supported; Linear is")
-        if "Linear" in listed:
-            default = scheme
-        targets.append((Modules(listed, group, exact=True), scheme))
-        if "input_activations" in group and not scheme.quantized_inputs:
+        schemes |= dict.fromkeys(listed, scheme := if_supported(read_scheme, group))
+        if (
+            isinstance(scheme, Scheme)
+            and "input_activations" in group
+            and not scheme.quantized_inputs
+        ):
             notes.append(f"{scheme.format} layers without a static input scale run weight-only")
     return Quantization(
-        default=default,
-        targets=tuple(targets),
+        default=schemes.get("Linear", DENSE),
+        targets=tuple(_by_precedence(schemes, groups)),
         # llmcompressor lists a Gated DeltaNet as ignored even if the projections in it are not.
         ignored=Modules(settings.items("ignore", str), settings, exact=True),
         notes=tuple(dict.fromkeys(notes)),
     )
 
 
+def _by_precedence(
+    schemes: dict[str, Scheme | Unsupported], origin: Config
+) -> Iterator[tuple[Modules, Scheme | Unsupported]]:
+    """As in compressed-tensors: names, and then patterns in the order of the alphabet."""
+    names: dict[Scheme | Unsupported, list[str]] = defaultdict(list)
+    for target, scheme in schemes.items():
+        if not target.startswith("re:"):
+            names[scheme].append(target)
+    for scheme, listed in names.items():
+        yield Modules(listed, origin, exact=True), scheme
+    for pattern in sorted(target for target in schemes if target.startswith("re:")):
+        yield Modules([pattern], origin), schemes[pattern]
+
+
 def _scheme(group: Config, layout: str) -> Scheme:
+    layout = group.text("format", layout)
     weights, inputs = group.section("weights"), group.section("input_activations")
     if "output_activations" in group:
         raise group.refusal("quantized output_activations are not supported")

@@ -5,7 +5,13 @@ from collections import defaultdict
 from core.checkpoint.config import Config
 from core.checkpoint.quantization import floats
 from core.checkpoint.quantization.names import Modules
-from core.checkpoint.quantization.scheme import Quantization, Scheme, kv_cache_note
+from core.checkpoint.quantization.scheme import (
+    Quantization,
+    Scheme,
+    Unsupported,
+    if_supported,
+    kv_cache_note,
+)
 from core.ops.weights import NVFP4_BLOCK
 
 SIDE_FILE = "hf_quant_config.json"
@@ -49,9 +55,10 @@ def read(settings: Config, side_file: Config | None) -> Quantization:
     layers = (having("quantized_layers") or sources)[0].section("quantized_layers")
     if not layers.values:
         raise first.refusal("MIXED_PRECISION without a quantized_layers map is not supported")
-    names: dict[Scheme, list[str]] = defaultdict(list)
+    names: dict[Scheme | Unsupported, list[str]] = defaultdict(list)
     for name in layers.values:
-        names[_scheme(layers.section(name))].append(name)
+        entry = Config(layers.section(name).values, layers.origin)
+        names[if_supported(_scheme, entry)].append(name)
     return Quantization(
         targets=tuple((Modules(listed, layers), scheme) for scheme, listed in names.items()),
         ignored=Modules(ignored, first),

@@ -6,8 +6,10 @@ from typing import Any
 
 import attrs
 
+from core.checkpoint.config import Config
 from core.checkpoint.parameters import Extent, Slice, Stored, size_of, whole_of
 from core.checkpoint.quantization.names import Modules
+from core.errors import ArchfitError
 from core.ops.weights import NVFP4_BLOCK
 
 Spelling = Callable[[str, int, int], dict[str, Stored]]
@@ -50,12 +52,28 @@ DENSE = Scheme(
 )
 
 
+@attrs.frozen
+class Unsupported:
+    """A scheme that we lack. It may be that of a vision tower alone, which is never loaded."""
+
+    reason: str
+
+
+def if_supported(read: Callable[[Config], Scheme], settings: Config) -> Scheme | Unsupported:
+    try:
+        return read(settings)
+    except ArchfitError as error:
+        return Unsupported(str(error))
+
+
 @attrs.frozen(kw_only=True)
 class Quantization:
-    default: Scheme = DENSE
+    default: Scheme | Unsupported = DENSE
     """For the linear layers that no list has."""
 
-    targets: tuple[tuple[Modules, Scheme], ...] = ()
+    targets: tuple[tuple[Modules, Scheme | Unsupported], ...] = ()
+    """The list that names a module most closely decides, and of equals the first."""
+
     ignored: Modules | None = None
     notes: tuple[str, ...] = ()
 
@@ -67,6 +85,8 @@ class Quantization:
         for modules, scheme in self.targets:
             if (closeness := modules.closeness(module)) > closest:
                 closest, found = closeness, scheme
+        if isinstance(found, Unsupported):
+            raise ArchfitError(f"{found.reason} (needed for {module})")
         return found
 
     def telling_experts(self, module: str, count: int) -> list[int]:
