@@ -11,7 +11,14 @@ from safetensors.torch import load_file, save_file
 import core
 from core.model import limits
 from support import relative_error
-from support.models import FOUR_B, edit_json, oracle_logits, random_tokens, write_config
+from support.models import (
+    FOUR_B,
+    edit_json,
+    oracle_logits,
+    random_tokens,
+    write_checkpoint,
+    write_config,
+)
 from support.writers import quantize_checkpoint
 
 TOKENS = random_tokens(20)
@@ -282,3 +289,25 @@ def test_impossible_sizes_are_refused(tmp_path, device):
 def test_the_largest_sizes_are_worked_out_and_do_not_fit(tmp_path, device):
     with pytest.raises(core.ArchfitError, match="needs"):
         plan(tmp_path, HYBRID_MOE | LIMITS, device)
+
+
+@pytest.mark.parametrize(
+    ("rope", "changes", "limit"),
+    [
+        ({"factor": 4.0}, {}, 256),
+        ({"factor": 0.5}, {}, 64),
+        ({"factor": 4.0, "original_max_position_embeddings": 16}, {}, 64),
+        ({"factor": 4.0}, {"model_type": "mistral", "sliding_window": 100}, 100),
+    ],
+)
+def test_linear_scaling_stretches_the_context(tmp_path, rope, changes, limit):
+    config = FOUR_B | {"model_type": "llama", "max_position_embeddings": 64} | changes
+    for key in ("rope_scaling", "rope_parameters"):
+        assert plan(tmp_path, config | {key: rope | {"type": "linear"}}).model.max_context == limit
+
+
+def test_a_prompt_past_the_trained_length_matches_transformers(tmp_path):
+    oracle = write_checkpoint("mistral", tmp_path, sliding_window=None, max_position_embeddings=32)
+    tokens = random_tokens(96)
+    found = core.LLM(tmp_path, device="cpu").logits(tokens)
+    assert relative_error(found, oracle_logits(oracle, tokens)) < 1e-5

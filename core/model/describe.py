@@ -12,7 +12,7 @@ from core.checkpoint.repository import Repository
 from core.model.blocks import PAGE_SIZE, BlockReader
 from core.model.families import Family, family_of
 from core.model.layers import Block, Model
-from core.model.limits import MAX_LAYERS, MAX_VOCABULARY, refuse_unsupported
+from core.model.limits import MAX_LAYERS, MAX_VOCABULARY, capped_context, refuse_unsupported
 from core.model.shard import Shard, SplitError
 from core.ops import DenseWeight
 
@@ -30,7 +30,7 @@ def describe(
 ) -> Model:
     """The part of it that `shard` holds."""
     family = family_of(config)
-    max_context = min(max_context, config.count("max_position_embeddings", max_context))
+    max_context = capped_context(config, family, max_context)
     refuse_unsupported(config, family, max_context)
     quantization = read_quantization(repository, config)
     if quantization.scheme_of("embed_tokens", only_if_listed=True) != DENSE:

@@ -2,6 +2,7 @@
 
 from core.checkpoint.config import Config
 from core.model.families import Family, Window
+from core.model.rope import stretched_length
 
 MAX_LAYERS = 1024
 MAX_HEADS = 1024
@@ -36,6 +37,14 @@ _NEUTRAL_OUTSIDE_GRANITE = {
     "logits_scaling": 1,
     "attention_multiplier": None,
 }
+
+
+def capped_context(config: Config, family: Family, wanted: int) -> int:
+    """By the model's limit. Rope scaling raises that as far as attention stays plain."""
+    if wanted <= (stated := config.count("max_position_embeddings", wanted)):
+        return wanted
+    stretched = min([stretched_length(config, stated), *_attention_spans(config, family).values()])
+    return min(wanted, max(stated, stretched))
 
 
 def refuse_unsupported(config: Config, family: Family, max_context: int) -> None:

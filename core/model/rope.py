@@ -65,6 +65,15 @@ class Rope:
         return self.stretch(1 / self.theta**exponents)
 
 
+def stretched_length(config: Config, stated: int) -> int:
+    """What linear scaling makes of the trained length, which most configs still state as theirs."""
+    rope = config.section("rope_scaling")
+    rope = rope if rope.values else config.section("rope_parameters")
+    if not isinstance(stretch := _stretch(config, rope), _Linear) or stretch.factor <= 1:
+        return stated
+    return max(stated, int(rope.count("original_max_position_embeddings", stated) * stretch.factor))
+
+
 def _dim(config: Config, rope: Config, head_dim: int, default_share: float) -> int:
     key = "partial_rotary_factor"
     # transformers writes its default beside the section, whatever is inside it.

@@ -98,12 +98,12 @@ WIDE_CONFIGS = {
 }
 
 
-def write_checkpoint(family, folder):
+def write_checkpoint(family, folder, **changes):
     """Gives the transformers model that was saved."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     settings = (CONFIGS | OTHER_CONFIGS | WIDE_CONFIGS)[family]
-    config = AutoConfig.for_model(**{"model_type": family} | _BASE | settings)
+    config = AutoConfig.for_model(**{"model_type": family} | _BASE | settings | changes)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(1)
     for name, parameter in model.requires_grad_(False).named_parameters():
@@ -131,7 +131,7 @@ def write_tokenizer(folder):
     codec.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
     codec.decoder = tokenizers.decoders.Metaspace()
     codec.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text("{}")
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
 
 
 def edit_json(path, **changes):
