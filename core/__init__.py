@@ -1,17 +1,22 @@
-"""archfit: LLM inference backends as plugins, chosen for the device in front of you."""
+"""archfit: LLM inference backends as plugins, chosen for the device in front of you.
 
+Most names are imported when they are first used. Importing torch takes seconds, during which the
+command must answer to Ctrl-C, and which the tokenizer's process is spared.
+"""
+
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from core.backend import API_VERSION, Backend, Option, Priority
-from core.device import Device
 from core.errors import ArchfitError
-from core.hookspecs import hookimpl
-from core.selection.draws import verify_draw
-from core.selection.select import select_backends
-from core.selection.selection import Selection
 
 if TYPE_CHECKING:
+    from core.backend import API_VERSION, Backend, Option, Priority
+    from core.device import Device
     from core.engine.llm import LLM, Completion
+    from core.hookspecs import hookimpl
+    from core.selection.draws import verify_draw
+    from core.selection.select import select_backends
+    from core.selection.selection import Selection
 
 __all__ = [
     "API_VERSION",
@@ -28,11 +33,27 @@ __all__ = [
     "verify_draw",
 ]
 
+_EXPORTS = {
+    "core.backend": ("API_VERSION", "Backend", "Option", "Priority"),
+    "core.device": ("Device",),
+    "core.engine.llm": ("LLM", "Completion"),
+    "core.hookspecs": ("hookimpl",),
+    "core.selection.draws": ("verify_draw",),
+    "core.selection.select": ("select_backends",),
+    "core.selection.selection": ("Selection",),
+}
+_PACKAGES = ("cuda", "ops", "tuning")
+
 
 def __getattr__(name: str) -> Any:
-    """Import the engine only for those who use it."""
-    if name in ("LLM", "Completion"):
-        from core.engine import llm
-
-        return getattr(llm, name)
+    if name in _PACKAGES:
+        return importlib.import_module(f"core.{name}")
+    for module, names in _EXPORTS.items():
+        if name in names:
+            globals()[name] = value = getattr(importlib.import_module(module), name)
+            return value
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_PACKAGES})

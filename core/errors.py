@@ -1,18 +1,24 @@
 """The errors and warnings that users see."""
 
 import functools
+import json
 import logging
+import re
 from numbers import Integral
 
-import torch
+_CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """With control characters spelled as in JSON, so that no file gives orders to a terminal."""
+    return _CONTROL.sub(lambda match: json.dumps(match[0]).strip('"'), text)
 
 
 class ArchfitError(Exception):
     """Something that the caller can mend. The message names the cause."""
 
-
-class OutOfMemoryError(ArchfitError, torch.OutOfMemoryError):
-    """The device ran out of memory, although the plan fitted when it was made."""
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 def require_count(name: str, value: object, least: int = 1) -> int:
@@ -29,4 +35,4 @@ def summarize(error: BaseException) -> str:
 
 @functools.cache
 def warn_once(message: str) -> None:
-    logging.getLogger("archfit").warning("%s", message)
+    logging.getLogger("archfit").warning("%s", printable(message))

@@ -1,17 +1,50 @@
 """Where caches live, and reading and writing files so that no reader sees a part of one."""
 
+import atexit
+import contextlib
+import functools
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
 import platformdirs
 
+from core.errors import warn_once
+
 _PIECE_BYTES = 2**16
 
 
 def cache_folder() -> Path:
-    chosen = os.environ.get("ARCHFIT_CACHE_DIR")
-    return Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("archfit")
+    if chosen := os.environ.get("ARCHFIT_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    with contextlib.suppress(RuntimeError):  # older releases leave the ~ in place instead
+        if (folder := platformdirs.user_cache_path("archfit")).is_absolute():
+            return folder
+    warn_once("caches cannot be kept without a home folder; ARCHFIT_CACHE_DIR moves them")
+    return _scratch_folder()
+
+
+def give_triton_a_cache() -> None:
+    """It compiles nothing without a folder that it can write to."""
+    if "TRITON_CACHE_DIR" in os.environ:
+        return
+    folder = Path(os.environ.get("TRITON_HOME") or os.path.expanduser("~"), ".triton", "cache")
+    if not folder.is_relative_to("~"):
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            return
+    warn_once(f"Triton's kernels cannot be kept in {folder}; TRITON_CACHE_DIR moves them")
+    os.environ["TRITON_CACHE_DIR"] = str(_scratch_folder() / "triton")
+
+
+@functools.cache
+def _scratch_folder() -> Path:
+    """Lasts as long as the process."""
+    folder = tempfile.mkdtemp(prefix="archfit-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 def read_whole(path: str) -> bytes:

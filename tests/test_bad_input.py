@@ -2,13 +2,18 @@
 
 import json
 
+import attrs
 import numpy as np
 import pytest
 import torch
 
 import core
+from core import ops
 from support import described_gpu
 from support.models import FOUR_B, edit_json, write_config
+from support.trials import GEMM
+
+HEADS = {"dtype": "float32", "heads": 2, "kv_heads": 2}
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +34,10 @@ def llm(hybrid):
         ("text", "no tokenizer.json"),
         (None, "not NoneType"),
         ([{"role": "user", "content": "hi"}], "no chat template"),
+        ({"input_ids": [1], "pixel_values": 0}, "only text is read"),
+        ({"input_ids": [1], "attention_mask": [1, 1]}, "does not have the shape"),
+        pytest.param("a" * 10**7, "10,000,000 characters, and the limit is 1,000,000", id="10 MB"),
+        pytest.param([{"role": "user", "content": "a" * 10**7}], "the limit is", id="10 MB chat"),
     ],
 )
 def test_a_bad_prompt_leaves_the_engine_usable(llm, prompt, message):
@@ -61,6 +70,46 @@ def test_prompts_come_in_many_containers(llm):
         assert llm.generate(prompts, 3) == expected
     assert llm.generate([[1, 2]], np.int64(3), temperature=np.float32(0)) == expected
     assert llm.generate([]) == []
+
+
+def test_a_tokenizers_output_is_a_prompt_without_its_padding(llm):
+    expected = llm.generate([[1, 2], [3]], 3)
+    batch = {"input_ids": torch.tensor([[1, 2], [0, 3]]), "attention_mask": [[1, 1], [0, 1]]}
+    assert llm.generate(batch, 3) == expected
+    assert llm.generate([{"input_ids": [1, 2]}, {"input_ids": [[3]]}], 3) == expected
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [[[1, 2]], torch.tensor([[1, 2]]), list(torch.tensor([1, 2])), [{"input_ids": [1, 2]}]],
+    ids=str,
+)
+def test_a_list_of_one_prompt_is_that_prompt(llm, prompt):
+    assert torch.equal(llm.logits(prompt), llm.logits([1, 2]))
+    assert list(llm.stream(prompt, 3)) == list(llm.stream([1, 2], 3))
+
+
+def test_only_generate_takes_several_prompts(llm):
+    for call in (llm.stream, llm.logits):
+        with pytest.raises(core.ArchfitError, match="one prompt, not 2"):
+            call([[1], [2]])
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        (lambda: attrs.evolve(GEMM, norm=True), r"norm must be None or a core\.ops\.Norm"),
+        (lambda: attrs.evolve(GEMM, bias=torch.ones(2)), "bias must be True or False"),
+        (lambda: attrs.evolve(GEMM, alpha="2"), "alpha must be a finite number"),
+        (lambda: ops.Norm(eps=None), "eps must be a finite number"),
+        (lambda: ops.AttentionRequest(**HEADS, head_dim=8, qk_norm=1e-6), "qk_norm must be None"),
+        (lambda: ops.AttentionRequest(**HEADS, head_dim="8"), "head_dim must be a whole number"),
+        (lambda: ops.AttentionRequest(**HEADS, head_dim=8, rotary_dim=0.5), "rotary_dim must be"),
+    ],
+)
+def test_a_requests_field_of_the_wrong_kind(request_, message):
+    with pytest.raises(core.ArchfitError, match=message):
+        request_()
 
 
 def test_a_missing_folder(tmp_path):

@@ -7,10 +7,10 @@ import typer
 from safetensors.torch import load_file, save_file
 
 import core
-from core.cli import app
+from core.cli.app import app
 from support import ROOT
 from support.fake_plugins import offering
-from support.models import write_tokenizer
+from support.models import edit_json, write_tokenizer
 
 
 def test_plan_as_text_and_as_json(archfit, hybrid):
@@ -42,7 +42,12 @@ def test_generate_streams_the_reply_and_reports_its_rate(archfit, editable):
     assert (status, out) == (0, f"{chat.text}\n")
     assert "5 tokens on CPU" in err
     assert "tokens/s" in err
-    assert archfit(*command, "--no-chat")[1] == f"{raw.text}\n"
+    assert "the reply was cut off by --max-new-tokens\n" in err
+    _, out, err = archfit(*command, "--no-chat", "--max-context", 4)
+    assert out == "".join(f" w{token}" for token in raw.token_ids[:3]) + "\n"
+    assert "the reply was cut off by the end of the context" in err
+    edit_json(editable / "generation_config.json", eos_token_id=chat.token_ids[-1])
+    assert "cut off" not in archfit(*command)[2]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -103,7 +103,7 @@ def test_an_unreadable_file(sharded, monkeypatch, name):
 
 def test_a_stop_token_that_is_half_a_character(sharded):
     edit_json(sharded / "tokenizer_config.json", eos_token="\ud800")
-    refuses(sharded, "eos_token of .* is not valid Unicode")
+    refuses(sharded, "the tokenizer of .* failed")
 
 
 def test_a_missing_shard(sharded):
@@ -291,7 +291,7 @@ def test_a_bad_index(sharded, weight_map, message):
         ("pytorch_model.bin", "which is never loaded, .* save_pretrained"),
         ("model.pt", "which is never loaded, .* save_pretrained"),
         ("consolidated.00.pth", "which is never loaded, .* save_pretrained"),
-        ("model-Q4_K_M.gguf", "which is never loaded; use the model that it was made from"),
+        ("model-Q4_K_M.gguf", "which is never loaded; take .* at about that size: AWQ"),
         ("model-00001-of-00001.safetensors", "so download the index too, or .* rename it"),
         ("consolidated.safetensors", "so if that is the whole model, .* rename it"),
     ],

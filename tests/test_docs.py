@@ -9,7 +9,7 @@ import shutil
 import pytest
 import typer
 
-from core.cli import app
+from core.cli.app import app
 from core.cuda import compiler
 from core.selection.discovery import discover
 from support import ROOT

@@ -108,6 +108,11 @@ def no_weights(editable):
     load(editable)
 
 
+def adapter(editable):
+    (editable / "adapter_config.json").write_text("{}")
+    load(editable)
+
+
 def chat_with_a_base_model(editable):
     write_tokenizer(editable)
     load(editable).generate([{"role": "user", "content": "w1"}])
@@ -143,6 +148,8 @@ MISTAKES = {
     "sliding window": configured(model_type="mistral", layer_types=None, sliding_window=16),
     "the context of": lambda editable: load(editable).generate([1] * 300),
     "no tokenizer.json": lambda editable: load(editable).generate("text"),
+    "characters, and": lambda editable: load(editable).generate("a" * 10**7),
+    "LoRA": adapter,
     "no chat template": chat_with_a_base_model,
 }
 """By a piece of the message. Their parameters are fixtures."""

@@ -10,7 +10,7 @@ import typer
 
 import core
 from core import hookspecs, ops
-from core.cli import app
+from core.cli.app import app
 from core.device import PROFILES
 from core.model.families import FAMILIES
 from core.selection.demand import placement_for, typical_requests

@@ -66,9 +66,11 @@ def test_a_tokenizer_and_its_chat_template_as_windows_writes_them(editable, expe
     write_tokenizer(editable)
     for name, text in {
         "tokenizer.json": (editable / "tokenizer.json").read_text("utf-8"),
-        "tokenizer_config.json": '{"eos_token": {"content": " w3"}}',
-        "special_tokens_map.json": '{"bos_token": "w1"}',
-        "chat_template.jinja": "{{ bos_token }} {{ messages[0].content }}{{ eos_token }}\n",
+        "tokenizer_config.json": json.dumps(
+            {"tokenizer_class": "TokenizersBackend", "eos_token": "▁w3"}, ensure_ascii=False
+        ),
+        "special_tokens_map.json": '{"bos_token": "▁w1"}',
+        "chat_template.jinja": "{{ bos_token }}{{ messages[0].content }}{{ eos_token }}\n",
     }.items():
         (editable / name).write_text(text, encoding, newline="\r\n")
     with core.LLM(editable, device="cpu") as llm:
@@ -77,7 +79,7 @@ def test_a_tokenizer_and_its_chat_template_as_windows_writes_them(editable, expe
 
 
 @pytest.mark.parametrize("is_sharded", [False, True])
-def test_the_hubs_cache_works_offline_and_says_what_it_may_lack(
+def test_the_hubs_cache_works_offline_and_without_warnings(
     editable, expected, tmp_path, monkeypatch, caplog, is_sharded
 ):
     if is_sharded:
@@ -85,7 +87,7 @@ def test_the_hubs_cache_works_offline_and_says_what_it_may_lack(
     snapshot = move_to_hub_cache(editable, tmp_path / "hub", monkeypatch)
     assert torch.equal(logits(snapshot), expected)
     assert torch.equal(logits("some/model"), expected)
-    assert "no tokenizer.json in the cache, and the hub failed" in caplog.text
+    assert not caplog.records
 
 
 def test_a_lone_file_comes_before_an_index_and_the_configs_choice_before_both(editable, expected):

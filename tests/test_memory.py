@@ -1,10 +1,12 @@
 """The memory plan."""
 
+import json
+
 import pytest
 
 import core
 from core.cli.bench.roofline import step_bytes
-from support import described_gpu
+from support import ROOT, SHARED, described_gpu, needs_shared
 from support.fake_plugins import offering
 from support.models import FOUR_B, write_config
 
@@ -44,13 +46,58 @@ def test_a_backends_own_layout_counts_for_every_layer(plug, tmp_path, tied):
     assert packed.memory.weight_bytes == as_read.memory.weight_bytes + 100 * gemms + copy
 
 
-def test_max_batch_is_the_largest_that_fits(plan):
-    batch = plan(memory_limit=10 * GiB).memory.max_batch
+def tokens_each(selection):
+    model = selection.to_dict()["model"]
+    return model["kv_tokens"] / model["max_batch"]
+
+
+@pytest.mark.parametrize("limit", ["9.6GiB", "10GiB", "11GiB", "11.7GiB"])
+def test_max_batch_is_the_largest_that_leaves_each_sequence_1024_tokens(plan, limit):
+    selection = plan(memory_limit=limit)
+    batch = selection.memory.max_batch
     assert 1 < batch < 32
-    with pytest.raises(
-        core.ArchfitError, match=r"needs 10\.\d+ GiB.*10\.00 GiB.*smaller max_batch"
-    ):
-        plan(memory_limit=10 * GiB, max_batch=batch + 1)
+    assert tokens_each(selection) >= 1024
+    if limit != "9.6GiB":  # where no further state fits at all
+        assert tokens_each(plan(memory_limit=limit, max_batch=batch + 1)) < 1024
+
+
+def test_a_short_context_is_all_that_a_sequence_needs(plan):
+    selection = plan(memory_limit="11.7GiB", max_context=128)
+    assert (selection.memory.max_batch, tokens_each(selection)) == (32, 128)
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["Qwen3.6-27B-NVFP4", "Qwen3.6-35B-A3B-NVFP4", "Qwen3-30B-A3B"])
+def test_large_models_on_an_rtx_4090_leave_their_sequences_room(name):
+    assert tokens_each(core.select_backends(SHARED / "configs" / name, device="rtx4090")) >= 1024
+
+
+@pytest.mark.parametrize("model", ["Qwen3.5-4B", "Qwen3.5-35B-A3B"])
+def test_4_bits_are_advised_exactly_where_their_plan_fits(tmp_path, model):
+    def refusal(folder, limit):
+        try:
+            core.select_backends(folder, device="gb10", memory_limit=limit)
+        except core.ArchfitError as error:
+            return str(error)
+
+    dense = ROOT / "benchmarks" / model
+    awq = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
+    small = write_config(tmp_path, json.loads((dense / "config.json").read_text()) | awq)
+    needed = core.select_backends(small, device="gb10", max_batch=1).memory.needed_bytes
+    assert refusal(small, needed) is None
+    assert "would fit" in refusal(dense, needed)
+    assert refusal(small, needed - 1)
+    assert "would fit" not in refusal(dense, needed - 1)
+
+
+def test_a_context_above_the_models_limit_is_lowered_aloud(editable, archfit):
+    for asked in (257, 4096):
+        (note,) = core.select_backends(editable, device="cpu", max_context=asked).notes
+        assert note == f"max_context is lowered from {asked} to 256, which is the model's limit"
+    assert not core.select_backends(editable, device="cpu", max_context=256).notes
+    assert not core.select_backends(editable, device="cpu").notes
+    assert "lowered" in archfit("plan", editable, "--max-context", 4096)[1]
+    assert "lowered" not in archfit("plan", editable)[1]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +105,7 @@ def test_max_batch_is_the_largest_that_fits(plan):
     [
         ({"memory_limit": "11GiB", "max_batch": 40}, "up to 30 fits. It fits without memory_limit"),
         ({"memory_limit": "9.2GiB"}, "A smaller max_context"),
-        ({"memory_limit": "7 GB"}, r"weights alone.* 4-bit checkpoint, with about 3\.06 GiB"),
+        ({"memory_limit": "7 GB"}, r"weights alone.* 4-bit checkpoint, with about \d\.\d+ GiB"),
         ({"memory_limit": "3 GB", "dtype": "float32"}, "16-bit dtype halves them. It fits without"),
     ],
 )

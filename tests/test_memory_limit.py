@@ -1,5 +1,6 @@
 """Tuning and verification are in no plan, and keep to `memory_limit` all the same."""
 
+import contextlib
 import types
 
 import attrs
@@ -7,17 +8,20 @@ import pytest
 import torch
 
 import core
+from core import ops
 from core.checkpoint.random import random_weights
 from core.device import PROFILES
 from core.device.cap import CONTEXT_BYTES, capped
 from core.engine.engine import Engine
+from core.errors import warn_once
 from core.isolation import Child, ChildError
 from core.selection import ahead
 from core.selection.check import check
+from core.testing.tensors import Draw
 from support.fake_plugins import offering
 from support.models import write_config
 from support.trials import GEMM, running
-from support.tunable import really_timed, tunable
+from support.tunable import layer, really_timed, tunable
 
 __all__ = ["really_timed", "tunable"]  # fixtures
 
@@ -25,19 +29,39 @@ GiB = 2**30
 HERE = attrs.evolve(PROFILES["rtx5070"], index=0)
 
 
-def test_the_engine_tunes_before_it_loads_and_never_after(tunable, hybrid, monkeypatch):
+@pytest.fixture
+def caps(tunable, monkeypatch):
+    """The limits that were in force while tactics were timed."""
+
+    @contextlib.contextmanager
+    def recording(device, limit, held):
+        in_force.append(limit)
+        yield
+        in_force.pop()
+
+    seen, in_force = set(), [None]
+    tunable.on_timing = lambda: seen.add(in_force[-1])
+    monkeypatch.setattr("core.device.cap.capped", recording)
+    return seen
+
+
+def test_the_engine_tunes_before_it_loads_and_never_after(tunable, caps, hybrid, monkeypatch):
     def read(parameter):
         races.add(tunable.races)
         return weights(parameter)
 
-    races, limits, weights = set(), set(), random_weights(torch.device("cpu"))
-    monkeypatch.setattr(ahead, "capped", lambda device, n: limits.add(n) or capped(device, n))
+    races, weights = set(), random_weights(torch.device("cpu"))
     monkeypatch.setattr("core.engine.llm.load_engine", lambda *both: Engine(*both, read))
     with core.LLM(hybrid, device="cpu", max_step_tokens=8, memory_limit="1GiB") as llm:
         for length in (1, 2, 3, 8):
             llm.logits([1] * length)
     assert races == {tunable.races} != {0}
-    assert limits == {GiB}
+    assert caps == {GiB}
+
+
+def test_tuning_that_a_built_layer_starts_is_capped(tunable, caps):
+    assert layer(memory_limit=GiB)(3) == "quick"
+    assert caps == {GiB}
 
 
 @pytest.mark.parametrize("tuning", ["frozen", "off"])
@@ -125,6 +149,24 @@ def test_a_real_child_cannot_exceed_the_limit(plug, cache):
     # Room for two such blocks, as cuBLAS's workspace is cut from the first once it is free.
     roomy = core.select_backends(**keywords, memory_limit="7GiB")
     assert roomy.choices[GEMM].winner.plugin == "greedy"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("spare", "is_tuned"), [(16 * 2**20, False), (2 * GiB, True)])
+def test_a_built_layer_tunes_in_what_its_weights_leave_of_the_limit(cache, caplog, spare, is_tuned):
+    shape = {"in_features": 8192, "out_features": 16384, "max_rows": 1}
+    request = ops.GemmRequest(dtype="float16", format="int4", group_size=128, **shape)
+    room = 2 * sum(field.nbytes for field in request.fields(16384, 8192).values()) + spare
+    warn_once.cache_clear()
+    selection = core.select_backends(requests=[request], memory_limit=room + CONTEXT_BYTES)
+    before, where = torch.cuda.memory_allocated(), selection.device.torch_device
+    weights = ops.GemmWeights(Draw(where).weight(request, 16384, 8192))
+    gemm = selection.build(request, weights)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    assert gemm(torch.ones(1, 8192, dtype=torch.float16, device=where)).isfinite().all()
+    assert torch.cuda.max_memory_allocated() - before <= room
+    assert ("no memory to tune" not in caplog.text) == is_tuned
 
 
 @pytest.mark.gpu

@@ -5,8 +5,15 @@ import torch
 from safetensors.torch import load_file
 
 import core
-from support import needs_shared, relative_error
-from support.acceptance import acceptance, require_twice_the_floor
+from support import SHARED, needs_shared, relative_error
+from support.acceptance import (
+    INT4,
+    NVFP4,
+    SUPPORTED,
+    UNQUANTIZED,
+    acceptance,
+    require_twice_the_floor,
+)
 from support.models import (
     CONFIGS,
     gemm_backends,
@@ -16,9 +23,6 @@ from support.models import (
     tokens_without_ties,
 )
 
-UNQUANTIZED = ["llama-bf16", "qwen3-bf16", "qwen3_5-bf16", "qwen3_5_moe-bf16", "qwen3_moe-bf16"]
-INT4 = ["llama-awq-autoawq", "qwen3_moe-awq-autoawq", "qwen3-w4a16-compressed-tensors"]
-NVFP4 = ["qwen3-nvfp4-modelopt"] + [f"{m}-nvfp4-compressed-tensors" for m in ("qwen3", "qwen3_moe")]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -147,3 +151,10 @@ def test_smollm2_matches_transformers():
         assert completion.token_ids == reply
         assert completion.text == tokenizer.decode(reply, skip_special_tokens=True)
         assert relative_error(llm.logits(whole), oracle_logits(oracle, whole)) < 1e-4
+
+
+@needs_shared
+def test_the_other_acceptance_checkpoints_are_refused_by_name():
+    for folder in set(SHARED.glob("checkpoints/*-*")) - set(SUPPORTED):
+        with pytest.raises(core.ArchfitError, match=r"'[\w-]+' is not supported"):
+            core.LLM(folder, device="cpu")

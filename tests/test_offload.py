@@ -22,8 +22,8 @@ from support.models import (
     stepwise_logits,
     tokens_without_ties,
     write_config,
-    write_tokenizer,
 )
+from support.tokenizers import byte_level
 from support.writers import mixed_checkpoint, quantize_checkpoint
 
 MiB = 2**20
@@ -243,7 +243,7 @@ def test_tune_runs_the_placement_too(archfit, placement, tiny):
 def test_generate_and_bench_report_the_traffic(archfit, tmp_path, moe, device):
     for file in moe.iterdir():
         (tmp_path / file.name).symlink_to(file)
-    write_tokenizer(tmp_path)
+    byte_level().save(str(tmp_path / "tokenizer.json"))
     limit = "2GiB" if device == "cuda" else "300MiB"  # which shortens the bandwidth's measuring
     common = [tmp_path, "--device", device, "--max-batch", 1, "--memory-limit", limit]
     generate = ["generate", *common, "--prompt", "w2", "--max-new-tokens", 5]

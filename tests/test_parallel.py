@@ -15,8 +15,8 @@ import core
 from core.checkpoint.header import read_header
 from core.engine.warm_up import warm_up
 from core.ops.load import ReferenceLoad
-from support import ROOT, SHARED, needs_shared
-from support.acceptance import acceptance
+from support import ROOT, needs_shared
+from support.acceptance import SUPPORTED, acceptance
 from support.models import (
     CONFIGS,
     edit_json,
@@ -80,7 +80,7 @@ def require_disjoint_halves(reads):
 
 
 @needs_shared
-@pytest.mark.parametrize("folder", sorted(SHARED.glob("checkpoints/*-*")), ids=lambda f: f.name)
+@pytest.mark.parametrize("folder", SUPPORTED, ids=lambda f: f.name)
 def test_two_ranks_on_the_acceptance_checkpoints(two, folder):
     require_the_logits_of_one_process(two, folder, acceptance(folder.name)[1])
 

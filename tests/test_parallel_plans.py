@@ -14,7 +14,8 @@ from core.engine.engine import Engine
 from core.model.describe import describe
 from core.model.shard import Shard
 from core.ops.load import ReferenceLoad
-from support import ROOT, SHARED, needs_shared
+from support import ROOT, needs_shared
+from support.acceptance import SUPPORTED
 from support.models import FOUR_B, write_config
 from support.writers import WRITERS, awq, int4_settings, packed, quantize_checkpoint
 
@@ -114,7 +115,7 @@ def test_the_parts_of_real_models_get_the_kernels_of_the_whole(name, ranks):
 
 
 @needs_shared
-@pytest.mark.parametrize("folder", sorted(SHARED.glob("checkpoints/*-*")), ids=lambda f: f.name)
+@pytest.mark.parametrize("folder", SUPPORTED, ids=lambda f: f.name)
 def test_halves_of_the_acceptance_checkpoints_get_kernels(folder):
     assert "reference" not in {choice.winner.plugin for choice in plan(folder, 2).choices.values()}
 

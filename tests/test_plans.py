@@ -112,9 +112,8 @@ def test_anybodys_tl_dot_is_kept_from_the_cards_where_it_races(plug, monkeypatch
     monkeypatch.setenv("TRITON_PTXAS_BLACKWELL_PATH", "ptxas")  # which mends no race
     reasons = refused(here=True)
     assert sorted(reasons) == ["b200", "b300", "thor"]
-    assert reasons["b300"] == (
-        f'on sm_103 needs triton>=3.8, not {version} (whose tl.dot races; run: pip install "torch>=2.14")'
-    )
+    remedy = '(whose tl.dot races; run: pip install "torch>=2.14")'
+    assert reasons["b300"] == f"on sm_103 needs triton>=3.8, not {version} {remedy}"
 
 
 @pytest.mark.parametrize("card", ["b200", "b300", "thor"])

@@ -148,10 +148,9 @@ def test_the_graphs_take_at_most_half_of_what_is_left(plan):
     assert roomy.memory.planned_bytes == needed + cost + roomy.memory.spare_kv_bytes
     assert "graphs for prefill" in str(roomy)
     for left, taken in ((0, 0), (2 * cost - 1, 0), (2 * cost, cost)):
-        selection = plan(memory_limit=needed + left)
+        selection = plan(memory_limit=needed + left, max_batch=32)
         assert selection.to_dict()["memory"]["prefill_graph_bytes"] == taken
         assert ("graphs for prefill" in str(selection)) == bool(taken)
-        assert selection.memory.max_batch == 32
         assert selection.memory.planned_bytes <= needed + left
 
 

@@ -1,38 +1,11 @@
-"""Tokenizers, stop tokens, chat templates and streamed text."""
-
-import json
+"""Text through a whole `LLM`: its spaces, its stop tokens and its template."""
 
 import pytest
-import tokenizers
-from hypothesis import given
-from hypothesis import strategies as st
 
 import core
-from core.checkpoint.repository import open_repository
-from core.checkpoint.tokenizer import TextStream, Tokenizer
-from support.models import FOUR_B, edit_json, write_config, write_tokenizer
+from support.models import edit_json, write_tokenizer
 
 PROMPT = [1, 2, 3]
-
-
-@pytest.fixture(scope="module")
-def byte_level(tmp_path_factory):
-    """One token per byte, so that most characters take several."""
-    folder = write_config(tmp_path_factory.mktemp("bytes"), FOUR_B)
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    codec = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
-    codec.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    codec.decoder = tokenizers.decoders.ByteLevel()
-    codec.enable_truncation(3)
-    codec.save(str(folder / "tokenizer.json"))
-    return Tokenizer(open_repository(folder))
-
-
-@given(prompt=st.text(min_size=1), reply=st.text(min_size=1))
-def test_streamed_pieces_add_up_to_the_text(byte_level, prompt, reply):
-    text, tokens = TextStream(byte_level, byte_level.encode(prompt)), byte_level.encode(reply)
-    pieces = [text.add([token], last=i == len(tokens)) for i, token in enumerate(tokens, start=1)]
-    assert "".join(pieces) == reply
 
 
 def test_text_keeps_the_space_that_joins_it_to_the_prompt(editable):
@@ -67,8 +40,10 @@ def test_each_source_of_stop_tokens(editable, source):
 def test_messages_go_through_the_chat_template(editable, file):
     write_tokenizer(editable)
     template = "w1 {{ messages[0].content }}{% if add_generation_prompt %} w3{% endif %}"
-    content = template if file.endswith("jinja") else json.dumps({"chat_template": template})
-    (editable / file).write_text(content)
+    if file.endswith("jinja"):
+        (editable / file).write_text(template)
+    else:
+        edit_json(editable / file, chat_template=template)
     with core.LLM(editable, device="cpu") as llm:
         chat = [{"role": "user", "content": "w2"}]
         assert llm.generate([chat], 4) == llm.generate(chat, 4) == llm.generate([PROMPT], 4)

@@ -11,13 +11,14 @@ from safetensors.torch import load_file, save_file
 
 from core import ArchfitError, Device
 from core.integrations import transformers as hf
-from support import SHARED, described_gpu, needs_shared, relative_error
-from support.acceptance import acceptance
+from support import described_gpu, needs_shared, relative_error
+from support.acceptance import SUPPORTED, acceptance
 from support.integration import generated, logits_in_steps, padded_batch, plugins_of
 from support.models import OTHER_CONFIGS, edit_json, oracle_logits, random_tokens
 from support.writers import WRITERS, quantize_checkpoint
 
-ACCEPTED = sorted(path.parent.name for path in SHARED.glob("checkpoints/*/config.json"))
+ACCEPTED = [folder.name for folder in SUPPORTED]
+ONLY_IN_TRANSFORMERS = ["gemma3-bf16", "phi3-bf16", "qwen3-yarn-bf16", "qwen3_next-bf16"]
 
 
 def require_same_logits(model, oracle):
@@ -33,7 +34,7 @@ def edit_tensors(folder, edit):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", ACCEPTED)
+@pytest.mark.parametrize("name", ACCEPTED + ONLY_IN_TRANSFORMERS)
 def test_acceptance_checkpoints_in_float32(name):
     folder, tokens, expected, _ = acceptance(name)
     model = hf.load(folder, device="cpu", dtype="float32")

@@ -1,1 +1,1 @@
-"""Configs, weights and tokenizers, read into records that no longer show who wrote them."""
+"""Configs and weights, read into records that no longer show who wrote them."""

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import attrs
 
-from core.checkpoint.repository import Repository
+from core.checkpoint.repository import Repository, no_config
 from core.errors import ArchfitError
 
 MAX_COUNT = 2**63 - 1
@@ -36,7 +36,7 @@ class Config:
     def read(cls, repository: Repository) -> Self:
         """The language model's config, with `text_config` laid over the top level."""
         if (top := cls.of_file(repository, "config.json")) is None:
-            raise repository.lacks("config.json")
+            raise no_config(repository.name, [path.name for path in repository.folder.glob("*")])
         text = top.section("text_config")
         outer, inner = _settings(top.values), _settings(text.values)
         nulls = dict.fromkeys([*top.values, *text.values])

@@ -21,8 +21,8 @@ NO_PICKLES = (
     "and call save_pretrained, which writes safetensors"
 )
 NO_GGUF = (
-    "which is never loaded; use the model that it was made from, or load it with transformers "
-    "(gguf_file=...) and call save_pretrained, which writes safetensors"
+    "which is never loaded; take a release of the same model in safetensors at about that size: "
+    "AWQ, compressed-tensors' W4A16 or NVFP4 for 4 bits, or compressed-tensors' FP8 for 8"
 )
 _IMPOSTORS = {
     rb"\Z": "is empty; download it again",

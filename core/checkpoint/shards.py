@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from core.checkpoint.files import NO_GGUF, NO_PICKLES
-from core.checkpoint.repository import Repository
+from core.checkpoint.repository import ADAPTER, Repository, adapter_refusal
 from core.errors import ArchfitError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -29,6 +29,8 @@ _NEAR_MISSES = {
 
 def find_shards(repository: Repository) -> Iterator[Path]:
     """One by one, so that a damaged shard is refused before the next is downloaded."""
+    if repository.find(ADAPTER):
+        raise adapter_refusal(repository.name)
     config = repository.read_json("config.json") or {}
     if (chosen := config.get("transformers_weights")) is None:
         names = [_SINGLE, _INDEX]

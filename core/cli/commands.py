@@ -11,6 +11,7 @@ import typer
 
 import core
 from core.cli.options import Json
+from core.errors import printable
 from core.ops import Traffic
 from core.selection.memory import DEFAULT_MAX_BATCH
 from core.units import format_bytes
@@ -55,14 +56,18 @@ def generate(
             top_p=top_p,
             seed=seed,
         )
-        start, times = time.perf_counter(), []
+        start, times, is_terminal = time.perf_counter(), [], sys.stdout.isatty()
         for piece in pieces:
             times.append(time.perf_counter())
             if not is_silent:
-                print(piece.text, end="", flush=True)
+                print(printable(piece.text) if is_terminal else piece.text, end="", flush=True)
     if is_silent:
         return
     print(flush=True)
+    if piece.finish_reason == "length":
+        is_full = len(times) < max_new_tokens
+        limit = "the end of the context (--max-context)" if is_full else "--max-new-tokens"
+        print(f"the reply was cut off by {limit}", file=sys.stderr)
     facts = [f"{len(times)} tokens on {llm.selection.device}"]
     facts.append(f"the first after {times[0] - start:.2f} s")
     if len(times) > 1:

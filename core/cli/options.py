@@ -12,10 +12,11 @@ from core.errors import ArchfitError
 from core.selection.select import select_backends
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
+    "revision": (str | None, "A branch, tag or commit of a hub model. Default: main."),
     "device": (str | None, "cpu, cuda:N, a profile or a device file. Default: the GPU, if any."),
     "dtype": (str | None, "float32, bfloat16 or float16."),
     "max_batch": (int | None, "Sequences at a time. Default: as many as fit, up to 32."),
-    "max_context": (int, "Tokens in one sequence."),
+    "max_context": (int | None, "Tokens in one sequence. Default: 4096, or the model's limit."),
     "max_step_tokens": (int, "Tokens in one step. Longer prompts are split."),
     "memory_limit": (str | None, "The most device memory to take, such as 11GiB."),
     "cuda_graphs": (bool | None, "Insist on CUDA graphs, or do without. Default: if possible."),
@@ -37,8 +38,10 @@ def with_selection_options(
 ) -> Callable[..., None]:
     """Show a command's `**keywords` to typer as the options above, with the API's defaults."""
     api = inspect.signature(select_backends).parameters
+    # typer would turn the API's default into a plain number, which counts as asked for.
+    defaults = {name: api[name].default for name in _OPTIONS} | {"max_context": None}
     shared = [
-        api[name].replace(annotation=Annotated[kind, _option(name, text)])
+        api[name].replace(annotation=Annotated[kind, _option(name, text)], default=defaults[name])
         for name, (kind, text) in _OPTIONS.items()
         if name not in without
     ]
@@ -46,6 +49,8 @@ def with_selection_options(
 
     @functools.wraps(command)
     def run(force: list[str] | None, options: list[str] | None, **arguments: Any) -> None:
+        if arguments["max_context"] is None:
+            del arguments["max_context"]
         command(force=_parse_force(force), options=_parse_options(options), **arguments)
 
     run.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]

@@ -1,7 +1,8 @@
 """Holding work that no plan counts, such as tuning or a trial, to a user's `memory_limit`."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -11,17 +12,26 @@ from core.units import MiB
 CONTEXT_BYTES = 768 * MiB
 """What a process takes of a GPU outside torch's allocator, with cuBLAS and our kernels loaded."""
 
+Cap = Callable[[], contextlib.AbstractContextManager[None]]
+
+
+def cap_from_now(device: Device, limit: int | None) -> Cap:
+    """For work that comes later. All that the process takes until then counts against the limit."""
+    held = 0 if limit is None or device.index is None else torch.cuda.memory_allocated(device.index)
+    return functools.partial(capped, device, limit, held)
+
 
 @contextlib.contextmanager
-def capped(device: Device, limit: int | None) -> Iterator[None]:
+def capped(device: Device, limit: int | None, held: int | None = None) -> Iterator[None]:
     """Beyond `limit`, which includes the context, torch runs out of memory as on a smaller card.
 
-    What the process holds already does not count, and a tighter cap of its own stays.
+    The bytes `held` do not count, by default all that the process has. A tighter cap stays.
     """
     if limit is None or (index := device.index) is None:
         yield
         return
-    allowed = torch.cuda.memory_allocated(index) + max(0, limit - CONTEXT_BYTES)
+    held = torch.cuda.memory_allocated(index) if held is None else held
+    allowed = held + max(0, limit - CONTEXT_BYTES)
     total = torch.cuda.get_device_properties(index).total_memory
     before = torch.cuda.get_per_process_memory_fraction(index)
     torch.cuda.set_per_process_memory_fraction(min(before, allowed / total), index)
@@ -29,3 +39,9 @@ def capped(device: Device, limit: int | None) -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(before, index)
+
+
+def room_under_cap(index: int) -> int:
+    total: int = torch.cuda.get_device_properties(index).total_memory
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(index))
+    return allowed - torch.cuda.memory_allocated(index)

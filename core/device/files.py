@@ -24,7 +24,7 @@ def dump_device(device: Device) -> str:
 def load_device(path: Path) -> Device:
     try:
         facts = json.loads(path.read_bytes())  # from bytes, it detects BOMs and UTF-16
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ArchfitError(f"the device file {path} cannot be read as JSON: {error}") from error
     try:
         if not isinstance(facts, dict) or "format_version" not in facts:

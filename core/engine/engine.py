@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from core.checkpoint.parameters import Read
+from core.device.allocation import explaining_shortage
 from core.engine.pool import Pool, Sequence
 from core.engine.runner import Flight, Runner, give_memory_back
 from core.engine.sampling import Sampling
 from core.engine.scheduler import Scheduler, Step
 from core.engine.warm_up import warm_up
-from core.errors import ArchfitError, OutOfMemoryError, summarize
+from core.errors import ArchfitError, summarize
 from core.model.layers import Model
 from core.selection.ahead import tune_ahead
 from core.selection.selection import Selection
@@ -97,7 +98,9 @@ class Engine:
 
     def logits(self, tokens: list[int]) -> Tensor:
         """float32 [tokens, vocabulary], on the CPU."""
-        out = torch.empty(len(tokens), self._model.vocabulary, dtype=torch.float32, device="cpu")
+        shape = (len(tokens), self._model.vocabulary)
+        with explaining_shortage(self._device):
+            out = torch.empty(shape, dtype=torch.float32, device="cpu")
         sequence = Sequence(tokens, limit=len(tokens))
         scheduler = Scheduler(self.pool, [sequence], self._model.max_step_tokens)
 
@@ -164,14 +167,9 @@ class Engine:
     def _on_device(self, work: Callable[..., T], *arguments: object) -> T:
         """One stream for every caller, which orders a page's last use before its next."""
         place = contextlib.nullcontext() if self._stream is None else _on_stream(self._stream)
-        try:
-            with place, torch.inference_mode(), torch.autocast(self._device.type, enabled=False):
-                return work(*arguments)
-        except torch.OutOfMemoryError as error:
-            raise OutOfMemoryError(
-                f"{self._device} ran out of memory; if other programs share it, set "
-                f"memory_limit to what they leave ({summarize(error)})"
-            ) from error
+        exact = torch.autocast(self._device.type, enabled=False)
+        with explaining_shortage(self._device), place, torch.inference_mode(), exact:
+            return work(*arguments)
 
 
 @contextlib.contextmanager

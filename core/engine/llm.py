@@ -11,14 +11,17 @@ from typing import Any, Self
 import attrs
 from torch import Tensor
 
-from core.checkpoint.tokenizer import TextStream, Tokenizer
+from core.checkpoint.hub import surviving_squash
 from core.engine.loading import load_engine
 from core.engine.pool import Sequence
-from core.engine.prompts import Prompt, as_list, to_tokens
+from core.engine.prompts import Prompt, PromptReader, as_list, only_one
 from core.engine.sampling import Sampling
 from core.errors import ArchfitError, require_count
 from core.ranks import Ranks, is_wanted
 from core.selection.select import select_backends
+from core.text.conversation import Tools
+from core.text.detokenizer import Detokenizer
+from core.text.tokenizer import Tokenizer
 
 _STREAM_PATIENCE = 2.0
 """Seconds for which a stream that finds no room waits on another thread's unread one.
@@ -53,7 +56,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
         size = require_count("tensor_parallel", keywords.get("tensor_parallel", 1))
         if "tensor_parallel" not in keywords or not is_wanted(size):
-            self._load(model, keywords)
+            surviving_squash(self._load)(model, keywords)
             return
         ranks = Ranks(size, keywords.get("device"))
         with ranks.closing_on_error():
@@ -66,8 +69,13 @@ class LLM:
         if self.selection.model is None:
             raise ArchfitError("an LLM needs a model: a folder or a hub id")
         self._model = self.selection.model
-        self._tokenizer = Tokenizer(self._model.repository)
-        self._engine = load_engine(self.selection, self._model)
+        with contextlib.ExitStack() as on_failure:
+            self._tokenizer = Tokenizer(self._model.repository)
+            on_failure.callback(self._tokenizer.close)
+            self._engine = load_engine(self.selection, self._model)
+            on_failure.callback(self._engine.close)
+            self._tokenizer.wait()
+            on_failure.pop_all()
 
     @property
     def has_chat_template(self) -> bool:
@@ -84,12 +92,15 @@ class LLM:
         top_p: float = 1.0,
         seed: int | None = None,
         ignore_eos: bool = False,
+        tools: Tools | None = None,
+        template_args: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
         """A completion for each prompt, in order. Nothing runs unless every prompt is valid."""
         with self._engine.agreeing("generate") as facts:
             sampling = self._sampling(temperature, top_k, top_p, ignore_eos)
+            reader = PromptReader(self._tokenizer, self._model, tools, template_args)
             sequences = [
-                self._sequence(prompt, max_new_tokens, seed, f"prompt {index}")
+                self._sequence(reader, prompt, max_new_tokens, seed, f"prompt {index}")
                 for index, prompt in enumerate(as_list(prompts))
             ]
             facts["prompts"] = [sequence.tokens for sequence in sequences]
@@ -100,7 +111,7 @@ class LLM:
             for _ in steps:
                 pass
         return [
-            _news(sequence, start, TextStream(self._tokenizer, sequence.tokens[:start]))
+            _news(sequence, start, self._tokenizer.detokenizer(sequence.tokens[:start]))
             for sequence, start in zip(sequences, starts, strict=True)
         ]
 
@@ -114,17 +125,20 @@ class LLM:
         top_p: float = 1.0,
         seed: int | None = None,
         ignore_eos: bool = False,
+        tools: Tools | None = None,
+        template_args: Mapping[str, Any] | None = None,
     ) -> Generator[Completion]:
         """One prompt's completion, token by token. It may be left unfinished at any point."""
         with self._engine.agreeing("stream") as facts:
             sampling = self._sampling(temperature, top_k, top_p, ignore_eos)
-            sequence = self._sequence(prompt, max_new_tokens, seed, "the prompt")
+            reader = PromptReader(self._tokenizer, self._model, tools, template_args)
+            sequence = self._sequence(reader, only_one(prompt), max_new_tokens, seed, "the prompt")
             facts["prompt"] = sequence.tokens
             facts |= _settings(sampling, max_new_tokens, seed)
             steps = self._engine.generate([sequence], sampling, _STREAM_PATIENCE)
 
         def pieces() -> Generator[Completion]:  # apart, so that bad input is refused at the call
-            text, shown = TextStream(self._tokenizer, sequence.tokens), len(sequence.tokens)
+            text, shown = self._tokenizer.detokenizer(sequence.tokens), len(sequence.tokens)
             with contextlib.closing(steps):
                 for _ in steps:
                     if len(sequence.tokens) > shown:
@@ -133,10 +147,17 @@ class LLM:
 
         return pieces()
 
-    def logits(self, prompt: Prompt) -> Tensor:
+    def logits(
+        self,
+        prompt: Prompt,
+        *,
+        tools: Tools | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> Tensor:
         """The logits after each of the prompt's tokens: float32 [tokens, vocabulary] on the CPU."""
         with self._engine.agreeing("logits") as facts:
-            tokens = to_tokens(prompt, self._tokenizer, self._model, 0, "the prompt")
+            reader = PromptReader(self._tokenizer, self._model, tools, template_args)
+            tokens = reader.tokens(only_one(prompt), 0, "the prompt")
             facts["prompt"] = tokens
         return self._engine.logits(tokens)
 
@@ -145,6 +166,7 @@ class LLM:
         try:
             self._engine.close()
         finally:
+            self._tokenizer.close()
             if self.selection.ranks:
                 atexit.unregister(self.close)
                 self.selection.ranks.close()
@@ -161,10 +183,12 @@ class LLM:
         stops = frozenset() if ignore_eos else self._tokenizer.stop_tokens
         return Sampling(temperature=temperature, top_k=top_k or 0, top_p=top_p, stop_tokens=stops)
 
-    def _sequence(self, prompt: Prompt, new_tokens: int, seed: int | None, name: str) -> Sequence:
+    def _sequence(
+        self, reader: PromptReader, prompt: Prompt, new_tokens: int, seed: int | None, name: str
+    ) -> Sequence:
         new_tokens = require_count("max_new_tokens", new_tokens)
         seed = secrets.randbits(64) if seed is None else require_count("seed", seed, least=0)
-        tokens = to_tokens(prompt, self._tokenizer, self._model, 1, name)
+        tokens = reader.tokens(prompt, 1, name)
         limit = min(len(tokens) + new_tokens, self._model.max_context)
         return Sequence(tokens, limit, seed)
 
@@ -187,7 +211,7 @@ def _settings(sampling: Sampling, max_new_tokens: int, seed: int | None) -> dict
     return {**attrs.asdict(sampling, recurse=False), "max_new_tokens": max_new_tokens, "seed": seed}
 
 
-def _news(sequence: Sequence, start: int, text: TextStream) -> Completion:
+def _news(sequence: Sequence, start: int, text: Detokenizer) -> Completion:
     """The sequence's tokens from `start` on."""
     tokens, reason = sequence.tokens[start:], sequence.finish_reason
     spoken = tokens[:-1] if reason == "stop" else tokens

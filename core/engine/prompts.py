@@ -1,58 +1,127 @@
 """Prompts as users give them, turned into checked token ids."""
 
+import itertools
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from core.checkpoint.tokenizer import Tokenizer
+import attrs
+
 from core.errors import ArchfitError
 from core.model.layers import Model
+from core.text import conversation
+from core.text.tokenizer import Tokenizer
 
-Prompt = str | Iterable[int] | Iterable[Mapping[str, str]]
-"""Text, token ids, or chat messages."""
+Prompt = str | Iterable[int] | Iterable[Mapping[str, Any]] | Mapping[str, Any]
+"""Text, token ids, chat messages, or a tokenizer's output with its `input_ids`."""
+
+_LEAST_LIMIT, _CHARACTERS_PER_TOKEN = 1_000_000, 16
+"""Text has about four characters to a token, and tokenizing a million takes about a second."""
 
 
 def as_list(prompts: Any) -> list[Prompt]:
     """A lone prompt is a list of one."""
     if isinstance(prompts, str):
         return [prompts]
+    if _is_encoding(prompts):
+        return _rows(prompts)
     items = _items(prompts)
-    lone = items and all(
-        isinstance(item, Mapping) or not isinstance(item, Iterable) for item in items
-    )
-    return [items] if lone else items
+    return items if not items or any(map(_is_prompt, items)) else [items]
 
 
-def to_tokens(
-    prompt: Prompt, tokenizer: Tokenizer, model: Model, room: int, name: str
-) -> list[int]:
-    """The prompt's tokens, which leave `room` more in the context. Errors call it `name`."""
-    tokens: list[int]
-    if isinstance(prompt, str):
-        tokens = tokenizer.encode(prompt) if prompt else []
-    elif (items := _items(prompt)) and isinstance(items[0], Mapping):
-        tokens = tokenizer.encode_chat(items)
-    else:
+def only_one(prompt: Any) -> Prompt:
+    """A list of one prompt is that prompt."""
+    first, *others = as_list(prompt) or [[]]
+    if others:
+        raise ArchfitError(f"this takes one prompt, not {1 + len(others)}; generate takes several")
+    return first
+
+
+@attrs.frozen
+class PromptReader:
+    tokenizer: Tokenizer
+    model: Model
+    tools: list[Any] | None = attrs.field(default=None, converter=conversation.schemas)
+    template_args: Mapping[str, Any] | None = None
+
+    def tokens(self, prompt: Prompt, room: int, name: str) -> list[int]:
+        """The prompt's, which leave `room` more in the context. Errors call it `name`."""
+        model, tokens = self.model, self._encode(prompt, name)
+        if not tokens:
+            raise ArchfitError(f"{name} is empty")
+        if len(tokens) + room > model.max_context:
+            outcome = "is past" if len(tokens) > model.max_context else "leaves no room in"
+            raise ArchfitError(
+                f"{name} has {len(tokens)} tokens, which {outcome} the context of "
+                f"{model.max_context} (max_context, capped by the model's own limit)"
+            )
         try:
-            tokens = list(map(operator.index, items))
+            tokens = list(map(operator.index, tokens))
         except TypeError as error:
             raise ArchfitError(f"{name} has a token id that is no integer: {error}") from error
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < model.vocabulary:
+                raise ArchfitError(
+                    f"{name} has the token id {token}, which is out of range: "
+                    f"the vocabulary is 0 to {model.vocabulary - 1}"
+                )
+        return tokens
 
-    if not tokens:
-        raise ArchfitError(f"{name} is empty")
-    if len(tokens) + room > model.max_context:
-        outcome = "is past" if len(tokens) > model.max_context else "leaves no room in"
-        raise ArchfitError(
-            f"{name} has {len(tokens)} tokens, which {outcome} the context of "
-            f"{model.max_context} (max_context, capped by the model's own limit)"
-        )
-    for token in (min(tokens), max(tokens)):
-        if not 0 <= token < model.vocabulary:
+    @property
+    def _most_characters(self) -> int:
+        return max(_LEAST_LIMIT, _CHARACTERS_PER_TOKEN * self.model.max_context)
+
+    def _encode(self, prompt: Prompt, name: str) -> list[Any]:
+        if _is_encoding(prompt):
+            prompt = only_one(prompt)
+        items = [] if isinstance(prompt, str) else _items(prompt)
+        if items and isinstance(items[0], Mapping):
+            text = conversation.as_json(items, self.tools, self.template_args)
+            chat = conversation.from_json(self._checked(text, name))
+            return self.tokenizer.encode_chat(chat, self._most_characters)
+        if self.tools or self.template_args:
+            raise ArchfitError(f"tools and template_args need chat messages, and {name} has none")
+        if not (isinstance(prompt, str) and prompt):
+            return items
+        if tokens := self.tokenizer.encode(self._checked(prompt, name)):
+            return tokens
+        raise ArchfitError(f"the tokenizer has no token for any of the text of {name}")
+
+    def _checked(self, text: str, name: str) -> str:
+        if len(text) > self._most_characters:
             raise ArchfitError(
-                f"{name} has the token id {token}, which is out of range: "
-                f"the vocabulary is 0 to {model.vocabulary - 1}"
+                f"{name} has {len(text):,} characters, and the limit is {self._most_characters:,} "
+                f"for the context of {self.model.max_context}"
             )
-    return tokens
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ArchfitError(f"{name} is not valid Unicode: {error}") from error
+        return text
+
+
+def _is_encoding(value: Any) -> bool:
+    return isinstance(value, Mapping) and "input_ids" in value and "role" not in value
+
+
+def _is_prompt(item: Any) -> bool:
+    """Rather than a token or a message of one."""
+    if isinstance(item, int) or getattr(item, "ndim", None) == 0:
+        return False
+    return _is_encoding(item) or (isinstance(item, Iterable) and not isinstance(item, Mapping))
+
+
+def _rows(encoding: Mapping[str, Any]) -> list[Any]:
+    """Without their padding."""
+    if media := [key for key in encoding if key.startswith(("pixel_values", "input_features"))]:
+        raise ArchfitError(f"the prompt has {media[0]}; only text is read")
+    rows = list(map(_items, as_list(encoding["input_ids"])))
+    if encoding.get("attention_mask") is None:
+        return rows
+    masks = list(map(_items, as_list(encoding["attention_mask"])))
+    if list(map(len, rows)) != list(map(len, masks)):
+        raise ArchfitError("the prompt's attention_mask does not have the shape of its input_ids")
+    return [list(itertools.compress(*pair)) for pair in zip(rows, masks, strict=True)]
 
 
 def _items(value: Any) -> list[Any]:

@@ -1,9 +1,11 @@
 """The child's side: pickled calls come in, and lines of JSON go out."""
 
+import ctypes
 import json
 import os
 import pickle
 import pkgutil
+import signal
 import sys
 from typing import Any, NoReturn
 
@@ -15,6 +17,7 @@ from core.isolation.steps import Finding
 MARK = "\x1earchfit "
 """Starts each of our lines, as they share a pipe with whatever else is printed."""
 
+_PR_SET_PDEATHSIG = 1
 _NOT_THE_CODES_FAULT = (
     ImportError,
     KeyboardInterrupt,
@@ -27,6 +30,8 @@ _MEMORY_PHRASES = ("out of memory", "alloc_failed", "cublascreate", "can't alloc
 
 def serve() -> NoReturn:
     """Until a call fails, after which nothing in this process can be trusted."""
+    if sys.platform == "linux":  # once the parent has gone, nobody else would end a hang
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     calls, channel = os.fdopen(os.dup(0), "rb"), _Channel()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:

@@ -7,18 +7,17 @@ import pickle
 import queue
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import psutil
 
 from core.errors import ArchfitError
 from core.isolation.child import MARK
+from core.isolation.spawn import send, spawn
 from core.isolation.steps import Phase
 
 _PATIENCE = 60.0
@@ -26,6 +25,9 @@ _PATIENCE = 60.0
 
 _BUSY_FACTOR = 10
 """How much longer a step may take that keeps the CPU busy. It may be compiling, or spinning."""
+
+_MODULES = ("core.selection.select", "core.isolation.child")
+"""What selection imports comes first, so that it does not count as a call's own import."""
 
 _POLL_SECONDS = 0.25
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP")
@@ -45,7 +47,7 @@ class Hang(ChildError):
 
 
 class Child:
-    """Not multiprocessing's: that forks CUDA's state or runs the user's script again."""
+    """Calls functions in a fresh interpreter, one at a time."""
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         self._patience, self._environment = _patience(), environment or {}
@@ -65,7 +67,8 @@ class Child:
             if self._process is None:
                 self._start()
                 self._await(max(self._patience, _PATIENCE), on_step)
-            self._write(pickle.dumps((function, arguments)))
+            assert self._process is not None
+            send(self._process, pickle.dumps((function, arguments)))
             return self._await(self._patience, on_step)
         except BaseException:
             self.close()
@@ -93,28 +96,12 @@ class Child:
         self._messages: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         try:
             self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", Path(__file__).with_name("bootstrap.py")],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env={**os.environ, "TMPDIR": self._scratch.name, **self._environment},
-                start_new_session=True,  # Ctrl-C is the parent's to handle
-            )
+            environment = {"TMPDIR": self._scratch.name, **self._environment}
+            self._process = spawn(_MODULES, environment, stderr=subprocess.STDOUT)
         except OSError as error:
             raise ChildError(f"no child process could be started ({error})", False) from error
         reader = (self._process.stdout, self._messages)
         threading.Thread(target=self._read, args=reader, daemon=True).start()
-        # The working directory may have changed since our imports, so it goes last.
-        path = sorted(map(str, sys.path), key=lambda entry: not os.path.isabs(entry))
-        self._write(json.dumps(path).encode() + b"\n")
-
-    def _write(self, data: bytes) -> None:
-        assert self._process is not None
-        assert self._process.stdin is not None
-        with contextlib.suppress(OSError):  # it has died, which waiting will show
-            self._process.stdin.write(data)
-            self._process.stdin.flush()
 
     def _read(self, pipe: Any, messages: "queue.SimpleQueue[dict[str, Any] | None]") -> None:
         with pipe:

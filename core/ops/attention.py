@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from core.errors import ArchfitError
+from core.errors import ArchfitError, require_count
 from core.ops.batch import Batch
-from core.ops.layer_ops import LayerOps, Norm
-from core.ops.request import Request, positive
+from core.ops.layer_ops import LayerOps, Norm, optional_norm
+from core.ops.request import Request, finite, flag, positive, whole
 from core.ops.weights import require_tensors
 
 _QUERY_BLOCK = 256  # queries that the reference scores at a time, which bounds its memory
@@ -25,18 +25,18 @@ class AttentionRequest(Request):
     heads: int = attrs.field(validator=positive)
     kv_heads: int = attrs.field(validator=positive)
     head_dim: int = attrs.field(validator=positive)
-    scale: float = attrs.field()
-    qk_norm: Norm | None = None
-    rotary_dim: int = 0
+    scale: float = attrs.field(validator=finite)
+    qk_norm: Norm | None = attrs.field(default=None, validator=optional_norm)
+    rotary_dim: int = attrs.field(default=0, validator=whole)
     """How many of each head's leading values are rotated."""
 
-    gated: bool = False
+    gated: bool = attrs.field(default=False, validator=flag)
     page_size: int = attrs.field(default=16, validator=positive)
     max_context: int = attrs.field(default=4096, validator=positive)
 
     @scale.default
     def _inverse_root(self) -> float:
-        return float(max(self.head_dim, 1) ** -0.5)
+        return float(require_count("head_dim", self.head_dim) ** -0.5)
 
     def __attrs_post_init__(self) -> None:
         if self.heads % self.kv_heads:

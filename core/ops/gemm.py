@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from core.errors import ArchfitError
-from core.ops.layer_ops import LayerOps, Norm
+from core.ops.layer_ops import LayerOps, Norm, optional_norm
 from core.ops.matrix import MatrixRequest
-from core.ops.request import positive
+from core.ops.request import finite, flag, positive
 from core.ops.weights import DenseWeight, Fp8Weight, Nvfp4Weight, W, Weight, require_tensors
 
 _FEW_ROWS = 32
@@ -28,15 +28,15 @@ class GemmRequest(MatrixRequest):
     out_features: int = attrs.field(validator=positive)
     """Rows of the weight. With `swiglu` they are [gate | up], and the result is half as wide."""
 
-    norm: Norm | None = None
-    swiglu: bool = False
+    norm: Norm | None = attrs.field(default=None, validator=optional_norm)
+    swiglu: bool = attrs.field(default=False, validator=flag)
     """Applied to y + bias."""
 
-    bias: bool = False
-    residual: bool = False
+    bias: bool = attrs.field(default=False, validator=flag)
+    residual: bool = attrs.field(default=False, validator=flag)
     """Whether calls may pass one."""
 
-    alpha: float = 1.0
+    alpha: float = attrs.field(default=1.0, validator=finite)
 
     def __attrs_post_init__(self) -> None:
         self.require_whole_groups(self.in_features)

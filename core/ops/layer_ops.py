@@ -1,5 +1,6 @@
 """The glue between the big operations, and what core wraps a backend that fuses nothing in."""
 
+import reprlib
 from typing import Protocol
 
 import attrs
@@ -7,15 +8,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from core.ops.request import Request
+from core.errors import ArchfitError
+from core.ops.request import Request, finite
 
 
 @attrs.frozen
 class Norm:
     """RMS norm over the last axis: x / sqrt(mean(x^2) + eps) * (offset + weight)."""
 
-    eps: float
-    offset: float = 0.0
+    eps: float = attrs.field(validator=finite)
+    offset: float = attrs.field(default=0.0, validator=finite)
+
+
+def optional_norm(_record: object, field: "attrs.Attribute[Norm | None]", value: object) -> None:
+    if not isinstance(value, Norm | None):
+        raise ArchfitError(
+            f"{field.name} must be None or a core.ops.Norm, such as Norm(eps=1e-6), "
+            f"not {reprlib.repr(value)}"
+        )
 
 
 @attrs.frozen(kw_only=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from core.errors import ArchfitError
-from core.ops.request import Request, positive
+from core.ops.request import Request, flag, positive
 from core.ops.weights import (
     NVFP4_BLOCK,
     DenseWeight,
@@ -56,10 +56,10 @@ class MatrixRequest(Request):
     )
     """For int4: the inputs that share a scale. None is a whole row."""
 
-    zero_points: bool = False
+    zero_points: bool = attrs.field(default=False, validator=flag)
     """For int4: whether each group has its own."""
 
-    quantized_inputs: bool = False
+    quantized_inputs: bool = attrs.field(default=False, validator=flag)
     """For fp8 and nvfp4: the weights have an input scale, so a backend may quantize its input."""
 
     @property

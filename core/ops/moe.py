@@ -11,7 +11,7 @@ from core.errors import ArchfitError
 from core.ops.gemm import linear, linear_workspace
 from core.ops.layer_ops import ReferenceLayerOps
 from core.ops.matrix import MatrixRequest
-from core.ops.request import positive
+from core.ops.request import flag, positive
 from core.ops.weights import W, Weight, tensors_of
 
 Banks = tuple[Tensor, ...]
@@ -25,7 +25,7 @@ class MoeRequest(MatrixRequest):
     intermediate: int = attrs.field(validator=positive)
     experts: int = attrs.field(validator=positive)
     top_k: int = attrs.field(validator=positive)
-    renormalize: bool = True
+    renormalize: bool = attrs.field(default=True, validator=flag)
     """Whether the chosen experts' probabilities are scaled to add up to 1."""
 
     def __attrs_post_init__(self) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from core.errors import ArchfitError
 from core.ops.batch import Batch, Span
 from core.ops.layer_ops import Norm, ReferenceLayerOps
-from core.ops.request import Request, positive
+from core.ops.request import Request, finite, positive
 from core.ops.weights import require_tensors
 
 L2_EPS = 1e-6
@@ -28,7 +28,7 @@ class RecurrenceRequest(Request):
     key_dim: int = attrs.field(validator=positive)
     value_dim: int = attrs.field(validator=positive)
     conv_width: int = attrs.field(default=4, validator=positive)
-    eps: float = 1e-6
+    eps: float = attrs.field(default=1e-6, validator=finite)
     """Of the gated norm."""
 
     def __attrs_post_init__(self) -> None:

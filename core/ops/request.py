@@ -1,16 +1,35 @@
 """What every operation's request has in common."""
 
+import math
+import reprlib
+from numbers import Integral, Real
 from typing import Any, ClassVar
 
 import attrs
+import numpy as np
 import torch
 
-from core.errors import require_count
+from core.errors import ArchfitError, require_count
 from core.units import format_dtype, parse_dtype
 
 
 def positive(_record: object, field: "attrs.Attribute[int]", value: int) -> None:
     require_count(field.name, value)
+
+
+def whole(_record: object, field: "attrs.Attribute[int]", value: int) -> None:
+    require_count(field.name, value, least=0)
+
+
+def finite(_record: object, field: "attrs.Attribute[float]", value: float) -> None:
+    if not isinstance(value, Real) or isinstance(value, bool) or not math.isfinite(value):
+        raise ArchfitError(f"{field.name} must be a finite number, not {value!r}")
+
+
+def flag(_record: object, field: "attrs.Attribute[bool]", value: bool) -> None:
+    """A tensor in a flag's place is a likely slip, and has no truth value."""
+    if not isinstance(value, Integral | np.bool_) or value not in (True, False):
+        raise ArchfitError(f"{field.name} must be True or False, not {reprlib.repr(value)}")
 
 
 @attrs.frozen(kw_only=True)

@@ -1,6 +1,5 @@
 """Tuning a selection's shapes before a model is loaded, while its memory is still free."""
 
-from core.device.cap import capped
 from core.ops import Request
 from core.selection.judge import as_served
 from core.selection.selection import Selection
@@ -22,5 +21,4 @@ def tune_ahead(selection: Selection) -> None:
     """Settles every bucket, so that no later call takes memory that the plan has given away."""
     for (planner, _), keys in tunable_shapes(selection).items():
         if planner.mode == "read-write":
-            with capped(selection.device, selection.memory_limit):
-                planner.settle(keys)
+            planner.settle(keys)

@@ -1,5 +1,6 @@
 """Finding plugins and collecting their backends, one at a time so that faults have owners."""
 
+import contextlib
 import inspect
 import pkgutil
 from collections import defaultdict
@@ -15,6 +16,7 @@ from stevedore import ExtensionManager
 from core import hookspecs
 from core.backend import API_VERSION, Backend, OptionValue
 from core.device import Device
+from core.device.cap import Cap
 from core.errors import ArchfitError, summarize
 from core.ops import Request
 from core.selection import installed, reference
@@ -39,6 +41,9 @@ class Offer:
     """The options that the user set for its plugin."""
 
     tuning: str = UNTIMED
+    cap: Cap = attrs.field(default=contextlib.nullcontext, eq=False, repr=False)
+    """Holds its tuning to the user's `memory_limit`."""
+
     _planners: dict[Device, Planner] = attrs.field(factory=dict, init=False, eq=False, repr=False)
 
     @property
@@ -66,7 +71,7 @@ class Offer:
     def planner(self, device: Device) -> Planner:
         """The same one for all the layers that it builds."""
         if device not in self._planners:
-            self._planners.setdefault(device, Planner(self.tunable(device), self.tuning))
+            self._planners.setdefault(device, Planner(self.tunable(device), self.tuning, self.cap))
         return self._planners[device]
 
     def tunable(self, device: Device) -> Tunable:

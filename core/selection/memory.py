@@ -15,6 +15,10 @@ from core.units import MiB
 
 DEFAULT_MAX_BATCH = 32
 
+_TOKENS_EACH = 1024
+"""The least KV cache that an automatic batch leaves each sequence. With less, they would spend
+their time preempting one another."""
+
 _RESERVE_BYTES = 256 * MiB  # for the allocator's rounding and cuBLAS's workspaces
 _NCCL_BYTES = 512 * MiB  # an allowance for its buffers, which are outside torch's allocator
 
@@ -104,13 +108,24 @@ class Budget:
     def plan(self, max_batch: int | None) -> MemoryPlan:
         """It may not fit. Without `max_batch`, it is then that of one sequence."""
         offload, model = self._offload, self._model
-        growth = offload.most_bytes - offload.least_bytes
-        if max_batch is None:
-            room = max(0, self._left(1))
-            batch = self.largest_batch(DEFAULT_MAX_BATCH, min(growth, room - room // _SHARES)) or 1
-        else:
-            batch = min(max_batch, model.max_step_tokens)
+        if max_batch is not None:
+            return self._plan(min(max_batch, model.max_step_tokens))
+        room = max(0, self._left(1))
+        for_slots = min(offload.most_bytes - offload.least_bytes, room - room // _SHARES)
+        pages_each = min(model.context_pages, -(-_TOKENS_EACH // model.page_size))
+        for batch in range(self.largest_batch(DEFAULT_MAX_BATCH, for_slots), 1, -1):
+            if (plan := self._plan(batch)).kv_pages >= batch * pages_each:
+                return plan
+        return self._plan(1)
 
+    def largest_batch(self, most: int, leave: int = 0) -> int:
+        """That fits with `leave` bytes to spare, or 0. Each sequence decodes a row of a step."""
+        batches = range(min(most, self._model.max_step_tokens), 0, -1)
+        return next((batch for batch in batches if self._left(batch) >= leave), 0)
+
+    def _plan(self, batch: int) -> MemoryPlan:
+        offload, model = self._offload, self._model
+        growth = offload.most_bytes - offload.least_bytes
         parts, left = self._parts(batch), max(0, self._left(batch))
         prefill_graphs = self._prefill_graphs if 2 * self._prefill_graphs <= left else 0
         left -= prefill_graphs
@@ -135,11 +150,6 @@ class Budget:
             graph_sizes=self._graph_sizes(batch),
             prefill_graph_bytes=prefill_graphs,
         )
-
-    def largest_batch(self, most: int, leave: int = 0) -> int:
-        """That fits with `leave` bytes to spare, or 0. Each sequence decodes a row of a step."""
-        batches = range(min(most, self._model.max_step_tokens), 0, -1)
-        return next((batch for batch in batches if self._left(batch) >= leave), 0)
 
     def _left(self, batch: int) -> int:
         return self._available - sum(self._parts(batch).values())

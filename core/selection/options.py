@@ -1,4 +1,4 @@
-"""Handing the user's options, and the mode of tuning, to the backends."""
+"""Handing the user's options, and the terms of tuning, to the backends."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,7 @@ import attrs
 
 from core.backend import Option, OptionValue
 from core.device import Device
+from core.device.cap import cap_from_now
 from core.errors import ArchfitError
 from core.selection.discovery import Plugin, not_found
 from core.tuning.planner import MODES
@@ -16,7 +17,11 @@ Options = Mapping[str, Mapping[str, OptionValue]]
 
 
 def configure(
-    plugins: Sequence[Plugin], options: Options | None, tuning: str, device: Device
+    plugins: Sequence[Plugin],
+    options: Options | None,
+    tuning: str,
+    device: Device,
+    limit: int | None,
 ) -> list[Plugin]:
     if tuning not in MODES:
         raise ArchfitError(f"tuning must be one of {', '.join(MODES)}, not {tuning!r}")
@@ -31,9 +36,11 @@ def configure(
             raise not_found(f"cannot set options of {name!r}", plugins)
         _check(working[name], values, device)
 
+    cap = cap_from_now(device, limit)
+
     def configured(plugin: Plugin) -> Plugin:
         chosen = tuple(options.get(plugin.name, {}).items())
-        offers = (attrs.evolve(offer, chosen=chosen, tuning=tuning) for offer in plugin.offers)
+        offers = (attrs.evolve(o, chosen=chosen, tuning=tuning, cap=cap) for o in plugin.offers)
         return attrs.evolve(plugin, offers=tuple(offers))
 
     return list(map(configured, plugins))

@@ -1,6 +1,6 @@
 """Where a model's experts live: resident if they fit, and offloaded if that is what helps."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Self
 
 import attrs
@@ -54,8 +54,8 @@ class Arrangement:
     choices: Choices
     cuda_graphs: bool
     memory: MemoryPlan
-    shortage: str | None = None
-    """Why it does not fit."""
+    shortage: Callable[[], str] | None = None
+    """If it does not fit, tells why. That takes further plans, so it waits to be asked."""
 
     experts: Decision | None = None
     """None if there are none."""
@@ -70,6 +70,7 @@ class Arranger:
     available: int
     max_batch: int | None
     ranks_on_host: int
+    in_awq: shortage.Replan
 
     def arrange(self) -> Arrangement:
         """One that fits, or else an error."""
@@ -79,16 +80,17 @@ class Arranger:
         if resident.shortage is None:
             return self._keep_resident(resident) if self._placements else resident
         if not self._placements:
-            raise ArchfitError(resident.shortage)
+            raise ArchfitError(resident.shortage())
         if shares_host_memory(self.chooser.device):
             futile = "Offloading its experts would only add a copy, as this is the host's memory."
-            raise ArchfitError(f"{resident.shortage} {futile}")
+            raise ArchfitError(f"{resident.shortage()} {futile}")
         if self.wish.mode == "fused":
             advice = 'Otherwise, moe_backend="auto" tries offloading its experts to host memory.'
-            raise ArchfitError(f"{resident.shortage} {advice}")
+            raise ArchfitError(f"{resident.shortage()} {advice}")
+        too_large = resident.shortage
         return self._offload(
             f"to keep them resident, the model needs {self._needs(resident.memory)}",
-            obstacle=f"{resident.shortage} Its experts cannot be offloaded",
+            obstacle=lambda: f"{too_large()} Its experts cannot be offloaded",
         )
 
     @property
@@ -100,16 +102,18 @@ class Arranger:
         placements: Demand = {request: [] for request in self._placements if offload}
         choices, graphs = self.chooser.choose(self.demand | placements)
         sizes = Offload.of(choices, device, pool) if offload else Offload()
-        problem = None
-        if self.model is None:
-            memory = plan_without_model(self.available, sizes)
-            if not memory.fits:
-                problem = f"on {device}, the expert pool needs {self._needs(memory)}."
-        else:
-            budget = Budget(self.model, choices, device, self.available, graphs, sizes)
-            if not (memory := budget.plan(self.max_batch)).fits:
-                fitting = budget.largest_batch(memory.max_batch)
-                problem = shortage.explain(self.model, device, memory, fitting)
+        budget = self.model and Budget(self.model, choices, device, self.available, graphs, sizes)
+        memory = (
+            budget.plan(self.max_batch) if budget else plan_without_model(self.available, sizes)
+        )
+
+        def explain() -> str:
+            if not (self.model and budget):
+                return f"on {device}, the expert pool needs {self._needs(memory)}."
+            fitting = budget.largest_batch(memory.max_batch)
+            return shortage.explain(self.model, device, memory, fitting, self.in_awq)
+
+        problem = None if memory.fits else explain
         return Arrangement(choices=choices, cuda_graphs=graphs, memory=memory, shortage=problem)
 
     def _keep_resident(self, resident: Arrangement) -> Arrangement:
@@ -132,9 +136,9 @@ class Arranger:
             why += f", although {_where(device)} that only adds a copy and slows every step"
         if not device.is_gpu:
             obstacle += " from a CPU, where they are in host memory already"
-        return self._offload(why, obstacle)
+        return self._offload(why, lambda: obstacle)
 
-    def _offload(self, why: str, obstacle: str) -> Arrangement:
+    def _offload(self, why: str, obstacle: Callable[[], str]) -> Arrangement:
         device = self.chooser.device
         try:
             offloaded = self._attempt(offload=True, pool=self.wish.pool)
@@ -142,9 +146,9 @@ class Arranger:
             if not isinstance(error.request, PlacementRequest):
                 raise
             cause = error if error.rejected else "no installed plugin offers a placement"
-            raise ArchfitError(f"{obstacle}: {cause}") from error
+            raise ArchfitError(f"{obstacle()}: {cause}") from error
         if offloaded.shortage:
-            problem = self._blame_pool(offloaded.memory) or offloaded.shortage
+            problem = self._blame_pool(offloaded.memory) or offloaded.shortage()
             if self.wish.mode == "offload" and not self._attempt(offload=False).shortage:
                 problem += ' With resident experts it fits: use moe_backend="auto".'
             raise ArchfitError(problem)

@@ -10,37 +10,48 @@ import torch
 
 from core import ops
 from core.checkpoint.config import Config
-from core.checkpoint.repository import open_repository
+from core.checkpoint.hub import open_repository, surviving_squash
 from core.device import Device, DeviceLike, resolve_device
-from core.errors import ArchfitError, require_count
+from core.errors import ArchfitError, printable, require_count
 from core.model.describe import describe, split
+from core.model.layers import Model
 from core.model.shard import Shard
 from core.ranks import Ranks
 from core.selection import agreement, reference
 from core.selection import notes as remarks
 from core.selection.choose import Candidates, Choice, Choices
 from core.selection.chooser import Chooser
-from core.selection.demand import hand_made_demand, model_demand, typical_requests
+from core.selection.demand import Demand, hand_made_demand, model_demand, typical_requests
 from core.selection.discovery import discover
-from core.selection.memory import DEFAULT_MAX_BATCH, shares_host_memory
+from core.selection.memory import DEFAULT_MAX_BATCH, MemoryPlan, shares_host_memory
 from core.selection.options import Options, configure
 from core.selection.placement import Arrangement, Arranger, Wish
 from core.selection.selection import Selection
 from core.selection.verification import Verifier
+from core.storage import give_triton_a_cache
 from core.units import parse_bytes, parse_dtype
 
 _log = logging.getLogger("archfit")
 _VERIFY_MODES = ("auto", "always", "never")
 
 
+class _Unasked(int):
+    """A default that can be told from the same number, given by the user."""
+
+
+_DEFAULT_CONTEXT = _Unasked(4096)
+
+
+@surviving_squash
 def select_backends(
     model: str | os.PathLike[str] | None = None,
     *,
     requests: Iterable[ops.Request] | None = None,
+    revision: str | None = None,
     device: DeviceLike = None,
     dtype: torch.dtype | str | None = None,
     max_batch: int | None = None,
-    max_context: int = 4096,
+    max_context: int = _DEFAULT_CONTEXT,
     max_step_tokens: int = 2048,
     memory_limit: int | str | None = None,
     cuda_graphs: bool | None = None,
@@ -65,6 +76,9 @@ def select_backends(
         shard = Shard(0, require_count("tensor_parallel", tensor_parallel))
     if model is None and shard.ranks > 1:
         raise ArchfitError("tensor_parallel needs a model, whose layers it splits")
+    if model is None and revision is not None:
+        raise ArchfitError("revision needs a model on the hub")
+    is_context_asked = not isinstance(max_context, _Unasked)
     max_context = require_count("max_context", max_context)
     max_step_tokens = require_count("max_step_tokens", max_step_tokens)
     max_batch = None if max_batch is None else require_count("max_batch", max_batch)
@@ -95,7 +109,7 @@ def select_backends(
 
     described, most_sequences = None, batch_ceiling(max_batch)
     if model is not None:
-        repository = open_repository(model)
+        repository = open_repository(model, revision)
         config = Config.read(repository)
         dtype = pick_dtype(dtype, config, device, notes)
         head_rows = min(most_sequences, max_step_tokens)
@@ -107,27 +121,50 @@ def select_backends(
         described = split(part, shard, config)
         demand = model_demand(described)
         notes += described.notes
+        if is_context_asked and described.max_context < max_context:
+            notes.append(
+                f"max_context is lowered from {max_context} to {described.max_context}, "
+                "which is the model's limit"
+            )
     elif requests is not None:
         demand = hand_made_demand(requests)
     else:
         dtype = pick_dtype(dtype, None, device, notes)
         demand = hand_made_demand(typical_requests(dtype, max_step_tokens))
 
-    plugins = configure(discover(), options, tuning, device)
+    if device.index is not None:
+        give_triton_a_cache()
+    plugins = configure(discover(), options, tuning, device, limit)
     candidates = Candidates.among(plugins, force, demand)
     verifier = Verifier(device, most_sequences, limit)
 
-    def arrange(candidates: Candidates, cuda_graphs: bool | None) -> Arrangement:
-        arranger = Arranger(
+    def arranger(
+        model: Model | None, demand: Demand, candidates: Candidates, cuda_graphs: bool | None
+    ) -> Arranger:
+        return Arranger(
             wish=wish,
             chooser=Chooser(candidates, demand, device, verifier, cuda_graphs),
             demand=demand,
-            model=described,
+            model=model,
             available=device.available_bytes if limit is None else limit,
             max_batch=max_batch,
             ranks_on_host=ranks.on_host if ranks else 1,
+            in_awq=in_awq if model is described else lambda group: None,
         )
-        return _verified(arranger, verifier, verify, device)
+
+    def in_awq(group: int) -> MemoryPlan | None:
+        assert described is not None
+        settings = {"quant_method": "awq", "bits": 4, "group_size": group}
+        awq = attrs.evolve(config, values={**config.values, "quantization_config": settings})
+        try:
+            small = describe(repository, awq, described.dtype, *sizes, shard)
+            return arranger(small, model_demand(small), candidates, cuda_graphs).arrange().memory
+        except ArchfitError:
+            return None
+
+    def arrange(candidates: Candidates, cuda_graphs: bool | None) -> Arrangement:
+        whole = arranger(described, demand, candidates, cuda_graphs)
+        return _verified(whole, verifier, verify, device)
 
     if ranks and described:
         plan = agreement.settle(ranks, arrange, candidates, cuda_graphs, described)
@@ -148,7 +185,7 @@ def select_backends(
         _log.info("%s", experts)
     broken = tuple(plugin for plugin in plugins if plugin.error)
     for remark in [f"broken plugin {plugin.name}: {plugin.error}" for plugin in broken] + notes:
-        _log.warning("%s", remark)
+        _log.warning("%s", printable(remark))
     return Selection(
         device=device,
         cuda_graphs=graphs,

@@ -9,7 +9,8 @@ import torch
 
 from core import ops
 from core.device import Device
-from core.errors import ArchfitError, summarize
+from core.device.allocation import explaining_shortage
+from core.errors import ArchfitError, printable, summarize
 from core.model.layers import Model
 from core.ops.attention import wrap_attention
 from core.ops.gemm import wrap_gemm
@@ -105,7 +106,7 @@ class Selection:
         return report.as_dict(self)
 
     def __str__(self) -> str:
-        return report.as_text(self)
+        return printable(report.as_text(self))
 
     __repr__ = __str__
 
@@ -119,9 +120,10 @@ class Selection:
         """On the device, with a failure laid at the winner's door."""
         device, winner = self.device.torch_device, self.choices[request].winner
         try:
-            with torch.cuda.device(device) if self.device.is_gpu else contextlib.nullcontext():
+            place = torch.cuda.device(device) if self.device.is_gpu else contextlib.nullcontext()
+            with explaining_shortage(device), place:
                 yield
-        except (ArchfitError, torch.OutOfMemoryError):
+        except ArchfitError:
             raise
         except (Exception, SystemExit) as error:
             problem = f"{winner.name} failed to build {request}: {summarize(error)}"

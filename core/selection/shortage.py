@@ -1,20 +1,23 @@
 """What to say when memory is short: the figures, and what would help."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from core.device import Device
 from core.device.host import available_host_bytes
 from core.errors import ArchfitError
 from core.model.layers import Model
-from core.ops import MoeRequest
 from core.selection.memory import MemoryPlan
 from core.units import GiB, format_bytes
 
-_FOUR_BIT_BYTES = 4.5 / 8  # with the scales
+Replan = Callable[[int], MemoryPlan | None]
+"""The group size -> the plan of the same model in AWQ, if there is one that fits."""
+
+_GROUP_SIZES = (128, 64, 32)  # the usual one does not divide every model, or every rank's part
+
 _HOST_RESERVE_BYTES = 2 * GiB  # pinned memory cannot be swapped, and the process has yet to grow
 
 
-def explain(model: Model, device: Device, memory: MemoryPlan, fitting: int) -> str:
+def explain(model: Model, device: Device, memory: MemoryPlan, fitting: int, in_awq: Replan) -> str:
     """Why the plan does not fit. `fitting` is the largest batch that does, or 0."""
     parts = ", ".join(f"{name} {format_bytes(n)}" for name, n in memory.parts.items() if n)
     offloaded = " with its experts offloaded" * bool(memory.slots)
@@ -23,7 +26,7 @@ def explain(model: Model, device: Device, memory: MemoryPlan, fitting: int) -> s
         f"{model.repository.name} does not fit on {device}{offloaded}: {who} needs "
         f"{format_bytes(memory.needed_bytes)} ({parts}) at max_batch={memory.max_batch}, "
         f"and {format_bytes(memory.available_bytes)} are available{describe_pool(device)}. "
-        + " ".join(_advice(model, device, memory, fitting))
+        + " ".join(_advice(model, device, memory, fitting, in_awq))
     )
 
 
@@ -45,7 +48,9 @@ def describe_pool(device: Device) -> str:
     return f" (unified, after {format_bytes(device.host_reserve_bytes)} for the host)"
 
 
-def _advice(model: Model, device: Device, memory: MemoryPlan, fitting: int) -> Iterator[str]:
+def _advice(
+    model: Model, device: Device, memory: MemoryPlan, fitting: int, in_awq: Replan
+) -> Iterator[str]:
     available, needed = memory.available_bytes, memory.needed_bytes
     more = list(_more_memory(device, memory))
     if fitting:
@@ -54,7 +59,7 @@ def _advice(model: Model, device: Device, memory: MemoryPlan, fitting: int) -> I
         yield "A smaller max_context shrinks the KV cache, and max_step_tokens the activations."
     else:
         yield "The weights alone leave no room."
-        yield from _smaller_weights(model, memory, is_last_resort=not more)
+        yield from _smaller_weights(model, in_awq, is_last_resort=not more)
         if device.is_gpu and not more:
             yield "With more GPUs, tensor_parallel splits the weights among them."
     yield from more
@@ -73,21 +78,17 @@ def _spared_activations(memory: MemoryPlan) -> int:
     return 0 if memory.parts["loading"] else memory.parts["activations"]
 
 
-def _smaller_weights(model: Model, memory: MemoryPlan, is_last_resort: bool) -> Iterator[str]:
-    dense = [layer for layer in model.layers[:-1] if layer.request.weight_format == "dense"]
-    if model.dtype.itemsize > 2 and dense:
+def _smaller_weights(model: Model, in_awq: Replan, is_last_resort: bool) -> Iterator[str]:
+    if model.dtype.itemsize > 2 and any(
+        layer.request.weight_format == "dense" for layer in model.layers[:-1]
+    ):
         yield "A 16-bit dtype halves them."
-    shrinkage = 1 - _FOUR_BIT_BYTES / model.dtype.itemsize
-    saved = shrinkage * sum(p.nbytes for layer in dense for p in layer.parameters)
-    saved_here = saved
-    if memory.slots and any(isinstance(layer.request, MoeRequest) for layer in dense):
-        here = sum(memory.parts[part] for part in ("host banks", "expert pool", "loading"))
-        saved_here += shrinkage * (here - memory.host_bytes)
-    if memory.needed_bytes - saved_here <= memory.available_bytes:
-        smaller, each = (
-            format_bytes(memory.weight_bytes - saved),
-            " a rank" * (model.shard.ranks > 1),
-        )
-        yield f"A 4-bit checkpoint, with about {smaller} of them{each}, would fit."
-    elif is_last_resort:
+    for group in _GROUP_SIZES:
+        if smaller := in_awq(group):
+            size = (
+                f"{format_bytes(smaller.weight_bytes)} of them{' a rank' * (model.shard.ranks > 1)}"
+            )
+            yield f"A 4-bit checkpoint, with about {size}, would fit (AWQ in groups of {group})."
+            return
+    if is_last_resort:
         yield "It takes a device with more memory."

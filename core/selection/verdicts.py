@@ -70,7 +70,7 @@ class VerdictCache:
         if not is_hashed and not os.path.isdir(f"{self._folder}/{offer.name}"):
             return None  # which spares hashing its code
         path = self._path(offer, job)
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError, RecursionError):
             match json.loads(read_whole(path)):
                 case {"failure": str() | None as failure, "imported": dict(stamps)}:
                     if stamps == self._prints.stamps(stamps):

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import attrs
-import torch
 
 from core.cuda import CAPTURE_LOCK
+from core.device.allocation import is_out_of_memory
+from core.device.cap import Cap
 from core.errors import ArchfitError, summarize, warn_once
 from core.ops import Request
 from core.tuning import timing
@@ -34,8 +35,8 @@ class Found:
 class Planner:
     """Serves all the layers of one backend. It opens no file before it is asked."""
 
-    def __init__(self, tunable: Tunable, mode: str) -> None:
-        self.tunable, self.mode = tunable, mode
+    def __init__(self, tunable: Tunable, mode: str, cap: Cap) -> None:
+        self.tunable, self.mode, self._cap = tunable, mode, cap
         self._settled: dict[Request, Tactic] = {}
 
     @functools.cached_property
@@ -130,19 +131,21 @@ class Planner:
                     found[key] = self._publish(key, tuner.tune(key), fresh)
                 on_plan(key, "tuned")
 
-        with timing.alone(tunable.device):
+        with timing.alone(tunable.device), self._cap():
             try:
                 tune_all()
-            except torch.OutOfMemoryError:
-                warn_once(
-                    f"{tunable.name} runs default tactics where there is no memory to tune it; "
-                    "`archfit tune` does that without loading a model, and needs no memory_limit"
-                )
-            except ArchfitError:
-                raise
             except (Exception, SystemExit) as error:
-                problem = f"tuning {tunable.name} for {keys[-1]} failed: {summarize(error)}"
-                raise ArchfitError(f'{problem}; tuning="off" does without') from error
+                if is_out_of_memory(error):
+                    warn_once(
+                        f"{tunable.name} runs default tactics where there is no memory to tune it; "
+                        "`archfit tune` does that without loading a model, and needs no "
+                        "memory_limit"
+                    )
+                elif isinstance(error, ArchfitError):
+                    raise
+                else:
+                    problem = f"tuning {tunable.name} for {keys[-1]} failed: {summarize(error)}"
+                    raise ArchfitError(f'{problem}; tuning="off" does without') from error
 
     def _publish(self, key: Request, plan: Plan, fresh: bool) -> Found:
         """If another process was quicker, its plan holds for both."""

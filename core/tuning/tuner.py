@@ -12,6 +12,8 @@ import torch
 
 from core.cuda.sizes import divide_up
 from core.device import Device
+from core.device.allocation import is_out_of_memory
+from core.device.cap import room_under_cap
 from core.errors import ArchfitError, summarize, warn_once
 from core.isolation import Finding
 from core.ops import Request
@@ -109,7 +111,7 @@ class Tuner:
             return 1
         size, cache = self._work.weight_bytes, torch.cuda.get_device_properties(index).L2_cache_size
         reusable = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
-        free = torch.cuda.mem_get_info(index)[0] + reusable
+        free = min(torch.cuda.mem_get_info(index)[0] + reusable, room_under_cap(index))
         return max(1, min(2 * int(cache) // size + 1, free // 2 // size, _MOST_COPIES))
 
 
@@ -131,7 +133,7 @@ def attempt(function: Callable[[], T]) -> T | str:
     """Its result, or its fault in words: an exception would keep the copies alive."""
     try:
         return function()
-    except torch.OutOfMemoryError:
-        raise
     except (Exception, SystemExit) as error:
+        if is_out_of_memory(error):
+            raise
         return str(error) if isinstance(error, Finding | ArchfitError) else summarize(error)

@@ -75,6 +75,6 @@ def quotes(quote, text):
 
 PAGES = [
     Page.at(path)
-    for pattern in ("README.md", "docs/**/*.md", "plugins/*/README.md", "examples/*/README.md")
+    for pattern in ("*.md", "docs/**/*.md", "plugins/*/README.md", "examples/*/README.md")
     for path in sorted(ROOT.glob(pattern))
 ]

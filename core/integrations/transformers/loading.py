@@ -9,13 +9,14 @@ from torch import nn
 
 from core import ops
 from core.checkpoint.config import Config
+from core.checkpoint.hub import open_repository, surviving_squash
 from core.checkpoint.parameters import Parameter, Read
 from core.checkpoint.quantization import read_quantization
-from core.checkpoint.repository import open_repository
 from core.checkpoint.tensors import CheckpointTensors
 from core.device import DeviceLike, resolve_device
+from core.device.allocation import explaining_shortage
 from core.engine.loading import reading_parameters
-from core.errors import ArchfitError
+from core.errors import ArchfitError, printable
 from core.integrations.transformers.names import Names
 from core.integrations.transformers.replace import install, select_for, step_tokens
 from core.integrations.transformers.skeleton import skeleton
@@ -28,9 +29,11 @@ from core.units import format_bytes
 _log = logging.getLogger("archfit")
 
 
+@surviving_squash
 def load(
     model: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     device: DeviceLike = None,
     dtype: torch.dtype | str | None = None,
     **keywords: Any,
@@ -41,11 +44,11 @@ def load(
     """
     rows = step_tokens(keywords)
     device, notes = resolve_device(device)
-    config = Config.read(repository := open_repository(model))
+    config = Config.read(repository := open_repository(model, revision))
     dtype = pick_dtype(None if dtype == "auto" else dtype, config, device, notes)
     quantization = read_quantization(repository, config)
     for note in (*notes, *quantization.notes):
-        _log.warning("%s", note)
+        _log.warning("%s", printable(note))
 
     network = skeleton(repository, config, dtype)
     tensors, found = CheckpointTensors(repository), survey(network, rows)
@@ -56,7 +59,8 @@ def load(
 
     found, selection = select_for(found, device, keywords, request := ops.LoadRequest(dtype=dtype))
     _require_room(repository.name, parameters, found, selection)
-    with reading_parameters(selection, request, tensors, parameters) as read:
+    reading = reading_parameters(selection, request, tensors, parameters)
+    with explaining_shortage(device.torch_device), reading as read:
         try:
             for each in plain:
                 _fill(network, each, read)

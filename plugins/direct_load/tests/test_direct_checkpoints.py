@@ -11,13 +11,12 @@ from archfit_direct_load import load as load_module
 from core.checkpoint.reader import Reader
 from core.checkpoint.tensors import CheckpointTensors
 from core.ops.load import ReferenceLoad
-from support import SHARED, needs_shared
+from support import needs_shared
+from support.acceptance import SUPPORTED
 from support.rig import WHERE
 from support.writers import WRITERS, mixed_checkpoint, quantize_checkpoint
 
 from .load_rig import BACKEND, direct_load
-
-CHECKPOINTS = sorted(config.parent for config in SHARED.glob("checkpoints/*/config.json"))
 
 
 def require_the_references_bits(folder, dtype):
@@ -35,7 +34,7 @@ def require_the_references_bits(folder, dtype):
 
 @needs_shared
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", SUPPORTED, ids=lambda folder: folder.name)
 def test_third_party_checkpoints_have_the_references_bits(folder, dtype):
     require_the_references_bits(folder, dtype)
 

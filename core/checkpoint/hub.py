@@ -1,0 +1,183 @@
+"""Opening a model by its name, which may be that of one on the Hugging Face hub.
+
+The hub's client is imported late, as that is slow. It passes on the errors of its HTTP library,
+which differs between its versions, so all are caught.
+"""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn, ParamSpec, TypeVar
+
+from core.checkpoint.files import NO_GGUF
+from core.checkpoint.repository import Repository, no_config
+from core.errors import ArchfitError, summarize
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def open_repository(model: str | os.PathLike[str], revision: str | None = None) -> Repository:
+    """A folder if there is one of that name, else a hub model."""
+    if not isinstance(model, str | os.PathLike):
+        raise ArchfitError(f"model must be a folder or a hub id, not {model!r}")
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise ArchfitError(f"revision must name a branch, a tag or a commit, not {revision!r}")
+    name = os.fspath(model)
+    folder = Path(os.path.expanduser(name))
+    if name and os.path.isdir(folder):
+        if revision is not None:
+            raise ArchfitError(f"revision is for models on the hub, and {name} is a folder")
+        return Repository(name, folder.absolute())
+    if os.path.isfile(folder):
+        if folder.suffix.lower() == ".gguf":
+            raise ArchfitError(f"{name} is a GGUF file, {NO_GGUF}")
+        raise ArchfitError(f"{name} is a file; give the checkpoint's folder")
+    if isinstance(model, str) and HUB_ID.fullmatch(name):
+        return HubRepository(name, revision)
+    raise ArchfitError(f"the model folder {name!r} does not exist")
+
+
+class SquashedError(ArchfitError):
+    """The cached commit is gone from the hub. The cache has been moved on to the present one."""
+
+
+def surviving_squash(load: Callable[P, T]) -> Callable[P, T]:
+    """Starts over at the new commit, since what was read of the old one may not fit it."""
+
+    @functools.wraps(load)
+    def twice(*arguments: P.args, **keywords: P.kwargs) -> T:
+        with contextlib.suppress(SquashedError):
+            return load(*arguments, **keywords)
+        return load(*arguments, **keywords)
+
+    return twice
+
+
+class HubRepository(Repository):
+    """One commit's snapshot in the hub's cache, which files arrive in when they are asked for.
+
+    Most files are optional, and each changes the model. So a file is absent only if the hub says
+    so, or if there is no network and the cache is all there is.
+    """
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        self._revision = revision
+        self._has_answered = False
+        self._no_network: str | None = None
+        try:
+            config = try_to_load_from_cache(name, "config.json", revision=revision)
+            if not isinstance(config, str):
+                config = hf_hub_download(name, "config.json", revision=revision)
+                self._has_answered = True
+        except Exception as error:
+            raise _unopened(name, revision, error) from error
+        super().__init__(name, Path(config).parent)
+        self._commit = self.folder.name
+
+    def find(self, name: str) -> Path | None:
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        from huggingface_hub.errors import RevisionNotFoundError
+
+        cached = try_to_load_from_cache(self.name, name, revision=self._commit)
+        if cached is not None:  # a path, or the cache's note that there is no such file
+            return Path(cached) if isinstance(cached, str) else None
+        if not self._is_reachable(name):
+            return super().find(name)  # refuses a broken link, which the client passes over
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self._commit))
+        except RevisionNotFoundError:
+            self._follow_revision(name)
+        except Exception as error:
+            if _http_status(error) == 404:
+                return None
+            raise self._failure(name, error) from error
+
+    def lacks(self, what: str) -> ArchfitError:
+        if self._no_network is None:
+            return super().lacks(what)
+        return super().lacks(
+            f"{what} in the cache, and the hub is out of reach ({self._no_network})"
+        )
+
+    def _is_reachable(self, wanted: str) -> bool:
+        """Asks once for a file that the commit has, so that a later 404 can only mean the file.
+
+        Unlike a download, this does not retry for half a minute when there is no network.
+        """
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        if not self._has_answered and self._no_network is None:
+            try:
+                get_hf_file_metadata(hf_hub_url(self.name, "config.json", revision=self._commit))
+                self._has_answered = True
+            except Exception as error:
+                if (status := _http_status(error)) == 404:
+                    self._follow_revision(wanted)
+                if status is not None:
+                    raise self._failure(wanted, error) from error
+                self._no_network = summarize(error)
+        return self._has_answered
+
+    def _follow_revision(self, wanted: str) -> NoReturn:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            config = hf_hub_download(self.name, "config.json", revision=self._revision)
+        except Exception as error:
+            raise self._failure(wanted, error) from error
+        gone = f"the hub no longer has the commit {self._commit} of {self.name}"
+        if Path(config).parent == self.folder:
+            raise ArchfitError(f"{gone}, and the cache lacks its {wanted}")
+        raise SquashedError(f"{gone}; load it again, which takes the present one")
+
+    def _failure(self, name: str, error: Exception) -> ArchfitError:
+        advice = _cache_advice(error) or "try again, or set HF_HUB_OFFLINE=1 to use the cache alone"
+        return ArchfitError(f"could not get {name} of {self.name} ({_cause(error)}); {advice}")
+
+
+def _unopened(name: str, revision: str | None, error: Exception) -> ArchfitError:
+    from huggingface_hub import list_repo_files
+
+    if advice := _cache_advice(error):
+        return ArchfitError(f"could not get config.json of {name} ({_cause(error)}); {advice}")
+    if _http_status(error) == 404:
+        with contextlib.suppress(Exception):  # there is no such model or revision at all
+            return no_config(name, list_repo_files(name, revision=revision))
+    at = f" at the revision {revision!r}" * bool(revision)
+    return ArchfitError(
+        f"the model folder {name!r} does not exist, and the hub gave no config.json "
+        f"for a model of that name{at} ({_cause(error)})"
+    )
+
+
+def _cache_advice(error: Exception) -> str | None:
+    """If the fault lies with this machine's disk."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    if HF_HUB_CACHE.startswith("~"):
+        return "there is no home folder for the hub's cache, so set HF_HOME to a folder"
+    if isinstance(error, OSError) and error.filename:
+        return f"the hub's cache in {HF_HUB_CACHE} cannot be written, and HF_HOME moves it"
+    return None
+
+
+def _cause(error: Exception) -> str:
+    """The client wraps a failure of the hub in an error that blames the connection."""
+    status = _http_status(error)
+    return f"the hub answered {status}" if status and status >= 500 else summarize(error)
+
+
+def _http_status(error: BaseException | None) -> int | None:
+    """Of the response behind an error. A mirror's bare 404 comes wrapped in a vaguer one."""
+    if error is None:
+        return None
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status or _http_status(error.__cause__)

@@ -1,0 +1,63 @@
+"""The commands, put together, and how they speak to the terminal."""
+
+import io
+import logging
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from core.cli import commands, machine, tune
+from core.cli.options import with_selection_options
+from core.errors import ArchfitError
+
+app = typer.Typer(
+    help="Pick the inference backends that run on your device, and run models through them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    with_selection_options(commands.plan),
+    with_selection_options(commands.generate),
+    with_selection_options(commands.bench, without=["tensor_parallel"]),
+    with_selection_options(machine.check, without=["verify"]),
+    with_selection_options(tune.tune, without=["verify", "tuning"]),
+    machine.devices,
+    machine.plugins,
+):
+    app.command()(command)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"archfit {metadata.version('archfit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
+
+
+def run() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may have what the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    logging.getLogger("archfit").addHandler(handler)
+    try:
+        app(prog_name="archfit")
+    except ArchfitError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,116 @@
+"""Rendering a conversation with the checkpoint's chat template, which may do anything."""
+
+import contextlib
+import faulthandler
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from core.errors import ArchfitError
+
+Message = dict[str, Any]
+
+_MOST_BYTES = 2 * 2**30
+_VARIABLES = ("add_generation_prompt", "documents")
+"""The keywords of `apply_chat_template` that only go on to the template."""
+
+
+class Conversation(NamedTuple):
+    """As plain JSON data."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None
+    template_args: dict[str, Any]
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, seconds: float) -> None:
+        """A rendering that takes longer than `seconds` ends the process."""
+        self._apply, self._seconds = tokenizer.apply_chat_template, seconds
+
+    def render(self, conversation: Conversation) -> str:
+        """Up to where the assistant's reply begins."""
+        messages, tools, variables = conversation
+        reserved = {"messages", *inspect.signature(self._apply).parameters} - {*_VARIABLES}
+        if taken := reserved & variables.keys():
+            raise ArchfitError(f"template_args cannot set {min(taken)}")
+        keywords = {"add_generation_prompt": True} | variables
+        with _bounded(self._seconds):
+            return str(self._apply(messages, tools=tools, tokenize=False, **keywords))
+
+    def adapt(self, conversation: Conversation) -> Conversation:
+        """Respells the contents that this template cannot read, and no others.
+
+        Given text parts or no content, a template that knows only strings may fail, print Python's
+        notation, or drop the text without a word.
+        """
+        if any(map(_has_parts, conversation.messages)) and not self._reads_parts(conversation):
+            conversation = conversation._replace(messages=list(map(_joined, conversation.messages)))
+        if any(map(_is_empty, conversation.messages)):
+            filled = _respelled(conversation, _is_empty, "")
+            as_given, as_filled = self._attempt(conversation), self._attempt(filled)
+            if as_given is None or (as_filled and as_given.count("None") > as_filled.count("None")):
+                return filled
+        return conversation
+
+    def _reads_parts(self, conversation: Conversation) -> bool:
+        """Whether it makes the same of a word as a string and as a part, or fails on the string."""
+        filled = _respelled(conversation, _is_empty, "")
+        as_string, as_part = (
+            self._attempt(_respelled(filled, _has_parts, content))
+            for content in ("word", [{"type": "text", "text": "word"}])
+        )
+        return as_string in (None, as_part)
+
+    def _attempt(self, conversation: Conversation) -> str | None:
+        try:
+            return self.render(conversation)
+        except Exception:
+            return None
+
+
+def _respelled(chat: Conversation, which: Callable[[Message], bool], content: Any) -> Conversation:
+    messages = [m | {"content": content} if which(m) else m for m in chat.messages]
+    return chat._replace(messages=messages)
+
+
+def _is_empty(message: Message) -> bool:
+    return message.get("content") is None
+
+
+def _has_parts(message: Message) -> bool:
+    parts = message.get("content")
+    return isinstance(parts, list) and all(map(_is_text_part, parts))
+
+
+def _joined(message: Message) -> Message:
+    if not _has_parts(message):
+        return message
+    return message | {"content": "".join(part["text"] for part in message["content"])}
+
+
+def _is_text_part(part: object) -> bool:
+    match part:
+        case {"type": "text", "text": str()}:
+            return True
+    return False
+
+
+@contextlib.contextmanager
+def _bounded(seconds: float) -> Iterator[None]:
+    """faulthandler's watchdog needs no GIL, so it also ends a loop inside a C function."""
+    with contextlib.ExitStack() as undo:
+        if sys.platform == "linux":
+            import resource
+
+            import psutil
+
+            before = soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+            if soft == resource.RLIM_INFINITY:
+                most = psutil.Process().memory_info().vms + _MOST_BYTES
+                resource.setrlimit(resource.RLIMIT_AS, (most, hard))
+                undo.callback(resource.setrlimit, resource.RLIMIT_AS, before)
+        faulthandler.dump_traceback_later(seconds, exit=True)
+        undo.callback(faulthandler.cancel_dump_traceback_later)
+        yield

@@ -1,0 +1,92 @@
+"""The parent's end of the tokenizer's process, which `worker.py` runs."""
+
+import contextlib
+import pickle
+import subprocess
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+from core.checkpoint.hub import HUB_ID
+from core.isolation.spawn import send, spawn
+from core.text.files import copy_files
+from core.text.worker import READY, Facts
+
+_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+class WorkerError(Exception):
+    """The message says what went wrong, and the caller what it was doing."""
+
+
+class WorkerTimeout(WorkerError):
+    pass
+
+
+class WorkerProcess:
+    """It begins to load at once. Call `facts` before anything else, and one method at a time."""
+
+    def __init__(self, model: str, files: dict[str, Path]) -> None:
+        with contextlib.ExitStack() as stack:
+            self._copies = tempfile.TemporaryDirectory(prefix="archfit-")
+            stack.enter_context(self._copies)
+            # transformers knows some models' faults by their ids, so the folder is named alike.
+            name = model if HUB_ID.fullmatch(model) else "model"
+            copy_files(files, Path(self._copies.name, name))
+            self._log = stack.enter_context(tempfile.TemporaryFile())
+            self._process = spawn(["core.text.worker"], _ENVIRONMENT, stderr=self._log)
+            stack.callback(_end, self._process)
+            send(self._process, pickle.dumps(("load", (self._copies.name, name))))
+            self.close = weakref.finalize(self, stack.pop_all().close)
+
+    @property
+    def is_running(self) -> bool:
+        """False in a fork of the parent too, which must not share the pipes."""
+        return self._process.poll() is None
+
+    def facts(self) -> Facts:
+        """Waits for the load."""
+        try:
+            for line in self._process.stdout or ():
+                if line.endswith(READY):
+                    break
+            facts: Facts = self._answer()
+        except BaseException:
+            self.close()
+            raise
+        self._copies.cleanup()
+        return facts
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        try:
+            send(self._process, pickle.dumps((method, arguments)))
+            return self._answer()
+        except WorkerError:
+            raise
+        except BaseException:  # or the next call would get this one's answer
+            self.close()
+            raise
+
+    def _answer(self) -> Any:
+        assert self._process.stdout is not None
+        try:
+            result, problem = pickle.load(self._process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            raise self._death() from None
+        if problem is not None:
+            raise WorkerError(problem)
+        return result
+
+    def _death(self) -> WorkerError:
+        status = self._process.wait()
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").splitlines()
+        if any(line.startswith("Timeout (") for line in lines):  # faulthandler's words
+            return WorkerTimeout()
+        return WorkerError(f"its process ended with status {status}: {' '.join(lines[-1:])}")
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(BrokenPipeError), process:  # closes the pipes, and waits
+        process.kill()

@@ -1,0 +1,108 @@
+"""A checkpoint's tokenizer, which is transformers' own, and the tokens that stop a reply."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from core.checkpoint.config import Config
+from core.checkpoint.repository import Repository
+from core.errors import ArchfitError, summarize
+from core.text.chat import Conversation
+from core.text.detokenizer import Detokenizer
+from core.text.files import find_files
+from core.text.process import WorkerError, WorkerProcess, WorkerTimeout
+from core.text.worker import Facts
+
+TEMPLATE_SECONDS = 5.0
+"""Real templates take well under a second for the longest conversation that is admitted."""
+
+
+class Tokenizer:
+    """It loads in the background until `wait`, which comes before any other use.
+
+    Without tokenizer files it works as far as it can: no encoding, and empty text.
+    """
+
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self.stop_tokens = _configured_stops(repository)
+        self._facts = Facts(tokens={}, decoder=None, eos=None, has_chat_template=False)
+        self._files = find_files(repository)
+        self._lock, self._is_closed = threading.Lock(), False
+        with self._blaming("the tokenizer"):
+            self._worker = WorkerProcess(repository.name, self._files) if self._files else None
+
+    def wait(self) -> None:
+        if self._worker:
+            with self._blaming("the tokenizer"):
+                self._facts = self._worker.facts()
+            if self._facts.eos is not None:
+                self.stop_tokens |= {self._facts.eos}
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._facts.has_chat_template
+
+    def encode(self, text: str) -> list[int]:
+        with self._blaming("the tokenizer"):
+            return list(self._call("encode", text))
+
+    def encode_chat(self, conversation: Conversation, limit: int) -> list[int]:
+        """Up to where the assistant's reply begins. `limit` is on the rendered characters."""
+        if not self.has_chat_template:
+            raise self._repository.lacks(
+                "chat template; pass text or token ids"
+                if self._worker
+                else "tokenizer.json and no chat template, so prompts must be token ids"
+            )
+        with self._blaming("the chat template"):
+            return list(self._call("encode_chat", conversation, limit, TEMPLATE_SECONDS))
+
+    def detokenizer(self, prompt: Sequence[int]) -> Detokenizer:
+        """It decodes in this process, unless the tokenizer is one of the few that are in Python."""
+        decoder = self._facts.decoder
+        return Detokenizer(self._facts.tokens, decoder.decode if decoder else self._join, prompt)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            if self._worker:
+                self._worker.close()
+
+    def _join(self, tokens: list[str]) -> str:
+        with self._blaming("the tokenizer"):
+            return str(self._call("join", tokens))
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        with self._lock:
+            if self._is_closed:
+                raise ArchfitError("this LLM has been closed")
+            if self._worker is None:
+                raise self._repository.lacks(
+                    "tokenizer.json or other vocabulary, so prompts must be token ids"
+                )
+            if not self._worker.is_running:  # after a timeout, an interrupt or a fork
+                self._worker = WorkerProcess(self._repository.name, self._files)
+                self._worker.facts()
+            return self._worker.call(method, *arguments)
+
+    @contextlib.contextmanager
+    def _blaming(self, part: str) -> Iterator[None]:
+        culprit = f"{part} of {self._repository.name}"
+        try:
+            yield
+        except WorkerTimeout:
+            raise ArchfitError(f"{culprit} did not finish in {TEMPLATE_SECONDS:g} s") from None
+        except WorkerError as error:
+            raise ArchfitError(f"{culprit} failed: {error}") from None
+        except RecursionError:
+            raise ArchfitError("the conversation is nested too deeply") from None
+        except OSError as error:  # no room for the copies, or no process to be had
+            raise ArchfitError(f"{culprit} could not be started: {summarize(error)}") from error
+
+
+def _configured_stops(repository: Repository) -> frozenset[int]:
+    files = (Config.of_file(repository, name) for name in ("config.json", "generation_config.json"))
+    configs = [Config.read(repository), *filter(None, files)]
+    return frozenset(stop for config in configs for stop in config.items("eos_token_id", int))
