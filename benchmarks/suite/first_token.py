@@ -22,7 +22,7 @@ def main(checkpoint: str, tokens: str) -> None:
 
     logging.getLogger("archfit").setLevel(logging.INFO)
     logging.getLogger("archfit").addFilter(note_the_load)
-    llm, prompt = LLM(checkpoint), [1 + place % 64 for place in range(int(tokens))]
+    llm, prompt = LLM(checkpoint), "7" * int(tokens)  # a token for each digit
     ends["graphs and warm-up"] = time.time()
     llm.generate([prompt], max_new_tokens=1)
     ends["first token"] = time.time()

@@ -1,4 +1,4 @@
-"""From the start of a process to its first token, with `LLM`'s default settings."""
+"""From the start of a process to its first token, with `LLM`'s defaults and a text prompt."""
 
 import itertools
 import json
@@ -9,28 +9,43 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.suite import made_up_tokenizer
 from benchmarks.suite.context import CONFIGS, QWEN_4B, WORK, Context
 from benchmarks.suite.figure import Figure
 from benchmarks.suite.settings import shape
 from core import ArchfitError
+from core.checkpoint.config import Config
+from core.checkpoint.hub import open_repository
 
 
 def run(context: Context) -> Iterator[Figure]:
     context.release()
-    checkpoint = context.checkpoint(QWEN_4B)
+    checkpoint = _with_tokenizer(context.checkpoint(QWEN_4B), context.scratch / "start")
     # Bytecode is one of the caches, and an install that is read-only may have come without it.
     bytecode = {"PYTHONPYCACHEPREFIX": str(context.scratch / "bytecode")}
     environment = os.environ | bytecode | {"PYTHONDONTWRITEBYTECODE": ""}
     filling, warm = (_phases(checkpoint, environment) for _ in range(2))
     yield Figure(
         name="process start to first token",
-        configuration={"config": shape(QWEN_4B), "input_tokens": WORK.input_tokens},
+        configuration={
+            "config": shape(QWEN_4B),
+            "input_tokens": WORK.input_tokens,
+            "prompt": "text",
+        },
         value=sum(warm.values()),
         unit="s",
         bar=10,
         higher_is_better=False,
         details={"phases_s": warm, "phases_of_the_process_before_s": filling},
     )
+
+
+def _with_tokenizer(checkpoint: Path, folder: Path) -> Path:
+    folder.mkdir()
+    for file in checkpoint.iterdir():
+        (folder / file.name).symlink_to(file)
+    made_up_tokenizer.write(folder, Config.read(open_repository(folder)).count("vocab_size"))
+    return folder
 
 
 def _phases(checkpoint: Path, environment: dict[str, str]) -> dict[str, float]:
