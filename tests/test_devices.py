@@ -286,6 +286,14 @@ def test_a_dumped_card_plans_as_it_does_at_home(machine, archfit, hybrid, tmp_pa
     assert (status, "File exists" in err) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("card", "gib"),
+    {"rtx3090": 23.48, "rtx4090": 23.49, "rtx5070": 11.49, "l40s": 44.39, "a100": 79.14}.items(),
+)
+def test_a_profile_has_what_torchs_errors_on_linux_call_its_total_capacity(card, gib):
+    assert gib - 0.01 < PROFILES[card].total_bytes / GiB <= gib
+
+
 VERSION_1 = {
     "format_version": 1,
     "name": "NVIDIA GB10",

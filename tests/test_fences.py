@@ -12,10 +12,12 @@ ATTENTION = ops.AttentionRequest(dtype="float16", heads=64, kv_heads=1, head_dim
 
 
 def test_every_pipelined_product_is_fenced():
+    found = {}
     with Compiler() as child:
-        found = child.call("support.fences:pipelined_products", "dense.fp8_weight_only", [FP8])
-        found |= child.call(
-            "support.fences:pipelined_products", "paged_attention.flash", [ATTENTION]
-        )
+        for case in [
+            ("archfit_dense.gemm_kernels", "dense.fp8_weight_only", [FP8]),
+            ("archfit_paged_attention.steps", "paged_attention.flash", [ATTENTION]),
+        ]:
+            found |= child.call("support.fences:pipelined_products", *case)
     kernels = ["skinny_kernel", "tiled_kernel", "attend_kernel", "split_kernel"]
     assert found == dict.fromkeys(kernels, True)

@@ -88,14 +88,24 @@ def test_a_model_that_has_run_asks_the_hub_nothing(hub, editable):
     assert not hub.asked
 
 
-@pytest.mark.parametrize("fault", [503, DROP])
-def test_cached_weights_do_not_excuse_a_failure(hub, chatty, fault):
+@pytest.mark.parametrize("fault", [401, 503, DROP])
+@pytest.mark.parametrize("failing", ["generation_config.json", "config.json"])
+def test_cached_weights_do_not_excuse_a_failure(hub, chatty, fault, failing):
+    """config.json is what tells whether there is a network."""
     hub.push(chatty)
     for name in ("config.json", "model.safetensors"):
         hf_hub_download(MODEL, name)
-    hub.faults["generation_config.json"] = fault
+    core.select_backends(MODEL, device="cpu")
+    hub.faults[failing] = fault
     with pytest.raises(core.ArchfitError, match=r"could not get generation_config\.json"):
         load()
+
+
+def test_whatever_downloads_the_weights_gets_the_small_files_first(hub, chatty):
+    hub.push(chatty)
+    hf.load(MODEL, device="cpu")
+    hub.unplug()
+    assert load().generate(CHAT)[0].finish_reason == "stop"
 
 
 def test_without_a_network_what_is_not_cached_is_named(hub, editable):

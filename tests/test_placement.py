@@ -85,7 +85,7 @@ def cgroup(tmp_path, monkeypatch):
         ("gb10", {}, "resident", "on unified memory, offloading would only add a copy"),
         ("h100", {"moe_backend": "fused"}, "resident", 'moe_backend is "fused"'),
         ("h100", {"moe_backend": "offload"}, "offload", 'moe_backend is "offload"'),
-        ("rtx4090", {}, "offload", "and 23.51 GiB are available"),
+        ("rtx4090", {}, "offload", "and 23.48 GiB are available"),
         ("h100", {"memory_limit": "16GiB"}, "offload", "and 16.00 GiB are available"),
     ],
 )
@@ -198,7 +198,7 @@ def test_unlike_layers_share_the_memory_by_their_numbers(tmp_path):
         ({"moe_pool": 0}, r"must hold one layer's experts: 1\.12 GiB"),
         ({"moe_pool": LAYER_BYTES - 1}, f"or {LAYER_BYTES} bytes"),
         ({"moe_pool": "30GiB"}, r"moe_pool is too large .* A pool of 19\d\d\dMiB fits"),
-        ({"moe_backend": "fused"}, r'23\.51 GiB are available.*moe_backend="auto"'),
+        ({"moe_backend": "fused"}, r'23\.48 GiB are available.*moe_backend="auto"'),
         ({"memory_limit": "5GiB"}, "experts offloaded.* 4-bit checkpoint.* without memory_limit"),
         ({"memory_limit": "2GiB"}, "experts offloaded.* no room. It fits without memory_limit"),
         (

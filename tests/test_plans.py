@@ -174,6 +174,13 @@ def test_a_plan_says_what_that_machine_will_need(plug, hybrid):
     assert "toolchain   torch==2.10.* (CUDA 12)" in str(core.select_backends(hybrid, device="v100"))
 
 
+def test_a_plan_that_needs_triton_3_8_names_the_torch_that_brings_it():
+    request = attrs.evolve(GEMM, format="fp8", quantized_inputs=True)
+    for card, torch in {"gb10": "torch>=2.14", "rtx5070": "torch>=2.11"}.items():
+        plan = core.select_backends(requests=[request], device=card).to_dict()
+        assert plan["toolchain"][0].startswith(torch)
+
+
 def test_the_4b_shape_on_an_rtx_5070(tmp_path):
     plan = core.select_backends(write_config(tmp_path, FOUR_B), device="rtx5070").to_dict()
     assert plan["cuda_graphs"]

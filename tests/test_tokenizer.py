@@ -12,7 +12,6 @@ import sentencepiece
 import core
 from core.checkpoint.hub import open_repository
 from core.text.tokenizer import Tokenizer
-from support.files import move_to_hub_cache
 from support.models import edit_json, write_tokenizer
 from support.tokenizers import byte_fallback, byte_level, ours, theirs, write_files
 
@@ -56,11 +55,13 @@ def a_class_in_python(folder):
     train_sentencepiece(folder / "spiece.model")
 
 
-def truncation_and_padding_left_from_training(folder):
+def truncation_and_padding_left_in_a_versioned_file(folder):
+    byte_fallback().save(str(folder / "tokenizer.json"))
     codec = byte_level()
     codec.enable_truncation(3)
     codec.enable_padding(length=50, pad_token="!")
-    write_files(folder, codec, model_max_length=4)
+    codec.save(str(folder / "tokenizer.4.0.json"))
+    write_files(folder, model_max_length=4, fast_tokenizer_files=["tokenizer.4.0.json"])
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def truncation_and_padding_left_from_training(folder):
         vocab_and_merges_with_the_older_side_files,
         sentencepiece_alone,
         a_class_in_python,
-        truncation_and_padding_left_from_training,
+        truncation_and_padding_left_in_a_versioned_file,
     ],
 )
 def test_ids_text_and_stop_token_are_transformers(tmp_path, write):
@@ -90,6 +91,7 @@ def test_a_config_that_transformers_would_refuse_keeps_its_tokenizer(tmp_path):
     write_files(tmp_path, byte_level(), "qwen3")
     expected = theirs(tmp_path)(TEXTS[1]).input_ids
     edit_json(tmp_path / "config.json", hidden_size=128.0, rms_norm_eps=None)
+    edit_json(tmp_path / "tokenizer_config.json", additional_special_tokens=[{"content": "<a>"}])
     assert ours(tmp_path).encode(TEXTS[1]) == expected
 
 
@@ -101,13 +103,9 @@ def test_a_class_of_the_checkpoints_own_is_passed_over(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_transformers_knows_a_model_by_its_hub_id(tmp_path, monkeypatch):
-    """These declare a class for SentencePiece, and have a byte-level vocabulary."""
-    name = "deepseek-ai/DeepSeek-R1-Distill-Llama-8B"
-    (folder := tmp_path / "model").mkdir()
-    write_files(folder, codec := byte_level(), tokenizer_class="LlamaTokenizerFast")
-    move_to_hub_cache(folder, tmp_path / "hub", monkeypatch, name)
-    assert ours(name).encode(TEXTS[1]) == codec.encode(TEXTS[1]).ids
+def test_a_byte_level_vocabulary_that_names_a_class_for_sentencepiece(tmp_path):
+    write_files(tmp_path, codec := byte_level(), tokenizer_class="LlamaTokenizerFast")
+    assert ours(tmp_path).encode(TEXTS[1]) == codec.encode(TEXTS[1]).ids
 
 
 def test_settings_alone_are_no_tokenizer(tmp_path):
@@ -160,6 +158,7 @@ def test_threads_a_fork_and_an_interrupt_get_their_own_answers(tmp_path, monkeyp
     fork.join()
     assert (fork.exitcode, answers.get()) == (0, True)
 
+    (tmp_path / "tokenizer.json").unlink()
     with monkeypatch.context() as patch:
         patch.setattr("pickle.load", interrupt)
         with pytest.raises(KeyboardInterrupt):

@@ -14,12 +14,17 @@ from typing import NoReturn, ParamSpec, TypeVar
 
 from core.checkpoint.files import NO_GGUF
 from core.checkpoint.repository import Repository, no_config
-from core.errors import ArchfitError, summarize
+from core.checkpoint.tokenizer_files import find_tokenizer_files
+from core.errors import ArchfitError, summarize, warn_once
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_NO_NETWORK = {"ConnectError", "ConnectTimeout", "ProxyError", "OfflineModeIsEnabled"}
+"""The errors that come before any connection. One that breaks or hangs is a failure of the hub."""
+
+_USE_THE_CACHE = "if the cache holds the whole model, set HF_HUB_OFFLINE=1"
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def open_repository(model: str | os.PathLike[str], revision: str | None = None) -> Repository:
@@ -38,7 +43,7 @@ def open_repository(model: str | os.PathLike[str], revision: str | None = None) 
         if folder.suffix.lower() == ".gguf":
             raise ArchfitError(f"{name} is a GGUF file, {NO_GGUF}")
         raise ArchfitError(f"{name} is a file; give the checkpoint's folder")
-    if isinstance(model, str) and HUB_ID.fullmatch(name):
+    if isinstance(model, str) and _HUB_ID.fullmatch(name):
         return HubRepository(name, revision)
     raise ArchfitError(f"the model folder {name!r} does not exist")
 
@@ -70,6 +75,7 @@ class HubRepository(Repository):
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
         self._revision = revision
+        self._absent: set[str] = set()  # the cache keeps no note of a mirror's 404
         self._has_answered = False
         self._no_network: str | None = None
         try:
@@ -89,16 +95,20 @@ class HubRepository(Repository):
         cached = try_to_load_from_cache(self.name, name, revision=self._commit)
         if cached is not None:  # a path, or the cache's note that there is no such file
             return Path(cached) if isinstance(cached, str) else None
-        if not self._is_reachable(name):
+        if name in self._absent or not self._is_reachable(name):
             return super().find(name)  # refuses a broken link, which the client passes over
+        if name.endswith(".safetensors"):  # so that cached weights never lack their small files
+            self.find("generation_config.json")
+            find_tokenizer_files(self)
         try:
             return Path(hf_hub_download(self.name, name, revision=self._commit))
         except RevisionNotFoundError:
             self._follow_revision(name)
         except Exception as error:
             if _http_status(error) == 404:
+                self._absent.add(name)
                 return None
-            raise self._failure(name, error) from error
+            raise _failure(self.name, name, error) from error
 
     def lacks(self, what: str) -> ArchfitError:
         if self._no_network is None:
@@ -119,10 +129,10 @@ class HubRepository(Repository):
                 get_hf_file_metadata(hf_hub_url(self.name, "config.json", revision=self._commit))
                 self._has_answered = True
             except Exception as error:
-                if (status := _http_status(error)) == 404:
+                if _http_status(error) == 404:
                     self._follow_revision(wanted)
-                if status is not None:
-                    raise self._failure(wanted, error) from error
+                if type(error).__name__ not in _NO_NETWORK:
+                    raise _failure(self.name, wanted, error) from error
                 self._no_network = summarize(error)
         return self._has_answered
 
@@ -132,22 +142,25 @@ class HubRepository(Repository):
         try:
             config = hf_hub_download(self.name, "config.json", revision=self._revision)
         except Exception as error:
-            raise self._failure(wanted, error) from error
+            raise _failure(self.name, wanted, error) from error
         gone = f"the hub no longer has the commit {self._commit} of {self.name}"
         if Path(config).parent == self.folder:
-            raise ArchfitError(f"{gone}, and the cache lacks its {wanted}")
-        raise SquashedError(f"{gone}; load it again, which takes the present one")
+            raise ArchfitError(f"{gone}, so it cannot be asked for {wanted}; {_USE_THE_CACHE}")
+        warn_once(f"{gone}, so the present one is taken")
+        raise SquashedError(f"{gone}; load it again")
 
-    def _failure(self, name: str, error: Exception) -> ArchfitError:
-        advice = _cache_advice(error) or "try again, or set HF_HUB_OFFLINE=1 to use the cache alone"
-        return ArchfitError(f"could not get {name} of {self.name} ({_cause(error)}); {advice}")
+
+def _failure(model: str, file: str, error: Exception) -> ArchfitError:
+    remedy = "run `hf auth login`" if _http_status(error) in (401, 403) else "try again"
+    advice = _cache_advice(error) or f"{remedy}, or {_USE_THE_CACHE}"
+    return ArchfitError(f"could not get {file} of {model} ({_cause(error)}); {advice}")
 
 
 def _unopened(name: str, revision: str | None, error: Exception) -> ArchfitError:
     from huggingface_hub import list_repo_files
 
-    if advice := _cache_advice(error):
-        return ArchfitError(f"could not get config.json of {name} ({_cause(error)}); {advice}")
+    if _cache_advice(error) or (_http_status(error) or 0) >= 500:
+        return _failure(name, "config.json", error)
     if _http_status(error) == 404:
         with contextlib.suppress(Exception):  # there is no such model or revision at all
             return no_config(name, list_repo_files(name, revision=revision))

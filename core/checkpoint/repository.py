@@ -32,7 +32,8 @@ def adapter_refusal(model: str) -> ArchfitError:
     return ArchfitError(
         f"{model} has a LoRA or other adapter ({ADAPTER}), which is not applied. Merge it with "
         "peft: AutoPeftModelForCausalLM.from_pretrained(MODEL).merge_and_unload()"
-        f".save_pretrained(NEW_FOLDER). If the weights have it merged already, remove {ADAPTER}"
+        ".save_pretrained(NEW_FOLDER), and copy the tokenizer's files there. If the weights have "
+        f"it merged already, load them from a folder without {ADAPTER}"
     )
 
 

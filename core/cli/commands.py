@@ -11,6 +11,7 @@ import typer
 
 import core
 from core.cli.options import Json
+from core.device.allocation import explaining_shortage
 from core.errors import printable
 from core.ops import Traffic
 from core.selection.memory import DEFAULT_MAX_BATCH
@@ -105,7 +106,10 @@ def bench(
     work = Workload(requests or batch or 1, input_tokens, output_tokens)
     logging.getLogger("archfit").setLevel(logging.INFO)
     selection = core.select_backends(model, **keywords)
-    result = measure(selection, work, repeats, serving=bool(requests), real_weights=real_weights)
+    with explaining_shortage(selection.device.torch_device):
+        result = measure(
+            selection, work, repeats, serving=bool(requests), real_weights=real_weights
+        )
     if as_json:
         print(json.dumps(result, indent=2))
         return

@@ -75,7 +75,7 @@ class PromptReader:
         if _is_encoding(prompt):
             prompt = only_one(prompt)
         items = [] if isinstance(prompt, str) else _items(prompt)
-        if items and isinstance(items[0], Mapping):
+        if items and conversation.is_message(items[0]):
             text = conversation.as_json(items, self.tools, self.template_args)
             chat = conversation.from_json(self._checked(text, name))
             return self.tokenizer.encode_chat(chat, self._most_characters)
@@ -108,7 +108,7 @@ def _is_prompt(item: Any) -> bool:
     """Rather than a token or a message of one."""
     if isinstance(item, int) or getattr(item, "ndim", None) == 0:
         return False
-    return _is_encoding(item) or (isinstance(item, Iterable) and not isinstance(item, Mapping))
+    return _is_encoding(item) or (isinstance(item, Iterable) and not conversation.is_message(item))
 
 
 def _rows(encoding: Mapping[str, Any]) -> list[Any]:

@@ -88,7 +88,10 @@ def _smaller_weights(model: Model, in_awq: Replan, is_last_resort: bool) -> Iter
             size = (
                 f"{format_bytes(smaller.weight_bytes)} of them{' a rank' * (model.shard.ranks > 1)}"
             )
-            yield f"A 4-bit checkpoint, with about {size}, would fit (AWQ in groups of {group})."
+            yield (
+                f"A 4-bit checkpoint, with about {size}, would fit "
+                f"(every layer in AWQ, in groups of {group})."
+            )
             return
     if is_last_resort:
         yield "It takes a device with more memory."

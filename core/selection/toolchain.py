@@ -129,6 +129,8 @@ def shopping_list(backends: Iterable[Backend], device: Device) -> list[str]:
         items.append("a C compiler and Python's headers")
     if device.capability is not None:
         builds = builds_for(device.capability)
+        if builds and "triton>=3.8" in items:
+            builds = [TRITON_3_8]
         items.insert(0, str(builds[0]) if builds else special_build(device.capability))
     return items
 

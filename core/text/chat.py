@@ -39,6 +39,11 @@ class ChatTemplate:
         with _bounded(self._seconds):
             return str(self._apply(messages, tools=tools, tokenize=False, **keywords))
 
+    def plain_turns(self) -> str:
+        """The text around the turns of a plain chat, or none if the template refuses that."""
+        messages = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
+        return self._attempt(Conversation(messages, None, {"add_generation_prompt": False})) or ""
+
     def adapt(self, conversation: Conversation) -> Conversation:
         """Respells the contents that this template cannot read, and no others.
 
@@ -55,13 +60,16 @@ class ChatTemplate:
         return conversation
 
     def _reads_parts(self, conversation: Conversation) -> bool:
-        """Whether it makes the same of a word as a string and as a part, or fails on the string."""
+        """Whether it shows a part's text wherever it shows a string, and not the part's keys."""
         filled = _respelled(conversation, _is_empty, "")
         as_string, as_part = (
             self._attempt(_respelled(filled, _has_parts, content))
             for content in ("word", [{"type": "text", "text": "word"}])
         )
-        return as_string in (None, as_part)
+        if as_string is None or as_part is None:
+            return as_string is None
+        shows_all = as_part.count("word") >= as_string.count("word")
+        return shows_all and as_part.count("type") <= as_string.count("type")
 
     def _attempt(self, conversation: Conversation) -> str | None:
         try:
@@ -81,7 +89,7 @@ def _is_empty(message: Message) -> bool:
 
 def _has_parts(message: Message) -> bool:
     parts = message.get("content")
-    return isinstance(parts, list) and all(map(_is_text_part, parts))
+    return isinstance(parts, list) and bool(parts) and all(map(_is_text_part, parts))
 
 
 def _joined(message: Message) -> Message:

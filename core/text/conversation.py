@@ -1,9 +1,11 @@
 """Chat messages, tools and template arguments as users give them, checked and made plain data."""
 
+import dataclasses
 import json
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from core.errors import ArchfitError, summarize
@@ -13,6 +15,10 @@ Tools = Iterable[Any]
 """JSON schemas, or functions with type hints and a docstring."""
 
 _MEDIA = re.compile(r"(input_)?(image|audio|video|file|document)(_url)?")
+
+
+def is_message(item: object) -> bool:
+    return isinstance(item, Mapping) or hasattr(item, "model_dump")
 
 
 def as_json(messages: list[Any], tools: list[Any] | None, template_args: object) -> str:
@@ -58,6 +64,10 @@ def _plain(value: Any) -> Any:
         return dict(value)
     if hasattr(value, "model_dump"):  # such as the messages and tool calls of OpenAI's client
         return value.model_dump(exclude_none=True)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
@@ -67,5 +77,7 @@ def _check(message: Message) -> None:
         raise ArchfitError("every chat message needs a role and a content, or tool_calls")
     for part in message["content"] if isinstance(message.get("content"), list) else ():
         match part:
-            case {"type": str(kind)} if _MEDIA.fullmatch(kind):
+            case {"type": str(kind)} if _MEDIA.fullmatch(kind) and (
+                message["role"] != "tool" or {kind, "source"} & part.keys()  # or else it is data
+            ):
                 raise ArchfitError(f"a message has a part of the type {kind!r}; only text is read")

@@ -8,9 +8,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from core.checkpoint.hub import HUB_ID
 from core.isolation.spawn import send, spawn
-from core.text.files import copy_files
 from core.text.worker import READY, Facts
 
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -27,17 +25,17 @@ class WorkerTimeout(WorkerError):
 class WorkerProcess:
     """It begins to load at once. Call `facts` before anything else, and one method at a time."""
 
-    def __init__(self, model: str, files: dict[str, Path]) -> None:
+    def __init__(self, files: dict[str, bytes]) -> None:
         with contextlib.ExitStack() as stack:
             self._copies = tempfile.TemporaryDirectory(prefix="archfit-")
             stack.enter_context(self._copies)
-            # transformers knows some models' faults by their ids, so the folder is named alike.
-            name = model if HUB_ID.fullmatch(model) else "model"
-            copy_files(files, Path(self._copies.name, name))
+            for name, content in files.items():
+                (path := Path(self._copies.name, name)).parent.mkdir(exist_ok=True)
+                path.write_bytes(content)
             self._log = stack.enter_context(tempfile.TemporaryFile())
             self._process = spawn(["core.text.worker"], _ENVIRONMENT, stderr=self._log)
             stack.callback(_end, self._process)
-            send(self._process, pickle.dumps(("load", (self._copies.name, name))))
+            send(self._process, pickle.dumps(("load", (self._copies.name,))))
             self.close = weakref.finalize(self, stack.pop_all().close)
 
     @property

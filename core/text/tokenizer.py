@@ -10,7 +10,7 @@ from core.checkpoint.repository import Repository
 from core.errors import ArchfitError, summarize
 from core.text.chat import Conversation
 from core.text.detokenizer import Detokenizer
-from core.text.files import find_files
+from core.text.files import plain_copies
 from core.text.process import WorkerError, WorkerProcess, WorkerTimeout
 from core.text.worker import Facts
 
@@ -28,10 +28,10 @@ class Tokenizer:
         self._repository = repository
         self.stop_tokens = _configured_stops(repository)
         self._facts = Facts(tokens={}, decoder=None, eos=None, has_chat_template=False)
-        self._files = find_files(repository)
+        self._files = plain_copies(repository)
         self._lock, self._is_closed = threading.Lock(), False
         with self._blaming("the tokenizer"):
-            self._worker = WorkerProcess(repository.name, self._files) if self._files else None
+            self._worker = WorkerProcess(self._files) if self._files else None
 
     def wait(self) -> None:
         if self._worker:
@@ -83,7 +83,7 @@ class Tokenizer:
                     "tokenizer.json or other vocabulary, so prompts must be token ids"
                 )
             if not self._worker.is_running:  # after a timeout, an interrupt or a fork
-                self._worker = WorkerProcess(self._repository.name, self._files)
+                self._worker = WorkerProcess(self._files)
                 self._worker.facts()
             return self._worker.call(method, *arguments)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from core.errors import ArchfitError, summarize
 from core.text.chat import ChatTemplate, Conversation
-from core.text.special_tokens import SpecialTokens
+from core.text.control_tokens import ControlTokens
 
 READY = b"\x1earchfit tokenizer\n"
 """Precedes the answers. Whatever was printed while the interpreter started comes before it."""
@@ -34,16 +34,16 @@ class Facts(NamedTuple):
 
 
 class Worker:
-    def load(self, root: str, name: str) -> Facts:
-        """From the folder `name` in `root`."""
-        with contextlib.chdir(root):
-            self._tokenizer = tokenizer = _from_pretrained(name)
+    _control: ControlTokens | None = None
+
+    def load(self, folder: str) -> Facts:
+        self._tokenizer = tokenizer = _from_pretrained(folder)
         vocabulary = tokenizer.get_vocab()
         if vocabulary.keys() <= tokenizer.get_added_vocab().keys():
             raise ArchfitError(f"{type(tokenizer).__name__} finds no vocabulary in these files")
-        self._special = SpecialTokens(tokenizer)
+        skipped = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         return Facts(
-            tokens={i: token for token, i in vocabulary.items() if i not in self._special.ids},
+            tokens={i: token for token, i in vocabulary.items() if i not in skipped},
             decoder=tokenizer.backend_tokenizer.decoder if tokenizer.is_fast else None,
             eos=tokenizer.eos_token_id,
             has_chat_template=bool(tokenizer.chat_template),
@@ -54,29 +54,32 @@ class Worker:
 
     def encode_chat(self, conversation: Conversation, limit: int, seconds: float) -> list[int]:
         template = ChatTemplate(self._tokenizer, seconds)
+        self._control = self._control or ControlTokens(self._tokenizer, template.plain_turns())
         conversation = template.adapt(conversation)
         if len(text := template.render(conversation)) > limit:
             raise ArchfitError(f"it wrote {len(text):,} characters, and the limit is {limit:,}")
-        masked = Conversation(*self._special.mask(list(conversation)))
-        return self._special.encode(
-            text, text if masked == conversation else template.render(masked)
-        )
+        return self._control.encode(conversation, text, template.render)
 
     def join(self, tokens: list[str]) -> str:
         return str(self._tokenizer.convert_tokens_to_string(tokens))
 
 
 def _from_pretrained(folder: str) -> Any:
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    """AutoTokenizer's, except in two cases where only tokenizer.json as it is gives a tokenizer."""
+    from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
     try:
         # Mistral's own library, if it happens to be installed, would bypass the chat template.
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
-    except ValueError as error:
+        found = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+    except ValueError as error:  # the class may be the checkpoint's own code, which is never run
         if "trust_remote_code" not in str(error) or not Path(folder, "tokenizer.json").exists():
             raise
-    # The class is the checkpoint's own code, which is never run. The file says the same without it.
-    return PreTrainedTokenizerFast.from_pretrained(folder)
+        return PreTrainedTokenizerFast.from_pretrained(folder)
+    # DeepSeek's Llamas name a class for SentencePiece, and spell a space as byte-level BPE does.
+    # transformers 5.17 then drops every space, and later releases do what follows.
+    if type(found) is LlamaTokenizer and {"\u2581", "\u0120"} & found.vocab.keys() == {"\u0120"}:
+        return PreTrainedTokenizerFast.from_pretrained(folder)
+    return found
 
 
 def serve() -> NoReturn:

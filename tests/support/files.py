@@ -44,9 +44,9 @@ def join(header, data=b""):
     return len(text).to_bytes(8, "little") + text + data
 
 
-def move_to_hub_cache(folder, cache, monkeypatch, name="some/model"):
-    """With the hub out of reach. Gives the snapshot's folder."""
-    model = cache / f"models--{name.replace('/', '--')}"
+def move_to_hub_cache(folder, cache, monkeypatch):
+    """As the model "some/model", with the hub out of reach. Gives the snapshot's folder."""
+    model = cache / "models--some--model"
     snapshot = model / "snapshots" / COMMIT
     for each in (snapshot, model / "blobs", model / "refs"):
         each.mkdir(parents=True)

@@ -51,7 +51,7 @@ def _inverse_rms(x: Ptr, eps: Float, K: tl.constexpr, BLOCK_K: tl.constexpr) -> 
 
 @triton.jit
 def _proxy_fence() -> None:
-    """Hopper's wgmma needs this before it reads what cp.async wrote. Triton 3.6 leaves it out."""
+    """Hopper's wgmma needs this before it reads what cp.async wrote. Triton adds it from 3.7.1."""
     if _OLD_TRITON and cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0):
         tl.inline_asm_elementwise("fence.proxy.async.shared::cta;", "=r", [], tl.int32, False, 1)
 
