@@ -127,6 +127,9 @@ class Backend:
 
     dtypes: tuple[torch.dtype, ...] = attrs.field(converter=_dtypes)
     formats: tuple[str, ...] = attrs.field(default=("dense",), converter=_names)
+    features: tuple[str, ...] = attrs.field(default=(), converter=_names)
+    """What it does beyond API version 1, such as "window". It gets no request that needs more."""
+
     quantizes_inputs: bool = attrs.field(default=False, validator=validators.instance_of(bool))
     """Whether it rounds activations to the weights' format, which it is then checked against."""
 

@@ -33,6 +33,12 @@ class AttentionRequest(Request):
     gated: bool = attrs.field(default=False, validator=flag)
     page_size: int = attrs.field(default=16, validator=positive)
     max_context: int = attrs.field(default=4096, validator=positive)
+    window: int | None = attrs.field(default=None, validator=attrs.validators.optional(positive))
+    """How many tokens each one attends to: itself and those just before it. None is all of them.
+
+    Cached tokens that no token of a step attends to may hold anything, NaN included. A page of
+    only such tokens may be -1 in the block table.
+    """
 
     @scale.default
     def _inverse_root(self) -> float:
@@ -43,6 +49,12 @@ class AttentionRequest(Request):
             raise ArchfitError(f"{self.heads} heads cannot share {self.kv_heads} KV heads evenly")
         if self.rotary_dim % 2 or not 0 <= self.rotary_dim <= self.head_dim:
             raise ArchfitError(f"cannot rotate {self.rotary_dim} of {self.head_dim} head values")
+
+    @property
+    def features(self) -> frozenset[str]:
+        """A window that holds the whole context changes nothing, so any backend may ignore it."""
+        slides = self.window is not None and self.window < self.max_context
+        return frozenset({"window"} if slides else ())
 
     @property
     def page_bytes(self) -> int:
@@ -136,17 +148,20 @@ class ReferenceAttention:
             new = torch.arange(span.start, end, device=q.device)
             place = (pages[new // size], slice(None), new % size)
             cache.keys[place], cache.values[place] = k[rows], v[rows]
+            window = self.request.window or end
+            seen = torch.arange(max(0, span.start + 1 - window), end, device=q.device)
             keys, values = (
-                pool[pages].transpose(0, 1).flatten(1, 2)[None, :, :end].float()
+                pool[pages[seen // size], :, seen % size].transpose(0, 1)[None].float()
                 for pool in (cache.keys, cache.values)
             )
             blocks = (tensor.split(_QUERY_BLOCK) for tensor in (out[rows], q[rows], new))
             for result, queries, positions in zip(*blocks, strict=True):
+                distances = positions[:, None] - seen
                 attended = F.scaled_dot_product_attention(
                     queries.transpose(0, 1)[None].float(),
                     keys,
                     values,
-                    attn_mask=torch.arange(end, device=q.device) <= positions[:, None],
+                    attn_mask=(distances >= 0) & (distances < window),
                     scale=self.request.scale,
                     enable_gqa=True,
                 )

@@ -50,6 +50,11 @@ class Request:
         """None for an operation without a weight matrix."""
         return None
 
+    @property
+    def features(self) -> frozenset[str]:
+        """What it needs beyond API version 1. Only a backend that declares them all gets it."""
+        return frozenset()
+
     def __str__(self) -> str:
         def show(value: Any) -> str:
             return format_dtype(value) if isinstance(value, torch.dtype) else str(value)

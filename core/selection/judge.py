@@ -89,6 +89,8 @@ def _against_request(backend: Backend, request: Request, setting: Setting) -> It
         yield f"takes {' or '.join(backend.formats)} weights, not {request.weight_format}"
     elif isinstance(request, MatrixRequest) and backend.quantizes_inputs > request.quantized_inputs:
         yield "quantizes its inputs, which these weights have no scale for"
+    for feature in sorted(request.features.difference(backend.features)):
+        yield f"lacks the feature {feature}"
     if isinstance(request, LoadRequest):  # it runs before any step
         return
     if backend.max_rows is not None and request.max_rows > backend.max_rows:

@@ -29,6 +29,7 @@ def _offer(
     build: Callable[[Any, Any], Any],
     capturable: bool,
     workspace: Callable[[Any], int] = lambda request: 0,
+    features: tuple[str, ...] = (),
 ) -> list[Backend]:
     def build_anywhere(request: Any, weights: Any, device: Device) -> Any:
         return build(request, weights)
@@ -42,6 +43,7 @@ def _offer(
             tested_on=["cpu", "sm_90"],
             capturable=capturable,
             dtypes=["float32", "bfloat16", "float16"],
+            features=features,
             fused=True,
             workspace=lambda request, device: workspace(request),
         )
@@ -91,6 +93,7 @@ def attention_backends() -> list[Backend]:
         ),
         capturable=False,
         workspace=reference_attention_workspace,
+        features=("window",),
     )
 
 

@@ -111,8 +111,12 @@ class AttentionExercise(SequenceExercise[ops.AttentionRequest]):
                 spans.append(ops.PADDING)
                 continue
             pages = [free.pop() for _ in range(divide_up(sum(share), size))]
-            spans.append(ops.Span(start=share[0], count=share[1], slot=slot, pages=pages))
-            filled[pages] = (torch.arange(len(pages) * size) < share[0]).view(-1, size)
+            start, count = share
+            oldest = max(0, start + 1 - (request.window or start + 1))
+            places = torch.arange(len(pages) * size)
+            filled[pages] = ((oldest <= places) & (places < start)).view(-1, size)
+            pages[: oldest // size] = [-1] * min(len(pages), oldest // size)
+            spans.append(ops.Span(start=start, count=count, slot=slot, pages=pages))
         pools = draw.normal(*shape, dtype=request.dtype)
         pools.masked_fill_(~filled.to(draw.where)[:, None, :, None], torch.nan)
         batch = ops.Batch.pack(spans, draw.where, divide_up(request.max_context, size))
