@@ -25,7 +25,7 @@ from core.engine.scheduler import Scheduler
 from core.ops import Traffic
 from core.units import GiB, format_bytes, parse_bytes
 
-CONFIG = str(Path(__file__).with_name("Qwen3-30B-A3B"))
+CONFIG = str(Path(__file__).parent / "configs/Qwen3-30B-A3B")
 ROUTINGS = {"a new token at every step": 1, "a new token at every fourth step": 4}
 WARM_STEPS, STEPS = 12, 64
 EMBEDDING_GAIN = 200

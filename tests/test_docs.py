@@ -19,6 +19,7 @@ from support.models import write_tokenizer
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU, OUTPUT = "needs a GPU", "output"
 COMMANDS = typer.main.get_command(app).commands
+CONFIGS = ROOT / "benchmarks/configs"
 SLOW = {"bench", "check", "tune"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=str)
@@ -105,7 +106,7 @@ def test_cheap_commands_run(page, blocks, reader, archfit, small_model):
             arguments = [small_model, *arguments[1:], "--max-new-tokens", 2]
         elif arguments[:1] == ["MODEL"]:
             arguments[0] = small_model
-        elif arguments and (config := ROOT / "benchmarks" / arguments[0].split("/")[-1]).is_dir():
+        elif arguments and (config := CONFIGS / arguments[0].split("/")[-1]).is_dir():
             arguments[0] = config  # for a hub model of that name too
         status, out, err = archfit(command, *arguments)
         assert status == 0, err

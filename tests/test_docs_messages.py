@@ -19,7 +19,7 @@ from support.models import edit_json, write_tokenizer
 
 ROWS = Page.at("docs/troubleshooting.md").rows("message")
 MESSAGES = [message for row in ROWS for message in spans(row["message"])]
-MOE = ROOT / "benchmarks/Qwen3-30B-A3B"
+MOE = ROOT / "benchmarks/configs/Qwen3-30B-A3B"
 
 
 def plan(model=None, device="cpu", **keywords):

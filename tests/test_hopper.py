@@ -31,7 +31,7 @@ def test_no_kernel_of_a_real_model_spills_or_has_an_odd_descriptor(backend, tmp_
     """
     with dry_run() as recipes:
         for model in MODELS[backend]:
-            selection = core.select_backends(ROOT / "benchmarks" / model, device="h200")
+            selection = core.select_backends(ROOT / "benchmarks/configs" / model, device="h200")
             served = [r for r, choice in selection.choices.items() if choice.winner.name == backend]
             assert served
             for request in served:

@@ -80,7 +80,7 @@ def test_4_bits_are_advised_exactly_where_their_plan_fits(tmp_path, model):
         except core.ArchfitError as error:
             return str(error)
 
-    dense = ROOT / "benchmarks" / model
+    dense = ROOT / "benchmarks/configs" / model
     awq = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
     small = write_config(tmp_path, json.loads((dense / "config.json").read_text()) | awq)
     needed = core.select_backends(small, device="gb10", max_batch=1).memory.needed_bytes

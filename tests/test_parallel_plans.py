@@ -81,7 +81,7 @@ def test_other_splits_that_cannot_be(tmp_path, changes, ranks, message):
 
 
 def test_experts_whose_groups_would_break(tmp_path):
-    config = json.loads((ROOT / "benchmarks/Qwen3-30B-A3B/config.json").read_text())
+    config = json.loads((ROOT / "benchmarks/configs/Qwen3-30B-A3B/config.json").read_text())
     write_config(tmp_path, config | {"quantization_config": int4_settings(awq, 128)})
     with pytest.raises(core.ArchfitError, match=r"mlp\.experts has 768 inputs .*: 1, 2$"):
         plan(tmp_path, 4)
@@ -108,7 +108,7 @@ def test_the_plan_shows_the_memory_of_each_rank(tmp_path, archfit):
 )
 def test_the_parts_of_real_models_get_the_kernels_of_the_whole(name, ranks):
     def winners(ranks):
-        choices = plan(ROOT / "benchmarks" / name, ranks).choices.values()
+        choices = plan(ROOT / "benchmarks/configs" / name, ranks).choices.values()
         return {layer: choice.winner.name for choice in choices for layer in choice.layers}
 
     assert winners(ranks) == winners(1)
@@ -174,7 +174,7 @@ def test_one_rank_needs_no_group(hybrid):
 def test_a_plan_divides_the_memory_that_ranks_will_share(tmp_path):
     cpu = core.Device(name="cpu", capability=None, total_bytes=2**36)
     assert plan(write_config(tmp_path, FOUR_B), 2, cpu).memory.available_bytes == 2**35
-    offloaded = plan(ROOT / "benchmarks/Qwen3-30B-A3B", 2, "rtx4090")
+    offloaded = plan(ROOT / "benchmarks/configs/Qwen3-30B-A3B", 2, "rtx4090")
     assert "27.00 GiB of pinned host memory on each rank" in str(offloaded)
 
 

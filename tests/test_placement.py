@@ -17,7 +17,7 @@ from support.fake_plugins import offering
 from support.models import FOUR_B, write_config
 
 MiB, GiB = 2**20, 2**30
-THIRTY_B = ROOT / "benchmarks" / "Qwen3-30B-A3B"
+THIRTY_B = ROOT / "benchmarks/configs/Qwen3-30B-A3B"
 LAYERS, EXPERTS, EXPERT_BYTES = 48, 128, 9 * MiB
 LAYER_BYTES = EXPERTS * EXPERT_BYTES
 HYBRID = FOUR_B | {

@@ -32,7 +32,7 @@ CPU, _ = resolve_device("cpu")
 
 
 def model_of(name):
-    return core.select_backends(ROOT / "benchmarks" / name, device="h200").model
+    return core.select_backends(ROOT / "benchmarks/configs" / name, device="h200").model
 
 
 def test_the_4b_roofline_is_what_one_counts_by_hand():

@@ -12,7 +12,8 @@ from core.cli.bench import ceilings
 from core.cli.bench.loaded import Loaded
 from core.cli.bench.workload import Workload
 
-CONFIGS = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
+CONFIGS = ROOT / "benchmarks/configs"
 QWEN_4B = CONFIGS / "Qwen3.5-4B"
 WORK = Workload(requests=128, input_tokens=1024, output_tokens=128)
 

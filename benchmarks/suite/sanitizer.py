@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from benchmarks.suite.context import CONFIGS, Context
+from benchmarks.suite.context import ROOT, Context
 from benchmarks.suite.figure import Figure
 from benchmarks.suite.settings import shape
 from benchmarks.suite.tiny_run import TINY
@@ -69,7 +69,7 @@ def sanitize(tool: str, program: list[str], caching: bool) -> tuple[int, str]:
         raise ArchfitError("compute-sanitizer is not on the PATH; the CUDA toolkit has it")
     done = subprocess.run(
         ["compute-sanitizer", "--tool", tool, *_FLAGS, sys.executable, *program],
-        cwd=CONFIGS.parent,
+        cwd=ROOT,
         env=os.environ | ({} if caching else {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
         capture_output=True,
         text=True,

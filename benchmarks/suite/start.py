@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.suite import made_up_tokenizer
-from benchmarks.suite.context import CONFIGS, QWEN_4B, WORK, Context
+from benchmarks.suite.context import QWEN_4B, ROOT, WORK, Context
 from benchmarks.suite.figure import Figure
 from benchmarks.suite.settings import shape
 from core import ArchfitError
@@ -53,9 +53,7 @@ def _phases(checkpoint: Path, environment: dict[str, str]) -> dict[str, float]:
     program = [sys.executable, "-m", "benchmarks.suite.first_token"]
     command = [*program, str(checkpoint), str(WORK.input_tokens)]
     start = time.time()
-    done = subprocess.run(
-        command, cwd=CONFIGS.parent, env=environment, stdout=subprocess.PIPE, text=True
-    )
+    done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
     if done.returncode:
         raise ArchfitError(f"the timed process ended with status {done.returncode}")
     ends = json.loads(done.stdout.splitlines()[-1])

@@ -15,7 +15,7 @@ from support import ROOT
 
 PACKAGE = Path(archfit_nvfp4.__file__).parent
 DRAWS = sorted((PACKAGE / "draws").glob("*.json"))
-MODEL = ROOT / "benchmarks" / "Qwen3.5-27B-NVFP4"
+MODEL = ROOT / "benchmarks/configs/Qwen3.5-27B-NVFP4"
 
 START = """
 import hashlib, json, sys, torch, core
