@@ -19,6 +19,7 @@ def attention_backends() -> list[Backend]:
         tested_on=["sm_90"],
         capturable=True,
         dtypes=["bfloat16", "float16"],
+        features=["window"],
         fused=True,
         shared_memory=shared_memory,
         requires=["triton>=3.6"],

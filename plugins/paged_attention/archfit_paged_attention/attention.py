@@ -21,6 +21,8 @@ class PagedAttention:
         self._request, self._device = request, device
         self._shape = (request.heads, request.kv_heads, request.page_size, request.head_dim)
         self._block = padded(request.head_dim)
+        # Triton treats None as a constant, so kernels without a window hold no code for one.
+        self._window = request.window if "window" in request.features else None
         self._intake = (
             weights.q_norm, weights.k_norm, float(norm.eps), float(norm.offset), weights.frequencies
         )  # fmt: skip
@@ -48,12 +50,13 @@ class PagedAttention:
         parts = masses.new_empty((*masses.shape, request.head_dim))
         tiles = request.kv_heads * divide_up(request.heads // request.kv_heads, tile.queries)
         split_kernel[batch.decodes, tiles, splits](
-            parts, masses, *qkv, *paged, batch.positions, *self._intake, float(request.scale),
+            parts, masses, *qkv, *paged, batch.positions, self._window,
+            *self._intake, float(request.scale),
             *self._shape, request.rotary_dim // 2, self._block, tile.queries, tile.keys, pdl,
             num_warps=tile.warps, num_stages=tile.stages, launch_pdl=pdl,
         )  # fmt: skip
         join_kernel[batch.decodes, request.heads](
-            out, parts, masses, *gate, batch.positions,
+            out, parts, masses, *gate, batch.positions, self._window,
             splits, request.head_dim, self._block, tile.keys, pdl, launch_pdl=pdl,
         )  # fmt: skip
 
@@ -70,7 +73,7 @@ class PagedAttention:
             num_warps=max(1, group * self._block // 1024),
         )  # fmt: skip
         attend_kernel[request.heads, divide_up(batch.longest, tile.queries), sequences](
-            out, *gate, *paged, *where, float(request.scale),
+            out, *gate, *paged, *where, self._window, float(request.scale),
             *self._shape, self._block, tile.queries, tile.keys,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip

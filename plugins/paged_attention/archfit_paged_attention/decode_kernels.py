@@ -4,7 +4,24 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from archfit_paged_attention.steps import Float, Int, Ptr, append, gated, norm_and_rotate, sweep
+from archfit_paged_attention.steps import (
+    Float,
+    Int,
+    Ptr,
+    append,
+    gated,
+    norm_and_rotate,
+    sweep,
+    window_start,
+)
+
+
+@triton.jit
+def _attended(length: Int, window: Int | None) -> Int:
+    """How many tokens of a context its last token attends to."""
+    if window is not None:
+        length = tl.minimum(length, window)
+    return length
 
 
 @triton.jit
@@ -13,11 +30,11 @@ def _part_size(length: Int, splits: Int, BLOCK_N: tl.constexpr) -> Int:
     return tl.maximum(tl.cdiv(length, splits * BLOCK_N), 1) * BLOCK_N
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "window"])
 def split_kernel(
     parts: Ptr, masses: Ptr, q: Ptr, q_row: Int, q_head: Int,
     k: Ptr, k_row: Int, k_head: Int, v: Ptr, v_row: Int, v_head: Int,
-    keys: Ptr, values: Ptr, table: Ptr, table_stride: Int, positions: Ptr,
+    keys: Ptr, values: Ptr, table: Ptr, table_stride: Int, positions: Ptr, window: Int | None,
     q_gain: Ptr, k_gain: Ptr, eps: Float, offset: Float, frequencies: Ptr, scale: Float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     PAIRS: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -34,8 +51,10 @@ def split_kernel(
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
-    size = _part_size(position + 1, tl.num_programs(2), BLOCK_N)
+    size = _part_size(_attended(position + 1, window), tl.num_programs(2), BLOCK_N)
     begin = split * size
+    if window is not None:
+        begin += window_start(position, window)
     if begin > position:  # an empty part, or padding
         return
     end = tl.minimum(begin + size, position + 1)
@@ -54,8 +73,9 @@ def split_kernel(
             k_gain, eps, offset, frequencies, KV_HEADS, PAGE, DIM, PAIRS, BLOCK_D,
         )  # fmt: skip
         tl.debug_barrier()  # other threads read what these have written
+    # The whole split lies inside the window, so it needs no mask for that.
     y, mass = sweep(
-        queries, end - 1, keys, values, pages, begin, end, kv_head, scale,
+        queries, end - 1, None, keys, values, pages, begin, end, kv_head, scale,
         KV_HEADS, PAGE, DIM, BLOCK_N,
     )  # fmt: skip
 
@@ -65,15 +85,16 @@ def split_kernel(
     tl.store(masses + part, mass, live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["window"])
 def join_kernel(
     out: Ptr, parts: Ptr, masses: Ptr, gate: Ptr, gate_row: Int, gate_head: Int, positions: Ptr,
+    window: Int | None,
     SPLITS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Weigh a head's parts by their softmax masses. Grid: (sequence, head)."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    length = tl.load(positions + row) + 1
+    length = _attended(tl.load(positions + row) + 1, window)
     if PDL:
         gdc_launch_dependents()
         gdc_wait()

@@ -7,7 +7,16 @@ prepared queries.
 import triton
 import triton.language as tl
 
-from archfit_paged_attention.steps import Float, Int, Ptr, append, gated, norm_and_rotate, sweep
+from archfit_paged_attention.steps import (
+    Float,
+    Int,
+    Ptr,
+    append,
+    gated,
+    norm_and_rotate,
+    sweep,
+    window_start,
+)
 
 
 @triton.jit(do_not_specialize=["table_stride", "first"])
@@ -40,11 +49,11 @@ def prepare_kernel(
     tl.store(out + (row * HEADS + head) * DIM + d, queries, (member < GROUP) & (d < DIM))
 
 
-@triton.jit(do_not_specialize=["table_stride", "first"])
+@triton.jit(do_not_specialize=["table_stride", "first", "window"])
 def attend_kernel(
     out: Ptr, gate: Ptr, gate_row: Int, gate_head: Int,
     keys: Ptr, values: Ptr, table: Ptr, table_stride: Int, offsets: Ptr, starts: Ptr, first: Int,
-    scale: Float,
+    window: Int | None, scale: Float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -59,9 +68,12 @@ def attend_kernel(
     token, d = done + tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
     row, live = (begin + token).to(tl.int64), (token < count) & (d < DIM)
     place = out + (row * HEADS + head) * DIM + d
+    # No query of the block attends to a token before its first query's window.
+    oldest = 0 if window is None else window_start(start + done, window)
     y, _ = sweep(
-        tl.load(place, live, 0), start + token, keys, values, table + sequence * table_stride,
-        0, start + tl.minimum(done + BLOCK_M, count), head // (HEADS // KV_HEADS), scale,
+        tl.load(place, live, 0), start + token, window,
+        keys, values, table + sequence * table_stride,
+        oldest, start + tl.minimum(done + BLOCK_M, count), head // (HEADS // KV_HEADS), scale,
         KV_HEADS, PAGE, DIM, BLOCK_N,
     )  # fmt: skip
     tl.store(place, gated(y, gate, row * gate_row + head * gate_head + d, live), live)

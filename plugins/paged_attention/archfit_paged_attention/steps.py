@@ -71,17 +71,25 @@ def _proxy_fence() -> None:
 
 
 @triton.jit
+def window_start(position: Tile, window: Int) -> Tile:
+    """The oldest position that the token at `position` attends to."""
+    return tl.maximum(position + 1 - window, 0)
+
+
+@triton.jit
 def sweep(
-    q: Tile, last: Tile, keys: Ptr, values: Ptr, pages: Ptr, begin: Int, end: Int, kv_head: Int,
-    scale: Float, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    q: Tile, last: Tile, window: Int | None,
+    keys: Ptr, values: Ptr, pages: Ptr, begin: Int, end: Int, kv_head: Int, scale: Float,
+    KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> tuple[Tile, Tile]:  # fmt: skip
     """Online softmax of q over positions `begin` to `end`, each query seeing up to its `last`.
 
     Returns the attended values, and the base-2 logarithm of each softmax's denominator.
     """
     d = tl.arange(0, q.shape[1])[None, :]
-    best = tl.full((q.shape[0],), -float("inf"), tl.float32)
+    # A window can hide a whole tile from a query. The running maximum then has to be finite,
+    # because the difference of two infinities is NaN.
+    best = tl.full((q.shape[0],), -float("inf") if window is None else -1e30, tl.float32)
     mass = tl.zeros((q.shape[0],), tl.float32)
     total = tl.zeros(q.shape, tl.float32)
     for first in range(begin, end, BLOCK_N):
@@ -93,6 +101,10 @@ def sweep(
             _proxy_fence()
         scores = tl.dot(q, k.T) * (scale * 1.4426950408889634)
         scores = tl.where(position[None, :] <= last, scores, -float("inf"))
+        if window is not None:
+            # Rows that only pad the tile take the last real query's window, so none is empty.
+            oldest = window_start(tl.minimum(last, end - 1), window)
+            scores = tl.where(position[None, :] >= oldest, scores, -float("inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         shares, kept = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
         v = tl.load(values + place, written, 0)

@@ -65,6 +65,7 @@ class HopperAttention(PagedAttention):
             "HEAD_WIDTH": request.head_dim,
             "NORMS": request.qk_norm is not None,
             "PAIRS": request.rotary_dim // 2,
+            "WINDOW": self._window or 0,
             "SWEEP_WARPS": shape.warps,
             "STAGES": RINGS_BYTES // (shape.warps * 4 * PAGE_SIZE * request.head_dim),
             "PREFETCHES": shape.prefetches,

@@ -25,7 +25,10 @@ struct Pages {
 
   int count() const { return divide_up(end - first, kSweepWarps); }
   int place(int nth) const { return first + nth * kSweepWarps; }
-  int tokens(int nth) const { return position - place(nth) * kPage; }  // or more than a page's
+  // The nth page's tokens to attend to are those from `skipped` up to `tokens`. Either bound may
+  // lie outside the page.
+  int tokens(int nth) const { return position - place(nth) * kPage; }
+  int skipped(int nth) const { return window_start(position) - place(nth) * kPage; }
   int id(int nth) const { return place(nth) < end ? table[place(nth)] : -1; }
   static i64 start_of(int id) { return i64(id) * (kKvHeads * kPage * kHeadPieces); }
 
@@ -36,7 +39,7 @@ struct Pages {
       prefetch_once<sizeof(Page)>((lane ? values : keys) + start_of(id));
   }
 
-  // Places that no token was written to become zeros.
+  // Tokens that are not attended to may be NaN in the cache, so they become zeros.
   void fetch(Page& page, const uint4* pool, int id, int nth) const {
     if (id >= 0) {
       const u32 lane = threadIdx.x % kWarp;
@@ -44,7 +47,11 @@ struct Pages {
 #pragma unroll
       for (int i = 0; i < kPage * kHeadPieces; i += kWarp) {
         const int token = i / kHeadPieces + lane / kHeadPieces;
-        copy_once(page.piece(token, lane % kHeadPieces), from + i, token < tokens(nth));
+        uint4* to = page.piece(token, lane % kHeadPieces);
+        const uint4* source = from + i;
+        bool attended = token < tokens(nth);
+        if constexpr (kWindow > 0) attended &= token >= skipped(nth);
+        copy_once(to, source, attended);
       }
     }
     commit_copies();
@@ -92,8 +99,9 @@ struct Softmax {
       float shares[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const bool exists = row_of(i / 2) < pages.tokens(nth);
-        shares[i] = exists ? (scores[0][i] + scores[1][i]) * scale : -3e38f;
+        bool attended = row_of(i / 2) < pages.tokens(nth);
+        if constexpr (kWindow > 0) attended &= row_of(i / 2) >= pages.skipped(nth);
+        shares[i] = attended ? (scores[0][i] + scores[1][i]) * scale : -3e38f;
       }
       weigh(shares);
       const u32 early = flip(Value::pack(shares[0], shares[1]));

@@ -64,7 +64,8 @@ extern "C" __global__ void __launch_bounds__(kSweepWarps * kWarp, 2) sweep(
   const int first_head = kv_head * kGroup + member, heads = min(kGroup - member, kColumns);
   const int row = blockIdx.y, part = blockIdx.z, position = positions[row];
   const Past past(position, gridDim.z);
-  const int first = part * past.part_pages, end = min(first + past.part_pages, past.pages);
+  const int first = past.first_page + part * past.part_pages;
+  const int end = min(first + past.part_pages, past.end_page);
   if (first >= end) return await_previous_kernel();
 
   const int head_start = kv_head * kPage * kHeadPieces;
@@ -72,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(kSweepWarps * kWarp, 2) sweep(
                        first + warp, end, position};
   // Only the last page can still be being written, by the call before this one.
   const bool starts_with_last =
-      pages.count() <= kStages && pages.place(pages.count() - 1) == past.pages - 1;
+      pages.count() <= kStages && pages.place(pages.count() - 1) == past.end_page - 1;
   const Intake intake(q_gains, eps, frequencies, position);
   if (starts_with_last) await_previous_kernel();
   Softmax::start(shared.warps[warp].ring, pages);
