@@ -76,7 +76,7 @@ def run(selection: core.Selection) -> tuple[list[Timing], int]:
         logits = decode(runner, STEPS, period)
         return Timing((time.perf_counter() - start) / STEPS, selection.pools.traffic(), logits)
 
-    timings = engine.take_turn(lambda runner: [measure(runner, n) for n in ROUTINGS.values()])
+    timings = engine.run_locked(lambda runner: [measure(runner, n) for n in ROUTINGS.values()])
     peak = peak_memory(device)
     engine.close()
     return timings, peak

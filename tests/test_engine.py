@@ -10,7 +10,7 @@ import torch
 
 import core
 from core.engine.engine import Engine
-from core.engine.pool import Pool
+from core.engine.pool import CachePool
 from core.engine.runner import Runner
 from core.engine.warm_up import warm_up
 from support.models import random_tokens, stepwise_logits
@@ -35,9 +35,9 @@ def with_least_pool(folder, **keywords):
 
 
 def assert_all_returned(llm):
-    llm._engine.take_turn(lambda runner: None)  # which tidies up only after a call was cut short
+    llm._engine.run_locked(lambda runner: None)  # which tidies up only after a call was cut short
     pool, memory = llm._engine.pool, llm.selection.memory
-    assert not pool.leases
+    assert not pool.block_tables
     assert sorted(pool.free_pages) == list(range(memory.kv_pages))
     assert sorted(pool.free_slots) == list(range(memory.max_batch))
 
@@ -128,8 +128,8 @@ def test_stops_in_a_crowd(hybrid, device, alone):
     ("owner", "method", "call", "error", "seen"),
     [
         (Runner, "launch", 5, KeyboardInterrupt(), KeyboardInterrupt),
-        (Pool, "reserve", 3, KeyboardInterrupt(), KeyboardInterrupt),
-        (Pool, "release", 1, KeyboardInterrupt(), KeyboardInterrupt),
+        (CachePool, "reserve", 3, KeyboardInterrupt(), KeyboardInterrupt),
+        (CachePool, "release", 1, KeyboardInterrupt(), KeyboardInterrupt),
         (Runner, "next_logits", 2, torch.OutOfMemoryError("no room"), core.ArchfitError),
     ],
 )
@@ -180,7 +180,7 @@ def test_streams_without_room_wait_instead_of_preempting_each_other(hybrid, monk
         return [(piece.token_ids, time.sleep(0.001)) for piece in llm.stream(PROMPTS[5], NEW)]
 
     spans = launched_spans(monkeypatch)
-    monkeypatch.setattr("core.engine.llm._STREAM_PATIENCE", 600)
+    monkeypatch.setattr("core.engine.llm._STREAM_PREEMPT_AFTER", 600)
     with core.LLM(hybrid, device="cpu", max_batch=1) as llm, ThreadPoolExecutor(3) as threads:
         first, *others = threads.map(read, range(3))
     assert others == [first, first]
@@ -188,7 +188,7 @@ def test_streams_without_room_wait_instead_of_preempting_each_other(hybrid, monk
 
 
 def test_a_stream_left_unread_in_another_thread_gives_way(hybrid, monkeypatch):
-    monkeypatch.setattr("core.engine.llm._STREAM_PATIENCE", 0.05)
+    monkeypatch.setattr("core.engine.llm._STREAM_PREEMPT_AFTER", 0.05)
     with core.LLM(hybrid, device="cpu", max_batch=1) as llm, ThreadPoolExecutor(1) as other_thread:
         paused = llm.stream(PROMPTS[1], 5)
         first = other_thread.submit(next, paused).result()

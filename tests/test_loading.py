@@ -11,7 +11,7 @@ import core
 from core.checkpoint import reader as reader_module
 from core.checkpoint.reader import Reader
 from core.checkpoint.tensors import CheckpointTensors
-from core.engine import meter
+from core.engine import progress
 from core.ops.load import ReferenceLoad
 from support import ROOT
 from support.files import put_tensors, take_tensors
@@ -93,8 +93,10 @@ def test_a_value_beyond_float16_is_refused_and_the_load_is_closed(editable, late
 
 def test_progress_shows_bytes_and_rate(hybrid, monkeypatch, capsys, caplog):
     monkeypatch.setenv("TERM", "xterm")
-    console = meter.Console
-    monkeypatch.setattr(meter, "Console", lambda stderr: console(stderr=True, force_terminal=True))
+    console = progress.Console
+    monkeypatch.setattr(
+        progress, "Console", lambda stderr: console(stderr=True, force_terminal=True)
+    )
     with caplog.at_level(logging.INFO, "archfit"):
         weights = core.LLM(hybrid, device="cpu").selection.memory.weight_bytes
     size = f"{weights / 2**20:.2f} MiB"

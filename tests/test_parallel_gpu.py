@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import core
 from core.device import resolve_device
-from core.engine.prefill import PrefillGraphs
+from core.engine.prefill import PiecewiseGraphs
 from core.selection.graphs import prefill_sizes
 from support import needs_shared, relative_error
 from support.acceptance import acceptance
@@ -106,7 +106,7 @@ def run_in_a_group_of_one(rank, folder, device):
         assert torch.equal(logits, alone[0])
         assert said == alone[1]
         model, memory = llm.selection.model, llm.selection.memory
-        has_graphs = isinstance(llm._engine._runner._prefill, PrefillGraphs)
+        has_graphs = isinstance(llm._engine._runner._prefill, PiecewiseGraphs)
         graphs = len(memory.graph_sizes), len(prefill_sizes(model)) * has_graphs
     return at_load, counts - at_load, graphs, len(model.blocks)
 

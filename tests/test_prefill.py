@@ -11,10 +11,10 @@ import torch
 import core
 from core.checkpoint.random import random_weights
 from core.cuda.capture import capture
+from core.engine.capture import capture_sizes
 from core.engine.engine import Engine
 from core.engine.network import Network
-from core.engine.prefill import EagerPrefill, PrefillGraphs
-from core.engine.recording import record_sizes
+from core.engine.prefill import EagerPrefill, PiecewiseGraphs
 from core.selection.graphs import prefill_sizes
 from core.tuning.tactics import bucket_of
 from support import SHARED, described_gpu, needs_shared, relative_error
@@ -57,7 +57,7 @@ def test_padding_changes_only_rounding_and_graphs_nothing(tiny, family, sizes):
         runner._prefill = EagerPrefill(runner._network, sizes)
         padded = ragged_logits(llm)
         with without_cuda(), torch.inference_mode():
-            runner._prefill = PrefillGraphs(runner._network, sizes, CPU)
+            runner._prefill = PiecewiseGraphs(runner._network, sizes, CPU)
         if sizes[-1] == 100:
             runner._prefill._network = None
         replayed = ragged_logits(llm)
@@ -69,10 +69,10 @@ def test_padded_rows_keep_nothing_of_an_earlier_step(hybrid):
     with core.LLM(hybrid, device="cpu") as llm, torch.inference_mode():
         runner = llm._engine._runner
         with without_cuda():
-            runner._prefill = PrefillGraphs(runner._network, (16,), CPU)
+            runner._prefill = PiecewiseGraphs(runner._network, (16,), CPU)
         llm.generate([random_tokens(16)], 1)
         llm.generate([random_tokens(5)], 1)
-        assert len(runner._prefill._recordings[16].hidden[5:].unique(dim=0)) == 1
+        assert len(runner._prefill._graphs[16].hidden[5:].unique(dim=0)) == 1
 
 
 @pytest.mark.parametrize("call", [1, 2, 3, 4])  # each kind of step is rehearsed, then recorded
@@ -109,10 +109,10 @@ def test_a_stream_is_captured_on_again_only_when_its_graphs_have_gone():
 
     gc.collect()
     with without_cuda() as streams:
-        graphs = record_sizes([1, 2], str, record, CPU)
+        graphs = capture_sizes([1, 2], str, record, CPU)
         for size in (1, 2):
             del graphs[size]
-            record_sizes([1], str, record, CPU)
+            capture_sizes([1], str, record, CPU)
     assert streams[0] is streams[2] is not streams[1]
 
 
@@ -167,7 +167,7 @@ def test_eager_and_offloaded_models_get_none(plan, tiny):
 def require_replay_to_equal_eager(folder, **keywords):
     def run(cuda_graphs):
         with core.LLM(folder, cuda_graphs=cuda_graphs, **keywords) as llm:
-            assert isinstance(llm._engine._runner._prefill, PrefillGraphs) == cuda_graphs
+            assert isinstance(llm._engine._runner._prefill, PiecewiseGraphs) == cuda_graphs
             logits = [ragged_logits(llm)]
             for rows in (n - less for n in prefill_sizes(llm.selection.model) for less in (0, 1)):
                 count = -(-rows // 120)
@@ -208,6 +208,6 @@ def test_the_graphs_memory_is_within_the_plan(tmp_path):
     with torch.inference_mode():
         network = Network(selection, model, random_weights(where))
         before = torch.cuda.memory_reserved()
-        graphs = PrefillGraphs(network, prefill_sizes(model), where)
-    assert len(graphs._recordings[2048].cuts) == 8
+        graphs = PiecewiseGraphs(network, prefill_sizes(model), where)
+    assert len(graphs._graphs[2048].pieces) == 8
     assert 64 * 2**20 < torch.cuda.memory_reserved() - before < selection.memory.prefill_graph_bytes

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import core
-from core.engine.pool import Pool, Sequence
-from core.engine.runner import Flight, Runner
+from core.engine.pool import CachePool, Sequence
+from core.engine.runner import PendingStep, Runner
 from core.engine.sampling import Sampling
 
 VOCABULARY, PAGE, CONTEXT = 11, 2, 16
@@ -54,7 +54,7 @@ def toy_engine(hybrid):
         engine = llm._engine
 
         def reset(slots, pages, step_tokens, runs_ahead=True):
-            engine.pool, engine.runs_ahead = Pool(slots, pages, PAGE), runs_ahead
+            engine.pool, engine.runs_ahead = CachePool(slots, pages, PAGE), runs_ahead
             engine._model = attrs.evolve(engine._model, max_step_tokens=step_tokens)
             engine._runner._network = engine._runner._prefill = Toy()
             return engine
@@ -89,8 +89,8 @@ def test_running_ahead_changes_no_token_and_only_stops_change_a_step(
     def run(runs_ahead):
         engine, sequences = toy_engine(*limits, runs_ahead), sequences_for(requests)
         sampling = Sampling(temperature=temperature, stop_tokens=stops)
-        steps = [(step.spans, step.due) for step in engine.generate(sequences, sampling)]
-        assert not engine.pool.leases
+        steps = [(step.spans, step.sample_indices) for step in engine.generate(sequences, sampling)]
+        assert not engine.pool.block_tables
         return outcome(sequences), steps
 
     (plain, plain_steps), (ahead, ahead_steps) = run(False), run(True)
@@ -116,16 +116,16 @@ def test_calls_may_pause_or_be_abandoned_with_a_step_in_flight(
         elif next(steps, None) is None:
             assert outcome(sequences) == greedy_outcome(requests, stops)
             del going[index]
-    engine.take_turn(lambda runner: None)
+    engine.run_locked(lambda runner: None)
     assert (len(engine.pool.free_slots), len(engine.pool.free_pages)) == limits[:2]
 
 
 @pytest.fixture
 def events(monkeypatch):
     """A ^ for every launch, and a v for every landing."""
-    events, launch, land = [], Runner.launch, Flight.land
+    events, launch, read = [], Runner.launch, PendingStep.read_tokens
     monkeypatch.setattr(Runner, "launch", lambda *a: events.append("^") or launch(*a))
-    monkeypatch.setattr(Flight, "land", lambda flight: events.append("v") or land(flight))
+    monkeypatch.setattr(PendingStep, "read_tokens", lambda step: events.append("v") or read(step))
     return events
 
 
@@ -137,7 +137,7 @@ def test_every_step_is_launched_before_the_last_one_lands(toy_engine, events):
 
 def test_no_launch_holds_up_a_lone_first_token(toy_engine, events):
     for step in toy_engine(2, 8, 5).generate(sequences_for([([1] * 8, 3)]), Sampling()):
-        events.append(" token " if step.due else " ")
+        events.append(" token " if step.sample_indices else " ")
     assert "".join(events) == "^^v v token ^^v token v token "
 
 
@@ -149,4 +149,4 @@ def test_a_sequence_preempted_with_its_stop_token_in_flight_is_not_started_again
     assert first.sequences == sequences
     assert {sequence for step in later for sequence in step.sequences} == {sequences[0]}
     assert outcome(sequences) == greedy_outcome(requests, stops)
-    assert not engine.pool.leases
+    assert not engine.pool.block_tables

@@ -21,9 +21,9 @@ PROBABILITIES = torch.tensor([0.1, 0.4, 0.0, 0.3, 0.2])
     ],
     ids=str,
 )
-def test_evenly_spread_draws_give_the_distribution(keywords, weights):
-    draws = torch.arange(1000, dtype=torch.float64) / 1000
-    tokens = Sampling(**keywords).pick(PROBABILITIES.log().expand(1000, -1), draws)
+def test_evenly_spread_uniforms_give_the_distribution(keywords, weights):
+    uniforms = torch.arange(1000, dtype=torch.float64) / 1000
+    tokens = Sampling(**keywords).sample(PROBABILITIES.log().expand(1000, -1), uniforms)
     shares = tokens.bincount(minlength=5) / 1000
     assert shares.tolist() == pytest.approx([w / sum(weights) for w in weights], abs=2e-3)
     assert [share > 0 for share in shares] == [weight > 0 for weight in weights]

@@ -109,16 +109,16 @@ def _decoded_logits(engine: Engine, tokens: Tensor, decoded: int) -> Tensor:
 
     def step(runner: Runner) -> Tensor:
         planned = scheduler.next_step()
-        if planned is None or [planned.sequences[i] for i in planned.due] != sequences:
+        if planned is None or [planned.sequences[i] for i in planned.sample_indices] != sequences:
             raise core.ArchfitError(f"the engine has no room for {len(sequences)} such sequences")
         return runner.next_logits(planned).clone()
 
-    engine.take_turn(step)  # the prefill
+    engine.run_locked(step)  # the prefill
     logits = []
     for column in tokens[:, -decoded:].T.tolist():
         for sequence, token in zip(sequences, column, strict=True):
             sequence.tokens.append(token)
-        logits.append(engine.take_turn(step))
+        logits.append(engine.run_locked(step))
     for sequence in sequences:
         engine.pool.release(sequence)
     return torch.stack(logits, dim=1)

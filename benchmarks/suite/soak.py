@@ -81,7 +81,7 @@ def _serve(loaded: Loaded, requests: int, draws: random.Random) -> int:
         sequences = [_request(loaded, draws) for _ in range(count)]
         for _ in loaded.engine.generate(sequences, draws.choice(SAMPLINGS)):
             pass
-        if loaded.engine.pool.leases or any(len(s.tokens) != s.limit for s in sequences):
+        if loaded.engine.pool.block_tables or any(len(s.tokens) != s.limit for s in sequences):
             raise ArchfitError("a call ended with a request unfinished, or with its pages held")
         requests -= count
         tokens += sum(sequence.limit for sequence in sequences)

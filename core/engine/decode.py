@@ -7,8 +7,8 @@ import attrs
 import torch
 from torch import Tensor
 
+from core.engine.capture import Capture, capture_sizes
 from core.engine.network import Network
-from core.engine.recording import Capture, record_sizes
 from core.ops import PADDING, Batch, Span
 
 
@@ -29,22 +29,23 @@ class DecodeGraphs:
         batches = {size: Batch.pack([PADDING] * size, device, context_pages) for size in sizes}
 
         def decode(size: int) -> Tensor:
-            """Padding writes no state."""
+            """Run one decode step. Its rows are all padding here, so it writes no state."""
             return network.head(network(tokens[:size], batches[size]))
 
         def record(size: int, capture: Capture) -> _Graph:
             with capture() as graph:
                 return _Graph(graph, tokens[:size], batches[size], decode(size))
 
-        self._graphs = record_sizes(sizes, decode, record, device)
+        self._graphs = capture_sizes(sizes, decode, record, device)
 
     def __call__(self, tokens: Tensor, spans: Sequence[Span]) -> Tensor:
-        """The logits, which the next replay overwrites."""
+        """Return the logits, in a buffer that the next replay overwrites."""
         rows = len(spans)
         size = self._sizes[bisect.bisect_left(self._sizes, rows)]
         captured = self._graphs[size]
         captured.tokens[:rows].copy_(tokens)
-        if rows < size:  # padded rows are routed too, and equal ones all go to the same experts
+        # Padding rows are routed too. Equal ones all go to the same experts.
+        if rows < size:
             captured.tokens[rows:].zero_()
         captured.batch.refill([*spans, *[PADDING] * (size - rows)])
         captured.graph.replay()

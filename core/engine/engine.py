@@ -1,4 +1,4 @@
-"""The loop that turns token ids into more token ids, and the turns that callers take at it."""
+"""The generation loop. Concurrent callers share it by taking a lock for each step."""
 
 import contextlib
 import sys
@@ -13,8 +13,8 @@ from torch import Tensor
 
 from core.checkpoint.parameters import Read
 from core.device.allocation import explaining_shortage
-from core.engine.pool import Pool, Sequence
-from core.engine.runner import Flight, Runner, give_memory_back
+from core.engine.pool import CachePool, Sequence
+from core.engine.runner import PendingStep, Runner, release_memory
 from core.engine.sampling import Sampling
 from core.engine.scheduler import Scheduler, Step
 from core.engine.warm_up import warm_up
@@ -31,15 +31,17 @@ _POLL_SECONDS = 0.005
 class Engine:
     def __init__(self, selection: Selection, model: Model, read: Read) -> None:
         self.lock = threading.RLock()
-        """Taken for each step. A caller that holds it for longer has the engine to itself."""
+        """Held during each step. A caller that holds it for longer has the engine to itself."""
 
-        self.pool = Pool(selection.memory.max_batch, selection.memory.kv_pages, model.page_size)
+        self.pool = CachePool(
+            selection.memory.max_batch, selection.memory.kv_pages, model.page_size
+        )
         self.runs_ahead = selection.device.is_gpu
         """Whether a step is launched before the last one's tokens are read."""
 
         self._model, self._device = model, selection.device.torch_device
         self._stream = torch.cuda.default_stream(self._device) if selection.device.is_gpu else None
-        self._needs_sweep = False
+        self._needs_reclaim = False
         self._runner: Runner | None = None
         callers_error = sys.exception()
         try:
@@ -49,10 +51,10 @@ class Engine:
                 warm_up(self, selection, model)
                 selection.pools.restart_count()
         except BaseException as error:
-            _forget_frames(error, callers_error)
+            _drop_tracebacks(error, callers_error)
             with contextlib.suppress(Exception):  # a broken device must not hide what broke it
                 self.close()
-                give_memory_back(selection)
+                release_memory(selection)
             if isinstance(error, ArchfitError) or not isinstance(error, Exception):
                 raise
             raise ArchfitError(  # kernels compile at their first launch
@@ -60,44 +62,51 @@ class Engine:
                 'which they are, and force="reference" does without them'
             ) from error
 
-    def agreeing(self, method: str) -> contextlib.AbstractContextManager[dict[str, object]]:
-        """Around the checks of a call's arguments. Gives a place for what ranks must agree on."""
+    def checking_arguments(
+        self, method: str
+    ) -> contextlib.AbstractContextManager[dict[str, object]]:
+        """Wrap the validation of a call's arguments.
+
+        The caller fills the dict with the values that must be equal on all ranks. An engine with
+        one rank ignores them.
+        """
         return contextlib.nullcontext({})
 
     def generate(
-        self, sequences: list[Sequence], sampling: Sampling, patience: float = 0
+        self, sequences: list[Sequence], sampling: Sampling, preempt_after: float = 0
     ) -> Generator[Step]:
-        """Extend the sequences until each has finished. Yields every step once it has landed."""
-        scheduler = Scheduler(self.pool, sequences, self._model.max_step_tokens, patience)
-        flight: Flight | None = None
-        # Someone waits for a lone sequence's first token, so no launch may hold that one up.
-        is_awaited = len(sequences) == 1
+        """Extend the sequences until all have finished, and yield each step once it is read."""
+        scheduler = Scheduler(self.pool, sequences, self._model.max_step_tokens, preempt_after)
+        pending: PendingStep | None = None
+        # A lone sequence's first token is returned before the next step is launched, to keep the
+        # time to first token low.
+        awaits_first_token = len(sequences) == 1
 
-        def launch(runner: Runner, last: Flight | None) -> Flight | None:
+        def launch(runner: Runner, last: PendingStep | None) -> PendingStep | None:
             step = scheduler.next_step(last.step if last else None)
             return runner.launch(step, sampling, last) if step else None
 
         def advance(runner: Runner) -> Step | None:
-            nonlocal flight, is_awaited
-            landing, flight = flight or launch(runner, None), None
-            if landing is None:
+            nonlocal pending, awaits_first_token
+            current, pending = pending or launch(runner, None), None
+            if current is None:
                 return None
-            if is_awaited and landing.step.due:
-                is_awaited = False
+            if awaits_first_token and current.step.sample_indices:
+                awaits_first_token = False
             elif self.runs_ahead:
-                flight = launch(runner, landing)
-            self._land(landing, sampling)
-            return landing.step
+                pending = launch(runner, current)
+            self._append_tokens(current, sampling)
+            return current.step
 
-        with self._call(sequences):
-            while (landed := self.take_turn(advance)) or scheduler.is_waiting:
-                if landed:
-                    yield landed
+        with self._aborting_on_error(sequences):
+            while (step := self.run_locked(advance)) or scheduler.is_waiting:
+                if step:
+                    yield step
                 else:
                     time.sleep(_POLL_SECONDS)
 
     def logits(self, tokens: list[int]) -> Tensor:
-        """float32 [tokens, vocabulary], on the CPU."""
+        """Return the logits after every token, as float32 [tokens, vocabulary] on the CPU."""
         shape = (len(tokens), self._model.vocabulary)
         with explaining_shortage(self._device):
             out = torch.empty(shape, dtype=torch.float32, device="cpu")
@@ -112,16 +121,16 @@ class Engine:
                     done += len(logits)
             self.pool.release(sequence)
 
-        with self._call([sequence]):
-            self.take_turn(fill)
+        with self._aborting_on_error([sequence]):
+            self.run_locked(fill)
         return out
 
-    def take_turn(self, work: Callable[[Runner], T]) -> T:
+    def run_locked(self, work: Callable[[Runner], T]) -> T:
         with self.lock:
             runner = self._require_open()
-            if self._needs_sweep:
-                self._needs_sweep = False
-                self.pool.sweep()
+            if self._needs_reclaim:
+                self._needs_reclaim = False
+                self.pool.reclaim()
             return self._on_device(work, runner)
 
     def close(self) -> None:
@@ -135,10 +144,10 @@ class Engine:
             raise ArchfitError("this LLM has been closed")
         return self._runner
 
-    def _land(self, flight: Flight, sampling: Sampling) -> None:
-        for index, token in zip(flight.step.due, flight.land(), strict=True):
-            sequence = flight.step.sequences[index]
-            if sequence.finish_reason:  # it had stopped before this step, which ran ahead
+    def _append_tokens(self, pending: PendingStep, sampling: Sampling) -> None:
+        for index, token in zip(pending.step.sample_indices, pending.read_tokens(), strict=True):
+            sequence = pending.step.sequences[index]
+            if sequence.finish_reason:  # It had stopped, but this step was already launched.
                 continue
             sequence.tokens.append(token)
             if token in sampling.stop_tokens:
@@ -149,38 +158,40 @@ class Engine:
                 self.pool.release(sequence)
 
     @contextlib.contextmanager
-    def _call(self, sequences: list[Sequence]) -> Iterator[None]:
-        """A call that is cut short takes its sequences with it."""
+    def _aborting_on_error(self, sequences: list[Sequence]) -> Iterator[None]:
+        """Abort the sequences if the call raises or its generator is closed."""
         try:
             yield
         except BaseException:
-            self._abandon(sequences)
+            self._abort(sequences)
             raise
 
-    def _abandon(self, sequences: list[Sequence]) -> None:
-        # The garbage collector may get here in any thread, in the middle of another call's
-        # step. So this only marks them, and the next turn takes their leases back.
+    def _abort(self, sequences: list[Sequence]) -> None:
+        # The garbage collector may get here in any thread, in the middle of another call's step. So
+        # this only marks the sequences, and the next `run_locked` frees their pages.
         for sequence in sequences:
             sequence.finish_reason = sequence.finish_reason or "abandoned"
-        self._needs_sweep = True
+        self._needs_reclaim = True
 
     def _on_device(self, work: Callable[..., T], *arguments: object) -> T:
-        """One stream for every caller, which orders a page's last use before its next."""
+        """Run `work` on the stream that all callers share, so that reuses of a page are ordered."""
         place = contextlib.nullcontext() if self._stream is None else _on_stream(self._stream)
-        exact = torch.autocast(self._device.type, enabled=False)
-        with explaining_shortage(self._device), place, torch.inference_mode(), exact:
+        no_autocast = torch.autocast(self._device.type, enabled=False)
+        with explaining_shortage(self._device), place, torch.inference_mode(), no_autocast:
             return work(*arguments)
 
 
 @contextlib.contextmanager
 def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
-    """The device comes first. Going back to a stream of GPU 0 would open a context there."""
+    """Set the device before the stream, or restoring the stream would open a context on GPU 0."""
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         yield
 
 
-def _forget_frames(error: BaseException | None, callers_error: BaseException | None) -> None:
-    """Or whoever keeps the error, as a prompt or a notebook does, keeps a half-loaded model.
+def _drop_tracebacks(error: BaseException | None, callers_error: BaseException | None) -> None:
+    """Drop the error's tracebacks, so that they do not keep a half-loaded model alive.
+
+    A REPL or a notebook holds on to the last error.
 
     Even a cleared frame holds its function's closure, so a traceback stays only as text.
     """

@@ -23,13 +23,14 @@ from core.text.conversation import Tools
 from core.text.detokenizer import Detokenizer
 from core.text.tokenizer import Tokenizer
 
-_STREAM_PATIENCE = 2.0
-"""Seconds for which a stream that finds no room waits on another thread's unread one.
+_STREAM_PREEMPT_AFTER = 2.0
+"""Seconds that another thread's stream must sit unread before a new stream may preempt it.
 
-Two streams that took each other's place at once would compute their prompts for every token.
+Without the delay, two streams that do not fit together would preempt each other, and recompute
+their prompts for every token.
 """
 
-_EACH_RANKS_OWN = ("device", "memory_limit")
+_PER_RANK_ARGUMENTS = ("device", "memory_limit")
 
 
 @attrs.frozen
@@ -37,10 +38,10 @@ class Completion:
     """What was generated after a prompt or, from `LLM.stream`, one token of it."""
 
     text: str
-    """Without special tokens. Empty if the checkpoint has no tokenizer."""
+    """The text, without special tokens. It is empty if the checkpoint has no tokenizer."""
 
     token_ids: list[int]
-    """The stop token included."""
+    """The generated ids, including the stop token."""
 
     finish_reason: str | None
     """"stop" or "length"; None in every piece of a stream but its last."""
@@ -62,7 +63,7 @@ class LLM:
         with ranks.closing_on_error():
             ranks.require_same("LLM()", _common_arguments(model, keywords))
             self._load(model, keywords | {"device": ranks.device, "tensor_parallel": ranks})
-        atexit.register(self.close)  # NCCL cannot end before the graphs have
+        atexit.register(self.close)  # NCCL cannot shut down while CUDA graphs still use it.
 
     def _load(self, model: str | os.PathLike[str], keywords: dict[str, Any]) -> None:
         self.selection = select_backends(model, **keywords)
@@ -96,22 +97,22 @@ class LLM:
         template_args: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
         """A completion for each prompt, in order. Nothing runs unless every prompt is valid."""
-        with self._engine.agreeing("generate") as facts:
+        with self._engine.checking_arguments("generate") as must_match:
             sampling = self._sampling(temperature, top_k, top_p, ignore_eos)
             reader = PromptReader(self._tokenizer, self._model, tools, template_args)
             sequences = [
                 self._sequence(reader, prompt, max_new_tokens, seed, f"prompt {index}")
                 for index, prompt in enumerate(as_list(prompts))
             ]
-            facts["prompts"] = [sequence.tokens for sequence in sequences]
-            facts |= _settings(sampling, max_new_tokens, seed)
+            must_match["prompts"] = [sequence.tokens for sequence in sequences]
+            must_match |= _settings(sampling, max_new_tokens, seed)
             steps = self._engine.generate(sequences, sampling)
         starts = [len(sequence.tokens) for sequence in sequences]
         with self._engine.lock, contextlib.closing(steps):
             for _ in steps:
                 pass
         return [
-            _news(sequence, start, self._tokenizer.detokenizer(sequence.tokens[:start]))
+            _completion(sequence, start, self._tokenizer.detokenizer(sequence.tokens[:start]))
             for sequence, start in zip(sequences, starts, strict=True)
         ]
 
@@ -129,20 +130,21 @@ class LLM:
         template_args: Mapping[str, Any] | None = None,
     ) -> Generator[Completion]:
         """One prompt's completion, token by token. It may be left unfinished at any point."""
-        with self._engine.agreeing("stream") as facts:
+        with self._engine.checking_arguments("stream") as must_match:
             sampling = self._sampling(temperature, top_k, top_p, ignore_eos)
             reader = PromptReader(self._tokenizer, self._model, tools, template_args)
             sequence = self._sequence(reader, only_one(prompt), max_new_tokens, seed, "the prompt")
-            facts["prompt"] = sequence.tokens
-            facts |= _settings(sampling, max_new_tokens, seed)
-            steps = self._engine.generate([sequence], sampling, _STREAM_PATIENCE)
+            must_match["prompt"] = sequence.tokens
+            must_match |= _settings(sampling, max_new_tokens, seed)
+            steps = self._engine.generate([sequence], sampling, _STREAM_PREEMPT_AFTER)
 
-        def pieces() -> Generator[Completion]:  # apart, so that bad input is refused at the call
+        # An inner generator, so that bad input is refused at the call and not at the first token.
+        def pieces() -> Generator[Completion]:
             text, shown = self._tokenizer.detokenizer(sequence.tokens), len(sequence.tokens)
             with contextlib.closing(steps):
                 for _ in steps:
                     if len(sequence.tokens) > shown:
-                        yield _news(sequence, shown, text)
+                        yield _completion(sequence, shown, text)
                         shown += 1
 
         return pieces()
@@ -155,10 +157,10 @@ class LLM:
         template_args: Mapping[str, Any] | None = None,
     ) -> Tensor:
         """The logits after each of the prompt's tokens: float32 [tokens, vocabulary] on the CPU."""
-        with self._engine.agreeing("logits") as facts:
+        with self._engine.checking_arguments("logits") as must_match:
             reader = PromptReader(self._tokenizer, self._model, tools, template_args)
             tokens = reader.tokens(only_one(prompt), 0, "the prompt")
-            facts["prompt"] = tokens
+            must_match["prompt"] = tokens
         return self._engine.logits(tokens)
 
     def close(self) -> None:
@@ -194,16 +196,18 @@ class LLM:
 
 
 def _common_arguments(model: object, keywords: dict[str, Any]) -> dict[str, object]:
-    """Those that must be the same on every rank."""
+    """Return the arguments that must be the same on every rank."""
     call = inspect.signature(select_backends).bind(str(model), **keywords)
     call.apply_defaults()
     return {
-        key: _plain(value) for key, value in call.arguments.items() if key not in _EACH_RANKS_OWN
+        key: _plain(value)
+        for key, value in call.arguments.items()
+        if key not in _PER_RANK_ARGUMENTS
     }
 
 
 def _plain(value: object) -> object:
-    """Not every kind of mapping can be sent to another rank."""
+    """Turn mappings into dicts, since not every kind of mapping can be sent to another rank."""
     return {k: _plain(v) for k, v in value.items()} if isinstance(value, Mapping) else value
 
 
@@ -211,8 +215,8 @@ def _settings(sampling: Sampling, max_new_tokens: int, seed: int | None) -> dict
     return {**attrs.asdict(sampling, recurse=False), "max_new_tokens": max_new_tokens, "seed": seed}
 
 
-def _news(sequence: Sequence, start: int, text: Detokenizer) -> Completion:
-    """The sequence's tokens from `start` on."""
+def _completion(sequence: Sequence, start: int, text: Detokenizer) -> Completion:
+    """Make a completion of the sequence's tokens from `start` on."""
     tokens, reason = sequence.tokens[start:], sequence.finish_reason
-    spoken = tokens[:-1] if reason == "stop" else tokens
-    return Completion(text.add(spoken, last=reason is not None), tokens, reason)
+    text_tokens = tokens[:-1] if reason == "stop" else tokens
+    return Completion(text.add(text_tokens, last=reason is not None), tokens, reason)

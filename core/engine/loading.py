@@ -10,8 +10,8 @@ from core.checkpoint.reader import Reader
 from core.checkpoint.tensors import CheckpointTensors
 from core.engine.engine import Engine
 from core.engine.lockstep import LockstepEngine
-from core.engine.meter import Meter
-from core.engine.runner import give_memory_back
+from core.engine.progress import LoadProgress
+from core.engine.runner import release_memory
 from core.model.layers import Model
 from core.ops import LoadRequest
 from core.selection.selection import Selection
@@ -49,11 +49,11 @@ def reading_parameters(
     ahead_bytes = min(_AHEAD_BYTES, last.nbytes if last else _AHEAD_BYTES)
     reader = Reader(tensors, load, selection.device.torch_device, upcoming, ahead_bytes)
     is_first = selection.ranks is None or selection.ranks.rank == 0
-    meter = Meter(sum(parameter.nbytes for parameter in parameters), is_shown=is_first)
+    progress = LoadProgress(sum(parameter.nbytes for parameter in parameters), is_shown=is_first)
     unread = set(parameters)
 
     def read(parameter: Parameter) -> Tensor:
-        with meter.counting(parameter.nbytes):
+        with progress.counting(parameter.nbytes):
             tensor = reader(parameter)
             unread.discard(parameter)
             if not unread:
@@ -62,9 +62,9 @@ def reading_parameters(
         return tensor
 
     try:
-        with meter, contextlib.closing(reader):
+        with progress, contextlib.closing(reader):
             yield read
     except BaseException:
         with contextlib.suppress(Exception):  # a broken device must not hide what broke it
-            give_memory_back(selection)  # that of what was read ahead
+            release_memory(selection)  # that of what was read ahead
         raise

@@ -17,8 +17,10 @@ from core.selection.selection import Selection
 
 
 class LockstepEngine(Engine):
-    """Each rank has its own scheduler. They decide alike, since neither a clock nor the garbage
-    collector has a say, and the ranks compare every call and every step before they take it.
+    """An engine whose scheduler makes the same decisions as those of the other ranks.
+
+    Neither a clock nor the garbage collector affects a decision, and the ranks compare every call
+    and every step before they run it.
     """
 
     def __init__(self, selection: Selection, model: Model, read: Read, ranks: Ranks) -> None:
@@ -26,39 +28,43 @@ class LockstepEngine(Engine):
         super().__init__(selection, model, read)
 
     @contextlib.contextmanager
-    def agreeing(self, method: str) -> Iterator[dict[str, object]]:
-        facts: dict[str, object] = {}
+    def checking_arguments(self, method: str) -> Iterator[dict[str, object]]:
+        must_match: dict[str, object] = {}
         with self.lock:
             self._require_open()
             try:
-                yield facts
+                yield must_match
             except Exception as error:
                 self._ranks.refuse(f"{method}()", error)
                 raise
-            self._ranks.require_same(f"{method}()", facts)
+            self._ranks.require_same(f"{method}()", must_match)
 
     def generate(
-        self, sequences: list[Sequence], sampling: Sampling, patience: float = 0
+        self, sequences: list[Sequence], sampling: Sampling, preempt_after: float = 0
     ) -> Generator[Step]:
-        """Without patience, which would take a clock."""
-        return self._in_step(super().generate(sequences, sampling), self._ranks.exchanges)
+        """Ignore `preempt_after`, since the ranks' clocks differ and would make them diverge."""
+        return self._in_lockstep(super().generate(sequences, sampling), self._ranks.exchanges)
 
     def logits(self, tokens: list[int]) -> Tensor:
-        with self._turn(f"the logits of tokens with the hash {hash(tuple(tokens))}"):
+        with self._collective(f"the logits of tokens with the hash {hash(tuple(tokens))}"):
             return super().logits(tokens)
 
-    def _in_step(self, steps: Generator[Step], call: int) -> Generator[Step]:
+    def _in_lockstep(self, steps: Generator[Step], call: int) -> Generator[Step]:
         with contextlib.closing(steps):
             for number in itertools.count():
-                with self._turn(f"step {number} of call {call}"):
+                with self._collective(f"step {number} of call {call}"):
                     step = next(steps, None)
                 if step is None:
                     return
                 yield step
 
     @contextlib.contextmanager
-    def _turn(self, doing: str) -> Iterator[None]:
-        """A failure on one rank is the end of all. So is another turn: it ends another stream."""
+    def _collective(self, doing: str) -> Iterator[None]:
+        """Check that all ranks are `doing` the same, and close the engine if one fails or differs.
+
+        Ranks that advance different streams count as a failure, since one stream's step may preempt
+        another stream.
+        """
         with self.lock:
             self._require_open()
             try:
@@ -71,5 +77,5 @@ class LockstepEngine(Engine):
                     self.close()
                 raise
 
-    def _abandon(self, sequences: list[Sequence]) -> None:
-        """Ranks may drop a stream at different times, so its lease stays until it is needed."""
+    def _abort(self, sequences: list[Sequence]) -> None:
+        """Do nothing. Ranks may drop a stream at different times, so it stays until preempted."""

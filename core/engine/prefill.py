@@ -1,7 +1,7 @@
-"""Steps with prompts, as CUDA graphs that are cut at every mixer.
+"""Piecewise CUDA graphs for steps with prompts, split at every mixer (attention or a recurrence).
 
-A mixer's launches follow the step's sequences, so it stays eager. All between two mixers treats
-rows alike, and can be captured for a few row counts that steps are padded up to.
+A mixer's launches depend on the step's sequences, so it runs eagerly. Everything between two mixers
+treats all rows alike, so it is captured for a few row counts, and steps are padded to one.
 """
 
 import contextlib
@@ -12,33 +12,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from core.engine.capture import Capture, capture_sizes
 from core.engine.network import Mixer, Network
-from core.engine.recording import Capture, record_sizes
 from core.ops import Batch
 
 
-class _Cut(NamedTuple):
+class _Piece(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    """All that leads up to the mixer."""
+    """Everything between the previous mixer and this one."""
 
     mixer: Mixer
     inputs: list[Tensor]
 
 
-class _Recording(NamedTuple):
-    cuts: list[_Cut]
+class _PiecewiseGraph(NamedTuple):
+    pieces: list[_Piece]
     last: torch.cuda.CUDAGraph
     hidden: Tensor
 
 
 class EagerPrefill:
-    """It pads as the graphs do, since a library's product may round by the number of rows."""
+    """Runs a step eagerly, padded as the graphs are, since cuBLAS may round by the row count."""
 
     def __init__(self, network: Network, sizes: Sequence[int]) -> None:
         self._network, self._sizes = network, sizes
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        """The residual stream of the step's own rows."""
+        """Return the final residual stream, without the padding rows."""
         rows = len(tokens)
         if not (padding := self._size_for(rows) - rows):
             return self._network(tokens, batch)
@@ -52,60 +52,67 @@ class EagerPrefill:
         return next((size for size in self._sizes if size >= rows), rows)
 
 
-class PrefillGraphs(EagerPrefill):
-    """The next replay overwrites a result. Steps beyond the largest size run eagerly."""
+class PiecewiseGraphs(EagerPrefill):
+    """Replays piecewise graphs, and runs steps beyond the largest captured size eagerly.
+
+    The next replay overwrites the result.
+    """
 
     def __init__(self, network: Network, sizes: Sequence[int], device: torch.device) -> None:
         super().__init__(network, sizes)
         self._tokens = torch.zeros(sizes[-1], dtype=torch.int64, device=device)
-        self._mixed = {
+        self._mixer_outputs = {
             width: torch.zeros(sizes[-1], width, dtype=network.dtype, device=device)
             for width in network.mixer_widths
         }
-        """Where graphs find a mixer's result."""
+        """The static buffers, by width, from which a graph reads the previous mixer's output."""
 
-        self._recordings = record_sizes(sizes, self._rehearse, self._record, device)
+        self._graphs = capture_sizes(sizes, self._warm_up, self._capture, device)
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
         rows = len(tokens)
         size = self._size_for(rows)
-        if (recording := self._recordings.get(size)) is None:
+        if (piecewise := self._graphs.get(size)) is None:
             return super().__call__(tokens, batch)
         self._tokens[:rows].copy_(tokens)
-        if rows < size:  # padded rows are routed too, and equal ones all go to the same experts
-            for buffer in (self._tokens, *self._mixed.values()):
+        # Padding rows are routed too. Equal ones all go to the same experts.
+        if rows < size:
+            for buffer in (self._tokens, *self._mixer_outputs.values()):
                 buffer[rows:size].zero_()
-        mixed = {width: buffer[:rows] for width, buffer in self._mixed.items()}
-        for graph, mixer, inputs in recording.cuts:
+        outputs = {width: buffer[:rows] for width, buffer in self._mixer_outputs.items()}
+        for graph, mixer, inputs in piecewise.pieces:
             graph.replay()
-            mixed[mixer.width].copy_(mixer.run(batch, *[x[:rows] for x in inputs]))
-        recording.last.replay()
-        return recording.hidden[:rows]
+            outputs[mixer.width].copy_(mixer.run(batch, *[x[:rows] for x in inputs]))
+        piecewise.last.replay()
+        return piecewise.hidden[:rows]
 
-    def _rehearse(self, size: int) -> None:
-        self._network.run(self._tokens[:size], lambda mixer, *_: self._mixed[mixer.width][:size])
+    def _warm_up(self, size: int) -> None:
+        self._network.run(
+            self._tokens[:size], lambda mixer, *_: self._mixer_outputs[mixer.width][:size]
+        )
 
-    def _record(self, size: int, capture: Capture) -> _Recording:
-        cuts: list[_Cut] = []
+    def _capture(self, size: int, capture: Capture) -> _PiecewiseGraph:
+        pieces: list[_Piece] = []
         graph: torch.cuda.CUDAGraph
 
-        def cut(mixer: Mixer, *inputs: Tensor) -> Tensor:
+        def split(mixer: Mixer, *inputs: Tensor) -> Tensor:
             nonlocal graph
             capturing.close()
-            cuts.append(_Cut(graph, mixer, [_borrowed(x) for x in inputs]))
+            pieces.append(_Piece(graph, mixer, [_weak_ref_tensor(x) for x in inputs]))
             graph = capturing.enter_context(capture())
-            return self._mixed[mixer.width][:size]
+            return self._mixer_outputs[mixer.width][:size]
 
         with contextlib.ExitStack() as capturing:
             graph = capturing.enter_context(capture())
-            hidden = self._network.run(self._tokens[:size], cut)
-        return _Recording(cuts, graph, _borrowed(hidden))
+            hidden = self._network.run(self._tokens[:size], split)
+        return _PiecewiseGraph(pieces, graph, _weak_ref_tensor(hidden))
 
 
-def _borrowed(tensor: Tensor) -> Tensor:
-    """The same memory, without a claim on it, or every layer of every size would keep its own.
+def _weak_ref_tensor(tensor: Tensor) -> Tensor:
+    """Alias a tensor without owning it, so that later layers and sizes can reuse its memory.
 
-    The graphs keep their pool, and none runs between the one that writes this and its reader.
+    This is safe because the graphs keep their memory pool alive, and no graph runs between the one
+    that writes the tensor and its reader.
     """
     storage = tensor.untyped_storage()
     alias = torch._C._construct_storage_from_data_pointer(

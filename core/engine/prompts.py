@@ -15,12 +15,15 @@ from core.text.tokenizer import Tokenizer
 Prompt = str | Iterable[int] | Iterable[Mapping[str, Any]] | Mapping[str, Any]
 """Text, token ids, chat messages, or a tokenizer's output with its `input_ids`."""
 
-_LEAST_LIMIT, _CHARACTERS_PER_TOKEN = 1_000_000, 16
-"""Text has about four characters to a token, and tokenizing a million takes about a second."""
+_MIN_CHARACTER_LIMIT, _CHARACTERS_PER_TOKEN = 1_000_000, 16
+"""These bound the characters of a prompt before it is tokenized.
+
+Text has about four characters to a token, and tokenizing a million takes about a second.
+"""
 
 
 def as_list(prompts: Any) -> list[Prompt]:
-    """A lone prompt is a list of one."""
+    """Return the prompts as a list, wrapping a single prompt in one."""
     if isinstance(prompts, str):
         return [prompts]
     if _is_encoding(prompts):
@@ -30,7 +33,7 @@ def as_list(prompts: Any) -> list[Prompt]:
 
 
 def only_one(prompt: Any) -> Prompt:
-    """A list of one prompt is that prompt."""
+    """Return the single prompt, unwrapping it from a list of one."""
     first, *others = as_list(prompt) or [[]]
     if others:
         raise ArchfitError(f"this takes one prompt, not {1 + len(others)}; generate takes several")
@@ -45,7 +48,10 @@ class PromptReader:
     template_args: Mapping[str, Any] | None = None
 
     def tokens(self, prompt: Prompt, room: int, name: str) -> list[int]:
-        """The prompt's, which leave `room` more in the context. Errors call it `name`."""
+        """Return the prompt's ids, which must leave `room` in the context.
+
+        Errors call it `name`.
+        """
         model, tokens = self.model, self._encode(prompt, name)
         if not tokens:
             raise ArchfitError(f"{name} is empty")
@@ -68,8 +74,8 @@ class PromptReader:
         return tokens
 
     @property
-    def _most_characters(self) -> int:
-        return max(_LEAST_LIMIT, _CHARACTERS_PER_TOKEN * self.model.max_context)
+    def _max_characters(self) -> int:
+        return max(_MIN_CHARACTER_LIMIT, _CHARACTERS_PER_TOKEN * self.model.max_context)
 
     def _encode(self, prompt: Prompt, name: str) -> list[Any]:
         if _is_encoding(prompt):
@@ -78,7 +84,7 @@ class PromptReader:
         if items and conversation.is_message(items[0]):
             text = conversation.as_json(items, self.tools, self.template_args)
             chat = conversation.from_json(self._checked(text, name))
-            return self.tokenizer.encode_chat(chat, self._most_characters)
+            return self.tokenizer.encode_chat(chat, self._max_characters)
         if self.tools or self.template_args:
             raise ArchfitError(f"tools and template_args need chat messages, and {name} has none")
         if not (isinstance(prompt, str) and prompt):
@@ -88,9 +94,9 @@ class PromptReader:
         raise ArchfitError(f"the tokenizer has no token for any of the text of {name}")
 
     def _checked(self, text: str, name: str) -> str:
-        if len(text) > self._most_characters:
+        if len(text) > self._max_characters:
             raise ArchfitError(
-                f"{name} has {len(text):,} characters, and the limit is {self._most_characters:,} "
+                f"{name} has {len(text):,} characters, and the limit is {self._max_characters:,} "
                 f"for the context of {self.model.max_context}"
             )
         try:
@@ -105,14 +111,14 @@ def _is_encoding(value: Any) -> bool:
 
 
 def _is_prompt(item: Any) -> bool:
-    """Rather than a token or a message of one."""
+    """Whether a list's item is a whole prompt, and not a token or a message of one."""
     if isinstance(item, int) or getattr(item, "ndim", None) == 0:
         return False
     return _is_encoding(item) or (isinstance(item, Iterable) and not conversation.is_message(item))
 
 
 def _rows(encoding: Mapping[str, Any]) -> list[Any]:
-    """Without their padding."""
+    """Return the rows of a tokenizer's output, without their padding."""
     if media := [key for key in encoding if key.startswith(("pixel_values", "input_features"))]:
         raise ArchfitError(f"the prompt has {media[0]}; only text is read")
     rows = list(map(_items, as_list(encoding["input_ids"])))

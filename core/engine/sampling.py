@@ -26,27 +26,32 @@ class Sampling:
             raise ArchfitError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
         require_count("top_k", self.top_k, least=0)
 
-    def pick(self, logits: Tensor, draws: Tensor) -> Tensor:
-        """A token per row: where the row's draw from [0, 1) falls among its probabilities."""
-        groups = zip(logits.split(SAMPLING_ROWS), draws.split(SAMPLING_ROWS), strict=True)
-        return torch.cat([self._pick(*group) for group in groups])
+    def sample(self, logits: Tensor, uniforms: Tensor) -> Tensor:
+        """Sample a token per row by inverse CDF, from the row's uniform number in [0, 1)."""
+        groups = zip(logits.split(SAMPLING_ROWS), uniforms.split(SAMPLING_ROWS), strict=True)
+        return torch.cat([self._sample(*group) for group in groups])
 
-    def _pick(self, logits: Tensor, draws: Tensor) -> Tensor:
+    def _sample(self, logits: Tensor, uniforms: Tensor) -> Tensor:
         tokens = None
         if self.top_k or self.top_p < 1:
             logits, tokens = logits.sort(dim=1, descending=True, stable=True)
             logits = logits[:, : self.top_k or None]
-        # In float64: a GPU's running sum has no fixed order, and must not move a seeded token.
-        gaps = logits.double() - logits.amax(1, keepdim=True)
-        running = (gaps / self.temperature).exp_().cumsum(1)
-        mass = running[:, -1:]
-        last = running.shape[1] - 1
-        if self.top_p < 1:  # the fewest tokens that reach that share
-            mass = running.gather(1, torch.searchsorted(running, mass * self.top_p).clamp(max=last))
-        place = torch.searchsorted(running, draws[:, None] * mass, right=True).clamp(max=last)
+        # A GPU's cumsum has no fixed order. In float64 its rounding does not move a seeded token.
+        shifted = logits.double() - logits.amax(1, keepdim=True)
+        cumulative = (shifted / self.temperature).exp_().cumsum(1)
+        mass = cumulative[:, -1:]
+        last = cumulative.shape[1] - 1
+        if self.top_p < 1:  # Keep the fewest tokens whose probabilities add up to top_p.
+            mass = cumulative.gather(
+                1, torch.searchsorted(cumulative, mass * self.top_p).clamp(max=last)
+            )
+        place = torch.searchsorted(cumulative, uniforms[:, None] * mass, right=True).clamp(max=last)
         return (place if tokens is None else tokens.gather(1, place))[:, 0]
 
 
-def draw(seed: int, position: int) -> float:
-    """Depends on nothing else, so batching, chunking and preemption cannot change a sample."""
+def seeded_uniform(seed: int, position: int) -> float:
+    """Return a number in [0, 1) that depends only on the seed and the position.
+
+    So batching, chunking and preemption cannot change a sample.
+    """
     return random.Random(f"{seed}:{position}").random()

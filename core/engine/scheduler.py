@@ -1,4 +1,4 @@
-"""Continuous batching for the sequences of one call: who goes into the next step, and how far."""
+"""Continuous batching for one call: which sequences run in the next step, with how many tokens."""
 
 import threading
 import time
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import attrs
 
-from core.engine.pool import Pool, Sequence
+from core.engine.pool import CachePool, Sequence
 from core.ops import Span
 
 
@@ -15,18 +15,19 @@ from core.ops import Span
 class Step:
     sequences: list[Sequence]
     spans: list[Span]
-    due: list[int]
-    """Which of the sequences reach their last token, so that their next one is sampled."""
+    sample_indices: list[int]
+    """The indices of the sequences that reach their last token, so that their next is sampled."""
 
-    carried: dict[int, int]
-    """Rows whose token the host has not read yet, and its place among the last step's samples."""
+    placeholders: dict[int, int]
+    """For each row whose token is still pending, that token's index in the last step's samples."""
 
     @property
     def is_decode(self) -> bool:
-        return len(self.due) == len(self.spans) and all(span.count == 1 for span in self.spans)
+        all_sampled = len(self.sample_indices) == len(self.spans)
+        return all_sampled and all(span.count == 1 for span in self.spans)
 
     def tokens(self) -> list[int]:
-        """One for each row, and 0 for a carried one."""
+        """Return the input token of each row, with 0 for a placeholder."""
         tokens: list[int] = []
         for sequence, span in zip(self.sequences, self.spans, strict=True):
             known = sequence.tokens[span.start : span.start + span.count]
@@ -35,102 +36,114 @@ class Step:
 
 
 class Scheduler:
-    """First come, first served. The pool holds a full context, so the oldest always gets on."""
+    """First come, first served. The pool holds a full context, so the oldest always advances."""
 
     def __init__(
-        self, pool: Pool, sequences: Iterable[Sequence], max_step_tokens: int, patience: float = 0
+        self,
+        pool: CachePool,
+        sequences: Iterable[Sequence],
+        max_step_tokens: int,
+        preempt_after: float = 0,
     ) -> None:
-        """It takes no lease that another thread has used in the last `patience` seconds."""
-        self._pool, self._max_step_tokens, self._patience = pool, max_step_tokens, patience
+        """A sequence that another thread ran in the last `preempt_after` seconds stays running."""
+        self._pool, self._max_step_tokens = pool, max_step_tokens
+        self._preempt_after = preempt_after
         self._waiting = deque(sequences)
         self._running: list[Sequence] = []  # oldest first
-        self._unread: dict[Sequence, int] = {}  # those with a token under way, and its place
+        # Maps each sequence with a pending token to its index in the pending step's samples.
+        self._pending: dict[Sequence, int] = {}
 
     @property
     def is_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def next_step(self, in_flight: Step | None = None) -> Step | None:
-        """None once every sequence has finished, or while all wait for another thread's.
+    def next_step(self, pending: Step | None = None) -> Step | None:
+        """Plan the next step, or return None if all have finished or wait for another thread.
 
-        The tokens of a step `in_flight` are counted without being known. If one of them turns
-        out to stop its sequence, that sequence's share of this step is wasted.
+        The tokens of the `pending` step are counted without being known. If one of them turns out
+        to stop its sequence, that sequence's share of this step is wasted.
         """
-        due = [in_flight.sequences[index] for index in in_flight.due] if in_flight else []
-        self._unread = {sequence: place for place, sequence in enumerate(due)}
-        for sequence in filter(self._is_over, due):  # the device runs steps in order
+        sampled = [pending.sequences[index] for index in pending.sample_indices] if pending else []
+        self._pending = {sequence: place for place, sequence in enumerate(sampled)}
+        # This is safe because the device runs steps in order.
+        for sequence in filter(self._is_finished, sampled):
             self._pool.release(sequence)
-        self._running = [sequence for sequence in self._running if not self._is_over(sequence)]
+        self._running = [sequence for sequence in self._running if not self._is_finished(sequence)]
 
-        for sequence in self._running:  # the oldest first, so that they take from the youngest
+        for sequence in self._running:  # The oldest go first, and preempt the youngest.
             self._grow(sequence)
-        self._waiting.extendleft(s for s in reversed(self._running) if s not in self._pool.leases)
-        self._running = [s for s in self._running if s in self._pool.leases]
+        self._waiting.extendleft(
+            s for s in reversed(self._running) if s not in self._pool.block_tables
+        )
+        self._running = [s for s in self._running if s in self._pool.block_tables]
 
         # Only the youngest can be part-way through its prompt, so every decode finds room.
-        shares: list[tuple[Sequence, int]] = []
+        scheduled: list[tuple[Sequence, int]] = []
         budget = self._max_step_tokens
-        while budget and (len(shares) < len(self._running) or self._admit()):
-            sequence = self._running[len(shares)]
-            count = min(self._length(sequence) - self._pool.leases[sequence].cached, budget)
-            shares.append((sequence, count))
+        while budget and (len(scheduled) < len(self._running) or self._admit()):
+            sequence = self._running[len(scheduled)]
+            computed = self._pool.block_tables[sequence].computed_tokens
+            count = min(self._length(sequence) - computed, budget)
+            scheduled.append((sequence, count))
             budget -= count
-        shares.sort(key=lambda share: share[1] > 1)  # decodes lead a batch
-        return self._step(shares) if shares else None
+        scheduled.sort(key=lambda item: item[1] > 1)  # Decodes come first in a batch.
+        return self._step(scheduled) if scheduled else None
 
     def _length(self, sequence: Sequence) -> int:
-        return len(sequence.tokens) + (sequence in self._unread)
+        return len(sequence.tokens) + (sequence in self._pending)
 
-    def _is_over(self, sequence: Sequence) -> bool:
-        """Whether it has finished, or will have once its token under way is read."""
-        ends_in_flight = sequence in self._unread and self._length(sequence) == sequence.limit
-        return ends_in_flight or sequence.finish_reason is not None
+    def _is_finished(self, sequence: Sequence) -> bool:
+        """Whether the sequence has finished, or will have once its pending token is read."""
+        ends_next = sequence in self._pending and self._length(sequence) == sequence.limit
+        return ends_next or sequence.finish_reason is not None
 
-    def _step(self, shares: list[tuple[Sequence, int]]) -> Step:
-        step, rows = Step(sequences=[], spans=[], due=[], carried={}), 0
-        for index, (sequence, count) in enumerate(shares):
+    def _step(self, scheduled: list[tuple[Sequence, int]]) -> Step:
+        step, rows = Step(sequences=[], spans=[], sample_indices=[], placeholders={}), 0
+        for index, (sequence, count) in enumerate(scheduled):
             step.sequences.append(sequence)
             step.spans.append(span := self._advance(sequence, count))
             rows += count
             if span.start + count == self._length(sequence):
-                step.due.append(index)
-                if sequence in self._unread:
-                    step.carried[rows - 1] = self._unread[sequence]
+                step.sample_indices.append(index)
+                if sequence in self._pending:
+                    step.placeholders[rows - 1] = self._pending[sequence]
         return step
 
     def _advance(self, sequence: Sequence, count: int) -> Span:
-        lease = self._pool.leases[sequence]
-        span = Span(start=lease.cached, count=count, slot=lease.slot, pages=tuple(lease.pages))
-        lease.cached += count
-        lease.last_use = (threading.get_ident(), time.monotonic())
+        table = self._pool.block_tables[sequence]
+        span = Span(
+            start=table.computed_tokens, count=count, slot=table.slot, pages=tuple(table.pages)
+        )
+        table.computed_tokens += count
+        table.last_use = (threading.get_ident(), time.monotonic())
         return span
 
     def _grow(self, sequence: Sequence) -> None:
         """Make room for the newest token, preempting others or at last the sequence itself."""
         pool = self._pool
-        while sequence in pool.leases and not pool.reserve(sequence, self._length(sequence)):
-            if not self._evict_stranger():
-                pool.release(next(s for s in reversed(self._running) if s in pool.leases))
+        while sequence in pool.block_tables and not pool.reserve(sequence, self._length(sequence)):
+            if not self._preempt_idle_stream():
+                pool.release(next(s for s in reversed(self._running) if s in pool.block_tables))
 
     def _admit(self) -> bool:
         """Start the next waiting sequence, if its whole prompt fits and the others can grow."""
         while self._waiting:
             sequence = self._waiting[0]
-            if sequence.finish_reason:  # it was preempted with its stop token under way
+            if sequence.finish_reason:  # It was preempted while its stop token was pending.
                 self._waiting.popleft()
             elif self._pool.reserve(sequence, self._length(sequence), leave=len(self._running)):
                 self._running.append(self._waiting.popleft())
                 return True
-            elif not self._evict_stranger():
+            elif not self._preempt_idle_stream():
                 break
         return False
 
-    def _evict_stranger(self) -> bool:
-        """Take the lease of another call's sequence: a stream that is not being read just now."""
+    def _preempt_idle_stream(self) -> bool:
+        """Preempt a sequence of another call, which is a stream that is not being read now."""
         ours = set(self._running)
-        for sequence, lease in self._pool.leases.items():
-            thread, when = lease.last_use
-            idle = thread == threading.get_ident() or time.monotonic() - when >= self._patience
+        for sequence, table in self._pool.block_tables.items():
+            thread, when = table.last_use
+            idle = thread == threading.get_ident() or time.monotonic() - when >= self._preempt_after
             if idle and sequence not in ours:
                 self._pool.release(sequence)
                 return True

@@ -11,7 +11,7 @@ from core.ranks import Ranks
 
 
 def embed(table: Tensor, tokens: Tensor, model: Model, ranks: Ranks) -> Tensor:
-    """One rank finds each token, and the others add zeros."""
+    """Look the tokens up. One rank holds each token's row, and the others add zeros."""
     served, place = model.shard.tokens_served(model.vocabulary)
     rows = tokens + (place.start - served.start)
     is_foreign = (rows < place.start) | (rows >= place.stop)
@@ -22,7 +22,7 @@ def embed(table: Tensor, tokens: Tensor, model: Model, ranks: Ranks) -> Tensor:
 def whole_head(
     head: Callable[[Tensor], Tensor], model: Model, ranks: Ranks
 ) -> Callable[[Tensor], Tensor]:
-    """Every rank gets all the logits."""
+    """Wrap a rank's part of the head, so that every rank gets all the logits."""
     shards = (Shard(rank, ranks.size) for rank in range(ranks.size))
     places = [shard.tokens_served(model.vocabulary)[1] for shard in shards]
 

@@ -1,4 +1,4 @@
-"""The steps that a load ends with, so that no later one compiles or loads a kernel.
+"""Warm-up steps at the end of loading, so that no request compiles or loads a kernel.
 
 Backends choose kernels by a step's rows and by its decodes, and change their choice only from one
 bucket to the next. So one step in each bucket reaches them all, and its smallest is the cheapest.
@@ -30,28 +30,32 @@ def warm_up(engine: "Engine", selection: Selection, model: Model) -> None:
     most = min(model.max_step_tokens, max_batch * model.max_context)
     run(_prompts(most, model.max_context))
     is_tuned = any(choice.winner.backend.tactics for choice in selection.choices.values())
-    for rows in _least_rows(most, is_tuned):
-        if rows <= max(graph_sizes, default=0):  # capture has run these
+    for rows in _bucket_starts(most, is_tuned):
+        if rows <= max(graph_sizes, default=0):  # Graph capture has run these sizes.
             continue
         if rows <= min(model.head.request.max_rows, model.max_context):
-            engine.logits([0] * rows)  # which takes every row through the head too
+            engine.logits([0] * rows)  # This also takes every row through the head.
         else:
             run(_prompts(rows, model.max_context))
-    for decodes in graph_sizes or _least_rows(max_batch, is_tuned):
+    for decodes in graph_sizes or _bucket_starts(max_batch, is_tuned):
         run(_prompts(decodes, 1))
     for sampling in _SAMPLED:
         sequences = _prompts(max_batch, 1)
-        sequences[-1].limit += model.max_context > 1  # its token moves to another row on the device
+        # One sequence takes a second step, which warms up the filling of placeholders.
+        sequences[-1].limit += model.max_context > 1
         run(sequences, sampling)
 
 
-def _least_rows(most: int, is_tuned: bool) -> list[int]:
-    """Of each bucket up to `most` rows. Without tactics, buckets are just the powers of two."""
+def _bucket_starts(most: int, is_tuned: bool) -> list[int]:
+    """Return the smallest row count of each bucket up to `most` rows.
+
+    Without tactics, the buckets are the powers of two.
+    """
     ends = [end for end in buckets_up_to(most) if is_tuned or end.bit_count() == 1]
     return [end + 1 for end in (0, *ends) if end < most]
 
 
 def _prompts(rows: int, longest: int) -> list[Sequence]:
-    """The fewest that make up so many rows. Each ends with its first new token."""
+    """Make the fewest prompts that add up to `rows`. Each ends with its first new token."""
     lengths = (min(longest, rows - done) for done in range(0, rows, longest))
     return [Sequence([0] * length, limit=length + 1) for length in lengths]

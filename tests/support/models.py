@@ -197,7 +197,7 @@ def stepwise_logits(llm, prompts, prefilled):
 
     def run(runner):
         while step := scheduler.next_step():
-            for index, logits in zip(step.due, runner.next_logits(step), strict=True):
+            for index, logits in zip(step.sample_indices, runner.next_logits(step), strict=True):
                 sequence = step.sequences[index]
                 rows[sequence].append(logits.float().cpu())
                 prompt = prompts[sequences.index(sequence)]
@@ -207,5 +207,5 @@ def stepwise_logits(llm, prompts, prefilled):
                     sequence.finish_reason = "length"
                     engine.pool.release(sequence)
 
-    engine.take_turn(run)
+    engine.run_locked(run)
     return [torch.stack(logits) for logits in rows.values()]

@@ -44,6 +44,6 @@ def without_cuda(graph=Graph):
     idle = dict.fromkeys(("graph_pool_handle", "synchronize"), mock.DEFAULT)
     with (
         mock.patch.multiple(torch.cuda, CUDAGraph=graph, stream=switch, **idle),
-        mock.patch("core.engine.recording.new_stream", side_effect=lambda device: object()),
+        mock.patch("core.engine.capture.new_stream", side_effect=lambda device: object()),
     ):
         yield streams

@@ -44,7 +44,9 @@ def record_launches(gpu):
     Offer.build = lambda self, request, weights, _: build(self, request, weights, gpu)
     torch.mm = product
     mock.patch("core.engine.engine.tune_ahead").start()  # a described GPU takes default tactics
-    mock.patch("core.engine.prefill._borrowed", lambda tensor: tensor).start()  # there is no pool
+    mock.patch(
+        "core.engine.prefill._weak_ref_tensor", lambda tensor: tensor
+    ).start()  # there is no pool
     return seen
 
 

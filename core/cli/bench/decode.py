@@ -33,7 +33,7 @@ def _run(loaded: Loaded, work: Workload) -> dict[str, float]:
         now = time.perf_counter()
         if step.is_decode and all(sequence in first_tokens for sequence in step.sequences):
             decodes.append((step, now - before))
-        for index in step.due:
+        for index in step.sample_indices:
             first_tokens.setdefault(step.sequences[index], now - start)
         before = now
 

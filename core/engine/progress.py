@@ -14,7 +14,7 @@ from core.units import format_bytes
 _log = logging.getLogger("archfit")
 
 
-class Meter:
+class LoadProgress:
     def __init__(self, total: int, is_shown: bool = True) -> None:
         self._total, self._done, self._began = total, 0, 0.0
         console = Console(stderr=True)
