@@ -1,4 +1,4 @@
-"""Grouped int4 weights, from the V100 to Blackwell. This module only declares the backends."""
+"""Declares the backends for grouped int4 weights, from the V100 to Blackwell."""
 
 from archfit_awq_qpn import qpn, weight_only
 from core import Backend, hookimpl

@@ -4,7 +4,7 @@ import torch
 
 from archfit_awq_qpn.qpn.experts import Experts
 from archfit_awq_qpn.qpn.gemm import QpnGemm
-from archfit_awq_qpn.qpn.packing import in_whole_steps
+from archfit_awq_qpn.qpn.packing import pad_to_steps
 from archfit_awq_qpn.qpn.sizes import padded
 from core.ops import GemmRequest, GemmWeights, MoeRequest
 from core.testing.tensors import Draw
@@ -59,7 +59,7 @@ class Layer:
     def __call__(self, x, ids, shares):
         """The result and the intermediate, written over NaN."""
         hidden, inner = self.request.hidden, self.request.intermediate
-        x = in_whole_steps(x)
+        x = pad_to_steps(x)
         out = torch.full_like(x, torch.nan)
         intermediate = x.new_full((*ids.shape, padded(inner)), torch.nan)
         self.operator(out, intermediate, self.banks, x, ids, shares)

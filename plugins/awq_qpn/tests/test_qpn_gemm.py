@@ -71,7 +71,7 @@ def test_every_code_and_zero_point_under_every_scale_is_exact():
     assert not torch.equal(expected, weight.dequantize().half().T)
     for gemm in each_layout(dense(512, len(scales), 32), GemmWeights(weight)):
         assert torch.equal(gemm(eye), expected)
-        assert torch.equal(torch.cat(list(map(gemm, eye.split(sizes.MOST_DIRECT_ROWS)))), expected)
+        assert torch.equal(torch.cat(list(map(gemm, eye.split(sizes.MAX_DIRECT_ROWS)))), expected)
 
 
 def test_several_slabs_with_a_ragged_last_one(monkeypatch):

@@ -108,7 +108,7 @@ def test_a_token_has_the_same_bits_alone_in_any_batch_and_in_any_banks(request_,
     alone = [layer(*token) for token in zip(x.split(1), ids.split(1), shares.split(1), strict=True)]
     assert same_bits(together, tuple(map(torch.cat, zip(*alone, strict=True))))
 
-    monkeypatch.setattr(sizes, "MOST_ROUTES", 10 * request_.top_k)
+    monkeypatch.setattr(sizes, "MAX_ROUTES", 10 * request_.top_k)
     assert same_bits(together, layer(x, ids, shares))
 
     slots = torch.randperm(3 * request_.experts, device=WHERE)

@@ -1,8 +1,8 @@
-"""16-bit and FP8 GEMM, and the layer ops. This module only declares them."""
+"""Declares the backends for 16-bit and FP8 GEMM, and for the layer ops."""
 
 import attrs
 
-from archfit_dense import hopper
+from archfit_dense.hopper import gemm_shape as hopper
 from archfit_dense.tiles import SHARED_MEMORY, workspace
 from core import Backend, Priority, hookimpl
 

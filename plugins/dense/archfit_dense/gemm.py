@@ -15,7 +15,7 @@ from core.ops import DenseWeight, Fp8Weight, GemmRequest, GemmWeights, Norm
 class FusedGemm:
     _scales: Tensor | None = None
     _input_scale: Tensor | None = None
-    """Both are for FP8."""
+    """The two scales are set only for FP8."""
 
     def __init__(
         self, request: GemmRequest, weights: GemmWeights[DenseWeight | Fp8Weight], device: Device
@@ -39,13 +39,13 @@ class FusedGemm:
         return self._prefill(x, residual)
 
     def _prepare(self, x: Tensor) -> Tensor:
-        """Fused, every program would norm every row again, which costs more than a launch."""
+        """Apply the norm in its own launch, which costs less than repeating it in every program."""
         return x if self._gain is None else self._ops.norm(x, self._gain, self._norm)
 
     def _prefill(self, x: Tensor, residual: Tensor | None) -> Tensor:
         y = torch.mm(x, self._weight.T)
         if self._has_epilogue or residual is not None:
-            return self._finish(y[:, None], residual)
+            return self._epilogue(y[:, None], residual)
         return y
 
     def _gemv(self, x: Tensor, residual: Tensor | None) -> Tensor:
@@ -69,16 +69,16 @@ class FusedGemm:
             out = x.new_empty((rows, self._width), dtype=self._dtype)
         else:
             out = x.new_empty((rows, tile.parts, outputs), dtype=torch.float32)
-        skinny_kernel[divide_up(outputs, tile.share), tile.parts](
+        skinny_kernel[divide_up(outputs, tile.used_n), tile.parts](
             out, x, x.stride(0), rows, self._weight, self._scales, self._input_scale,
             self._bias, self._alpha, residual, row_stride(residual),
             outputs, inputs, self._swiglu and whole, tile.parts,
-            tile.share, block_m, tile.n, tile.k, self._pdl,
+            tile.used_n, block_m, tile.n, tile.k, self._pdl,
             num_stages=tile.stages, launch_pdl=self._pdl,
         )  # fmt: skip
-        return out if whole else self._finish(out, residual)
+        return out if whole else self._epilogue(out, residual)
 
-    def _finish(self, parts: Tensor, residual: Tensor | None) -> Tensor:
+    def _epilogue(self, parts: Tensor, residual: Tensor | None) -> Tensor:
         return self._ops.epilogue(
             parts, self._dtype, self._bias, self._alpha, residual, self._swiglu
         )

@@ -1,8 +1,8 @@
 """Products of a few rows with a large weight, whose time is that of reading the weight once.
 
 With dependent launch (PDL) a kernel's programs start while the kernel before it drains, and wait
-only when they need its result. They let the next kernel in after that wait and not before, so at
-most one product's programs ever stand idle on the multiprocessors.
+only when they need its result. They let the next kernel launch after that wait and not before, so
+at most one product's programs ever stand idle on the multiprocessors.
 
 An FP8 weight comes with `scales`, and with `input_scale` if x is rounded to FP8 too.
 """
@@ -13,17 +13,17 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 from archfit_dense.e4m3 import decode, encode
-from archfit_dense.layer_kernels import Float, Int, Ptr, Tile, finish
+from archfit_dense.layer_kernels import Float, Int, Ptr, Tile, apply_epilogue
 
 _OLD_TRITON = tl.constexpr(triton.__version__.startswith(("3.6.", "3.7.0")))
 
 
 @triton.jit
 def weight_rows(
-    block: Int, N: tl.constexpr, SHARE: tl.constexpr, BLOCK_N: tl.constexpr, SWIGLU: tl.constexpr
+    block: Int, N: tl.constexpr, USED_N: tl.constexpr, BLOCK_N: tl.constexpr, SWIGLU: tl.constexpr
 ) -> Tile:
-    """The rows from that block's first on. Gate and up alternate; none is past the last."""
-    n = block * SHARE + tl.arange(0, BLOCK_N)
+    """Return a block's weight rows, clamped to the last. With SWIGLU, gate and up alternate."""
+    n = block * USED_N + tl.arange(0, BLOCK_N)
     if SWIGLU:
         n = tl.minimum(n // 2, N // 2 - 1) + n % 2 * (N // 2)
     return tl.minimum(n, N - 1).to(tl.int64)
@@ -33,9 +33,9 @@ def weight_rows(
 def _load(
     rows: Tile, step: Int, K: tl.constexpr, BLOCK_K: tl.constexpr, ONCE: tl.constexpr = False
 ) -> Tile:
-    """What is read ONCE leaves L2 first, so the code of the small kernels around stays there."""
+    """Load a step of K. With ONCE it is evicted from L2 first, sparing small kernels' code."""
     k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-    # Eight to a thread whatever their size, so that a thread holds the x of its own weights.
+    # Each thread loads eight values of any dtype, so that it holds the x for its own weights.
     places = tl.max_contiguous(rows + k, (1, 8))
     return tl.load(places, k < K, 0.0, eviction_policy="evict_first" if ONCE else "")
 
@@ -57,28 +57,29 @@ def _proxy_fence() -> None:
 
 
 @triton.jit
-def accumulate(sums: Tile, weights: Tile, x: Tile, unit: Float) -> Tile:
-    """sums + weights @ x.T. With the `unit` that x is encoded in, on FP8 tensor cores."""
+def accumulate(sums: Tile, weights: Tile, x: Tile, x_scale: Float) -> Tile:
+    """Return sums + weights @ x.T. Given the scale of x, this uses FP8 tensor cores."""
     _proxy_fence()
-    if unit is None:
+    if x_scale is None:
         sums = tl.dot(decode(weights, x.dtype), x.T, sums)
     else:
         if x.dtype != weights.dtype:
-            x = encode(x, unit)
-        # Those of Ada and Hopper keep about 14 bits of a sum, so each tile starts one of its own.
-        sums += tl.dot(weights, x.T) * unit
+            x = encode(x, x_scale)
+        # The FP8 tensor cores of Ada and Hopper accumulate in about 14 bits, so each tile starts a
+        # new sum, which is then added in float32.
+        sums += tl.dot(weights, x.T) * x_scale
     return sums
 
 
 @triton.jit
-def finish_tile(
+def tile_epilogue(
     out: Ptr, sums: Tile, rows: Int, block: Int,
     bias: Ptr, alpha: Float, residual: Ptr, residual_stride: Int,
-    N: tl.constexpr, SHARE: tl.constexpr, SWIGLU: tl.constexpr,
+    N: tl.constexpr, USED_N: tl.constexpr, SWIGLU: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Finish float32 sums [rows, weight rows], ordered as `weight_rows` has them."""
+    """Apply the epilogue to float32 sums [rows, weight rows], in the order of `weight_rows`."""
     WIDTH: tl.constexpr = N // 2 if SWIGLU else N
-    COLUMNS: tl.constexpr = SHARE // 2 if SWIGLU else SHARE
+    COLUMNS: tl.constexpr = USED_N // 2 if SWIGLU else USED_N
     if SWIGLU:
         y, up = sums.reshape(sums.shape[0], sums.shape[1] // 2, 2).split()
     else:
@@ -86,7 +87,7 @@ def finish_tile(
     row, i = tl.arange(0, y.shape[0])[:, None], tl.arange(0, y.shape[1])[None, :]
     column = block * COLUMNS + i
     live = (row < rows) & (i < COLUMNS) & (column < WIDTH)
-    finish(out, y, up, row, column, live, bias, alpha, residual, residual_stride, WIDTH)
+    apply_epilogue(out, y, up, row, column, live, bias, alpha, residual, residual_stride, WIDTH)
 
 
 @triton.jit
@@ -96,17 +97,17 @@ def gemv_kernel(
     N: tl.constexpr, K: tl.constexpr, SWIGLU: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One row, in float32 throughout. The norm's scale is applied last, unless x is rounded.
+    """Multiply one row, in float32. The norm's scale is applied last, unless x is quantized.
 
-    The first AHEAD weight tiles go into registers before the wait, which keeps the memory bus
-    busy through the tail of the kernel before.
+    The first AHEAD weight tiles go into registers before the wait, which keeps the memory bus busy
+    through the tail of the previous kernel.
     """
     STEPS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     block = tl.program_id(0)
     n = weight_rows(block, N, BLOCK_N, BLOCK_N, SWIGLU)
     rows = weight + n[:, None] * K
     factors = None if scales is None else tl.load(scales + n)[None, :]
-    unit = None if input_scale is None else tl.load(input_scale)
+    x_scale = None if input_scale is None else tl.load(input_scale)
     tiles = ()
     for step in tl.static_range(min(STEPS, AHEAD)):
         tiles += (_load(rows, step, K, BLOCK_K, True),)  # type: ignore[assignment]
@@ -114,7 +115,7 @@ def gemv_kernel(
         gdc_wait()
         gdc_launch_dependents()
 
-    if gain is not None and unit is not None:
+    if gain is not None and x_scale is not None:
         inverse_rms = _inverse_rms(x, eps, K, BLOCK_K)
     sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     squares = tl.zeros((1, BLOCK_K), tl.float32)
@@ -123,18 +124,20 @@ def gemv_kernel(
         if gain is not None:
             squares += values * values
             values *= _load(gain, step, K, BLOCK_K).to(tl.float32) + offset
-        if unit is not None:
-            values = encode(values if gain is None else values * inverse_rms, unit).to(tl.float32)
+        if x_scale is not None:
+            values = encode(values if gain is None else values * inverse_rms, x_scale).to(
+                tl.float32
+            )
         tile = tiles[step] if step < AHEAD else _load(rows, step, K, BLOCK_K, True)
         sums += decode(tile, tl.float32) * values
     y = tl.sum(sums, 1)[None, :]
     if factors is not None:
         y *= factors
-    if unit is not None:
-        y *= unit
+    if x_scale is not None:
+        y *= x_scale
     elif gain is not None:
         y *= tl.rsqrt(tl.sum(squares) / K + eps)
-    finish_tile(out, y, 1, block, bias, alpha, residual, 0, N, BLOCK_N, SWIGLU)
+    tile_epilogue(out, y, 1, block, bias, alpha, residual, 0, N, BLOCK_N, SWIGLU)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -142,20 +145,20 @@ def skinny_kernel(
     out: Ptr, x: Ptr, x_stride: Int, rows: Int, weight: Ptr, scales: Ptr, input_scale: Ptr,
     bias: Ptr, alpha: Float, residual: Ptr, residual_stride: Int,
     N: tl.constexpr, K: tl.constexpr, SWIGLU: tl.constexpr, PARTS: tl.constexpr,
-    SHARE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    USED_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Up to BLOCK_M rows on tensor cores, against SHARE rows of the weight as the left operand.
+    """Multiply up to BLOCK_M rows by USED_N rows of the weight, the tensor cores' left operand.
 
     With several PARTS of K, `out` takes their float32 sums as [rows, PARTS, N] instead.
     """
     STEPS: tl.constexpr = (K + PARTS * BLOCK_K - 1) // (PARTS * BLOCK_K)
     EVEN: tl.constexpr = STEPS * PARTS * BLOCK_K == K
     block = tl.program_id(0)
-    m, n = tl.arange(0, BLOCK_M), weight_rows(block, N, SHARE, BLOCK_N, SWIGLU)[:, None]
-    mine = tl.arange(0, BLOCK_N)[:, None] < SHARE
+    m, n = tl.arange(0, BLOCK_M), weight_rows(block, N, USED_N, BLOCK_N, SWIGLU)[:, None]
+    mine = tl.arange(0, BLOCK_N)[:, None] < USED_N
     factors = None if scales is None else tl.load(scales + n)
-    unit = None if input_scale is None else tl.load(input_scale)
+    x_scale = None if input_scale is None else tl.load(input_scale)
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
@@ -165,13 +168,13 @@ def skinny_kernel(
         k = (tl.program_id(1) * STEPS + step) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         inside = EVEN | (k < K)
         values = tl.load(x + m[:, None] * x_stride + k, (m[:, None] < rows) & inside, 0.0)
-        sums = accumulate(sums, tl.load(weight + n * K + k, mine & inside, 0.0), values, unit)
+        sums = accumulate(sums, tl.load(weight + n * K + k, mine & inside, 0.0), values, x_scale)
     if factors is not None:
         sums *= factors
 
     if PARTS == 1:
-        finish_tile(
-            out, sums.T, rows, block, bias, alpha, residual, residual_stride, N, SHARE, SWIGLU
+        tile_epilogue(
+            out, sums.T, rows, block, bias, alpha, residual, residual_stride, N, USED_N, SWIGLU
         )
     else:
         part = m[None, :] * PARTS + tl.program_id(1)

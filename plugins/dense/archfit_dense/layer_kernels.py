@@ -1,4 +1,4 @@
-"""Row-wise kernels. They are short, so each lets its successor launch before it starts itself."""
+"""Row-wise kernels. They are short, so each lets the next kernel launch before doing its work."""
 
 from typing import TypeAlias
 
@@ -13,7 +13,8 @@ Tile: TypeAlias = tl.tensor
 
 
 @triton.jit
-def take_turn(PDL: tl.constexpr) -> None:
+def pdl_launch_and_wait(PDL: tl.constexpr) -> None:
+    """Let the next kernel launch, and then wait for the previous one's results."""
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
@@ -21,7 +22,7 @@ def take_turn(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def _head(x: Ptr, row_stride: Int, head_stride: Int) -> Ptr:
-    """Where this program's head starts, on a grid of (rows, heads)."""
+    """Return the start of this program's head, on a grid of (rows, heads)."""
     return x + tl.program_id(0).to(tl.int64) * row_stride + tl.program_id(1) * head_stride
 
 
@@ -38,7 +39,7 @@ def norm_kernel(
 ) -> None:  # fmt: skip
     i = tl.arange(0, BLOCK)
     gains = tl.load(gain + i, i < WIDTH, 0)
-    take_turn(PDL)
+    pdl_launch_and_wait(PDL)
     values = tl.load(_head(x, row_stride, head_stride) + i, i < WIDTH, 0).to(tl.float32)
     gains = gains.to(tl.float32) + offset
     _store_head(out, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains, WIDTH)
@@ -49,13 +50,13 @@ def rotary_kernel(
     out: Ptr, x: Ptr, row_stride: Int, head_stride: Int, positions: Ptr, frequencies: Ptr,
     PAIRS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(PDL)
+    pdl_launch_and_wait(PDL)
     i = tl.arange(0, BLOCK)
     head = _head(x, row_stride, head_stride)
-    turned = i < 2 * PAIRS  # the others get the angle 0
+    rotated = i < 2 * PAIRS  # The other dimensions get the angle 0.
     values = tl.load(head + i, i < WIDTH, 0).to(tl.float32)
-    partners = tl.load(head + (i + PAIRS) % (2 * PAIRS), turned, 0).to(tl.float32)
-    angles = tl.load(positions + tl.program_id(0)) * tl.load(frequencies + i % PAIRS, turned, 0)
+    partners = tl.load(head + (i + PAIRS) % (2 * PAIRS), rotated, 0).to(tl.float32)
+    angles = tl.load(positions + tl.program_id(0)) * tl.load(frequencies + i % PAIRS, rotated, 0)
     y = values * tl.cos(angles) + tl.where(i < PAIRS, -partners, partners) * tl.sin(angles)
     _store_head(out, y, WIDTH)
 
@@ -66,7 +67,7 @@ def gate_kernel(
     gate: Ptr, gate_row_stride: Int, gate_head_stride: Int, GATE_STEP: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(PDL)
+    pdl_launch_and_wait(PDL)
     i = tl.arange(0, BLOCK)
     values = tl.load(_head(x, row_stride, head_stride) + i, i < WIDTH).to(tl.float32)
     gates = tl.load(_head(gate, gate_row_stride, gate_head_stride) + i * GATE_STEP, i < WIDTH)
@@ -74,7 +75,7 @@ def gate_kernel(
 
 
 @triton.jit
-def finish(
+def apply_epilogue(
     out: Ptr, y: Tile, up: Tile, row: Tile, column: Tile, live: Tile,
     bias: Ptr, alpha: Float, residual: Ptr, residual_stride: Int, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -107,11 +108,11 @@ def epilogue_kernel(
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add up a product's partial sums [rows, PARTS, outputs] in a fixed order, and finish it."""
-    take_turn(PDL)
+    pdl_launch_and_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = column < WIDTH
     first = parts + row * row_stride + column
     y = _sum_parts(first, live, part_stride, PARTS)
     up = _sum_parts(first + WIDTH, live, part_stride, PARTS) if SWIGLU else None
-    finish(out, y, up, row, column, live, bias, alpha, residual, residual_stride, WIDTH)
+    apply_epilogue(out, y, up, row, column, live, bias, alpha, residual, residual_stride, WIDTH)

@@ -47,7 +47,7 @@ class TritonLayerOps:
         residual: Tensor | None,
         swiglu: bool,
     ) -> Tensor:
-        """Finish a product that is given as partial sums [rows, parts, outputs]."""
+        """Apply the epilogue to a product that is given as partial sums [rows, parts, outputs]."""
         rows, count, outputs = parts.shape
         width = outputs // 2 if swiglu else outputs
         out = parts.new_empty((rows, width), dtype=dtype)
@@ -70,10 +70,10 @@ class TritonLayerOps:
 
 
 def row_warps(block: int) -> int:
-    """For a program that holds a whole row."""
+    """Return the number of warps for a program that holds a whole row."""
     return min(max(block // 256, 1), 16)
 
 
 def _strides(x: Tensor) -> tuple[int, int]:
-    """From row to row, and from head to head."""
+    """Return the strides from row to row, and from head to head."""
     return x.stride(0), x.stride(1) if x.dim() == 3 else 0

@@ -1,6 +1,6 @@
 """Tile choice, as pure functions of the shape and the device.
 
-The 16-bit sizes were swept on an H200. Those for FP8 hold as many bytes of the weight.
+The 16-bit sizes were swept on an H200. The FP8 tiles hold the same number of bytes of the weight.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ SKINNY_ROWS = (16, 32, 64)
 """The row counts that the tensor-core kernel is compiled for. More rows are a prefill."""
 
 ENCODED_IN_PRODUCT_ROWS = SKINNY_ROWS[0]
-"""Up to here each program rounds x to FP8 for itself. Beyond, that would outlast its reads."""
+"""Up to this many rows, each program quantizes x itself. For more, that outlasts its loads."""
 
 SHARED_MEMORY = 96 * 1024
 
@@ -29,11 +29,11 @@ class GemvTile(NamedTuple):
 
 
 class SkinnyTile(NamedTuple):
-    share: int
+    used_n: int
     """How many of the tile's n rows a program really takes."""
 
     parts: int
-    """Programs that share those rows, each taking a part of K."""
+    """The split-K factor: how many programs share those rows, each taking a part of K."""
 
     stages: int
     n: int = 64
@@ -55,29 +55,29 @@ def gemv_tile(request: GemmRequest) -> GemvTile:
 
 def skinny_tile(request: GemmRequest, device: Device, rows: int) -> SkinnyTile:
     """Give every multiprocessor the same load: the kernel takes as long as the busiest one."""
-    tile = SkinnyTile(share=0, parts=1, stages=0)
+    tile = SkinnyTile(used_n=0, parts=1, stages=0)
     outputs, multiprocessors = request.out_features, device.multiprocessors
     tiles = divide_up(outputs, tile.n)
     parts = max(1, min(multiprocessors // tiles, request.in_features // (4 * tile.k), _MAX_PARTS))
     load = divide_up(tiles * parts, multiprocessors)
-    share = 4 * divide_up(outputs, 4 * (load * multiprocessors // parts))
+    used_n = 4 * divide_up(outputs, 4 * (load * multiprocessors // parts))
     size, is_fp8 = request.dtype.itemsize, request.format == "fp8"
     column_bytes = tile.n * (1 if is_fp8 else size) + rows * size
     columns = device.shared_memory // (load * column_bytes)  # that a program has room for
     k = 2 * tile.k if is_fp8 and columns >= 8 * tile.k else tile.k
     stages = min(max(columns // k, 3), 6)
-    return tile._replace(share=max(share, 16), parts=parts, stages=stages, k=k)
+    return tile._replace(used_n=max(used_n, 16), parts=parts, stages=stages, k=k)
 
 
 def prefill_tile(device: Device, k: int) -> PrefillTile:
-    """For FP8 weights, with as many inputs as make 128 bytes of a row of x."""
+    """Return the tile for FP8 weights. `k` is the number of inputs in 128 bytes of a row of x."""
     return PrefillTile(k=k, stages=4 if device.shared_memory >= 160 * 1024 else 3)
 
 
 def workspace(request: GemmRequest, device: Device) -> int:
-    """The normed input, and the product before its epilogue: whole, or in float32 parts."""
+    """Count the normed input, and the product before its epilogue (whole, or in float32 parts)."""
     rows, size = request.max_rows, request.dtype.itemsize
-    whole = rows * size if request.format == "dense" else 0  # only cuBLAS leaves one
+    whole = rows * size if request.format == "dense" else 0  # Only the cuBLAS path stores it whole.
     parts = skinny_tile(request, device, SKINNY_ROWS[-1]).parts
     product = max(whole, min(rows, SKINNY_ROWS[-1]) * parts * 4 if parts > 1 else 0)
     return rows * request.in_features * size + product * request.out_features

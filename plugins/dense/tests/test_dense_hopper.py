@@ -7,8 +7,8 @@ import pytest
 
 pytest.importorskip("triton")
 
-from archfit_dense.hopper import SHARED_MEMORY
-from archfit_dense.hopper.row_shape import row_shape_for
+from archfit_dense.hopper.gemm_shape import SHARED_MEMORY
+from archfit_dense.hopper.gemv_shape import gemv_shape_for
 from core.device import PROFILES
 from core.ops import GemmRequest, Norm
 from support.hopper import cluster_sizes, decode_on_paper, dry_run, kit_cases, unaligned, verdicts
@@ -94,7 +94,7 @@ def test_one_row(shape):
 def test_the_blocks_for_one_row_cover_it_and_fit(multiprocessors, swiglu):
     device = attrs.evolve(PROFILES["h200"], multiprocessors=multiprocessors)
     for inputs, outputs in itertools.product(range(8, 32769, 312), (2, 258, 5000, 262144)):
-        shape, blocks = row_shape_for(request(inputs, outputs, swiglu=swiglu), device)
+        shape, blocks = gemv_shape_for(request(inputs, outputs, swiglu=swiglu), device)
         results, paired = outputs // (1 + swiglu), 1 + swiglu
         assert 0 <= 256 * shape.pieces * shape.segments - inputs < 256 * shape.pieces
         assert blocks <= results <= blocks * (shape.rows // paired)

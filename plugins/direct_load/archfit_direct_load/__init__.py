@@ -1,4 +1,4 @@
-"""Checkpoints straight to the GPU. This module only declares the backend."""
+"""Declares the backend that loads checkpoints straight to the GPU."""
 
 import os
 
@@ -7,7 +7,11 @@ from core import Backend, Priority, hookimpl
 ARCHFIT_API = 1
 
 BUFFERS, BUFFER_BYTES = 12, 8 << 20
-"""Smaller or more, and their threads queue for the GIL. Larger, and they fall out of the cache."""
+"""The pinned staging buffers, each with a thread.
+
+With smaller or more buffers, the threads queue for the GIL. Larger ones fall out of the CPU's
+cache.
+"""
 
 
 @hookimpl
@@ -22,7 +26,8 @@ def load_backends() -> list[Backend]:
             capturable=False,
             dtypes=["float32", "float16", "bfloat16"],
             limits=lambda request, device: [] if hasattr(os, "preadv") else ["needs os.preadv"],
-            # One buffer's worth to convert in, and the ring where the GPU shares the host's memory.
+            # One buffer's worth of scratch for conversions and, on unified memory, the staging
+            # buffers too.
             workspace=lambda request, device: BUFFER_BYTES * (1 + BUFFERS * device.unified_memory),
         )
     ]

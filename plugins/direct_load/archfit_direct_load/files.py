@@ -10,9 +10,9 @@ from pathlib import Path
 from archfit_direct_load.jobs import GAP_BYTES, Extent
 from core import ArchfitError
 
-WAY_OUT = "`--force load=reference` does without"
+FALLBACK_HINT = "`--force load=reference` does without"
 
-_MOST_PIECES = 1024  # IOV_MAX
+_IOV_MAX = 1024
 _DISCARDED = memoryview(bytearray(GAP_BYTES))
 
 
@@ -21,7 +21,7 @@ class Files:
         self._descriptors: dict[Path, int] = {}
 
     def open(self, files: Iterable[Path]) -> None:
-        """On one thread, before any other reads them."""
+        """Open the files. Call this on one thread, before any other thread reads them."""
         for file in set(files) - self._descriptors.keys():
             try:
                 self._descriptors[file] = os.open(file, os.O_RDONLY)
@@ -29,23 +29,27 @@ class Files:
                 raise _unreadable(file, error) from error
 
     def read(self, extents: Sequence[Extent], into: memoryview) -> int:
-        """End to end, and gives their size. Unlike a mapping, this adds nothing to the process."""
-        for file, offset, pieces in _sweeps(extents, into):
-            while pieces:
+        """Read the extents back to back, and return their total size.
+
+        Unlike mmap, reading does not add the file's pages to the process's memory.
+        """
+        for file, offset, buffers in _vectored_reads(extents, into):
+            while buffers:
                 try:
-                    count = os.preadv(self._descriptors[file], pieces[:_MOST_PIECES], offset)
+                    count = os.preadv(self._descriptors[file], buffers[:_IOV_MAX], offset)
                 except OSError as error:
                     raise _unreadable(file, error) from error
                 if not count:
                     raise ArchfitError(f"{file} ends in the middle of a tensor")
-                offset, pieces = offset + count, _after(pieces, count)
+                offset, buffers = offset + count, _remaining(buffers, count)
         return sum(extent.nbytes for extent in extents)
 
     def evict(self, extents: Iterable[Extent] | None = None) -> None:
-        """From the page cache, which keeps the pages that an extent shares with others."""
+        """Drop the extents, or all files, from the page cache. Partly covered pages stay."""
         whole = (Extent(file, 0, 0) for file in self._descriptors)
         for file, offset, nbytes in whole if extents is None else extents:
-            with contextlib.suppress(OSError):  # it is advice, which some file systems refuse
+            # This is only advice, which some file systems refuse.
+            with contextlib.suppress(OSError):
                 os.posix_fadvise(self._descriptors[file], offset, nbytes, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
@@ -53,35 +57,35 @@ class Files:
             os.close(self._descriptors.popitem()[1])
 
 
-def _sweeps(
+def _vectored_reads(
     extents: Sequence[Extent], into: memoryview
 ) -> list[tuple[Path, int, list[memoryview]]]:
-    """Extents that lie close together, as experts' scales do, are scattered by one call."""
+    """Group extents that lie close together, as experts' scales do, into one preadv each."""
     if len(extents) == 1:
         return [(extents[0].file, extents[0].offset, [into[: extents[0].nbytes]])]
-    sweeps: list[tuple[Path, int, list[memoryview]]] = []
+    reads: list[tuple[Path, int, list[memoryview]]] = []
     ends = itertools.accumulate(extent.nbytes for extent in extents)
     placed = sorted(zip(extents, ends, strict=True), key=lambda pair: pair[0].offset)
     last, end = None, 0
     for (file, offset, nbytes), stop in placed:
         if file == last and 0 <= offset - end <= GAP_BYTES:
-            sweeps[-1][2].append(_DISCARDED[: offset - end])
+            reads[-1][2].append(_DISCARDED[: offset - end])
         else:
-            sweeps.append((file, offset, []))
-        sweeps[-1][2].append(into[stop - nbytes : stop])
+            reads.append((file, offset, []))
+        reads[-1][2].append(into[stop - nbytes : stop])
         last, end = file, offset + nbytes
-    return sweeps
+    return reads
 
 
-def _after(pieces: list[memoryview], count: int) -> list[memoryview]:
-    """What is left of them to fill."""
-    for index, piece in enumerate(pieces):
-        if count < len(piece):
-            return [piece[count:], *pieces[index + 1 :]]
-        count -= len(piece)
+def _remaining(buffers: list[memoryview], count: int) -> list[memoryview]:
+    """Return what is left to fill of the buffers after `count` bytes."""
+    for index, buffer in enumerate(buffers):
+        if count < len(buffer):
+            return [buffer[count:], *buffers[index + 1 :]]
+        count -= len(buffer)
     return []
 
 
 def _unreadable(file: Path, error: OSError) -> ArchfitError:
-    advice = f"; raise `ulimit -n`, or {WAY_OUT} holding them" * (error.errno == errno.EMFILE)
+    advice = f"; raise `ulimit -n`, or {FALLBACK_HINT} holding them" * (error.errno == errno.EMFILE)
     return ArchfitError(f"{file} cannot be read: {error.strerror}{advice}")

@@ -1,4 +1,4 @@
-"""Transfers of any size, dealt into jobs that each fill one buffer and take one copy."""
+"""Splits and merges transfers into jobs that each fill one buffer and take one copy."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,7 +10,7 @@ from torch import Tensor
 from core.ops import Transfer
 
 GAP_BYTES = 256 << 10
-"""Reading this much for nothing costs about what another call does."""
+"""The largest gap to read through. Reading this much costs about as much as another call."""
 
 
 class Extent(NamedTuple):
@@ -20,7 +20,7 @@ class Extent(NamedTuple):
 
 
 class Job(NamedTuple):
-    """The extents, end to end, hold the values of `into` as a transfer's file does."""
+    """One buffer's worth of work. The extents, back to back, hold the stored values of `into`."""
 
     extents: list[Extent]
     dtype: torch.dtype
@@ -28,7 +28,7 @@ class Job(NamedTuple):
     pitch: int | None = None
 
 
-def deal(transfers: Iterable[Transfer], capacity: int) -> Iterator[Job]:
+def make_jobs(transfers: Iterable[Transfer], capacity: int) -> Iterator[Job]:
     """Neighbours in one tensor share jobs, so a bank of small experts moves in large copies."""
     run: list[Transfer] = []
     for transfer in transfers:
@@ -45,8 +45,8 @@ def deal(transfers: Iterable[Transfer], capacity: int) -> Iterator[Job]:
         yield from _packed(run, capacity)
 
 
-def joined(extents: Iterable[Extent]) -> list[Extent]:
-    """The same bytes in as few extents as there can be."""
+def merge_extents(extents: Iterable[Extent]) -> list[Extent]:
+    """Merge adjacent extents."""
     found: list[Extent] = []
     for extent in sorted(extents):
         if found and (found[-1].file, found[-1].offset + found[-1].nbytes) == extent[:2]:
@@ -57,7 +57,7 @@ def joined(extents: Iterable[Extent]) -> list[Extent]:
 
 
 def _packed(run: list[Transfer], capacity: int) -> Iterator[Job]:
-    """The run as one tensor, cut at each buffer's end, which may fall inside an extent."""
+    """Treat adjacent transfers as one tensor and cut it into buffers, even inside an extent."""
     dtype, count = run[0].dtype, sum(transfer.into.numel() for transfer in run)
     into = run[0].into.as_strided((count,), (1,))
     if into.dtype == dtype:
@@ -76,7 +76,7 @@ def _packed(run: list[Transfer], capacity: int) -> Iterator[Job]:
 
 
 def _with_gaps(transfer: Transfer, capacity: int) -> Iterator[Job]:
-    """Rows that lie close are read with what is between them, which the device then drops."""
+    """Read rows that lie close together along with their gaps, which the device then drops."""
     pitch, offset = _pitch_bytes(transfer), transfer.offset
     for rows in transfer.into.split(capacity // pitch):
         nbytes = (len(rows) - 1) * pitch + rows.shape[1] * transfer.dtype.itemsize
@@ -85,7 +85,7 @@ def _with_gaps(transfer: Transfer, capacity: int) -> Iterator[Job]:
 
 
 def _extents(transfer: Transfer) -> list[Extent]:
-    """One, or if its rows lie far apart, one for each."""
+    """Return one extent, or one for each row if the rows have gaps between them."""
     rows = len(transfer.into) if _has_gaps(transfer) else 1
     nbytes, pitch = transfer.into.numel() // rows * transfer.dtype.itemsize, _pitch_bytes(transfer)
     return [Extent(transfer.file, transfer.offset + row * pitch, nbytes) for row in range(rows)]
@@ -100,7 +100,7 @@ def _pitch_bytes(transfer: Transfer) -> int:
 
 
 def _follows(last: Transfer, transfer: Transfer) -> bool:
-    """Two allocations may be neighbours too, but no view can span them."""
+    """Whether `transfer` continues `last` in the same storage, so that one view can span both."""
     before, after = last.into, transfer.into
     return (
         (last.dtype, before.dtype) == (transfer.dtype, after.dtype)

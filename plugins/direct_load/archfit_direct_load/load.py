@@ -1,10 +1,10 @@
-"""The load operation: transfers dealt into jobs, and those carried through the ring."""
+"""The load operation, which splits transfers into jobs and hands them to the reader threads."""
 
 from collections.abc import Callable, Sequence
 
 from archfit_direct_load import BUFFER_BYTES, BUFFERS
 from archfit_direct_load.files import Files
-from archfit_direct_load.jobs import deal, joined
+from archfit_direct_load.jobs import make_jobs, merge_extents
 from archfit_direct_load.ring import Ring
 from core import Device
 from core.cuda.arguments import home_of
@@ -14,7 +14,8 @@ from core.ops import LoadRequest, Transfer
 class DirectLoad:
     def __init__(self, request: LoadRequest, weights: None, device: Device) -> None:
         self._where = home_of(device)
-        # There, the page cache would be a second copy of the weights in the GPU's own memory.
+        # On unified memory, the page cache would be a second copy of the weights in the GPU's
+        # memory.
         self._evicts = device.unified_memory
         self._files = Files()
         self._ring: Ring | None = None
@@ -24,9 +25,12 @@ class DirectLoad:
             self._ring = Ring(self._files, BUFFERS, BUFFER_BYTES, self._where)
         self._files.open(transfer.file for transfer in transfers)
         if not self._evicts:
-            return self._ring.submit(deal(transfers, BUFFER_BYTES))
-        jobs = list(deal(transfers, BUFFER_BYTES))
-        wait, extents = self._ring.submit(jobs), joined(e for job in jobs for e in job.extents)
+            return self._ring.submit(make_jobs(transfers, BUFFER_BYTES))
+        jobs = list(make_jobs(transfers, BUFFER_BYTES))
+        wait, extents = (
+            self._ring.submit(jobs),
+            merge_extents(e for job in jobs for e in job.extents),
+        )
 
         def wait_and_evict() -> None:
             wait()

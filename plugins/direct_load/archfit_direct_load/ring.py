@@ -1,6 +1,6 @@
 """Threads that each fill a pinned buffer from the files, and copy it to the device.
 
-A read leaves the core's caches cold, so the Python between two reads is slow, and it holds the GIL.
+A read leaves the CPU's caches cold, so the Python between two reads is slow, and it holds the GIL.
 That is why these are bare threads and queues, and not an executor with its futures.
 """
 
@@ -11,7 +11,7 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor
 
-from archfit_direct_load.files import WAY_OUT, Files
+from archfit_direct_load.files import FALLBACK_HINT, Files
 from archfit_direct_load.jobs import Job
 from core import ArchfitError
 from core.cuda.pinned import Pinned
@@ -20,11 +20,11 @@ Outcomes = SimpleQueue[Exception | None]
 
 
 class Ring:
-    """Without a GPU it works on the CPU's tensors, to be tested."""
+    """The staging buffers and their threads. It also works on CPU tensors, for tests."""
 
     def __init__(self, files: Files, buffers: int, capacity: int, where: torch.device) -> None:
         self._files, self._where, self._is_closed = files, where, False
-        self._memory = Pinned(buffers * capacity, where, f"the loader ({WAY_OUT})")
+        self._memory = Pinned(buffers * capacity, where, f"the loader ({FALLBACK_HINT})")
         self._scratch = torch.empty(capacity, dtype=torch.uint8, device=where)
         self._scratch_lock = threading.Lock()
         self._queue: SimpleQueue[tuple[Job, torch.cuda.Stream | None, Outcomes] | None]
@@ -33,7 +33,10 @@ class Ring:
         self._threads: list[threading.Thread] = []
 
     def submit(self, jobs: Iterable[Job]) -> Callable[[], None]:
-        """To the caller's stream. The result waits for them, and raises the first failure."""
+        """Queue jobs on the caller's stream, and return a function that waits for them.
+
+        That function raises the first failure.
+        """
         stream = torch.cuda.current_stream(self._where) if self._where.type == "cuda" else None
         outcomes: Outcomes = SimpleQueue()
         left, failure = 0, None
@@ -62,17 +65,20 @@ class Ring:
     def _add_thread(self) -> None:
         buffer = self._idle.pop()
         thread = threading.Thread(target=self._work, args=[buffer], name="direct_load", daemon=True)
-        self._threads.append(thread)  # first, as an interrupt can land in a start that succeeds
+        # Record the thread first, since an interrupt can arrive during a start that succeeds.
+        self._threads.append(thread)
         try:
             thread.start()
         except RuntimeError as error:
-            raise ArchfitError(f"the loader cannot start a thread ({error}); {WAY_OUT}") from error
+            raise ArchfitError(
+                f"the loader cannot start a thread ({error}); {FALLBACK_HINT}"
+            ) from error
 
-    @torch.inference_mode()  # which is per thread, and the tensors may have been made in it
+    @torch.inference_mode()  # The mode is per thread, and the tensors may have been made in it.
     def _work(self, buffer: Tensor) -> None:
         memory, current = buffer.numpy().data, None
-        while (order := self._queue.get()) is not None:
-            job, stream, outcomes = order
+        while (item := self._queue.get()) is not None:
+            job, stream, outcomes = item
             try:
                 if self._is_closed:
                     raise ArchfitError("the load was closed before it had finished")
@@ -80,7 +86,7 @@ class Ring:
                     torch.cuda.set_stream(current := stream)
                 nbytes = self._files.read(job.extents, memory)
                 self._copy(job, buffer if nbytes == len(memory) else buffer[:nbytes])
-                del order, job  # or this thread would keep the tensor alive while it idles
+                del item, job  # Otherwise an idle thread would keep the tensor alive.
                 outcomes.put(None)
             except Exception as error:
                 # Whoever keeps the error would keep this frame, with its buffer and its tensor.
@@ -88,7 +94,7 @@ class Ring:
                 outcomes.put(error)
 
     def _copy(self, job: Job, filled: Tensor) -> None:
-        """It waits, so that the buffer can be filled again. Other threads read meanwhile."""
+        """Copy synchronously, so that the buffer can be refilled. Other threads read meanwhile."""
         if job.dtype == job.into.dtype and not job.pitch:
             job.into.copy_(filled)
             return
@@ -97,5 +103,5 @@ class Ring:
             job.into.copy_(
                 stored.as_strided(job.into.shape, (job.pitch, 1)) if job.pitch else stored
             )
-            if stored.is_cuda:  # the scratch's next user may have another stream
+            if stored.is_cuda:  # The scratch's next user may be on another stream.
                 torch.cuda.current_stream(self._where).synchronize()

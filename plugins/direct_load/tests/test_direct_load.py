@@ -16,7 +16,7 @@ import torch
 
 import core
 from archfit_direct_load import load as load_module
-from archfit_direct_load.jobs import deal
+from archfit_direct_load.jobs import make_jobs
 from core import ArchfitError, testing
 from core.cuda.pinned import Pinned
 from core.device import PROFILES
@@ -100,7 +100,7 @@ def test_small_neighbours_share_a_copy_unless_they_are_tensors_of_their_own(file
     apart = [torch.frombuffer(memory, dtype=torch.uint8, count=10, offset=at) for at in (0, 10)]
     for views, sizes in [(bank, [256, 256, 256, 232]), (apart, [10, 10])]:
         transfers = [attrs.evolve(whole(files[0]), into=view) for view in views]
-        assert [len(job.into) for job in deal(transfers, 256)] == sizes
+        assert [len(job.into) for job in make_jobs(transfers, 256)] == sizes
 
 
 def test_short_reads_are_continued(files, monkeypatch):

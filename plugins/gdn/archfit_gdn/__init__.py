@@ -1,8 +1,8 @@
-"""Gated DeltaNet. This module only declares it."""
+"""Declares the Gated DeltaNet backends."""
 
 import attrs
 
-from archfit_gdn import hopper
+from archfit_gdn.hopper import shapes as hopper
 from archfit_gdn.tiles import limits, shared_memory, workspace
 from core import Backend, Priority, hookimpl
 

@@ -1,10 +1,10 @@
 """Prefill of sequences of any lengths: the convolution, the delta rule, and the gated norm.
 
-The delta rule is a solve and a scan over chunks, or without tensor cores a walk over tokens.
+The delta rule is a solve and a scan over chunks. Without tensor cores it runs token by token.
 
-In a chunk with memory S before it, let G be the running sum of the log decays and
-E[i, j] = exp(G[i] - G[j]) for j <= i, else 0. The tokens' corrections N then solve a triangular
-system, and only the last two lines wait for the chunk before:
+In a chunk with the state S before it, let G be the running sum of the log decays and E[i, j] =
+exp(G[i] - G[j]) for j <= i, else 0. The tokens' corrections N then solve a triangular system, and
+only the last two lines depend on the previous chunk:
 
     A = strictly_lower(beta * K K' * E)        W = inverse(I + A) diag(beta)        P = Q K' * E
     N = W (V - exp(G) K S')                    O = exp(G) Q S' + P N
@@ -16,18 +16,18 @@ Every exponent is at most 0. The grid's last axis counts sequences from `first` 
 import triton
 import triton.language as tl
 
-from archfit_gdn.formulas import GATES, Float, Int, Ptr, Tile, gated_norm, log_decay, silu, unit
+from archfit_gdn.formulas import GATES, Float, Int, Ptr, Tile, gated_norm, l2_norm, log_decay, silu
 
 
 @triton.jit
 def _dot(left: Tile, right: Tile, total: Tile | None = None) -> Tile:
-    """Of float32 operands in three parts, since plain TF32 would truncate them to 11 bits."""
+    """tl.dot, with float32 operands split in three parts, since TF32 truncates them to 11 bits."""
     return tl.dot(left, right, total, input_precision="tf32x3")
 
 
 @triton.jit
 def _rows(offsets: Ptr, sequence: Int) -> tuple[Int, Int]:
-    """A sequence's first row, and how many it has."""
+    """Return a sequence's first row and its number of rows."""
     begin = tl.load(offsets + sequence)
     return begin.to(tl.int64), tl.load(offsets + sequence + 1) - begin
 
@@ -43,19 +43,19 @@ def _load_qk(
 
 
 @triton.jit
-def _load_memory(
-    memories: Ptr, slots: Ptr, starts: Ptr, sequence: Int, head: Int, dk: Tile, dv: Tile,
+def _load_state(
+    states: Ptr, slots: Ptr, starts: Ptr, sequence: Int, head: Int, dk: Tile, dv: Tile,
     HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
 ) -> tuple[Tile, Tile, Tile]:  # fmt: skip
-    """Cells of a head's memory, which of them exist, and what they hold: zeros at position 0."""
-    cells = memories + (tl.load(slots + sequence).to(tl.int64) * HV + head) * DV * DK + dv * DK + dk
+    """Return pointers into a head's state, their mask, and the values (zeros at position 0)."""
+    cells = states + (tl.load(slots + sequence).to(tl.int64) * HV + head) * DV * DK + dv * DK + dk
     exist = (dk < DK) & (dv < DV)
     return cells, exist, tl.load(cells, exist & (tl.load(starts + sequence) > 0), 0)
 
 
 @triton.jit(do_not_specialize=["first"])
 def convolve_kernel(
-    mixed: Ptr, qkv: Ptr, qkv_stride: Int, rings: Ptr, taps: Ptr,
+    convolved: Ptr, qkv: Ptr, qkv_stride: Int, conv_states: Ptr, taps: Ptr,
     offsets: Ptr, slots: Ptr, starts: Ptr, first: Int,
     HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, TAPS: tl.constexpr,
     TOKENS: tl.constexpr, BLOCK: tl.constexpr,
@@ -71,7 +71,7 @@ def convolve_kernel(
     channel = tl.where(head < 2 * HK, head * DK, 2 * HK * DK + (head - 2 * HK) * DV) + d
     live = d < tl.where(head < 2 * HK, DK, DV)
     raw = qkv + begin * qkv_stride + channel
-    ring = rings + tl.load(slots + sequence).to(tl.int64) * TAPS * CHANNELS + channel
+    conv_state = conv_states + tl.load(slots + sequence).to(tl.int64) * TAPS * CHANNELS + channel
 
     t = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
     total = tl.zeros((TOKENS, BLOCK), tl.float32)
@@ -79,20 +79,20 @@ def convolve_kernel(
         s = t - back
         new = tl.load(raw + s.to(tl.int64) * qkv_stride, live & (s >= 0) & (t < count), 0)
         kept = live & (s < 0) & (start + s >= 0)
-        old = tl.load(ring + (start + s + TAPS) % TAPS * CHANNELS, kept, 0)
+        old = tl.load(conv_state + (start + s + TAPS) % TAPS * CHANNELS, kept, 0)
         tap = tl.load(taps + (TAPS - 1 - back) * CHANNELS + channel, live, 0)
         total += (new + old).to(tl.float32) * tap
     y = silu(total)
     if head < 2 * HK:
-        y = unit(y) * tl.where(head < HK, DK**-0.5, 1.0)
-    tl.store(mixed + (begin + t) * CHANNELS + channel, y, live & (t < count))
+        y = l2_norm(y) * tl.where(head < HK, DK**-0.5, 1.0)
+    tl.store(convolved + (begin + t) * CHANNELS + channel, y, live & (t < count))
 
-    if tl.program_id(0) == 0:  # the only block that reads the ring, so it may move the ring on
+    if tl.program_id(0) == 0:  # Only this block reads the conv state, so it updates it.
         tl.debug_barrier()
         last = count - 1 - t
         keep = live & (t < TAPS) & (last >= 0)
         newest = tl.load(raw + last.to(tl.int64) * qkv_stride, keep)
-        tl.store(ring + (start + last) % TAPS * CHANNELS, newest, keep)
+        tl.store(conv_state + (start + last) % TAPS * CHANNELS, newest, keep)
 
 
 @triton.jit
@@ -115,12 +115,12 @@ def _invert_unit_lower(below: Tile, CHUNK: tl.constexpr, OPERAND: tl.constexpr) 
 
 @triton.jit(do_not_specialize=["first", *GATES])
 def solve_kernel(
-    matrices: Ptr, decays: Ptr, mixed: Ptr, b: Ptr, b_stride: Int, a: Ptr, a_stride: Int,
+    matrices: Ptr, decays: Ptr, convolved: Ptr, b: Ptr, b_stride: Int, a: Ptr, a_stride: Int,
     a_log: Ptr, dt_bias: Ptr, offsets: Ptr, first: Int,
     HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """W and P into [rows, HV, 2, CHUNK], and G. Grid: (chunk, value head, sequence)."""
+    """Write W and P into [rows, HV, 2, CHUNK], and G. Grid: (chunk, value head, sequence)."""
     head = tl.program_id(1)
     begin, count = _rows(offsets, first + tl.program_id(2))
     if tl.program_id(0) * CHUNK >= count:
@@ -133,40 +133,40 @@ def solve_kernel(
     g = tl.cumsum(tl.where(live, steps, 0))
     tl.store(decays + row * HV + head, g, live)
 
-    rows = mixed + row[:, None] * (2 * HK * DK + HV * DV)
+    rows = convolved + row[:, None] * (2 * HK * DK + HV * DV)
     q, k = _load_qk(rows, live[:, None], head // (HV // HK), HK, DK, BLOCK_K)
-    fade = tl.exp(tl.where(i[:, None] >= i[None, :], g[:, None] - g[None, :], -float("inf")))
+    decay = tl.exp(tl.where(i[:, None] >= i[None, :], g[:, None] - g[None, :], -float("inf")))
     w = matrices + (row[:, None] * HV + head) * 2 * CHUNK + i[None, :]
-    tl.store(w + CHUNK, _dot(q, k.T) * fade, live[:, None])
-    below = tl.where(i[:, None] > i[None, :], beta[:, None] * _dot(k, k.T) * fade, 0)
+    tl.store(w + CHUNK, _dot(q, k.T) * decay, live[:, None])
+    below = tl.where(i[:, None] > i[None, :], beta[:, None] * _dot(k, k.T) * decay, 0)
     operand: tl.constexpr = tl.float32 if k.dtype == tl.float32 else tl.float16
     tl.store(w, _invert_unit_lower(below, CHUNK, operand) * beta[None, :], live[:, None])
 
 
 @triton.jit(do_not_specialize=["first"])
 def scan_kernel(
-    out: Ptr, mixed: Ptr, matrices: Ptr, decays: Ptr, memories: Ptr,
+    out: Ptr, convolved: Ptr, matrices: Ptr, decays: Ptr, states: Ptr,
     offsets: Ptr, slots: Ptr, starts: Ptr, first: Int,
     HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK_K: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """N, O and S, chunk after chunk. Grid: (rows of the memory, value head, sequence)."""
+    """Compute N, O and S chunk by chunk. Grid: (rows of the state, value head, sequence)."""
     head, sequence = tl.program_id(1), first + tl.program_id(2)
     begin, count = _rows(offsets, sequence)
     if count == 0:
         return
-    dtype: tl.constexpr = mixed.dtype.element_ty
+    dtype: tl.constexpr = convolved.dtype.element_ty
     dk = tl.arange(0, BLOCK_K)[:, None]
     dv = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
-    cells, in_memory, state = _load_memory(  # S', key axis first
-        memories, slots, starts, sequence, head, dk, dv, HV, DK, DV
+    cells, in_state, state = _load_state(  # S', key axis first
+        states, slots, starts, sequence, head, dk, dv, HV, DK, DV
     )
 
     i = tl.arange(0, CHUNK)
     for done in range(0, count, CHUNK):
         live = (done + i < count)[:, None]
         row = (begin + done + i)[:, None]
-        rows = mixed + row * (2 * HK * DK + HV * DV)
+        rows = convolved + row * (2 * HK * DK + HV * DV)
         q, k = _load_qk(rows, live, head // (HV // HK), HK, DK, BLOCK_K)
         v = tl.load(rows + 2 * HK * DK + head * DV + dv, live & (dv < DV), 0)
         matrix = matrices + (row * HV + head) * 2 * CHUNK + i[None, :]
@@ -174,41 +174,39 @@ def scan_kernel(
         g_last = tl.load(decays + (begin + tl.minimum(done + CHUNK, count) - 1) * HV + head)
         g = tl.load(decays + row * HV + head, live, 0)
 
-        narrow = state.to(dtype)
-        n = _dot(w, (v - tl.exp(g) * _dot(k, narrow)).to(dtype))
-        o = _dot(p, n.to(dtype), tl.exp(g) * _dot(q, narrow))
+        rounded = state.to(dtype)
+        n = _dot(w, (v - tl.exp(g) * _dot(k, rounded)).to(dtype))
+        o = _dot(p, n.to(dtype), tl.exp(g) * _dot(q, rounded))
         tl.store(out + (row * HV + head) * DV + dv, o, live & (dv < DV))
-        faded = n * tl.exp(tl.minimum(g_last - g, 0))
-        state = _dot(k.T, faded.to(dtype), state * tl.exp(g_last))
-    tl.store(cells, state, in_memory)
+        decayed = n * tl.exp(tl.minimum(g_last - g, 0))
+        state = _dot(k.T, decayed.to(dtype), state * tl.exp(g_last))
+    tl.store(cells, state, in_state)
 
 
 @triton.jit(do_not_specialize=["first", *GATES])
-def walk_kernel(
-    out: Ptr, mixed: Ptr, b: Ptr, b_stride: Int, a: Ptr, a_stride: Int, a_log: Ptr, dt_bias: Ptr,
-    memories: Ptr, offsets: Ptr, slots: Ptr, starts: Ptr, first: Int,
+def recurrent_kernel(
+    out: Ptr, convolved: Ptr, b: Ptr, b_stride: Int, a: Ptr, a_stride: Int,
+    a_log: Ptr, dt_bias: Ptr, states: Ptr, offsets: Ptr, slots: Ptr, starts: Ptr, first: Int,
     HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     BLOCK_K: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """O and S, token after token. Grid: (rows of the memory, value head, sequence)."""
+    """Compute O and S token by token. Grid: (rows of the state, value head, sequence)."""
     head, sequence = tl.program_id(1), first + tl.program_id(2)
     begin, count = _rows(offsets, sequence)
     if count == 0:
         return
     dk = tl.arange(0, BLOCK_K)[None, :]
     dv = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    cells, in_memory, state = _load_memory(
-        memories, slots, starts, sequence, head, dk, dv, HV, DK, DV
-    )
+    cells, in_state, state = _load_state(states, slots, starts, sequence, head, dk, dv, HV, DK, DV)
     for row in range(begin, begin + count):
-        token = mixed + row * (2 * HK * DK + HV * DV)
+        token = convolved + row * (2 * HK * DK + HV * DV)
         q, k = _load_qk(token, True, head // (HV // HK), HK, DK, BLOCK_K)
         v = tl.load(token + 2 * HK * DK + head * DV + dv, dv < DV, 0)
         beta = tl.sigmoid(tl.load(b + row * b_stride + head).to(tl.float32))
         state *= tl.exp(log_decay(tl.load(a + row * a_stride + head), head, a_log, dt_bias))
         state += beta * (v - tl.sum(state * k, 1, keep_dims=True)) * k
         tl.store(out + (row * HV + head) * DV + dv, tl.sum(state * q, 1, keep_dims=True), dv < DV)
-    tl.store(cells, state, in_memory)
+    tl.store(cells, state, in_state)
 
 
 @triton.jit(do_not_specialize=["first"])

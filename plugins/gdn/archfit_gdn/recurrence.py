@@ -1,4 +1,4 @@
-"""The launcher: a batch's decodes take the packed step, and its other sequences the prefill."""
+"""The Triton launcher. A batch's decodes take one kernel, and its other sequences the prefill."""
 
 import torch
 from torch import Tensor
@@ -7,9 +7,9 @@ from archfit_gdn.decode_kernel import decode_kernel
 from archfit_gdn.prefill_kernels import (
     convolve_kernel,
     norm_kernel,
+    recurrent_kernel,
     scan_kernel,
     solve_kernel,
-    walk_kernel,
 )
 from archfit_gdn.tiles import (
     CHUNK,
@@ -18,7 +18,7 @@ from archfit_gdn.tiles import (
     decode_tile,
     is_chunked,
     operand_dtype,
-    walk_rows,
+    recurrent_rows,
 )
 from core import Device
 from core.cuda.sizes import divide_up
@@ -68,44 +68,44 @@ class GatedDeltaNet:
         tiles, first = self._tiles, batch.decodes
         key_heads, heads, _, value_dim = self._shape
         blocks, sequences = divide_up(batch.longest, CONV_TOKENS), len(batch.slots) - first
-        mixed = qkv.new_empty(qkv.shape, dtype=self._operands)
+        convolved = qkv.new_empty(qkv.shape, dtype=self._operands)
         convolve_kernel[blocks, 2 * key_heads + heads, sequences](
-            mixed, qkv, qkv.stride(0), state.conv, self._taps, *_prompts(batch),
+            convolved, qkv, qkv.stride(0), state.conv, self._taps, *_prompts(batch),
             *self._shape, len(self._taps), CONV_TOKENS, max(tiles.key, tiles.value),
         )  # fmt: skip
         delta_rule = self._by_chunks if is_chunked(self._device) else self._by_tokens
-        delta_rule(out, mixed, gates, state.memory, batch)
+        delta_rule(out, convolved, gates, state.memory, batch)
         norm_kernel[len(qkv) - first, divide_up(heads, _NORM_HEADS)](
             out, z, z.stride(0), *self._norm, first, heads, value_dim, _NORM_HEADS, tiles.value
         )
 
     def _by_chunks(
-        self, out: Tensor, mixed: Tensor, gates: Gates, memory: Tensor, batch: Batch
+        self, out: Tensor, convolved: Tensor, gates: Gates, memory: Tensor, batch: Batch
     ) -> None:
         tiles, (_, heads, _, value_dim) = self._tiles, self._shape
         sequences = len(batch.slots) - batch.decodes
-        matrices = mixed.new_empty((len(mixed), heads, 2, CHUNK))
-        decays = mixed.new_empty((len(mixed), heads), dtype=torch.float32)
+        matrices = convolved.new_empty((len(convolved), heads, 2, CHUNK))
+        decays = convolved.new_empty((len(convolved), heads), dtype=torch.float32)
         solve_kernel[divide_up(batch.longest, CHUNK), heads, sequences](
-            matrices, decays, mixed, *gates, *self._decay, batch.offsets, batch.decodes,
+            matrices, decays, convolved, *gates, *self._decay, batch.offsets, batch.decodes,
             *self._shape, CHUNK, tiles.key,
         )  # fmt: skip
         scan_kernel[divide_up(value_dim, tiles.scan_rows), heads, sequences](
-            out, mixed, matrices, decays, memory, *_prompts(batch),
+            out, convolved, matrices, decays, memory, *_prompts(batch),
             *self._shape, CHUNK, tiles.key, tiles.scan_rows, num_stages=tiles.scan_stages,
         )  # fmt: skip
 
     def _by_tokens(
-        self, out: Tensor, mixed: Tensor, gates: Gates, memory: Tensor, batch: Batch
+        self, out: Tensor, convolved: Tensor, gates: Gates, memory: Tensor, batch: Batch
     ) -> None:
-        rows, (_, heads, _, value_dim) = walk_rows(self._tiles), self._shape
-        # One warp, so that no sum crosses warps.
-        walk_kernel[divide_up(value_dim, rows), heads, len(batch.slots) - batch.decodes](
-            out, mixed, *gates, *self._decay, memory, *_prompts(batch),
+        rows, (_, heads, _, value_dim) = recurrent_rows(self._tiles), self._shape
+        # One warp is used, so that no sum crosses warps.
+        recurrent_kernel[divide_up(value_dim, rows), heads, len(batch.slots) - batch.decodes](
+            out, convolved, *gates, *self._decay, memory, *_prompts(batch),
             *self._shape, self._tiles.key, rows, num_warps=1,
         )  # fmt: skip
 
 
 def _prompts(batch: Batch) -> tuple[Tensor, Tensor, Tensor, int]:
-    """The sequences after the decodes, as kernels take them."""
+    """Return the kernel arguments that describe the sequences after the decodes."""
     return batch.offsets, batch.slots, batch.starts, batch.decodes

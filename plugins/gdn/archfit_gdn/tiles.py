@@ -10,10 +10,10 @@ from core.cuda.sizes import power_of_two_up
 from core.ops import RecurrenceRequest
 
 CHUNK = 64
-"""Tokens that prefill solves for at once."""
+"""The number of tokens that prefill solves for at once."""
 
 CONV_TOKENS = 16
-"""Tokens per program of the prefill convolution, which no window may be longer than."""
+"""Tokens per program of the prefill convolution. It also bounds the convolution's width."""
 
 MAX_HEAD_DIM = 256
 
@@ -24,7 +24,7 @@ class Tiles(NamedTuple):
     """The head widths, padded for tensor cores."""
 
     scan_rows: int
-    """Rows of a head's memory per program of the prefill scan."""
+    """Rows of a head's state per program of the prefill scan."""
 
     scan_stages: int
 
@@ -39,10 +39,10 @@ def is_chunked(device: Device) -> bool:
 
 
 def operand_dtype(request: RecurrenceRequest) -> torch.dtype:
-    """Of prefill's products.
+    """Return the dtype of the operands of prefill's products.
 
-    A chunk overwrites a memory of very few keys many times over. Its terms then nearly cancel,
-    which 16 bits cannot follow.
+    With very narrow keys, a chunk overwrites the state many times. Its terms then nearly cancel,
+    and 16 bits are too few for that.
     """
     return torch.float32 if request.key_dim < 16 else request.dtype
 
@@ -58,17 +58,17 @@ def choose_tiles(request: RecurrenceRequest, device: Device) -> Tiles:
     )
 
 
-def walk_rows(tiles: Tiles) -> int:
-    """Rows of a head's memory per program of the token-by-token prefill: 32 cells to a thread."""
+def recurrent_rows(tiles: Tiles) -> int:
+    """Return the state rows per program of the token-by-token prefill: 32 values per thread."""
     return min(1024 // tiles.key, tiles.value)
 
 
 def decode_tile(tiles: Tiles, device: Device, heads: int, sequences: int) -> tuple[int, int]:
-    """Rows of a head's memory that a decode program holds at a time, and its warps.
+    """Return the state rows that a decode program holds at a time, and its number of warps.
 
     A few programs are bound by latency, so each loads much at once. Many are bound by bandwidth,
-    and small ones overlap their loads and stores better. The count is rounded up first: a batch
-    then rounds alike with and without a graph's padding.
+    and small ones overlap their loads and stores better. The number of sequences is rounded up
+    first, so that a batch gives the same bits with and without a graph's padding.
     """
     few = heads * power_of_two_up(sequences) <= 2 * device.multiprocessors
     rows = min(max((8192 if few else 2048) // tiles.key, tiles.value // 8), tiles.value)
@@ -87,7 +87,7 @@ def limits(request: RecurrenceRequest, device: Device) -> Iterator[str]:
 
 
 def workspace(request: RecurrenceRequest, device: Device) -> int:
-    """Prefill's convolved rows, and for chunks two matrices and the log decay per value head."""
+    """Count the convolved rows and, for chunks, two matrices and a log decay per value head."""
     size = operand_dtype(request).itemsize
     per_head = 2 * CHUNK * size + 4 if is_chunked(device) else 0
     return request.max_rows * (request.channels * size + request.value_heads * per_head)

@@ -1,4 +1,4 @@
-"""Mixtures of experts in any weight format. This module only declares the backend."""
+"""Declares the fused MoE backend, which takes every built-in weight format."""
 
 from collections.abc import Iterator
 

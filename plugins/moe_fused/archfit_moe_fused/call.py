@@ -1,4 +1,4 @@
-"""What both paths work on."""
+"""The arguments of one MoE call, which the direct and the grouped path share."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Bank(NamedTuple):
-    """As the first arguments of a kernel."""
+    """One matrix of every expert, in the order of a kernel's first arguments."""
 
     weights: Tensor
     row_scales: Tensor | None
@@ -22,8 +22,8 @@ class Call(NamedTuple):
     ids: Tensor
     shares: Tensor
     waves: Iterable[Tensor]
-    inner: Tensor
-    """Room for every route's values between the two products."""
+    intermediate: Tensor
+    """The buffer for every route's activations between the two GEMMs."""
 
     out: Tensor
 

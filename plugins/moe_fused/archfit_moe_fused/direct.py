@@ -20,9 +20,10 @@ class Direct:
         self._stages = stage(gate_up, is_down=False), stage(down, is_down=True)
 
     def __call__(self, call: Call) -> None:
-        for _ in call.waves:  # down needs all of a token's experts at once
+        # Wait for every wave, since down needs all of a token's experts at once.
+        for _ in call.waves:
             pass
-        steps = (call.gate_up, call.x, call.inner), (call.down, call.inner, call.out)
+        steps = (call.gate_up, call.x, call.intermediate), (call.down, call.intermediate, call.out)
         for (kernel, threads), (bank, x, out) in zip(self._stages, steps, strict=True):
             kernel.launch(
                 (bank.panels * PANEL_TILES, len(out)), threads, *bank, call.experts,

@@ -39,12 +39,12 @@ class Grouped:
         )
 
     def __call__(self, call: Call) -> None:
-        inner, out = call.inner, call.out
-        outputs = inner.new_empty((len(inner), call.down.panels * PANEL_ROWS))
+        intermediate, out = call.intermediate, call.out
+        outputs = intermediate.new_empty((len(intermediate), call.down.panels * PANEL_ROWS))
         for wave in call.waves:
             order, groups = self._sorted(wave, call.experts)
-            self._multiply(call.gate_up, order, groups, call.x, inner, is_down=False)
-            self._multiply(call.down, order, groups, inner, outputs, is_down=True)
+            self._multiply(call.gate_up, order, groups, call.x, intermediate, is_down=False)
+            self._multiply(call.down, order, groups, intermediate, outputs, is_down=True)
         pieces = out.shape[1] // PIECE_VALUES
         self._combine.launch(
             (len(out), divide_up(pieces, _COMBINE_THREADS)), _COMBINE_THREADS,
@@ -54,12 +54,13 @@ class Grouped:
 
     def _sorted(self, ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
         routes, tile = ids.numel(), self._tile
-        room = min(routes, experts + routes // tile.tokens)
-        order, groups = ids.new_empty(routes), ids.new_empty((room, 4))
+        max_groups = min(routes, experts + routes // tile.tokens)
+        order, groups = ids.new_empty(routes), ids.new_empty((max_groups, 4))
         blocks = min(1 << (routes // _SORT_THREADS // 2).bit_length(), 32)
         self._sort.launch(
             blocks, _SORT_THREADS,
-            order, groups, room, ids, routes, experts, tile.tokens, tile.granule, dependent=True,
+            order, groups, max_groups, ids, routes, experts, tile.tokens, tile.granule,
+            dependent=True,
         )  # fmt: skip
         return order, groups
 

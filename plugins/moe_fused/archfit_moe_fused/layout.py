@@ -14,18 +14,18 @@ TILE_ROWS, PANEL_TILES = 16, 8
 PANEL_ROWS = TILE_ROWS * PANEL_TILES
 
 PACKED_AT_ONCE = 2**25
-"""Bytes of a bank, or else one expert."""
+"""How many bytes of a bank are packed at a time. It is always at least one expert."""
 
 _SLABS = {
     "dense": Slab(2048),
     "fp8": Slab(1024, decoded={torch.float16: 2.0**-8, torch.bfloat16: 1.0}),
     "nvfp4": NVFP4_SLAB,
 }
-_ROUTE_BYTES = 32  # its id, its share, its place in the order, and at worst a group
+_ROUTE_BYTES = 32  # its id, its weight, its sorted index, and at worst a group of its own
 
 
 class Matrix(NamedTuple):
-    """One of an expert's two."""
+    """The packed size of an expert's gate-and-up or down matrix."""
 
     slab: Slab
     panels: int
@@ -41,7 +41,7 @@ class Matrix(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """In bytes."""
+        """The shape of the packed matrix, as uint8."""
         return self.panels, self.slabs, PANEL_TILES, self.slab.nbytes
 
     @property
@@ -50,7 +50,7 @@ class Matrix(NamedTuple):
 
 
 def matrices(request: MoeRequest) -> tuple[Matrix, Matrix]:
-    """Gate and up, with as many results as the other has inputs; and down."""
+    """Return the gate-and-up matrix, padded to match down's inputs, and the down matrix."""
     slab = int4_slab(request) if request.format == "int4" else _SLABS[request.format]
     hidden, inner = request.hidden, request.intermediate
     down = Matrix(slab, divide_up(hidden, PANEL_ROWS), divide_up(inner, slab.inputs))
@@ -61,19 +61,22 @@ def has_row_scales(request: MoeRequest) -> bool:
     return request.format in ("fp8", "nvfp4")
 
 
-def bank_forms(request: MoeRequest) -> list[tuple[torch.dtype, tuple[int, ...]]]:
-    """An expert's part of each: gate and up, down, and then their row scales if there are any."""
+def bank_specs(request: MoeRequest) -> list[tuple[torch.dtype, tuple[int, ...]]]:
+    """Return an expert's dtype and shape in each bank: gate and up, down, and any row scales."""
     both = matrices(request)
     scales = [(torch.float32, (matrix.rows,)) for matrix in both if has_row_scales(request)]
     return [*((torch.uint8, matrix.shape) for matrix in both), *scales]
 
 
 def weight_bytes(request: MoeRequest, device: Device) -> int:
-    return request.experts * sum(d.itemsize * math.prod(shape) for d, shape in bank_forms(request))
+    return request.experts * sum(d.itemsize * math.prod(shape) for d, shape in bank_specs(request))
 
 
 def workspace(request: MoeRequest, device: Device) -> int:
-    """Every route's inner values and outputs, with copies of x and the result; or packing's."""
+    """Count the larger of a call's buffers and the temporaries of packing.
+
+    A call holds every route's intermediate values and outputs, and copies of x and the result.
+    """
     gate_up, down = matrices(request)
     route = 2 * (down.inputs + down.rows) + _ROUTE_BYTES
     call = request.max_rows * (request.top_k * route + 4 * down.rows)

@@ -23,11 +23,11 @@ def build(request: MoeRequest, weights: MoeWeights[Any], device: Device) -> Moe:
 
 
 class Experts:
-    """`Moe.run`, and with waves `Moe.run_in_waves`."""
+    """Implements `Moe.run` and, when it is given waves, `Moe.run_in_waves`."""
 
     def __init__(self, request: MoeRequest, device: Device) -> None:
         self._request, self._device = request, device
-        self._matrices, self._forms = layout.matrices(request), layout.bank_forms(request)
+        self._matrices, self._specs = layout.matrices(request), layout.bank_specs(request)
         self._paths: dict[float, Direct | Grouped] = {
             most: Grouped(request, device, shape)
             if isinstance(shape, tiles.Tile)
@@ -50,16 +50,16 @@ class Experts:
         x, ids, shares = in_whole_pieces(x), ids.contiguous(), shares.contiguous()
         out = x.new_empty(x.shape)
         if rows:
-            inner = x.new_empty((ids.numel(), self._matrices[1].inputs))
+            intermediate = x.new_empty((ids.numel(), self._matrices[1].inputs))
             path = next(path for most, path in self._paths.items() if rows <= most)
             waves = [ids] if waves is None else map(Tensor.contiguous, waves)
-            path(Call(*self._unpack(banks), x, ids, shares, waves, inner, out))
+            path(Call(*self._unpack(banks), x, ids, shares, waves, intermediate, out))
         return out if out.shape[1] == request.hidden else out[:, : request.hidden].contiguous()
 
     def _unpack(self, banks: tuple[Tensor, ...]) -> tuple[Bank, Bank]:
-        if len(banks) != len(self._forms):
-            raise ArchfitError(f"these experts have {len(self._forms)} banks, not {len(banks)}")
-        for nth, (bank, (dtype, shape)) in enumerate(zip(banks, self._forms, strict=True)):
+        if len(banks) != len(self._specs):
+            raise ArchfitError(f"these experts have {len(self._specs)} banks, not {len(banks)}")
+        for nth, (bank, (dtype, shape)) in enumerate(zip(banks, self._specs, strict=True)):
             require_form(f"bank {nth}", bank, self._device, dtype, len(banks[0]), *shape)
             if not bank.is_contiguous() or bank.data_ptr() % 16:
                 raise ArchfitError(f"bank {nth} must be contiguous, and aligned to 16 bytes")

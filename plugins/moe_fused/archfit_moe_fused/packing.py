@@ -17,7 +17,7 @@ from core.ops import DenseWeight, Fp8Weight, Int4Weight, MoeRequest, MoeWeights,
 
 
 def pack(request: MoeRequest, weights: MoeWeights[Any], device: Device) -> tuple[Tensor, ...]:
-    """As `layout.bank_forms` lists them."""
+    """Return the banks, in the order of `layout.bank_specs`."""
     gate_up, down = layout.matrices(request)
     packers = [
         _Packer(request, device, gate_up, weights.gate_up, is_gated=True),
@@ -53,19 +53,19 @@ class _Packer:
         return bank
 
     def _in_quads(self, tensor: Tensor) -> Tensor:
-        """[experts, rows, ...] with gate and up rows in turn, and zeros up to whole panels."""
+        """Interleave the gate and up rows of [experts, rows, ...], and pad them to whole panels."""
         if self.is_gated:
             tensor = torch.unflatten(tensor, 1, (2, -1)).transpose(1, 2).flatten(1, 2)
         return F.pad(tensor, [0, 0] * (tensor.dim() - 2) + [0, self.matrix.rows - tensor.shape[1]])
 
     def _in_tiles(self, tensor: Tensor) -> Tensor:
-        """The experts' rows as those of one matrix, in the order of their tiles."""
+        """Stack the experts' rows into one matrix, in the order of their tiles."""
         tensor = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
         strips = self._in_quads(tensor).reshape(-1, 8, 4, *tensor.shape[2:])
         return strips.transpose(1, 2).flatten(0, 2).contiguous()
 
     def _slabs(self, record: DenseWeight | Fp8Weight | Int4Weight | Nvfp4Weight) -> Tensor:
-        """Bytes, as [tiles][slabs] of them."""
+        """Return the record's bytes as [tiles][slabs]."""
         if isinstance(record, DenseWeight | Fp8Weight):
             values = F.pad(record.values, (0, self.matrix.inputs - record.values.shape[1]))
             # A row is g + 8 * h, and an input 32 * half + 16 * step + 8 * c + 2 * t + e.

@@ -19,17 +19,17 @@ _HEADERS = {
 def kernel_for(
     request: MoeRequest, device: Device, name: str, shared: int = 0, /, **macros: int | str
 ) -> Kernel:
-    """The one that its source is named after."""
+    """Compile the kernel `name` of kernels/`name`.cu, for the request's weight format."""
     slab = matrices(request)[0].slab
     macros |= {
         **slab.macros(request.dtype),
         "SLAB_HEADER": f"<{_HEADERS[request.format]}>",
-        "UNDO": repr(1 / slab.decoded[request.dtype]),
+        "DECODE_SCALE": repr(1 / slab.decoded[request.dtype]),
         "ROW_SCALES": has_row_scales(request),
     }
     return plain_kernel(device, name, shared, **macros)
 
 
 def plain_kernel(device: Device, name: str, shared: int = 0, /, **macros: int | str) -> Kernel:
-    """One that reads no weights."""
+    """Compile a kernel without a weight format's macros."""
     return Kernel(_FOLDER / f"{name}.cu", name, device, defines=macros, shared=shared)

@@ -9,16 +9,16 @@ from core.cuda.sizes import RESERVED_BYTES, divide_up
 from core.cuda.weight_only import Slab
 from core.ops import MoeRequest
 
-_ANY = 2**31
-_MOST_DIRECT_ROUTES = 32
-_MOST_STAGE_CHUNKS, _MOST_STAGES = 4, 12
+_UNLIMITED = 2**31
+_MAX_DIRECT_ROUTES = 32
+_MAX_STAGE_CHUNKS, _MAX_STAGES = 4, 12
 _LINE_BYTES = 128  # a token's part of a chunk
 _BARRIER_BYTES = 256
 _ALLOCATION_BYTES = 128
 
 
 class Split(NamedTuple):
-    """Of the direct path. kernels/direct.cu says what the numbers mean."""
+    """The macros of the direct path's kernel, which kernels/direct.cu explains."""
 
     parts: int
     warps: int
@@ -27,7 +27,7 @@ class Split(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Of the grouped path. kernels/block.cuh says what the numbers mean."""
+    """The macros of the grouped path's kernel, which kernels/block.cuh explains."""
 
     tokens: int
     granule: int
@@ -43,17 +43,17 @@ class Tile(NamedTuple):
         return self.stage_slabs * (weights + slab.chunks * self.tokens * _LINE_BYTES)
 
     def shared_bytes(self, device: Device) -> int:
-        """Its whole share of an SM, so that none gets more than `resident` blocks."""
+        """Claim a block's whole share of an SM, so that no SM gets more than `resident` blocks."""
         units = (device.shared_memory + RESERVED_BYTES) // _ALLOCATION_BYTES // self.resident
         return units * _ALLOCATION_BYTES - RESERVED_BYTES
 
 
 Shape = tuple[Split, Split] | Tile
-"""For the direct path, gate and up's and then down's."""
+"""The direct path's splits (of gate and up, then of down), or the grouped path's tile."""
 
 
 def shapes_for(request: MoeRequest, device: Device) -> dict[float, Shape]:
-    """Those that the request can reach, by the most rows that each takes."""
+    """Return the shapes that the request can reach, keyed by the most rows that each takes."""
     shapes: dict[float, Shape] = {}
     options: list[tuple[int, Shape]] = [*splits_for(request), *tiles_for(request, device)]
     for most, shape in options:
@@ -65,10 +65,11 @@ def shapes_for(request: MoeRequest, device: Device) -> dict[float, Shape]:
 
 
 def splits_for(request: MoeRequest) -> list[tuple[int, tuple[Split, Split]]]:
-    """Each pair with the most rows that it suits.
+    """Return the direct path's pairs of splits, each with the most rows that it suits.
 
-    One token's down has about a block for each SM, which asks for all its weights while gate and up
-    ends. At four experts to a route, about one route in eight repeats another, and sorting pays.
+    For one token, down has about a block per SM, which loads all its weights while gate and up is
+    ending. With four experts per route, about one route in eight repeats another's expert, and from
+    there on sorting pays.
     """
     gate_up, down = matrices(request)
 
@@ -78,7 +79,7 @@ def splits_for(request: MoeRequest) -> list[tuple[int, tuple[Split, Split]]]:
         return Split(parts, min(parts * routes, warps), min(chunks, ahead), resident)
 
     first, top_k = split(gate_up, 1, warps=4, ahead=4), request.top_k
-    few = min(request.experts // 4, _MOST_DIRECT_ROUTES) // top_k
+    few = min(request.experts // 4, _MAX_DIRECT_ROUTES) // top_k
     return [
         (1, (first, split(down, top_k, warps=16, ahead=6))),
         (few, (first, split(down, top_k, warps=8, ahead=6, resident=2))),
@@ -86,9 +87,11 @@ def splits_for(request: MoeRequest) -> list[tuple[int, tuple[Split, Split]]]:
 
 
 def tiles_for(request: MoeRequest, device: Device) -> list[tuple[int, Tile]]:
-    """Each with the most rows that it suits, which is while most experts have but one group.
+    """Return the grouped path's tiles, each with the most rows that it suits.
 
-    The narrowest is bound by decoding its weights, so it puts as many warps on an SM as fit.
+    A tile suits a batch while most experts have only one group.
+
+    The narrowest tile is bound by decoding its weights, so it puts as many warps on an SM as fit.
     """
     narrow = Tile(tokens=16, granule=8, panels=1, producer_warps=1)
     by_mean_routes = {
@@ -97,24 +100,24 @@ def tiles_for(request: MoeRequest, device: Device) -> list[tuple[int, Tile]]:
     }
     if device.arch == "sm_90":
         by_mean_routes[44] = [Tile(tokens=64, granule=32, panels=2, wgmma=True)]
-        by_mean_routes[_ANY] = [Tile(tokens=160, granule=32, panels=2, wgmma=True)]
+        by_mean_routes[_UNLIMITED] = [Tile(tokens=160, granule=32, panels=2, wgmma=True)]
     else:
-        by_mean_routes[_ANY] = [Tile(tokens=128, granule=32, panels=1)]
+        by_mean_routes[_UNLIMITED] = [Tile(tokens=128, granule=32, panels=1)]
     return [
-        (mean * request.experts // request.top_k, _with_ring(tiles, request, device))
+        (mean * request.experts // request.top_k, _with_stages(tiles, request, device))
         for mean, tiles in by_mean_routes.items()
     ]
 
 
-def _with_ring(options: list[Tile], request: MoeRequest, device: Device) -> Tile:
-    """The first that has room for one, with stages as long as leave enough of them."""
+def _with_stages(options: list[Tile], request: MoeRequest, device: Device) -> Tile:
+    """Return the first tile whose pipeline fits, with the longest stages that leave it enough."""
     gate_up, down = matrices(request)
     slab = down.slab
-    common = math.gcd(gate_up.slabs, down.slabs, _MOST_STAGE_CHUNKS // slab.chunks)
+    common = math.gcd(gate_up.slabs, down.slabs, _MAX_STAGE_CHUNKS // slab.chunks)
     for option in options:
         for slabs in (n for n in (4, 2, 1) if common % n == 0):
             tile = option._replace(stage_slabs=slabs)
             stages = (tile.shared_bytes(device) - _BARRIER_BYTES) // tile.stage_bytes(slab)
             if stages >= (2 if slabs == 1 or tile.resident > 1 else 3):
-                return tile._replace(stages=min(stages, _MOST_STAGES))
+                return tile._replace(stages=min(stages, _MAX_STAGES))
     raise ArchfitError(f"{device} has too little shared memory for {request}")

@@ -1,4 +1,4 @@
-"""Experts in host memory, and the recently used on the GPU. This module only declares it."""
+"""Declares the placement that keeps experts in host memory, with an LRU cache on the GPU."""
 
 from collections.abc import Iterator
 
@@ -28,5 +28,5 @@ def placement_backends() -> list[Backend]:
 
 
 def _limits(request: PlacementRequest, device: Device) -> Iterator[str]:
-    if request.experts > sizes.MOST_EXPERTS:
-        yield f"places layers of at most {sizes.MOST_EXPERTS} experts, not {request.experts}"
+    if request.experts > sizes.MAX_EXPERTS:
+        yield f"places layers of at most {sizes.MAX_EXPERTS} experts, not {request.experts}"

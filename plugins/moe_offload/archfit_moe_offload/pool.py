@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from archfit_moe_offload.banks import Banks, Form, HostBanks, Slots, forms_of
-from archfit_moe_offload.directory import Directory
+from archfit_moe_offload.banks import Banks, ExpertSpec, HostBanks, Slots, specs_of
 from archfit_moe_offload.sizes import WAVES
+from archfit_moe_offload.slot_table import SlotTable
 from core import ArchfitError, Device
 from core.cuda.arguments import home_of
 from core.cuda.pinned import idle
 from core.ops import Moe, Placement, PlacementRequest, Traffic
 
 WAVE_ROWS = 128
-"""With fewer rows, a kernel has too little work to hide behind the copies to repay its launches."""
+"""The fewest rows that run in waves. With fewer, the overlap does not repay the extra launches."""
 
 RunInWaves = Callable[[Banks, Tensor, Tensor, Tensor, Iterable[Tensor]], Tensor]
 
@@ -32,53 +32,53 @@ class LruPool:
                 f"and has {slots!r}"
             )
         self._device, self._experts, self._count = device, request.experts, slots
-        self._forms: list[Form] = []
+        self._specs: list[ExpertSpec] = []
         self.where = home_of(device)
         self.side_stream = torch.cuda.Stream(self.where, priority=-1) if device.is_here else None
-        self.directory = Directory(slots, request.experts, device, self.where)
+        self.slot_table = SlotTable(slots, request.experts, device, self.where)
 
     def place(self, moe: Moe) -> Moe:
-        forms = self._check(moe.banks)
+        specs = self._check(moe.banks)
         layer = _Layer(self, moe)
-        self._forms = forms
+        self._specs = specs
         return Moe(banks=(), route=moe.route, run=layer.run)
 
     def traffic(self) -> Traffic:
         with idle(self.where):
-            hits, misses = self.directory.hits_and_misses.tolist()
-        return Traffic(hits, misses, misses * sum(form.nbytes for form in self._forms))
+            hits, misses = self.slot_table.hits_and_misses.tolist()
+        return Traffic(hits, misses, misses * sum(spec.nbytes for spec in self._specs))
 
     @functools.cached_property
     def slots(self) -> Slots:
-        """Allocated late, so that layers can pass through that memory while they are loaded."""
+        """The slots, allocated at first use so that loading can use that memory until then."""
         if self._device.is_here and torch.cuda.is_current_stream_capturing():
             raise ArchfitError(
                 "a pool's first call allocates its slots, so it cannot be captured in a CUDA "
                 "graph: call one of its layers beforehand"
             )
-        return Slots(self._forms, self._count, self._experts, self._device, self.where)
+        return Slots(self._specs, self._count, self._experts, self._device, self.where)
 
-    def _check(self, banks: Banks) -> list[Form]:
+    def _check(self, banks: Banks) -> list[ExpertSpec]:
         if not any(bank.numel() for bank in banks):
             raise ArchfitError("this layer has no banks to place; has it been placed already?")
         if any(bank.shape[:1] != (self._experts,) for bank in banks):
             shapes = [list(bank.shape) for bank in banks]
             raise ArchfitError(f"the pool is for banks of {self._experts} experts, not {shapes}")
-        forms = forms_of(banks)
-        if self._forms and forms != self._forms:
+        specs = specs_of(banks)
+        if self._specs and specs != self._specs:
             raise ArchfitError(
-                f"the layers of a pool must have like banks, but its experts are {self._forms} "
-                f"and this layer's are {forms}"
+                f"the layers of a pool must have like banks, but its experts are {self._specs} "
+                f"and this layer's are {specs}"
             )
-        return forms
+        return specs
 
 
 class _Layer:
-    """It keeps the kernel's functions and not the `Moe`, which would keep the device's banks."""
+    """An offloaded layer. It drops the `Moe`, which would keep the device's banks alive."""
 
     def __init__(self, pool: LruPool, moe: Moe) -> None:
         self._pool, self._run, self._run_in_waves = pool, moe.run, moe.run_in_waves
-        self._table = pool.directory.new_table()
+        self._table = pool.slot_table.new_table()
         self._host = HostBanks(moe.banks, pool.where)
 
     def run(self, banks: Banks, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
@@ -92,22 +92,26 @@ class _Layer:
             return self._run(slots.banks, x, ids, shares)
         if self._run_in_waves and pool.side_stream is not None and len(ids) >= WAVE_ROWS:
             return self._overlap(self._run_in_waves, pool.side_stream, x, ids, shares)
-        slot_ids = pool.directory.look_up(self._table, ids)
-        slots.fetch(self._host, pool.directory.moves)
+        slot_ids = pool.slot_table.look_up(self._table, ids)
+        slots.fetch(self._host, pool.slot_table.miss_list)
         return self._run(slots.banks, x, slot_ids, shares)
 
     def _overlap(
         self, run: RunInWaves, side: torch.cuda.Stream, x: Tensor, ids: Tensor, shares: Tensor
     ) -> Tensor:
-        """Every fetch is queued before the kernel's code runs, so no fault of that loses one."""
-        directory, slots = self._pool.directory, self._pool.slots
+        """Run in waves, while a side stream fetches the misses.
+
+        Every fetch is queued before the MoE backend's code runs, so an error there cannot skip one.
+        """
+        slot_table, slots = self._pool.slot_table, self._pool.slots
         main = torch.cuda.current_stream(self._pool.where)
-        slot_ids, (hits, *misses) = directory.look_up_in_waves(self._table, ids)
-        side.wait_stream(main)  # for the moves, and for all that still reads their slots
+        slot_ids, (hits, *misses) = slot_table.look_up_in_waves(self._table, ids)
+        # Wait for the lookup, and for all that still reads the evicted slots.
+        side.wait_stream(main)
         arrivals = []
         with torch.cuda.stream(side):
             for part in range(WAVES - 1):
-                slots.fetch(self._host, directory.moves, part, WAVES - 1)
+                slots.fetch(self._host, slot_table.miss_list, part, WAVES - 1)
                 arrivals.append(side.record_event())
 
         def waves() -> Iterator[Tensor]:

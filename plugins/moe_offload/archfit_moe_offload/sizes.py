@@ -3,11 +3,11 @@
 from core import Device
 from core.ops import PlacementRequest
 
-MOST_EXPERTS = 4096
-"""Of a layer. The kernels keep a few words of shared memory for each."""
+MAX_EXPERTS = 4096
+"""The most experts in a layer. The kernels keep a few words of shared memory for each."""
 
 WAVES = 4
-"""Of a prefill: the hits, and then the misses in equal parts."""
+"""The waves of a prefill: the hits, and then the misses in equal parts."""
 
 PIECE_BYTES = 512
 """What a warp fetches at a time. On the host, an expert's share of a bank is whole pieces."""
@@ -17,5 +17,5 @@ _TABLE_BYTES = 4 << 20
 
 
 def workspace(request: PlacementRequest, device: Device) -> int:
-    """The tables, and a call's slot ids: all of them, and each wave's."""
+    """Count the tables, and a call's slot ids: all of them, and each wave's."""
     return _TABLE_BYTES + 4 * (1 + WAVES) * request.max_rows * request.top_k

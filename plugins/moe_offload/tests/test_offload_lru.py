@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from archfit_moe_offload.pool import WAVE_ROWS
-from archfit_moe_offload.sizes import MOST_EXPERTS, WAVES
+from archfit_moe_offload.sizes import MAX_EXPERTS, WAVES
 from core import ArchfitError
 from core.cuda import Kernel
 from core.ops import Traffic
@@ -48,9 +48,9 @@ def test_a_long_mix_of_calls_is_exact_lru(experts, slots, layers):
 
 def test_the_most_experts_in_tens_of_thousands_of_slots():
     layers = 9
-    rig = Rig(MOST_EXPERTS, 30_001, layers, sizes=(20,))
+    rig = Rig(MAX_EXPERTS, 30_001, layers, sizes=(20,))
     for nth in range(5 * layers):
-        rig.run(nth % layers, random_ids(1024 if nth % 4 else 100, 8, MOST_EXPERTS))
+        rig.run(nth % layers, random_ids(1024 if nth % 4 else 100, 8, MAX_EXPERTS))
     rig.check_traffic()
 
 

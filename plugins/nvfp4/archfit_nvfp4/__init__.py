@@ -1,4 +1,4 @@
-"""NVFP4 GEMM: weight-only from Ampere on, and native on Blackwell. This module only declares it."""
+"""Declares the NVFP4 GEMM backends: weight-only from Ampere on, and native on Blackwell."""
 
 from archfit_nvfp4 import native, weight_only
 from core import Backend, hookimpl

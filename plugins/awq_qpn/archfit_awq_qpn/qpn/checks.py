@@ -1,4 +1,4 @@
-"""What a kernel takes for granted about a pointer, checked on the host."""
+"""Host-side checks of what the kernels assume about their arguments."""
 
 import torch
 from torch import Tensor
@@ -9,22 +9,22 @@ from core.ops import GemmRequest, MoeRequest
 
 
 def require_request(request: GemmRequest | MoeRequest) -> None:
-    """For callers that no selection stands in front of."""
+    """Check the request, for callers that build a kernel without going through a selection."""
     if (request.dtype, request.format) != (torch.float16, "int4"):
         raise ArchfitError(f"QPN takes float16 with int4 weights, not {request}")
     for reason in int4_limits(request):
         raise ArchfitError(f"QPN {reason}")
 
 
-def require_placement(name: str, tensor: Tensor, alignment: int) -> None:
+def require_aligned(name: str, tensor: Tensor, alignment: int) -> None:
     if not tensor.is_contiguous():
         raise ArchfitError(f"{name} must be contiguous, but has the strides {tensor.stride()}")
     if excess := tensor.data_ptr() % alignment:
         raise ArchfitError(f"{name} needs an alignment of {alignment} bytes, but is {excess} off")
 
 
-def require_apart(name: str, tensors: dict[str, Tensor]) -> None:
-    """That one shares no byte with the rest, all of which are contiguous."""
+def require_no_overlap(name: str, tensors: dict[str, Tensor]) -> None:
+    """Check that the tensor `name` overlaps none of the others. All must be contiguous."""
     start, size = tensors[name].data_ptr(), tensors[name].nbytes
     for other, tensor in tensors.items():
         theirs = tensor.data_ptr()
@@ -33,5 +33,5 @@ def require_apart(name: str, tensors: dict[str, Tensor]) -> None:
 
 
 def leading(tensor: Tensor) -> int:
-    """The length of the first axis. A scalar is left for `require_form` to refuse."""
+    """Return the length of the first axis, or 0 for a scalar, which `require_form` refuses."""
     return tensor.shape[0] if tensor.dim() else 0

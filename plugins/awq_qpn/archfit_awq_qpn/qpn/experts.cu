@@ -6,34 +6,36 @@
 // add the same numbers in the same order.
 #include "product.cuh"
 
-inline bool is_stray(int id, int experts) { return id < 0 || id >= experts; }
+inline bool is_invalid(int id, int experts) { return id < 0 || id >= experts; }
 
 struct Bank {
   Matrix matrix;
   int experts;
 
-  // A part of the product with this block's tile of one expert. A stray id gives zeros.
+  // Computes one part of K of the product with this block's tile of one expert. An id outside the
+  // bank gives zeros.
   template <class Reader>
   Sums multiply(int id, const u16* row, int part, int parts) const {
-    if (is_stray(id, experts)) return {};
+    if (is_invalid(id, experts)) return {};
     const Matrix tile = matrix.from_tile(i64(id) * gridDim.x + blockIdx.x);
     return ::multiply<Reader>(tile, row, part, parts);
   }
 };
 
-// A block takes the next 8 routes in `order`, or without one a single route. `sharing` routes in
-// a row read the same row of x. `finish` gets the place of a pair of outputs, and their sums.
+// A block takes the next 8 routes in `order`, or a single route if `order` is null.
+// `routes_per_row` consecutive routes read the same row of x. `finish` gets the index of a pair of
+// outputs, and their sums.
 template <class Reader, class Finish>
 inline void project(
-    const Bank& bank, const u16* x, int sharing, const int* ids, const int* order, int routes,
-    Finish finish) {
+    const Bank& bank, const u16* x, int routes_per_row, const int* ids, const int* order,
+    int routes, Finish finish) {
   const int window = order ? kPassRows : 1, parts = blockDim.x / kWarp;
   const int first = blockIdx.y * window, count = min(window, routes - first);
   const auto route_of = [=](int row) { return order ? order[first + row] : first; };
 
   const int warp = this_warp(), route = route_of(min(own_row(), count - 1)), own_id = ids[route];
-  const u16* row = x + i64(route / sharing) * bank.matrix.steps * kStep;
-  // A pass for each distinct expert, of which only the rows that asked for it are kept.
+  const u16* row = x + i64(route / routes_per_row) * bank.matrix.steps * kStep;
+  // Run a pass for each distinct expert, and keep only the rows that are routed to it.
   for (int i = 0, previous = 0; i < count; ++i) {
     const int id = __shfl_sync(kAllLanes, own_id, feeder_of(i));
     if (i && id == previous) continue;
@@ -70,10 +72,10 @@ PASS_KERNEL w2(
       bank, intermediate, 1, ids, order, routes, [=](i64 at, u32 pair) { outputs[at] = pair; });
 }
 
-// A stray route's may be anything, even NaN.
+// Returns a route's weight, or 0 if its id is outside the bank, where the stored weight may be NaN.
 inline float share_of(int route, const int* ids, const float* shares, int experts) {
   const float share = shares[route];
-  return is_stray(ids[route], experts) ? 0 : share;
+  return is_invalid(ids[route], experts) ? 0 : share;
 }
 
 inline float2 add_route(float2 total, float share, u32 output) {
@@ -82,7 +84,7 @@ inline float2 add_route(float2 total, float share, u32 output) {
 }
 
 // out [tokens, tiles * 32], with a block for each token and `parts` warps for each of its routes.
-// If there are more routes than that leaves room for, they take turns.
+// If there are more routes than that leaves room for, they run in several rounds.
 PASS_KERNEL w2_and_sum(
     u32* out, const u16* intermediate, const int* ids, const float* shares, int top_k, int parts,
     const Codes* codes, const Records* records, int steps, int groups, int experts) {

@@ -1,4 +1,4 @@
-"""The two-stage operator, on memory that its caller owns."""
+"""The two-stage MoE operator, which writes into buffers that its caller owns."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from archfit_awq_qpn.qpn import checks, sizes
 from archfit_awq_qpn.qpn.packing import pack
-from archfit_awq_qpn.qpn.sizes import MOST_WARPS, PARTIAL_BYTES, PASS_ROWS, STEP
+from archfit_awq_qpn.qpn.sizes import MAX_WARPS, PARTIAL_BYTES, PASS_ROWS, STEP
 from core import ArchfitError, Device
 from core.cuda import Kernel
 from core.cuda.arguments import home_of, require_form
@@ -18,7 +18,7 @@ from core.ops import Int4Weight, MoeRequest, MoeWeights
 Banks = tuple[Tensor, ...]
 
 _SOURCE = Path(__file__).with_name("experts.cu")
-_THREADS = 256  # of the kernels that multiply nothing
+_THREADS = 256  # for the kernels that sort and sum
 _W13_READERS = {
     (4, "cooperative"): "ScalarReader",  # a lane's record is one aligned word already
     (4, "scalar"): "ScalarReader",
@@ -52,9 +52,9 @@ class Experts:
         checks.require_request(request)
         self._request, self._device, self._metadata_bytes = request, device, metadata_bytes
         self._w13, self._w2 = sizes.moe_tilings(request)
-        self._slots = min(request.top_k, MOST_WARPS)  # a token's routes that W2 runs side by side
+        self._slots = min(request.top_k, MAX_WARPS)  # a token's routes that W2 runs side by side
         self._w13_parts = self._w13.parts()
-        self._w2_parts = self._w2.parts(MOST_WARPS // self._slots)
+        self._w2_parts = self._w2.parts(MAX_WARPS // self._slots)
 
         defines: dict[str, int | str] = {"RECORD_BYTES": metadata_bytes}
         defines["W13_READER"] = _W13_READERS[variant]
@@ -71,7 +71,7 @@ class Experts:
         }
 
     def pack(self, weights: MoeWeights[Int4Weight]) -> Banks:
-        """W13's codes and metadata, and W2's."""
+        """Return W13's codes and metadata, followed by W2's."""
         weights.check(self._request, home_of(self._device))
         return (
             *pack(weights.gate_up, self._w13, self._device, self._metadata_bytes, interleaved=True),
@@ -94,7 +94,7 @@ class Experts:
         """
         rows = _Rows(out, intermediate, x, ids, shares)
         self._check(banks, rows)
-        most = sizes.MOST_ROUTES // self._request.top_k
+        most = sizes.MAX_ROUTES // self._request.top_k
         for first in range(0, len(x), most):
             self._launch(banks, _Rows(*(tensor[first : first + most] for tensor in rows)))
 
@@ -103,7 +103,7 @@ class Experts:
         (tokens, top_k), routes, experts = ids.shape, ids.numel(), len(banks[0])
         w13 = (banks[0], banks[1], self._w13.steps, self._w13.groups, experts)
         w2 = (banks[2], banks[3], self._w2.steps, self._w2.groups, experts)
-        # With fewer routes, so few meet at an expert that sorting would not repay two launches.
+        # With fewer routes, too few share an expert for sorting to repay its two extra launches.
         order = self._sorted(ids) if tokens > 1 and 2 * routes > self._request.experts else None
         windows = routes if order is None else divide_up(routes, PASS_ROWS)
 
@@ -157,7 +157,7 @@ class Experts:
         }
         for name, (tensor, dtype, shape, alignment) in expected.items():
             require_form(name, tensor, self._device, dtype, *shape)
-            checks.require_placement(name, tensor, alignment)
+            checks.require_aligned(name, tensor, alignment)
         tensors = {name: tensor for name, (tensor, *_) in expected.items()}
         for written in ("out", "intermediate"):
-            checks.require_apart(written, tensors)
+            checks.require_no_overlap(written, tensors)

@@ -1,7 +1,7 @@
-// The dense GEMM, and the weight in float16 for batches that cuBLAS serves better.
+// The dense GEMM, and the dequantization to float16 for batches that cuBLAS serves better.
 #include "product.cuh"
 
-// out [rows, outputs] from x [rows, steps * 32]. A block is one pass. Those over one tile are
+// out [rows, outputs] from x [rows, steps * 32]. A block is one pass. Blocks of the same tile are
 // neighbours, so that all but the first find it in the L2 cache.
 PASS_KERNEL gemm(
     u16* out, const u16* x, int rows, int outputs,

@@ -1,4 +1,4 @@
-"""The dense GEMM: passes of 8 rows, or for a large batch slabs in float16 through cuBLAS."""
+"""The dense GEMM: passes of 8 rows, or for a large batch, dequantized slices through cuBLAS."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from archfit_awq_qpn.qpn import sizes
 from archfit_awq_qpn.qpn.checks import leading, require_request
-from archfit_awq_qpn.qpn.packing import in_whole_steps, pack
+from archfit_awq_qpn.qpn.packing import pack, pad_to_steps
 from archfit_awq_qpn.qpn.sizes import PASS_ROWS, STEP, TILE
 from core import ArchfitError, Device
 from core.cuda import Kernel
@@ -43,8 +43,8 @@ class QpnGemm:
             raise ArchfitError("the request calls for no residual")
         require_form("x", x, self._device, torch.float16, leading(x), self._inputs)
         out = x.new_empty((len(x), self._outputs))
-        multiply = self._in_passes if len(x) <= sizes.MOST_DIRECT_ROWS else self._in_slabs
-        multiply(out, in_whole_steps(x))
+        multiply = self._in_passes if len(x) <= sizes.MAX_DIRECT_ROWS else self._through_cublas
+        multiply(out, pad_to_steps(x))
         return out
 
     def _in_passes(self, out: Tensor, x: Tensor) -> None:
@@ -54,23 +54,23 @@ class QpnGemm:
             out, x, *out.shape, self._codes, self._metadata, steps, groups,
         )  # fmt: skip
 
-    def _in_slabs(self, out: Tensor, x: Tensor) -> None:
-        (tiles, steps, groups), most = self._tiling, self._tiling.slab_tiles
-        slab = x.new_empty((most * TILE, steps * STEP))
+    def _through_cublas(self, out: Tensor, x: Tensor) -> None:
+        (tiles, steps, groups), most = self._tiling, self._tiling.dequantized_tiles
+        dequantized = x.new_empty((most * TILE, steps * STEP))
         blocks = divide_up(self._codes[0].numel(), _EXPAND_THREADS)
         for first in range(0, tiles, most):
             self._expand.launch(
                 (blocks, min(most, tiles - first)), _EXPAND_THREADS,
-                slab, self._codes[first:], self._metadata[first:], steps, groups,
+                dequantized, self._codes[first:], self._metadata[first:], steps, groups,
             )  # fmt: skip
             columns = out[:, first * TILE : (first + most) * TILE]
-            with _sums_in_float32():  # and with `out`, autocast leaves the product alone
-                torch.mm(x.detach(), slab[: columns.shape[1]].T, out=columns)
+            with _sums_in_float32():  # With `out=`, autocast leaves the product alone.
+                torch.mm(x.detach(), dequantized[: columns.shape[1]].T, out=columns)
 
 
 @contextlib.contextmanager
 def _sums_in_float32() -> Iterator[None]:
-    """By default torch lets cuBLAS round the parts of a split sum to float16."""
+    """Stop cuBLAS from rounding split-K partial sums to float16, which torch allows by default."""
     settings = torch.backends.cuda.matmul
     if not settings.allow_fp16_reduced_precision_reduction:
         yield

@@ -1,4 +1,4 @@
-// A packed matrix, and the float16 weights that it stands for.
+// The layout of a packed matrix, and its decoding to float16.
 //
 // A tile is 32 outputs, here called columns, and a step is 32 inputs. A matrix is its codes,
 // [tiles][steps], and its records, [tiles][groups]. In a bank one expert's tiles follow another's.
@@ -12,8 +12,8 @@ struct Codes {
   uint4 columns[kTile];
 };
 
-// One for each column, with no padding: a float16 scale, and then a float16 bias or a byte with
-// the zero point.
+// A group's metadata: one record for each column, with no padding. A record is a float16 scale, and
+// then a float16 bias or a byte with the zero point.
 struct Records {
   u32 words[kTile * RECORD_BYTES / 4];
 };
@@ -29,13 +29,15 @@ struct Matrix {
   int group_steps() const { return steps / groups; }
 };
 
-// Where a word keeps an input. Neighbours are 16 bits apart, so that one mask exposes a pair.
+// The bit offset of an input's code in its word. Neighbours are 16 bits apart, so that one mask
+// exposes a pair.
 constexpr int shift_of(int input) { return input % 2 * 16 + input / 2 * 4; }
 
-// Two float16 values each, in which the lowest bit of a nibble, and of the next one, is worth 1.
+// Pairs of the float16 values 1024 and 64. The last bit of the lowest nibble is worth 1 in 1024,
+// and that of the second nibble is in 64.
 constexpr u32 k1024 = 0x64006400, k64 = 0x54005400;
 
-// The 4-byte record for the 3-byte one in the low bytes: bias = h(-zero * scale).
+// Converts a 3-byte record, given in the low bytes, to the 4-byte form: bias = h(-zero * scale).
 inline u32 with_bias(u32 record) {
   const u32 minus_zero = Float16::subtract(k1024, keep_and_set(record, 0x00ff0000, k1024));
   return __byte_perm(record, Float16::multiply(minus_zero, both_low(record)), 0x7610);

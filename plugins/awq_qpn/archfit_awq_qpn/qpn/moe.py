@@ -1,11 +1,11 @@
-"""The MoE backend: a router, and the operator with memory of its own."""
+"""The MoE backend: a router, and the `Experts` operator with buffers allocated for each call."""
 
 import torch
 from torch import Tensor
 
 from archfit_awq_qpn.qpn.checks import leading
 from archfit_awq_qpn.qpn.experts import Banks, Experts
-from archfit_awq_qpn.qpn.packing import in_whole_steps
+from archfit_awq_qpn.qpn.packing import pad_to_steps
 from archfit_awq_qpn.qpn.sizes import padded
 from core import Device
 from core.cuda.arguments import require_form
@@ -24,7 +24,7 @@ def build(
 
     def run(banks: Banks, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
         require_form("x", x, device, torch.float16, leading(x), request.hidden)
-        x = in_whole_steps(x)
+        x = pad_to_steps(x)
         out = x.new_empty(x.shape)
         intermediate = x.new_empty((len(x), request.top_k, padded(request.intermediate)))
         experts(out, intermediate, banks, x, ids.contiguous(), shares.contiguous())

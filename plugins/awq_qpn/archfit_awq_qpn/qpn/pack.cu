@@ -1,4 +1,4 @@
-// From the tensors of an Int4Weight, or of a bank of them, straight into the packed form.
+// Repacks the tensors of an Int4Weight, or of a bank of them, in one launch.
 #include "layout.cuh"
 
 // A warp packs one step of one tile, and the grid's first axis is the tile within the bank.
@@ -6,21 +6,21 @@
 // meets inputs of 0.
 extern "C" __global__ void pack(
     Codes* codes, Records* records, int tiles, int steps, int groups,
-    const u8* given_codes, const u16* scales, const u8* zeros, int outputs, int inputs,
+    const u8* source_codes, const u16* scales, const u8* zeros, int outputs, int inputs,
     int interleaved) {
   const int column = threadIdx.x % kWarp, step = (blockIdx.y * blockDim.x + threadIdx.x) / kWarp;
   if (step >= steps) return;
   const i64 tile = blockIdx.x;
   const int output = tile % tiles * kTile + column;
   const bool exists = output < outputs;
-  const int given = interleaved ? output % 2 * (outputs / 2) + output / 2 : output;
-  const i64 row = tile / tiles * outputs + given;
+  const int source = interleaved ? output % 2 * (outputs / 2) + output / 2 : output;
+  const i64 row = tile / tiles * outputs + source;
 
   u32 words[kStepWords] = {};
 #pragma unroll
   for (int i = 0; i < kStep; i += 2) {
     const int input = step * kStep + i;
-    const u32 two = exists && input < inputs ? given_codes[(row * inputs + input) / 2] : 0;
+    const u32 two = exists && input < inputs ? source_codes[(row * inputs + input) / 2] : 0;
     words[i / kWordInputs] |= (two & 15) << shift_of(i % kWordInputs);
     words[i / kWordInputs] |= (two >> 4) << shift_of(i % kWordInputs + 1);
   }

@@ -22,7 +22,7 @@ def pack(
     metadata_bytes: int,
     interleaved: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The codes and metadata of a matrix or a bank. Nothing else is allocated."""
+    """Return the packed codes and metadata of a matrix or a bank. Nothing else is allocated."""
     *bank, outputs, pairs = weight.codes.shape
     codes = weight.codes.new_empty((*bank, *tiling.codes), dtype=torch.int32)
     metadata = weight.codes.new_empty((*bank, *tiling.metadata(metadata_bytes)))
@@ -34,8 +34,8 @@ def pack(
     return codes, metadata
 
 
-def in_whole_steps(x: Tensor) -> Tensor:
-    """Contiguous, aligned to 16 bytes, and padded with zeros. That is usually x itself."""
+def pad_to_steps(x: Tensor) -> Tensor:
+    """Return x contiguous, aligned to 16 bytes and padded with zeros. That is usually x itself."""
     rows, inputs = x.shape
     if inputs == padded(inputs) and x.is_contiguous() and x.data_ptr() % 16 == 0:
         return x

@@ -7,15 +7,15 @@
 #include "readers.cuh"
 
 constexpr int kPassRows = 8, kPairs = kTile / 2;
-constexpr int kMostWarps = 10;
+constexpr int kMaxWarps = 10;
 
-// A warp asks for all that this many steps need, 2 KiB of codes, before it uses any of it.
+// A warp issues the loads of this many steps, 2 KiB of codes, before it uses any of them.
 constexpr int kRoundSteps = 4;
 
 // That takes 96 registers a thread, so an SM holds 20 warps and has up to 40 KiB in flight.
-#define PASS_KERNEL extern "C" __global__ void __launch_bounds__(kMostWarps * kWarp, 2)
+#define PASS_KERNEL extern "C" __global__ void __launch_bounds__(kMaxWarps * kWarp, 2)
 
-// By a shuffle, from which the assembler knows that branches on it do not split a warp.
+// The shuffle shows the assembler that the result is warp-uniform.
 inline int this_warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
 inline int this_lane() { return threadIdx.x % kWarp; }
 inline int quad_pair() { return this_lane() / 4 % 4; }
@@ -48,7 +48,7 @@ inline float2 add_up(const Partial* first, int parts, int row, int pair) {
 struct Sums {
   float values[8] = {};
 
-  // Four inputs of this lane's row and of its column.
+  // Accumulates four inputs of this lane's row and of its column.
   void add_product(u32 x01, u32 x23, u32 w01, u32 w23) {
     float(&d)[8] = values;
     asm volatile(
@@ -59,7 +59,7 @@ struct Sums {
         : "r"(x01), "r"(x23), "r"(w01), "r"(w23));
   }
 
-  // Only the rows that those lanes fed in.
+  // Stores the sums, but only of the rows that `lanes` fed in.
   void store(Partial& to, u32 lanes = kAllLanes) const {
     const int lane = this_lane();
 #pragma unroll
@@ -71,7 +71,7 @@ struct Sums {
   }
 };
 
-// Past the L1 cache, which is left to activations and records.
+// Bypasses the L1 cache, which is left to activations and records.
 inline uint4 load_once(const uint4* from) {
   uint4 v;
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -80,7 +80,7 @@ inline uint4 load_once(const uint4* from) {
 }
 
 // A lane's operands for one step. The quad pairs all need the same activations, so each loads a
-// quarter and they trade. That leaves registers for a whole round.
+// quarter and they exchange them by shuffles. That leaves registers for a whole round.
 template <class Reader>
 struct Step {
   uint4 codes, activations;
@@ -92,16 +92,16 @@ struct Step {
 #pragma unroll
     for (int i = 0; i < kStepWords; ++i) {
       const int holder = (this_lane() & 0b10011) + 4 * i;  // this row's lane in quad pair i
-      const auto trade = [=](u32 pair) { return __shfl_sync(kAllLanes, pair, holder); };
+      const auto exchange = [=](u32 pair) { return __shfl_sync(kAllLanes, pair, holder); };
       const uint4 weights = decode(words[i], record);
-      sums.add_product(trade(activations.x), trade(activations.y), weights.x, weights.y);
-      sums.add_product(trade(activations.z), trade(activations.w), weights.z, weights.w);
+      sums.add_product(exchange(activations.x), exchange(activations.y), weights.x, weights.y);
+      sums.add_product(exchange(activations.z), exchange(activations.w), weights.z, weights.w);
     }
   }
 };
 
-// One of `parts` of the product with the matrix's first tile. `row` is what this lane feeds in.
-// Rows do not affect each other, so a lane that has none may repeat another's.
+// Computes one of `parts` parts of K of the product with the matrix's first tile. `row` is what
+// this lane feeds in. Rows do not affect each other, so a lane that has none may repeat another's.
 template <class Reader>
 inline Sums multiply(const Matrix& tile, const u16* row, int part, int parts) {
   const int share = divide_up(divide_up(tile.steps, kRoundSteps), parts) * kRoundSteps;

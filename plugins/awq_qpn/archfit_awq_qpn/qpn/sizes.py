@@ -12,16 +12,16 @@ TILE = 32
 STEP = 32
 PASS_ROWS = 8
 _ROUND_STEPS = 4
-MOST_WARPS = 10
+MAX_WARPS = 10
 PARTIAL_BYTES = PASS_ROWS * TILE * 4
 
-MOST_ROUTES = 2**14
-"""That one launch takes. Sorting them is quadratic, and each needs a row of scratch."""
+MAX_ROUTES = 2**14
+"""The most routes in one launch. Sorting them is quadratic, and each needs a row of scratch."""
 
-MOST_DIRECT_ROWS = 64
-"""Writing a weight out in float16 and reading it back moves as many bytes as eight passes."""
+MAX_DIRECT_ROWS = 64
+"""More rows go to cuBLAS: dequantizing and rereading a weight moves as many bytes as 8 passes."""
 
-_SLAB_VALUES = 2**25
+_DEQUANTIZED_VALUES = 2**25
 
 
 def padded(inputs: int) -> int:
@@ -42,17 +42,17 @@ class Tiling(NamedTuple):
 
     @property
     def codes(self) -> tuple[int, ...]:
-        """The shape, in int32."""
+        """The shape of the codes, in int32."""
         return self.tiles, self.steps, TILE, STEP // 8
 
     def metadata(self, metadata_bytes: int) -> tuple[int, ...]:
-        """The shape, in uint8."""
+        """The shape of the metadata, in uint8."""
         return self.tiles, self.groups, TILE, metadata_bytes
 
     def nbytes(self, metadata_bytes: int) -> int:
         return 4 * math.prod(self.codes) + math.prod(self.metadata(metadata_bytes))
 
-    def parts(self, most: int = MOST_WARPS) -> int:
+    def parts(self, most: int = MAX_WARPS) -> int:
         """The fewest warps that get through a tile's inputs in as few rounds as `most` would.
 
         This fixes the order of a sum, so it must not depend on the batch.
@@ -61,9 +61,9 @@ class Tiling(NamedTuple):
         return divide_up(rounds, divide_up(rounds, most))
 
     @property
-    def slab_tiles(self) -> int:
-        """How many are written out at a time."""
-        return min(self.tiles, max(1, _SLAB_VALUES // (TILE * STEP * self.steps)))
+    def dequantized_tiles(self) -> int:
+        """How many tiles are dequantized at a time for cuBLAS."""
+        return min(self.tiles, max(1, _DEQUANTIZED_VALUES // (TILE * STEP * self.steps)))
 
 
 def gemm_tiling(request: GemmRequest) -> Tiling:
@@ -71,7 +71,7 @@ def gemm_tiling(request: GemmRequest) -> Tiling:
 
 
 def moe_tilings(request: MoeRequest) -> tuple[Tiling, Tiling]:
-    """Of W13 and W2. The first one's outputs are padded to be the second one's inputs."""
+    """Return the tilings of W13 and W2. W13's outputs are padded to match W2's inputs."""
     hidden, inner, group_size = request.hidden, request.intermediate, request.group_size
     return Tiling.of(2 * padded(inner), hidden, group_size), Tiling.of(hidden, inner, group_size)
 
@@ -87,13 +87,15 @@ def moe_weight_bytes(
 
 
 def gemm_workspace(request: GemmRequest, device: Device) -> int:
-    """A copy of x in case it is strided, and a slab."""
-    slab_rows = TILE * gemm_tiling(request).slab_tiles * (request.max_rows > MOST_DIRECT_ROWS)
-    return 2 * (request.max_rows + slab_rows) * padded(request.in_features)
+    """Count a copy of x in case it is strided, and the dequantized tiles."""
+    weight_rows = (
+        TILE * gemm_tiling(request).dequantized_tiles * (request.max_rows > MAX_DIRECT_ROWS)
+    )
+    return 2 * (request.max_rows + weight_rows) * padded(request.in_features)
 
 
 def moe_workspace(request: MoeRequest, device: Device) -> int:
-    """Copies of x and the result, routing, the intermediate, and sorted routes' outputs."""
+    """Count copies of x and the result, routing, the intermediate, and sorted routes' outputs."""
     row, routes = 2 * padded(request.hidden), request.max_rows * request.top_k
     routed = routes * (16 + 2 * padded(request.intermediate))
-    return 2 * request.max_rows * row + routed + min(routes, MOST_ROUTES) * (4 + row)
+    return 2 * request.max_rows * row + routed + min(routes, MAX_ROUTES) * (4 + row)

@@ -1,17 +1,17 @@
-// What one block works on, and its shared memory. The macros are a `Shape`.
+// What one block works on, and its shared memory. The macros are a `GemmShape`.
 #pragma once
 #include "mma.cuh"
 
 using Value = VALUE;
 
 constexpr int kRows = ROWS;      // of the weight; for SwiGLU, gate and up rows alternate
-constexpr int kTokens = TOKENS;  // the most that x has
+constexpr int kTokens = TOKENS;  // the most rows that x may have
 constexpr int kSplit = SPLIT;    // blocks of a cluster, which divide the inputs
-constexpr int kStages = STAGES;  // of the ring
+constexpr int kStages = STAGES;  // of the pipeline, which is a ring in shared memory
 constexpr bool kSwiglu = SWIGLU;
 
 constexpr int kChunks = 2;        // of 64 inputs, in a stage
-constexpr int kTeam = 4 * kWarp;  // the producers, and as many consumers
+constexpr int kWarpgroup = 4 * kWarp;  // one of producers, and one of consumers
 constexpr int kChunkPieces = 8, kStagePieces = kChunks * kChunkPieces;  // a piece is 16 bytes
 
 struct Chunk {
@@ -21,7 +21,7 @@ struct Chunk {
 struct Shared {
   union {
     Chunk ring[kStages][kChunks];
-    float sums[kTokens][kRows + 4];  // afterwards; the 4 spread them over the banks
+    float sums[kTokens][kRows + 4];  // Reuses the ring. The padding of 4 avoids bank conflicts.
   };
   Barrier full[kStages], empty[kStages];
 };

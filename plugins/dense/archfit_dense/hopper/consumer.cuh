@@ -1,4 +1,5 @@
-// The four warps that multiply, with both operands in shared memory, and then finish the result.
+// The consumer warpgroup. It multiplies with both operands in shared memory, and applies the
+// epilogue.
 #pragma once
 #include "block.cuh"
 #include "weight_only/epilogue.cuh"
@@ -30,25 +31,26 @@ struct Consumer {
   void run() const {
     await_previous_kernel();
     if (epilogue.is_regular()) run<true>(); else run<false>();
-    // Others may still be reading our sums. Our own reads have ended, as each has fed a store.
+    // Other blocks may still be reading this block's sums. Its own reads have ended, since each has
+    // fed a store.
     if constexpr (kSplit > 1) sync_cluster();
   }
 
  private:
-  // A product takes 64 rows, so the last tile overlaps the one before it.
+  // A wgmma takes 64 rows, so the last tile overlaps the one before it.
   static constexpr int kTiles = divide_up(kRows, 64);
   static constexpr int first_of(int tile) { return tile + 1 < kTiles ? 64 * tile : kRows - 64; }
 
-  // The cluster's threads take the quads of its result in turn.
+  // The result's quads (four neighbouring outputs) go to the cluster's threads round-robin.
   static constexpr int kTokenQuads = kRows / 4;
-  static constexpr int kOwnQuads = divide_up(kTokens * kTokenQuads, kSplit * kTeam);
+  static constexpr int kOwnQuads = divide_up(kTokens * kTokenQuads, kSplit * kWarpgroup);
 
   struct Quad {
     int token, row;
   };
 
   Quad quad(int nth) const {
-    const u32 index = (nth * kSplit + work.rank) * kTeam + threadIdx.x;
+    const u32 index = (nth * kSplit + work.rank) * kWarpgroup + threadIdx.x;
     return {int(index / kTokenQuads), int(index % kTokenQuads * 4)};
   }
 
@@ -63,7 +65,7 @@ struct Consumer {
       residuals[i] = epilogue.fetch<REGULAR>(at.token, work.first_row + at.row, exists(at));
     }
     multiply();
-    if constexpr (kSplit > 1) publish_to_cluster(); else sync_some(1, kTeam);
+    if constexpr (kSplit > 1) publish_to_cluster(); else sync_some(1, kWarpgroup);
 #pragma unroll
     for (int i = 0; i < kOwnQuads; ++i) {
       const Quad at = quad(i);
@@ -96,7 +98,7 @@ struct Consumer {
     }
     pin(sums);
 
-    sync_some(1, kTeam);  // the ring is free
+    sync_some(1, kWarpgroup);  // the ring is free
     const int lane = threadIdx.x % kWarp;
 #pragma unroll
     for (int i = 0; i < kTiles * kOctets * 4; ++i) {
@@ -107,7 +109,7 @@ struct Consumer {
     }
   }
 
-  // In a fixed order.
+  // Adds up the partial sums of the cluster's blocks, in a fixed order.
   float4 add_up(Quad at) const {
     const float* row = shared.sums[min(at.token, kTokens - 1)];
     const float4* place = reinterpret_cast<const float4*>(row + at.row);

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from archfit_dense.gemm import FusedGemm
-from archfit_dense.hopper import TOKENS, Shape, shape_for
-from archfit_dense.hopper.row_shape import RowShape, row_shape_for
+from archfit_dense.hopper.gemm_shape import TOKENS, GemmShape, gemm_shape_for
+from archfit_dense.hopper.gemv_shape import GemvShape, gemv_shape_for
 from core import Device
 from core.cuda import Kernel
 from core.cuda.arguments import in_whole_pieces, row_stride
@@ -27,17 +27,18 @@ class HopperGemm(FusedGemm):
         self._request, self._device = request, device
         self._weight = in_whole_pieces(self._weight)
         self._bias_quads = None
-        if (bias := weights.bias) is not None:  # in the blocks' order
+        # With SwiGLU, the kernels want gate and up interleaved.
+        if (bias := weights.bias) is not None:
             bias = bias.reshape(2, -1).T.flatten() if request.swiglu else bias
             self._bias_quads = F.pad(bias.float(), (0, -len(bias) % 4))
         self._gains = None if weights.norm is None else weights.norm.float() + self._norm.offset
-        self._kernels: dict[int, tuple[Shape, Kernel]] = {}
-        self._row_shape, self._row_blocks = row_shape_for(request, device)
+        self._kernels: dict[int, tuple[GemmShape, Kernel]] = {}
+        self._gemv_shape, self._gemv_blocks = gemv_shape_for(request, device)
 
     def _gemv(self, x: Tensor, residual: Tensor | None) -> Tensor:
         out = x.new_empty((1, self._width))
-        self._row_kernel.launch(
-            self._row_blocks, self._row_shape.threads, self._weight, *self._weight.shape,
+        self._gemv_kernel.launch(
+            self._gemv_blocks, self._gemv_shape.threads, self._weight, *self._weight.shape,
             in_whole_pieces(x), self._gains, float(self._norm.eps),
             out, self._bias_quads, self._alpha, residual, dependent=True,
         )  # fmt: skip
@@ -47,7 +48,7 @@ class HopperGemm(FusedGemm):
         rows, (outputs, inputs) = len(x), self._weight.shape
         tokens = next(most for most in TOKENS if rows <= most)
         if tokens not in self._kernels:
-            shape = shape_for(self._request, self._device, tokens)
+            shape = gemm_shape_for(self._request, self._device, tokens)
             self._kernels[tokens] = shape, self._compile("gemm", shape)
         shape, kernel = self._kernels[tokens]
         out, x = x.new_empty((rows, self._width)), in_whole_pieces(x)
@@ -60,10 +61,10 @@ class HopperGemm(FusedGemm):
         return out
 
     @functools.cached_property
-    def _row_kernel(self) -> Kernel:
-        return self._compile("gemv", self._row_shape, NORMS=self._gains is not None)
+    def _gemv_kernel(self) -> Kernel:
+        return self._compile("gemv", self._gemv_shape, NORMS=self._gains is not None)
 
-    def _compile(self, name: str, shape: Shape | RowShape, **more: int) -> Kernel:
+    def _compile(self, name: str, shape: GemmShape | GemvShape, **more: int) -> Kernel:
         sizes = macros_of(shape)
         defines: Defines = {"VALUE": VALUES[self._dtype], "SWIGLU": self._swiglu, **sizes, **more}
         source = Path(__file__).with_name(f"{name}.cu")

@@ -1,13 +1,14 @@
-// One row, with its norm, times a 16-bit weight as it is stored. All sums are float32.
+// A GEMV with a fused norm, on a 16-bit weight in its stored layout. All sums are float32.
 //
 // A warp keeps a segment of x in registers and streams that segment of the weight's rows through a
 // ring of its own. A group has a warp for each segment, and a block's groups take its rows in turn.
-// The rings are filled before the wait, which keeps the memory bus busy between two products.
+// The rings are filled before waiting for the previous kernel, which keeps the memory bus busy
+// between two products.
 #include "approximate.cuh"
 #include "segment.cuh"
 
 constexpr int kSegments = SEGMENTS, kGroups = GROUPS, kWarps = kSegments * kGroups;
-constexpr int kRows = ROWS;              // the most of a block
+constexpr int kRows = ROWS;              // the most that a block takes
 constexpr int kPaired = SWIGLU ? 2 : 1;  // rows for each result: gate and up alternate
 constexpr bool kNorms = NORMS;
 
@@ -29,7 +30,8 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) gemv(
     u16* out, const float* bias, float alpha, const u16* residual) {
   extern __shared__ __align__(128) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // now known to be uniform
+  // The shuffle shows the compiler that this is warp-uniform.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const int nth = warp % kSegments, group = warp / kSegments;
   const int width = outputs / kPaired, share = width / gridDim.x, spare = width % gridDim.x;
   const int first = blockIdx.x * share + min(blockIdx.x, spare);
@@ -42,20 +44,20 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) gemv(
     if (row < rows) segment.fetch(stage, weight + stored * (inputs / 8));
     commit_copies();
   };
-  if (kNorms) segment.take_gains(gains);
+  if (kNorms) segment.load_gains(gains);
 #pragma unroll 1
   for (int i = 0; i < kStages; ++i) fetch(i, group + i * kGroups);
   await_previous_kernel();
   admit_next_kernel();
 
   const u32 before = residual && finishes ? __ldcg(residual + first + threadIdx.x) : 0;
-  const float squares = segment.take<kNorms>(x);
+  const float squares = segment.load_x<kNorms>(x);
   if (kNorms && group == 0 && leads) shared.squares[nth] = squares;
   Cursor<kStages> at;
 #pragma unroll 1
   for (int row = group; row < rows; row += kGroups, at.advance()) {
     await_groups<kStages - 1>();
-    const float own = segment.times(at.stage);
+    const float own = segment.dot(at.stage);
     fetch(at.stage, row + kStages * kGroups);
     const float sum = warp_sum(own);
     if (leads) shared.sums[row][nth] = sum;

@@ -1,7 +1,8 @@
-// The four warps that fill the ring.
+// The producer warpgroup, which fills the ring of stages in shared memory.
 //
-// A whole ring of weights is asked for before the wait. The next kernel is let in only near the
-// end, so that its first reads fill the gap between the two products.
+// It issues the loads for a whole ring of weights before it waits for the previous kernel. It lets
+// the next kernel launch only near the end, so that that kernel's first loads fill the gap between
+// the two GEMMs.
 #pragma once
 #include "block.cuh"
 #include "streaming.cuh"
@@ -10,7 +11,7 @@ struct Operands {
   const uint4 *weight, *x;
   int outputs, row_pieces, tokens, x_stride;  // the stride in pieces
 
-  // Where the weight has a row of the blocks' order.
+  // The address of a weight row, with gate and up rows numbered alternately for SwiGLU.
   const uint4* row(int nth) const {
     return weight + i64(kSwiglu ? nth / 2 + nth % 2 * (outputs / 2) : nth) * row_pieces;
   }
@@ -18,7 +19,7 @@ struct Operands {
 
 struct Producer {
   Shared& shared;
-  const Operands& given;
+  const Operands& operands;
   const Work& work;
   u32 thread;
 
@@ -41,7 +42,7 @@ struct Producer {
   }
 
  private:
-  static constexpr int kAtOnce = kTeam / kStagePieces;  // lines
+  static constexpr int kLinesPerPass = kWarpgroup / kStagePieces;  // lines
   static constexpr int kLeadSteps = 3;
 
   int line() const { return thread / kStagePieces; }
@@ -51,11 +52,11 @@ struct Producer {
   int place(int line) const { return (thread ^ line) % kChunkPieces; }
 
   void load_weights(int stage, int step) const {
-    const uint4* from = given.row(work.first_row + line()) + piece(step);
-    const int stride = given.row_pieces * (kSwiglu ? kAtOnce / 2 : kAtOnce);
-    const int rows = piece(step) < given.row_pieces ? given.outputs - work.first_row : 0;
+    const uint4* from = operands.row(work.first_row + line()) + piece(step);
+    const int stride = operands.row_pieces * (kSwiglu ? kLinesPerPass / 2 : kLinesPerPass);
+    const int rows = piece(step) < operands.row_pieces ? operands.outputs - work.first_row : 0;
 #pragma unroll
-    for (int first = 0; first < kRows; first += kAtOnce, from += stride) {
+    for (int first = 0; first < kRows; first += kLinesPerPass, from += stride) {
       const int row = first + line();
       copy_once(&chunk(stage).weights[row][place(row)], from, row < rows);
     }
@@ -63,11 +64,11 @@ struct Producer {
 
   void load_x(int stage, int step) const {
 #pragma unroll
-    for (int first = 0; first < kTokens; first += kAtOnce) {
+    for (int first = 0; first < kTokens; first += kLinesPerPass) {
       const int token = first + line();
       copy_async(&chunk(stage).x[token][place(token)],
-                 given.x + i64(token) * given.x_stride + piece(step),
-                 token < given.tokens && piece(step) < given.row_pieces);
+                 operands.x + i64(token) * operands.x_stride + piece(step),
+                 token < operands.tokens && piece(step) < operands.row_pieces);
     }
   }
 };

@@ -4,7 +4,7 @@
 #include "streaming.cuh"
 
 constexpr int kPieces = PIECES;  // of a lane
-constexpr int kStages = STAGES;  // rows that a warp has asked for
+constexpr int kStages = STAGES;  // rows whose loads a warp has in flight
 
 using Ring = uint4[kStages][kPieces][kWarp];  // a lane reads only those that it fetched
 
@@ -27,15 +27,15 @@ class Segment {
     for (int i = 0; i < kPieces; ++i) copy_once(&ring[stage][i][lane], row + piece(i), has(i));
   }
 
-  void take_gains(const float4* gains) {
+  void load_gains(const float4* gains) {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i)
       load_eight(values[i], gains + 2 * min(piece(i), row_pieces - 1));
   }
 
-  // Gives the segment's sum of squares, if it has taken gains.
+  // Loads x. With gains it multiplies x by them, and returns the segment's sum of squares.
   template <bool HAS_GAINS>
-  float take(const uint4* x) {
+  float load_x(const uint4* x) {
     uint4 raw[kPieces];
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) raw[i] = has(i) ? __ldcg(x + piece(i)) : uint4{};
@@ -53,8 +53,8 @@ class Segment {
     return HAS_GAINS ? warp_sum(squares) : 0;
   }
 
-  // The lane's part of the product with a row that has landed.
-  float times(int stage) const {
+  // Returns the lane's part of the dot product with a row that has arrived.
+  float dot(int stage) const {
     float total = 0;
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {

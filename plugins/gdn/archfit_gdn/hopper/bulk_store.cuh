@@ -1,8 +1,8 @@
-// A warp hands what it wrote to shared memory to the copy engine.
+// Bulk (TMA) stores of what a warp has written to shared memory.
 #pragma once
 #include "ptx.cuh"
 
-// It fences even if there are no bytes.
+// Starts the store. The proxy fence is issued even if `bytes` is 0.
 inline void store_bulk(void* to, const void* from, int bytes) {
   fence_async_proxy();
   __syncwarp();
@@ -12,7 +12,7 @@ inline void store_bulk(void* to, const void* from, int bytes) {
                  :: "l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
 }
 
-// Until the warp's bytes have left shared memory.
+// Waits until the warp's stores have read their shared memory.
 inline void await_bulk_stores() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
   __syncwarp();

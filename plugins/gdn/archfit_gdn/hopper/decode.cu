@@ -1,7 +1,7 @@
-// The whole decode step of one value head: its memory is read once and written once.
-#include "memory.cuh"
+// The whole decode step of one value head: its state is read once and written once.
+#include "state.cuh"
 
-using Memory = MEMORY;
+using State = STATE;
 
 enum Part { kQuery, kKey, kValue };
 
@@ -12,18 +12,21 @@ struct Shared {
   float decay, beta;
 };
 
-// By two warps. Half a warp each takes q, k and v, and the fourth half repeats the third.
-// The ring's place for this position is one that nobody reads.
+// Two warps run this. Half a warp each takes q, k and v, and the fourth half repeats the third. The
+// conv state is a ring, and the entry that this position overwrites is one that no block reads.
 inline void convolve(
-    Shared& shared, int head, int position, const uint4* raw, uint4* ring, const float4* taps) {
+    Shared& shared, int head, int position, const uint4* raw, uint4* conv_state,
+    const float4* taps) {
   const int part = min(threadIdx.x / kHeadPieces, kValue), piece = threadIdx.x % kHeadPieces;
   const int own_head = part * kKeyHeads + (part == kValue ? head : head / kGroup);
   const int column = own_head * kHeadPieces + piece;
-  const auto kept = [&](int back) { return ring + u32(position - back) % kTaps * kRowPieces; };
+  const auto cached = [&](int back) {
+    return conv_state + u32(position - back) % kTaps * kRowPieces;
+  };
   uint4 inputs[kTaps];
 #pragma unroll
   for (int back = 0; back < kTaps; ++back)
-    inputs[back] = position >= back ? (back ? kept(back) : raw)[column] : uint4{};
+    inputs[back] = position >= back ? (back ? cached(back) : raw)[column] : uint4{};
   Eight y[1] = {};
 #pragma unroll
   for (int back = 0; back < kTaps; ++back) {
@@ -36,10 +39,11 @@ inline void convolve(
   if (threadIdx.x < kWarp) normalize(y, part == kQuery);
   if (threadIdx.x >= 3 * kHeadPieces) return;
   for (int i = 0; i < 8; ++i) shared.qkv[part][8 * piece + i] = y[0][i];
-  if (part == kValue || head % kGroup == 0) kept(0)[column] = inputs[0];
+  if (part == kValue || head % kGroup == 0) cached(0)[column] = inputs[0];
 }
 
-// A row's quads are added up as one tree, so the result is the same however lanes share them.
+// A row's float4s are summed in one fixed tree, so the result does not depend on how many lanes
+// share the row.
 inline float dot(const Cells& a, const Cells& b) {
   float sums[kQuads];
 #pragma unroll
@@ -55,7 +59,7 @@ inline float dot(const Cells& a, const Cells& b) {
   return sum;
 }
 
-inline void apply_delta_rule(Shared& shared, Memory& memory) {
+inline void apply_delta_rule(Shared& shared, State& state) {
   Cells q, k, cells;
 #pragma unroll
   for (int i = 0; i < kQuads; ++i) {
@@ -63,18 +67,18 @@ inline void apply_delta_rule(Shared& shared, Memory& memory) {
     k[i] = reinterpret_cast<float4*>(shared.qkv[kKey])[quad_of(i)];
   }
   const float decay = shared.decay, beta = shared.beta;
-  memory.await();
+  state.await();
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) cells[i] = memory.read(pass, i);
-    const float change = beta * (shared.qkv[kValue][row_in(pass)] - decay * dot(cells, k));
+    for (int i = 0; i < kQuads; ++i) cells[i] = state.read(pass, i);
+    const float delta = beta * (shared.qkv[kValue][row_in(pass)] - decay * dot(cells, k));
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      const auto update = [&](float cell, float key) { return fmaf(change, key, decay * cell); };
+      const auto update = [&](float cell, float key) { return fmaf(delta, key, decay * cell); };
       cells[i] = {update(cells[i].x, k[i].x), update(cells[i].y, k[i].y),
                   update(cells[i].z, k[i].z), update(cells[i].w, k[i].w)};
-      memory.write(pass, i, cells[i]);
+      state.write(pass, i, cells[i]);
     }
     const float read = dot(cells, q);
     if (quad_of(0) == 0) shared.read[row_in(pass)] = read;
@@ -84,17 +88,17 @@ inline void apply_delta_rule(Shared& shared, Memory& memory) {
 // The grid is (value head, sequence). Strides are in values.
 extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) decode(
     uint4* out, const uint4* qkv, int qkv_stride, const uint4* z, int z_stride,
-    const u16* b, int b_stride, const u16* a, int a_stride, uint4* rings, float4* memories,
+    const u16* b, int b_stride, const u16* a, int a_stride, uint4* conv_states, float4* states,
     const float4* taps, const float* a_log, const float* dt_bias, const float4* gains, float eps,
     const int* slots, const int* starts) {
   __shared__ Shared shared;
   const int head = blockIdx.x, warp = threadIdx.x / kWarp, piece = threadIdx.x % kHeadPieces;
   const i64 row = blockIdx.y, slot = slots[row];
   const int position = starts[row];
-  const bool is_gating = warp == 2;  // this warp takes the gates, and at last the gated norm
+  const bool is_gating = warp == 2;  // This warp computes the gates, and then the gated norm.
   const auto result = [&] { return out + (row * kValueHeads + head) * kHeadPieces + piece; };
-  float4* own = memories + (slot * kValueHeads + head) * kHeadWidth * kRowQuads;
-  if (slot >= 0 && threadIdx.x == 0) Memory::prefetch(own);
+  float4* own = states + (slot * kValueHeads + head) * kHeadWidth * kRowQuads;
+  if (slot >= 0 && threadIdx.x == 0) State::prefetch(own);
   admit_next_kernel();
   await_previous_kernel();
   if (slot < 0) {
@@ -102,10 +106,10 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) decode(
     return;
   }
 
-  Memory memory(own, !position);
+  State state(own, !position);
   if (warp < 2) {
-    uint4* ring = rings + slot * kTaps * kRowPieces;
-    convolve(shared, head, position, qkv + row * (qkv_stride / 8), ring, taps);
+    uint4* conv_state = conv_states + slot * kTaps * kRowPieces;
+    convolve(shared, head, position, qkv + row * (qkv_stride / 8), conv_state, taps);
   } else if (is_gating) {
     const RawGates raw = {b, a, b_stride, a_stride, a_log, dt_bias};
     const uint4 gate = z[row * (z_stride / 8) + head * kHeadPieces + piece];
@@ -114,10 +118,10 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) decode(
     if (threadIdx.x % kWarp == 0) shared.decay = decay, shared.beta = beta;
   }
   __syncthreads();
-  apply_delta_rule(shared, memory);
+  apply_delta_rule(shared, state);
   Eight y[1], gain, gate;
   if (is_gating) load_eight(gain, gains + 2 * piece);
-  memory.close();
+  state.close();
   __syncthreads();
   if (!is_gating) return;
 

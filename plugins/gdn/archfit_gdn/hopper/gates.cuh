@@ -6,8 +6,8 @@ struct Gates {
   float log_decays[kChunk];  // G, to the base 2
   float betas[kChunk];
 
-  // By one warp, with two tokens to a lane. Those past the end neither decay nor write.
-  void find(float2* decays, const RawGates& raw, int head, int row, int tokens) {
+  // One warp computes the gates, two tokens per lane. Tokens past the end neither decay nor write.
+  void compute(float2* decays, const RawGates& raw, int head, int row, int tokens) {
     const int lane = threadIdx.x % kWarp;
     float steps[2];
 #pragma unroll
@@ -34,15 +34,16 @@ struct Gates {
     }
   }
 
-  // Each product times the decay from its column's token to its row's, or 0 above the diagonal.
-  void fade(Sums& faded, Sums& products) const {
+  // Multiplies each product by the decay from its column's token to its row's. Entries above the
+  // diagonal become 0.
+  void apply_decay(Sums& decayed, Sums& products) const {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int row = threadIdx.x / kWarp * 16 + row_of(i), column = column_of(i);
       const float own = log_decays[row];
       const float2 theirs = reinterpret_cast<const float2&>(log_decays[column]);
       const float2 pair = pair_of(products, i);
-      pair_of(faded, i) = {column <= row ? pair.x * two_to(fminf(own - theirs.x, 0)) : 0,
+      pair_of(decayed, i) = {column <= row ? pair.x * two_to(fminf(own - theirs.x, 0)) : 0,
                            column < row ? pair.y * two_to(fminf(own - theirs.y, 0)) : 0};
     }
   }

@@ -1,6 +1,6 @@
-// inverse(I - M) for a strictly lower 64 x 64 M, by forward substitution on tensor cores.
-// M's diagonal is taken for zeros, whatever it holds.
-// No entry exceeds 1, so operands are float16, which has three more bits than bfloat16.
+// inverse(I - M) for a strictly lower 64 x 64 M, by forward substitution on tensor cores. Whatever
+// M's diagonal holds is ignored. No entry exceeds 1, so operands are float16, which has three more
+// bits than bfloat16.
 #pragma once
 #include "tiles.cuh"
 
@@ -10,7 +10,8 @@ inline void multiply_blocks(float (*sums)[4], const Block& a, const Block& flipp
   mma<Float16>(sums + 1, a, flipped_b[2], flipped_b[3]);
 }
 
-// In place, by doubling the size of the diagonal blocks that are already inverted.
+// Inverts a 16 x 16 block in place, by doubling the size of the diagonal blocks that are already
+// inverted.
 inline void invert_block(Block& m) {
   float inverse[2][4];
 #pragma unroll

@@ -9,7 +9,7 @@ constexpr int kKeyHeads = KEY_HEADS, kValueHeads = VALUE_HEADS, kGroup = kValueH
 constexpr int kHeadWidth = 128, kHeadPieces = kHeadWidth / 8;
 constexpr int kTaps = TAPS, kRowPieces = (2 * kKeyHeads + kValueHeads) * kHeadPieces;  // of qkv
 
-// The raw b and a, and the weights that make beta and the decay of them.
+// The raw b and a, and the weights that turn them into beta and the decay.
 struct RawGates {
   const u16 *b, *a;
   i64 b_stride, a_stride;
@@ -17,7 +17,8 @@ struct RawGates {
 
   float beta(int row, int head) const { return sigmoid(Value::unpack(b[row * b_stride + head]).x); }
 
-  // To the base 2. Far below 0, 1 + e would round e away, and slow heads would never forget.
+  // The logarithm is to the base 2. Far below 0, 1 + e would round to 1 and slowly decaying heads
+  // would not decay at all, so a series is used there.
   float log_decay(int row, int head) const {
     const float x = kLog2E * (Value::unpack(a[row * a_stride + head]).x + dt_bias[head]);
     const float e = two_to(-fabsf(x));
@@ -27,14 +28,15 @@ struct RawGates {
   }
 };
 
-// Predicated, since a branch would keep the compiler from interleaving the work of several pieces.
+// The store is predicated, since a branch would keep the compiler from interleaving the work of
+// several pieces.
 inline void store_if(bool wanted, uint4* to, uint4 piece) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%4], {%0, %1, %2, %3}; }"
                :: "r"(piece.x), "r"(piece.y), "r"(piece.z), "r"(piece.w),
                   "l"(__cvta_generic_to_global(to)), "r"(u32(wanted)));
 }
 
-// The sums of squares of some heads, or of their first PIECES, which neighbouring lanes have.
+// Sums the squares of each of HEADS heads, across the PIECES neighbouring lanes that hold it.
 template <int PIECES = kHeadPieces, int HEADS>
 inline void add_up_squares(float (&sums)[HEADS], const Eight (&own)[HEADS]) {
 #pragma unroll
@@ -47,7 +49,7 @@ inline void add_up_squares(float (&sums)[HEADS], const Eight (&own)[HEADS]) {
     for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, distance);
 }
 
-// The L2 norm of q, which is then scaled, or of k.
+// L2-normalizes heads of q or k, and scales q by 1 / sqrt(head width).
 template <int HEADS>
 inline void normalize(Eight (&own)[HEADS], bool is_query) {
   float sums[HEADS];

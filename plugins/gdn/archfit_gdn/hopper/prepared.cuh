@@ -1,12 +1,13 @@
 // What `prepare` leaves for `scan`. prefill_kernels.py has the formulas.
 #pragma once
-#include "history.cuh"
+#include "conv_inputs.cuh"
 #include "tiles.cuh"
 
-constexpr int kTeam = 4 * kWarp;  // the threads of a wgmma
+constexpr int kWarpgroup = 4 * kWarp;  // the four warps that issue a wgmma
 
-// A token has a line in four planes of each key head, and in two of each value head. Lines are
-// swizzled by their place in the chunk, so one copy makes a chunk a Tile.
+// A plane is a [rows, 64] matrix of 16-bit values, and a line is one of its rows. A token has a
+// line in four planes of each key head, and in two of each value head. Lines are swizzled by their
+// place in the chunk, so one copy makes a chunk a Tile.
 enum KeyPlane { kQ = 0, kK = 2, kKeyPlanes = 4 };
 enum SolvedPlane { kW, kP, kSolvedPlanes };
 

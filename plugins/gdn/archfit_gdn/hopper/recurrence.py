@@ -1,11 +1,11 @@
-"""The launcher: a batch's decodes take one kernel, and its other sequences two."""
+"""The Hopper launcher. A batch's decodes take one kernel, and its other sequences two."""
 
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from archfit_gdn import hopper
+from archfit_gdn.hopper import shapes
 from archfit_gdn.tiles import CHUNK
 from core import Device, ops
 from core.cuda import Kernel
@@ -14,7 +14,7 @@ from core.cuda.compiler import VALUES, Defines, macros_of
 from core.cuda.sizes import WARP, divide_up
 from core.ops import Batch, RecurrenceRequest, RecurrenceWeights, RecurrentState
 
-_TEAM = 4 * WARP
+_WARPGROUP = 4 * WARP
 
 
 class HopperDeltaNet:
@@ -35,18 +35,18 @@ class HopperDeltaNet:
             return Kernel(source, name, device, defines=defines, shared=shared)
 
         self._request, self._device = request, device
-        self._mixing = (
-            _widened(weights.conv.T),
-            _widened(weights.a_log),
-            _widened(weights.dt_bias),
+        self._conv_and_decay = (
+            _to_float32(weights.conv.T),
+            _to_float32(weights.a_log),
+            _to_float32(weights.dt_bias),
         )
-        self._gating = (_widened(weights.norm), float(request.eps))
+        self._norm = (_to_float32(weights.norm), float(request.eps))
         self._decodes = {
             shape: kernel("decode", shape.shared, **macros_of(shape))
-            for shape in hopper.DECODE_SHAPES.values()
+            for shape in shapes.DECODE_SHAPES.values()
         }
-        self._prepare = kernel("prepare", hopper.prepare_shared_memory(request))
-        self._scan = kernel("scan", hopper.SCAN_SHARED_MEMORY)
+        self._prepare = kernel("prepare", shapes.prepare_shared_memory(request))
+        self._scan = kernel("scan", shapes.SCAN_SHARED_MEMORY)
 
     def __call__(
         self, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, state: RecurrentState, batch: Batch
@@ -56,30 +56,31 @@ class HopperDeltaNet:
         inputs, gate = (qkv, qkv.stride(0)), (z, z.stride(0))
         raw_gates = (b, b.stride(0), a, a.stride(0))
         if batch.decodes:
-            shape = hopper.decode_shape(self._device, heads, batch.decodes)
+            shape = shapes.decode_shape(self._device, heads, batch.decodes)
             self._decodes[shape].launch(
                 (heads, batch.decodes), shape.warps * WARP, out, *inputs, *gate, *raw_gates,
-                state.conv, state.memory, *self._mixing, *self._gating, batch.slots, batch.starts,
-                dependent=True,
+                state.conv, state.memory, *self._conv_and_decay, *self._norm,
+                batch.slots, batch.starts, dependent=True,
             )  # fmt: skip
         if rows > batch.decodes:
             sequences = len(batch.slots) - batch.decodes
             prompts = (batch.offsets, batch.slots, batch.starts, batch.decodes)
-            lines = z.new_empty((hopper.planes(self._request), rows, CHUNK))
+            lines = z.new_empty((shapes.planes(self._request), rows, CHUNK))
             prepared = (lines, z.new_empty((heads, rows, 2), dtype=torch.float32), rows)
             self._prepare.launch(
-                (key_heads, sequences, divide_up(batch.longest, CHUNK)), _TEAM,
-                *prepared, *inputs, *raw_gates, state.conv, *self._mixing, *prompts, dependent=True,
+                (key_heads, sequences, divide_up(batch.longest, CHUNK)), _WARPGROUP,
+                *prepared, *inputs, *raw_gates, state.conv, *self._conv_and_decay, *prompts,
+                dependent=True,
             )  # fmt: skip
-            split = hopper.scan_split(self._device, heads, rows - batch.decodes, batch.longest)
+            split = shapes.scan_split(self._device, heads, rows - batch.decodes, batch.longest)
             self._scan.launch(
-                (split * heads, sequences), 3 * _TEAM,
-                *prepared, *inputs, state.conv, self._mixing[0],
-                out, *gate, state.memory, *self._gating, *prompts, cluster=split, dependent=True,
+                (split * heads, sequences), 3 * _WARPGROUP,
+                *prepared, *inputs, state.conv, self._conv_and_decay[0],
+                out, *gate, state.memory, *self._norm, *prompts, cluster=split, dependent=True,
             )  # fmt: skip
         return out
 
 
-def _widened(weight: Tensor) -> Tensor:
-    """A copy, so that it is aligned too."""
+def _to_float32(weight: Tensor) -> Tensor:
+    """Convert to float32. It always copies, so that the result is aligned."""
     return weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)

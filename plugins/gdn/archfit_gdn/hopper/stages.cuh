@@ -6,7 +6,8 @@ constexpr int kStages = 3;
 
 struct Stage {
   Tile key[kKeyPlanes], solved[kSolvedPlanes];
-  Tile values[2];  // V before its convolution, then O; a porter refills only what it has read
+  // V before its convolution, then O. A producer thread refills only what it has read itself.
+  Tile values[2];
 };
 
 struct Shared {
@@ -14,9 +15,10 @@ struct Shared {
   float since_start[kStages][kChunk], until_end[kStages][kChunk];  // the two decays
   Barrier full[kStages], scanned[kStages];
 
-  // The rest is the porters', for even and for odd chunks.
-  uint4 z[2][kChunk * kHeadPieces / kTeam][kTeam];  // a thread reads only those that it fetched
-  float4 their_squares[2][kChunk / 4];
-  Barrier traded[2];
+  // The producers use the rest, which is double-buffered for even and odd chunks. A thread reads
+  // only the pieces of z that it fetched.
+  uint4 z[2][kChunk * kHeadPieces / kWarpgroup][kWarpgroup];
+  float4 peer_squares[2][kChunk / 4];
+  Barrier exchanged[2];
 };
 static_assert(sizeof(Shared) <= SHARED);

@@ -1,4 +1,5 @@
-// Products of four warps' rows with a tile in shared memory. They run as those of mma.cuh do.
+// wgmma products of a warpgroup's rows with a tile in shared memory. They are asynchronous, like
+// those of mma.cuh.
 #pragma once
 #include "blocks.cuh"
 

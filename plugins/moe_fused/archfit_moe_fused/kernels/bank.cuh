@@ -2,8 +2,9 @@
 //
 // A bank is Slab[experts][panels][slabs][8]. A panel is eight tiles, so that a block fetches its
 // 128 rows with one copy. Two tiles are a strip, in which a lane's four rows are a quad of
-// neighbours: row g + 8 * h of tile j is the strip's row 4 * g + 2 * j + h. So results leave from
-// registers in whole sectors. Gate and up rows alternate, and padding decodes to zeros.
+// neighbours: row g + 8 * h of tile j is the strip's row 4 * g + 2 * j + h. So results can be
+// stored straight from registers in whole 32-byte sectors. Gate and up rows alternate, and padding
+// decodes to zeros.
 #pragma once
 #include SLAB_HEADER
 
@@ -21,10 +22,10 @@ struct Bank {
 
   // What a quad's sums are multiplied by.
   float4 scales(int expert, int quad) const {
-    constexpr float kUndo = UNDO;  // the factor that decoding leaves out
+    constexpr float kDecodeScale = DECODE_SCALE;  // the factor that decoding leaves out
     float4 own = {1, 1, 1, 1};
     if (ROW_SCALES) own = row_scales[i64(expert) * panels * kPanelQuads + quad];
-    return {own.x * kUndo, own.y * kUndo, own.z * kUndo, own.w * kUndo};
+    return {own.x * kDecodeScale, own.y * kDecodeScale, own.z * kDecodeScale, own.w * kDecodeScale};
   }
 };
 

@@ -3,8 +3,8 @@
 #include "bank.cuh"
 #include "group.cuh"
 
-constexpr int kTokens = TOKENS;    // routes of a group at most,
-constexpr int kGranule = GRANULE;  //   and the step from one width of the product to the next
+constexpr int kTokens = TOKENS;    // the most routes in a group
+constexpr int kGranule = GRANULE;  // the product's width is a multiple of this
 constexpr int kPanels = PANELS;    // each with four consumer warps
 constexpr int kStageSlabs = STAGE_SLABS, kStageChunks = kStageSlabs * kSlabChunks;
 constexpr int kStages = STAGES;
@@ -14,7 +14,7 @@ constexpr bool kWgmma = WGMMA;
 struct Operands {
   Bank bank;
   const Group* groups;
-  int room;  // for groups
+  int max_groups;  // the length of `groups`
   const int* order;
   const uint4* x;  // [tokens] for gate and up, [routes] for down
   int x_stride, x_width;  // in pieces
@@ -35,34 +35,35 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED);
 
-// A group times some panels of its expert.
-struct Item : Group {
+// A work item: one group of routes times some panels of its expert.
+struct WorkItem : Group {
   int first_panel;
 };
 
-// The blocks take items in turn. Those that run together share a group or an expert, and so meet
-// in L2. Each group is read one item early.
-class Items {
-  const Operands& given;
+// Hands out work items to the blocks round-robin. Blocks that run together share a group or an
+// expert, and so share data in L2. Each group is prefetched one item early.
+class WorkItems {
+  const Operands& operands;
   const int per_group;
   int index = blockIdx.x;
-  Item ahead;
+  WorkItem ahead;
 
   void read() {
     const u32 nth = u32(index) / per_group;
-    const int4 group =
-        nth < given.room ? __ldcg(reinterpret_cast<const int4*>(given.groups + nth)) : int4{};
+    const int4 group = nth < operands.max_groups
+                           ? __ldcg(reinterpret_cast<const int4*>(operands.groups + nth))
+                           : int4{};
     ahead = {{group.x, group.y, group.z, group.w}, int(index - nth * per_group) * kPanels};
   }
 
  public:
-  explicit Items(const Operands& given)
-      : given(given), per_group(divide_up(given.bank.panels, kPanels)) { read(); }
+  explicit WorkItems(const Operands& operands)
+      : operands(operands), per_group(divide_up(operands.bank.panels, kPanels)) { read(); }
 
-  bool are_left() const { return ahead.count; }
-  const Item& peek() const { return ahead; }
-  Item take() {
-    const Item item = ahead;
+  bool has_next() const { return ahead.count; }
+  const WorkItem& peek() const { return ahead; }
+  WorkItem take() {
+    const WorkItem item = ahead;
     index += gridDim.x;
     read();
     return item;

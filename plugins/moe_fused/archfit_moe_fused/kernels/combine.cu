@@ -15,12 +15,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) combine(
   float sums[8] = {};
 #pragma unroll 1
   for (int rank = 0; rank < kTopK; rank += kAtOnce) {
-    bool counts[kAtOnce];
+    bool is_valid[kAtOnce];
     float weights[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {  // which are older than the kernel ahead
+    // These are safe to read before the wait, since the previous kernel does not write them.
+    for (int i = 0; i < kAtOnce; ++i) {
       const i64 route = first + min(rank + i, kTopK - 1);
-      counts[i] = u32(ids[route]) < experts && rank + i < kTopK;
+      is_valid[i] = u32(ids[route]) < experts && rank + i < kTopK;
       weights[i] = shares[route];
     }
     await_previous_kernel();
@@ -28,12 +29,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) combine(
     uint4 values[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i)
-      values[i] = counts[i] ? outputs[(first + rank + i) * outputs_width + piece] : uint4{};
+      values[i] = is_valid[i] ? outputs[(first + rank + i) * outputs_width + piece] : uint4{};
 #pragma unroll
     for (int i = 0; i < 4 * kAtOnce; ++i) {
       const u32 pairs[] = {values[i / 4].x, values[i / 4].y, values[i / 4].z, values[i / 4].w};
       const float2 wide = Value::unpack(pairs[i % 4]);
-      const float share = counts[i / 4] ? weights[i / 4] : 0;
+      const float share = is_valid[i / 4] ? weights[i / 4] : 0;
       sums[i % 4 * 2] += wide.x * share, sums[i % 4 * 2 + 1] += wide.y * share;
     }
   }

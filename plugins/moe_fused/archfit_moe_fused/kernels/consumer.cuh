@@ -1,10 +1,11 @@
-// The warps that multiply, each a strip by all of a group. Weights are the A operand, decoded in
-// registers, and tokens the B operand, so the product is only as wide as the group needs.
+// The consumer warps, each of which multiplies one strip by all the tokens of a group. Weights are
+// the A operand, decoded in registers, and tokens the B operand, so the product is only as wide as
+// the group needs.
 #pragma once
 #include "block.cuh"
 #include "mma.cuh"
 
-// With no branch, which would keep one quad's arithmetic from overlapping the next one's.
+// Predicated stores. A branch would keep one quad's arithmetic from overlapping the next one's.
 inline void store_if(bool wanted, void* to, u32 pair) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2; }"
                :: "r"(u32(wanted)), "l"(to), "r"(pair));
@@ -18,35 +19,36 @@ class Consumer {
   using Sums = float[kStripTiles][kTokens / 8][4];
 
   Shared& shared;
-  const Operands& given;
-  const int lane = threadIdx.x % kWarp, panel, strip;  // the last two within the block
+  const Operands& operands;
+  const int lane = threadIdx.x % kWarp, panel, strip;  // `panel` and `strip` count within the block
   Cursor<kStages> at;
 
  public:
-  Consumer(Shared& shared, const Operands& given, int warp)
-      : shared(shared), given(given), panel(warp / kPanelStrips), strip(warp % kPanelStrips) {}
+  Consumer(Shared& shared, const Operands& operands, int warp)
+      : shared(shared), operands(operands), panel(warp / kPanelStrips),
+        strip(warp % kPanelStrips) {}
 
   void run() {
     await_previous_kernel();
-    for (Items items(given); items.are_left();) take(items.take());
+    for (WorkItems items(operands); items.has_next();) process(items.take());
   }
 
  private:
-  void take(const Item& item) {
-    const int own_panel = min(item.first_panel + panel, given.bank.panels - 1);
+  void process(const WorkItem& item) {
+    const int own_panel = min(item.first_panel + panel, operands.bank.panels - 1);
     const int quad = own_panel * kPanelQuads + strip * kStripQuads + lane / 4;
     const int count = own_panel == item.first_panel + panel ? item.count : 0;
-    const float4 scales = given.bank.scales(item.expert, quad);
+    const float4 scales = operands.bank.scales(item.expert, quad);
     int routes[divide_up(kTokens, kWarp)];
 #pragma unroll
     for (int token = 0; token < kTokens; token += kWarp)
-      routes[token / kWarp] = token + lane < count ? given.order[item.first + token + lane] : -1;
+      routes[token / kWarp] = token + lane < count ? operands.order[item.first + token + lane] : -1;
 
     Sums sums = {};
     multiply<kGranule>(sums, item.count);
 
     auto for_each_quad = [&](auto* out, auto finish) {
-      const int stride = given.bank.panels * kPanelQuads * sizeof(*out);
+      const int stride = operands.bank.panels * kPanelQuads * sizeof(*out);
 #pragma unroll
       for (int i = 0; i < kTokens / 4; ++i) {
         const int octet = i / 2, e = i % 2;
@@ -58,12 +60,14 @@ class Consumer {
         store_if(route >= 0, reinterpret_cast<u8*>(out) + i64(route) * stride, values);
       }
     };
-    if (given.is_down) {
-      for_each_quad(reinterpret_cast<uint2*>(given.out) + quad, [](auto a, auto b, auto c, auto d) {
+    if (operands.is_down) {
+      for_each_quad(reinterpret_cast<uint2*>(operands.out) + quad,
+                    [](auto a, auto b, auto c, auto d) {
         return uint2{Value::pack(a, b), Value::pack(c, d)};
       });
     } else {
-      for_each_quad(reinterpret_cast<u32*>(given.out) + quad, [](auto a, auto b, auto c, auto d) {
+      for_each_quad(reinterpret_cast<u32*>(operands.out) + quad,
+                    [](auto a, auto b, auto c, auto d) {
         return Value::pack(swiglu(a, b), swiglu(c, d));
       });
     }
@@ -84,7 +88,7 @@ class Consumer {
   template <int WIDTH>
   void multiply_by_mma(Sums& sums) {
 #pragma unroll 1
-    for (int i = 0; i < given.stages(); ++i, at.advance()) {
+    for (int i = 0; i < operands.stages(); ++i, at.advance()) {
       shared.full[at.stage].wait(at.parity);
 #pragma unroll
       for (int chunk = 0; chunk < kStageChunks; ++chunk) {
@@ -114,7 +118,7 @@ class Consumer {
   void multiply_by_wgmma(Sums& sums) {
     pin(sums);
 #pragma unroll 1
-    for (int i = 0; i < given.stages(); ++i, at.advance()) {
+    for (int i = 0; i < operands.stages(); ++i, at.advance()) {
       shared.full[at.stage].wait(at.parity);
       fence_async_proxy();
 #pragma unroll

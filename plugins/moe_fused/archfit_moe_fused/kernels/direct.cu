@@ -1,17 +1,20 @@
 // The decode path, for so few tokens that their routes seldom share an expert: nothing is sorted,
 // and weights go from memory straight to registers.
 //
-// A block takes one tile. For gate and up that is of one route's expert, and for down of all of a
-// token's experts, whose weighted sum it forms. Each warp takes a part of the inputs of one route.
+// A block takes one tile. For gate and up, that is a tile of one route's expert. For down, it is
+// that tile of all of a token's experts, whose weighted sum the block forms. Each warp takes a part
+// of the inputs of one route.
 #include "bank.cuh"
 #include "mma.cuh"
 
 constexpr bool kDown = DOWN;
-constexpr int kTopK = TOP_K, kRoutes = kDown ? kTopK : 1;  // of a block
-constexpr int kParts = PARTS, kWarps = WARPS;               // of a route, and of a block
-constexpr int kAhead = AHEAD;  // chunks that a warp asks for at once
+constexpr int kTopK = TOP_K, kRoutes = kDown ? kTopK : 1;  // the routes of a block
+// parts of K per route, and warps per block
+constexpr int kParts = PARTS, kWarps = WARPS;
+constexpr int kAhead = AHEAD;  // chunks whose loads a warp has in flight
 
-// A lane's rows g and g + 8 of a tile times x, over some chunks. `pairs` of x exist.
+// Multiplies a lane's rows g and g + 8 of a tile by x, over the chunks from `first` to `end`. x has
+// `pairs` pairs of values.
 inline float2 multiply(const Slab* tile, int first, int end, const u32* x, int pairs) {
   const int lane = threadIdx.x % kWarp;
   float sums[4] = {};
@@ -30,8 +33,9 @@ inline float2 multiply(const Slab* tile, int first, int end, const u32* x, int p
       const int pair = (first + i) * kWarp + lane;
       inputs[i] = first + i < end && pair < pairs ? x[pair] : 0;
     }
-    __syncwarp();  // or the assembler saves registers by putting loads off
-    // With a pair to a lane, column c of B has the chunk's c-th eight inputs. Two count in a step.
+    __syncwarp();  // Otherwise the assembler delays the loads to save registers.
+    // Each lane holds one pair, so column c of B has the chunk's c-th eight inputs. A step uses two
+    // of the columns, and the others are zeroed.
 #pragma unroll
     for (int i = 0; i < kAhead * kChunkSteps; ++i) {
       const int step = i % kChunkSteps, column = lane / 4 - 2 * step;
@@ -59,7 +63,8 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) direct(
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4;
   const int tile = blockIdx.x, quad = tile / kStripTiles * kStripQuads + g, j = tile % kStripTiles;
 
-  // Down starts once gate and up has waited, so only its x is still to come.
+  // Down launches only after gate and up has waited for all earlier kernels. So of down's inputs,
+  // only x may be unfinished.
   if (!kDown) await_previous_kernel(), admit_next_kernel();
   float2 total = {};
 #pragma unroll 1

@@ -4,8 +4,9 @@
 #pragma once
 #include "weight_only/layout.cuh"
 
-// From the high byte of each half. In float16 that gives 2^-8 of the values, which the row's scale
-// undoes. In bfloat16 it gives 2^-120, whose products would underflow, so they are lifted here.
+// Widens the high byte of each half. In float16 that gives 2^-8 of the values, which the row's
+// scale undoes. In bfloat16 it gives 2^-120, whose products would underflow, so they are scaled up
+// here.
 inline u32 widen(u32 word) {
   constexpr int kShift = Value::kIsBfloat16 ? 4 : 1;
   const u32 pair = keep_and_set(word >> kShift, 0x7f007f00 >> kShift, word & 0x80008000);

@@ -1,7 +1,7 @@
-// Routes to one expert, as many as a block multiplies at once: `count` of the sorted ones.
+// Up to a tile's worth of routes to one expert: `count` of the sorted routes, from `first` on.
 #pragma once
 
 struct alignas(16) Group {
   int expert, first, count;
-  int is_alone;  // whether the expert has no other
+  int is_only;  // whether this is the expert's only group
 };

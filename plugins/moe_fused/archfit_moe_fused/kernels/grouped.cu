@@ -1,5 +1,5 @@
-// Either product of the experts, for routes that were sorted into groups. The blocks stay until
-// all groups are done, so the grid depends on the device alone.
+// The grouped GEMM, for gate and up or for down, on routes that were sorted into groups. It is a
+// persistent kernel, so the grid depends on the device alone.
 #include "consumer.cuh"
 #include "producer.cuh"
 
@@ -9,8 +9,8 @@ constexpr bool kMovesRegisters = kWgmma && kConsumers + kProducers == 12 * kWarp
 // Strides and widths are in values.
 extern "C" __global__ void __launch_bounds__(kConsumers + kProducers, RESIDENT) grouped(
     const Slab* weights, const float4* row_scales, int panels, int slabs,
-    const Group* groups, int room, const int* order, const uint4* x, int x_stride, int x_width,
-    int is_down, u16* out) {
+    const Group* groups, int max_groups, const int* order,
+    const uint4* x, int x_stride, int x_width, int is_down, u16* out) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x < kStages) {
@@ -20,15 +20,16 @@ extern "C" __global__ void __launch_bounds__(kConsumers + kProducers, RESIDENT) 
   }
   __syncthreads();
 
-  const Operands given = {
-      {weights, row_scales, panels, slabs}, groups, room, order,
+  const Operands operands = {
+      {weights, row_scales, panels, slabs}, groups, max_groups, order,
       x, x_stride / kPieceInputs, x_width / kPieceInputs, is_down != 0, out};
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // now known to be uniform
+  // The shuffle shows the compiler that this is warp-uniform.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   if (warp < kConsumers / kWarp) {
     if constexpr (kMovesRegisters) grow_registers<224>();
-    Consumer(shared, given, warp).run();
+    Consumer(shared, operands, warp).run();
   } else {
     if constexpr (kMovesRegisters) shrink_registers<56>();
-    Producer(shared, given, warp - kConsumers / kWarp).run();
+    Producer(shared, operands, warp - kConsumers / kWarp).run();
   }
 }

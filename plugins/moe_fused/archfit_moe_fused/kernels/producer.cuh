@@ -1,9 +1,10 @@
-// The warps that fill the ring with weights and with the group's rows of x. The ring runs on from
-// one item into the next, so memory stays busy while the consumers write results.
+// The producer warps, which fill the ring of stages with weights and with the group's rows of x.
+// The ring runs on from one item into the next, so memory stays busy while the consumers write
+// results.
 #pragma once
 #include "block.cuh"
 
-// As `copy_async`, in a third of the instructions. A producer has little time for each.
+// Like `copy_async`, in a third of the instructions, since a producer has little time per copy.
 inline void copy_if(bool wanted, void* to, const void* from, bool as_zeros) {
   asm volatile("{ .reg .pred p, z; setp.ne.u32 p, %0, 0; setp.ne.u32 z, %3, 0;"
                "  @p cp.async.cg.shared.global [%1], [%2], 16, z; }"
@@ -12,37 +13,38 @@ inline void copy_if(bool wanted, void* to, const void* from, bool as_zeros) {
 }
 
 class Producer {
-  static constexpr int kAtOnce = kProducers / kChunkPieces;  // tokens, with a piece to a thread
-  static constexpr int kOwn = divide_up(kTokens, kAtOnce);
+  static constexpr int kTokensPerPass = kProducers / kChunkPieces;  // a piece to each thread
+  static constexpr int kTokensPerThread = divide_up(kTokens, kTokensPerPass);
 
   Shared& shared;
-  const Operands& given;
+  const Operands& operands;
   const u32 thread = threadIdx.x - kConsumers;
   const int warp;  // among the producers
 
  public:
-  Producer(Shared& shared, const Operands& given, int warp)
-      : shared(shared), given(given), warp(warp) {}
+  Producer(Shared& shared, const Operands& operands, int warp)
+      : shared(shared), operands(operands), warp(warp) {}
 
   void run() const {
-    // Down starts once gate and up has waited, so only its x is still to come.
-    if (!given.is_down) await_previous_kernel();
-    Items items(given);
-    int early = __CUDA_ARCH__ >= 900 && items.are_left() ? min(given.stages(), kStages) : 0;
+    // Down launches only after gate and up has waited for all earlier kernels. So of down's inputs,
+    // only x may be unfinished.
+    if (!operands.is_down) await_previous_kernel();
+    WorkItems items(operands);
+    int early = __CUDA_ARCH__ >= 900 && items.has_next() ? min(operands.stages(), kStages) : 0;
     for (int i = 0; i < early; ++i) load_weights(i, items.peek(), i);
     await_previous_kernel();
     admit_next_kernel();
 
-    for (Cursor<kStages> at; items.are_left(); early = 0) {
-      const Item item = items.take();
-      u32 rows[kOwn];  // where they start in x, in pieces
+    for (Cursor<kStages> at; items.has_next(); early = 0) {
+      const WorkItem item = items.take();
+      u32 rows[kTokensPerThread];  // where they start in x, in pieces
 #pragma unroll
-      for (int nth = 0; nth < kOwn; ++nth) {
-        const u32 route = given.order[item.first + min(token(nth), item.count - 1)];
-        rows[nth] = (given.is_down ? route : route / TOP_K) * given.x_stride;
+      for (int nth = 0; nth < kTokensPerThread; ++nth) {
+        const u32 route = operands.order[item.first + min(token(nth), item.count - 1)];
+        rows[nth] = (operands.is_down ? route : route / TOP_K) * operands.x_stride;
       }
 #pragma unroll 1
-      for (int i = 0; i < given.stages(); ++i, at.advance()) {
+      for (int i = 0; i < operands.stages(); ++i, at.advance()) {
         shared.empty[at.stage].wait(at.parity ^ 1);
         if (i >= early) load_weights(at.stage, item, i);
         load_x(at.stage, rows, item.count, i);
@@ -53,36 +55,36 @@ class Producer {
   }
 
  private:
-  u32 token(int nth) const { return nth * kAtOnce + thread / kChunkPieces % kAtOnce; }
+  u32 token(int nth) const { return nth * kTokensPerPass + thread / kChunkPieces % kTokensPerPass; }
 
   // Lines past the group's end keep what they had. Their columns of the product are dropped.
-  void load_x(int stage, const u32 (&rows)[kOwn], int count, int i) const {
+  void load_x(int stage, const u32 (&rows)[kTokensPerThread], int count, int i) const {
     const u32 piece = thread % kChunkPieces;
 #pragma unroll
     for (int chunk = 0; chunk < kStageChunks; ++chunk) {
       const u32 column = (i * kStageChunks + chunk) * kChunkPieces + piece;
 #pragma unroll
-      for (int nth = 0; nth < kOwn; ++nth) {
+      for (int nth = 0; nth < kTokensPerThread; ++nth) {
         copy_if(token(nth) < count, &shared.piece(stage, chunk, token(nth), piece),
-                given.x + (rows[nth] + column), column >= given.x_width);
+                operands.x + (rows[nth] + column), column >= operands.x_width);
       }
     }
   }
 
   // The last item of a group repeats the last panel rather than read past it.
-  void load_weights(int stage, const Item& item, int i) const {
+  void load_weights(int stage, const WorkItem& item, int i) const {
     constexpr int kBytes = sizeof(shared.weights[0][0]);
 #if __CUDA_ARCH__ >= 900
     if (warp > 0 || !elect()) return;
 #endif
 #pragma unroll
     for (int nth = 0; nth < kPanels; ++nth) {
-      const int panel = min(item.first_panel + nth, given.bank.panels - 1);
-      const Slab* slabs = given.bank.panel(item.expert, panel) + i * kStageSlabs * kPanelTiles;
+      const int panel = min(item.first_panel + nth, operands.bank.panels - 1);
+      const Slab* slabs = operands.bank.panel(item.expert, panel) + i * kStageSlabs * kPanelTiles;
       const uint4* from = reinterpret_cast<const uint4*>(slabs);
       uint4* to = reinterpret_cast<uint4*>(shared.weights[stage][nth]);
 #if __CUDA_ARCH__ >= 900
-      copy_bulk(to, from, kBytes, shared.full[stage], item.is_alone);
+      copy_bulk(to, from, kBytes, shared.full[stage], item.is_only);
 #else
 #pragma unroll
       for (int first = 0; first < kBytes / 16; first += kProducers) {

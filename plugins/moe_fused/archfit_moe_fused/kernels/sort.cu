@@ -8,7 +8,7 @@ constexpr int kWindow = 8192;  // experts that are counted at once
 
 inline int2 operator+(int2 a, int2 b) { return {a.x + b.x, a.y + b.y}; }
 
-inline int2 warp_running_sum(int2 own) {
+inline int2 warp_inclusive_sum(int2 own) {
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
     const int2 lower = {
@@ -18,11 +18,12 @@ inline int2 warp_running_sum(int2 own) {
   return own;
 }
 
-// `total` plus what the threads before this one own. Then `total` grows by what all of them own.
-inline int2 claim(int2 own, int2& total) {
+// A block-wide exclusive prefix sum of `own`, starting at `total`. It then adds the block's sum to
+// `total`.
+inline int2 block_exclusive_sum(int2 own, int2& total) {
   __shared__ int2 of_warps[kSortThreads / kWarp];
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-  const int2 so_far = warp_running_sum(own);
+  const int2 so_far = warp_inclusive_sum(own);
   if (lane == kWarp - 1) of_warps[warp] = so_far;
   __syncthreads();
   const int2 each = lane < kSortThreads / kWarp ? of_warps[lane] : int2{};
@@ -36,13 +37,13 @@ inline int2 claim(int2 own, int2& total) {
 }
 
 // Lists the routes by expert in `order`, leaving out ids outside the banks, and cuts each expert's
-// into the fewest groups of at most `most`: about equal, and in whole granules up to the last.
-// The groups that are left over are empty. The order within an expert is chance, and decides
-// nothing. Every block counts all the routes, and places those of some of the experts. The
-// number of blocks is a power of two.
+// routes into the fewest groups of at most `max_size`: about equal, and in whole granules up to the
+// last. The groups that are left over are empty. The order within an expert is arbitrary, and does
+// not affect results. Every block counts all the routes, and places those of some of the experts.
+// The number of blocks is a power of two.
 extern "C" __global__ void __launch_bounds__(kSortThreads) sort(
-    int* order, Group* groups, int room, const int* ids, int routes, int experts,
-    int most, int granule) {
+    int* order, Group* groups, int max_groups, const int* ids, int routes, int experts,
+    int max_size, int granule) {
   __shared__ int counters[kWindow];
   await_previous_kernel();
   admit_next_kernel();
@@ -71,10 +72,11 @@ extern "C" __global__ void __launch_bounds__(kSortThreads) sort(
     for_each_route([&](int, u32 i) { atomicAdd(&counters[i], 1); });
 
     int2 own = {};
-    for (int i = first; i < end; ++i) own = own + int2{counters[i], divide_up(counters[i], most)};
-    int2 at = claim(own, total);
+    for (int i = first; i < end; ++i)
+      own = own + int2{counters[i], divide_up(counters[i], max_size)};
+    int2 at = block_exclusive_sum(own, total);
     for (int i = first; i < end; ++i) {
-      const int count = counters[i], cuts = divide_up(count, most);
+      const int count = counters[i], cuts = divide_up(count, max_size);
       for (int cut = 0, done = 0; cut < cuts && blockIdx.x == 0; ++cut) {
         const int left = count - done;
         const int size = min(divide_up(left, (cuts - cut) * granule) * granule, left);
@@ -90,5 +92,5 @@ extern "C" __global__ void __launch_bounds__(kSortThreads) sort(
     });
   }
   if (blockIdx.x > 0) return;
-  for (int i = total.y + threadIdx.x; i < room; i += kSortThreads) groups[i] = {};
+  for (int i = total.y + threadIdx.x; i < max_groups; i += kSortThreads) groups[i] = {};
 }

@@ -25,7 +25,7 @@ def build(
     device: Device,
     target: str | None = None,
 ) -> Callable[[Tactic], Gemm]:
-    """Without a target, the instruction is emulated."""
+    """Pack the weights once for all tactics. Without a target, the instruction is emulated."""
     packed = pack(request, weights)
 
     def placeholder(width: int) -> Tensor:
@@ -34,7 +34,8 @@ def build(
     def specialize(tactic: Tactic) -> Gemm:
         gemm = BlockScaledGemm(request, packed, device, target, tactic)
         residual = placeholder(request.out_features) if request.residual else None
-        gemm(placeholder(request.in_features), residual)  # which compiles it
+        # Meta tensors compile the kernels without a launch.
+        gemm(placeholder(request.in_features), residual)
         return gemm
 
     return specialize
@@ -71,17 +72,17 @@ class BlockScaledGemm:
         return out
 
     def quantize(self, x: Tensor, arrivals: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The codes and the swizzled block scales of norm(x), in whole tiles."""
+        """Return the codes and the swizzled block scales of norm(x), padded to whole tiles."""
         packed, norm = self.packed, self.request.norm or Norm(0.0)
         rows, inputs = round_up(len(x), self.tactic.tokens), round_up(x.shape[1], INPUTS)
         codes = x.new_empty((rows, inputs // 2), dtype=torch.uint8)
         scales = x.new_empty(rows * inputs // 16, dtype=torch.uint8)
-        # Every share of K norms its rows again, so there are only as many as fill the machine.
+        # Every split of K norms its rows again, so there are only as many as fill the GPU.
         groups = rows // _QUANTIZER_ROWS
-        shares = min(divide_up(4 * self.device.multiprocessors, groups), inputs // INPUTS)
+        splits = min(divide_up(4 * self.device.multiprocessors, groups), inputs // INPUTS)
         pdl = self.device.has_dependent_launch
         launch(
-            quantize_kernel, (groups, shares), self.target,
+            quantize_kernel, (groups, splits), self.target,
             codes, scales, arrivals, 0 if arrivals is None else arrivals.numel(),
             x, x.stride(0), len(x), packed.input_scale,
             packed.gain, float(norm.eps), float(norm.offset),

@@ -20,7 +20,10 @@ from core import ArchfitError
 def launch(
     kernel: Any, grid: tuple[int, ...], target: str | None, *arguments: Any, **options: Any
 ) -> None:
-    """Without a target, Triton chooses. A first argument on the meta device only compiles."""
+    """Launch for `target`, or by default Triton's.
+
+    A meta tensor as first argument only compiles.
+    """
     if target and target.startswith("sm_12"):
         # The family has one set of instructions, but Triton 3.6 knows FP4's only for sm_120.
         # This picks the instructions, and leaves the target as it is.
@@ -33,7 +36,7 @@ def launch(
 
 @functools.cache
 def _assemble(ptx: str, target: str) -> str:
-    """The path of a binary for that target, in Triton's cache."""
+    """Assemble the PTX for the target, and return the binary's path in Triton's cache."""
     ptxas, name = knobs.nvidia.ptxas_blackwell, f"{target}.cubin"
     ptx = re.sub(r"(?m)^\.target \w+", f".target {target}", ptx)
     cache = get_cache_manager(hashlib.sha256(f"{ptxas.version}{ptx}".encode()).hexdigest())

@@ -52,7 +52,7 @@ def pack(request: GemmRequest, weights: GemmWeights[Nvfp4Weight]) -> Packed:
 
     codes = in_tiles(weight.codes, inputs // 2)
     blocks = in_tiles(weight.block_scales.view(torch.uint8), inputs // 16)
-    # The instruction's block scales have no sign, so a block's codes take it over.
+    # The instruction's block scales have no sign, so a negative scale flips its block's codes.
     codes.view(*blocks.shape, 8).bitwise_xor_((blocks >> 7)[..., None] * 0x88)
     return Packed(
         codes=codes,
@@ -65,7 +65,7 @@ def pack(request: GemmRequest, weights: GemmWeights[Nvfp4Weight]) -> Packed:
 
 
 def weight_bytes(request: GemmRequest, device: Device, **options: str) -> int:
-    """The codes, their block scales, and a scale for each row."""
+    """Count the codes, their block scales, and a scale for each row."""
     inputs = round_up(request.in_features, INPUTS)
     return round_up(request.out_features, OUTPUTS) * (inputs // 2 + inputs // 16 + 4)
 

@@ -9,27 +9,28 @@ from core.ops import GemmRequest
 
 SHARED_MEMORY = 96 * 1024
 
-_MOST_SHARED = 112 * 1024  # so that two blocks fit an sm_100, and one's epilogue hides
-_MOST_TOKENS = 128
-_MOST_PARTIAL_TOKENS = 256  # which one block has to add up
+# Two blocks then fit on an SM of sm_100, and one's epilogue overlaps the other's main loop.
+_MAX_SHARED = 112 * 1024
+_MAX_TOKENS = 128
+_MAX_PARTIAL_TOKENS = 256  # This limits tokens times parts, since one block adds all the parts up.
 _WAVES = (1, 2)
 
 
 class Tactic(NamedTuple):
     tokens: int
-    """Of a tile. Below 32, a step's scales are too few for Triton to fetch them ahead."""
+    """The tokens of a tile. Below 32, a step's scales are too few for Triton to prefetch."""
 
     depth: int
     """The inputs of a step."""
 
     parts: int
-    """Blocks that share a tile, each taking a part of K."""
+    """The split-K factor: how many blocks share a tile, each taking a part of K."""
 
     stages: int
 
     @property
     def warps(self) -> int:
-        return 8 if self.tokens == _MOST_TOKENS else 4
+        return 8 if self.tokens == _MAX_TOKENS else 4
 
 
 def candidates(request: GemmRequest, device: Device, rows: int) -> list[Tactic]:
@@ -46,28 +47,29 @@ def candidates(request: GemmRequest, device: Device, rows: int) -> list[Tactic]:
 
 
 def _parts(request: GemmRequest, device: Device, rows: int, tokens: int, depth: int) -> list[int]:
-    """As many as give each multiprocessor one block, or two; or no split."""
+    """Return the split-K factors that give each SM one block or two, and no split."""
     tiles = divide_up(rows, tokens) * divide_up(request.out_features, OUTPUTS)
     steps = round_up(request.in_features, INPUTS) // depth
-    most = min(_MOST_PARTIAL_TOKENS // tokens, steps // 2)
+    most = min(_MAX_PARTIAL_TOKENS // tokens, steps // 2)
     wanted = (max(1, min(waves * device.multiprocessors // tiles, most)) for waves in _WAVES)
-    return [*(divide_up(steps, divide_up(steps, parts)) for parts in wanted), 1]  # none is empty
+    # The double division leaves no part empty.
+    return [*(divide_up(steps, divide_up(steps, parts)) for parts in wanted), 1]
 
 
 def _stages(device: Device, tokens: int, depth: int) -> list[int]:
-    """The longest pipeline that fits, and a short one that leaves room for more blocks."""
-    buffers = min(device.shared_memory, _MOST_SHARED) // _bytes(OUTPUTS + tokens, depth)
+    """Return the longest pipeline that fits, and a short one that leaves room for more blocks."""
+    buffers = min(device.shared_memory, _MAX_SHARED) // _bytes(OUTPUTS + tokens, depth)
     # Triton takes a buffer less than the stages, except where it overlaps tcgen05's products.
-    overlaps = device.arch.startswith(("sm_10", "sm_11")) and tokens == _MOST_TOKENS
+    overlaps = device.arch.startswith(("sm_10", "sm_11")) and tokens == _MAX_TOKENS
     longest = buffers if overlaps else buffers + 1
     return [min(longest, 5), min(longest, 3)]
 
 
 def workspace(request: GemmRequest, device: Device) -> int:
-    """The quantized input, and for each block of a split product its sums and a counter."""
-    rows, inputs = round_up(request.max_rows, _MOST_TOKENS), round_up(request.in_features, INPUTS)
+    """Count the quantized input, and for each block of a split GEMM its sums and a counter."""
+    rows, inputs = round_up(request.max_rows, _MAX_TOKENS), round_up(request.in_features, INPUTS)
     blocks = max(_WAVES) * device.multiprocessors
-    return _bytes(rows, inputs) + blocks * 4 * (OUTPUTS * _MOST_TOKENS + 1)
+    return _bytes(rows, inputs) + blocks * 4 * (OUTPUTS * _MAX_TOKENS + 1)
 
 
 def _bytes(rows: int, inputs: int) -> int:

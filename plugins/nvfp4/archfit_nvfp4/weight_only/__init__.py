@@ -1,52 +1,5 @@
-"""4-bit weights with 16-bit activations: NVFP4 on core's weight-only skeleton."""
+"""NVFP4 weights with 16-bit activations, on core's weight-only GEMM."""
 
-from pathlib import Path
+from archfit_nvfp4.weight_only.declaration import backend
 
-from core import Backend, Device, Option, Priority
-from core.cuda.weight_only import NVFP4_SLAB, Format, pack_arguments
-from core.ops import GemmRequest, GemmWeights, Nvfp4Weight
-from core.tuning import Specialize, TacticSet
-
-_HERE = Path(__file__).parent
-_FORMAT = Format(gemm=_HERE / "gemm.cu", passes=_HERE / "passes.cu", slab=NVFP4_SLAB)
-
-
-def backend() -> Backend:
-    return Backend(
-        name="weight_only",
-        build=build,
-        priority=Priority.TUNED,
-        targets=["sm_80"],
-        tested_on=["sm_90"],
-        capturable=True,
-        dtypes=["bfloat16", "float16"],
-        formats=["nvfp4"],
-        fused=True,
-        shared_memory=99 * 1024,
-        requires=["nvrtc>=12.0"],
-        workspace=_FORMAT.workspace,
-        weight_bytes=lambda request, device, target: _FORMAT.weight_bytes(request),
-        options={"target": Option(_FORMAT.targets)},
-        tactics=TacticSet(
-            version=1,
-            candidates=_FORMAT.candidates,
-            sources=_FORMAT.sources,
-            compiler="nvrtc",
-            layout="fragments-16x64-e5m3",
-            draws=_HERE.parent / "draws",
-        ),
-    )
-
-
-def build(
-    request: GemmRequest, weights: GemmWeights[Nvfp4Weight], device: Device, target: str
-) -> Specialize:
-    weight = weights.weight
-    return _FORMAT.build(
-        request,
-        weights,
-        device,
-        tensors=pack_arguments(weight),
-        row_scales=weight.scales,
-        target=target,
-    )
+__all__ = ["backend"]

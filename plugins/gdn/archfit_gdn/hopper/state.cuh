@@ -1,5 +1,5 @@
-// A head's memory as decode goes through it. A warp has neighbouring rows and takes a few in each
-// pass, and a lane has some quads of one of those.
+// How decode reads and writes a head's recurrent state. A warp owns neighbouring rows and takes a
+// few in each pass. A lane holds some quads (float4s) of one of those rows.
 #pragma once
 #include "bulk_store.cuh"
 #include "layer.cuh"
@@ -17,15 +17,15 @@ inline int row_in(int pass) {
 inline int quad_of(int i) { return i * kRowLanes + threadIdx.x % kRowLanes; }
 inline int place_of(int pass, int i) { return row_in(pass) * kRowQuads + quad_of(i); }
 
-// Both kinds start reading when they are made. A new sequence's memory is zeros.
+// Both structs below start reading in their constructor. A new sequence's state is zeros.
 
-// Straight to registers, which is the soonest done. A pass is asked for AHEAD passes early.
-struct DirectMemory {
-  float4* memory;
+// Loads straight into registers, which has the lowest latency. A pass is loaded AHEAD passes early.
+struct RegisterState {
+  float4* state;
   bool is_new;
   Cells cells[kPasses];
 
-  DirectMemory(float4* memory, bool is_new) : memory(memory), is_new(is_new) {
+  RegisterState(float4* state, bool is_new) : state(state), is_new(is_new) {
 #pragma unroll
     for (int i = 0; i < AHEAD * kQuads; ++i) fetch(i / kQuads, i % kQuads);
   }
@@ -36,46 +36,47 @@ struct DirectMemory {
     if (pass + AHEAD < kPasses) fetch(pass + AHEAD, i);
     return cells[pass][i];
   }
-  void write(int pass, int i, float4 value) const { memory[place_of(pass, i)] = value; }
+  void write(int pass, int i, float4 value) const { state[place_of(pass, i)] = value; }
   void close() const {}
 
  private:
   void fetch(int pass, int i) {
-    cells[pass][i] = is_new ? float4{} : __ldcg(memory + place_of(pass, i));
+    cells[pass][i] = is_new ? float4{} : __ldcg(state + place_of(pass, i));
   }
 };
 
-// Through shared memory, with one copy in and one out for each warp, which moves the most.
-struct StagedMemory {
+// Goes through shared memory, with one bulk copy in and one out per warp, which has the highest
+// bandwidth.
+struct StagedState {
   static constexpr int kWarpQuads = kWarpRows * kRowQuads, kWarpBytes = 16 * kWarpQuads;
 
-  float4 *memory, *copy;
-  Barrier* landed;
+  float4 *state, *copy;
+  Barrier* loaded;
   bool is_new;
 
-  StagedMemory(float4* memory, bool is_new) : memory(memory), is_new(is_new) {
-    extern __shared__ __align__(128) float4 room[];
+  StagedState(float4* state, bool is_new) : state(state), is_new(is_new) {
+    extern __shared__ __align__(128) float4 buffer[];
     __shared__ Barrier barriers[kWarps];
-    copy = room, landed = barriers + threadIdx.x / kWarp;
+    copy = buffer, loaded = barriers + threadIdx.x / kWarp;
     if (!elect()) return;
-    landed->init(1);
+    loaded->init(1);
     fence_async_proxy();
-    if (!is_new) copy_bulk(copy + first(), memory + first(), kWarpBytes, *landed, false);
-    landed->arrive();
+    if (!is_new) copy_bulk(copy + first(), state + first(), kWarpBytes, *loaded, false);
+    loaded->arrive();
   }
 
-  // Into L2, which is right even while the kernel ahead still writes it.
-  static void prefetch(const float4* memory) {
+  // Prefetches into L2, which is safe even while the previous kernel still writes the state.
+  static void prefetch(const float4* state) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
-                 :: "l"(memory), "n"(kWarps * kWarpBytes));
+                 :: "l"(state), "n"(kWarps * kWarpBytes));
   }
 
-  void await() const { landed->wait(0); }
+  void await() const { loaded->wait(0); }
   float4 read(int pass, int i) const { return is_new ? float4{} : copy[place_of(pass, i)]; }
   void write(int pass, int i, float4 value) const { copy[place_of(pass, i)] = value; }
 
   void close() const {
-    store_bulk(memory + first(), copy + first(), kWarpBytes);
+    store_bulk(state + first(), copy + first(), kWarpBytes);
     await_bulk_stores();
   }
 
