@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 # Their compiles are the longest tests. Started late, one would leave the other worker idle.
 SLOWEST := plugins/gdn plugins/paged_attention plugins/dense
 VOLTA_COMPILER := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(VENV)/nvrtc12)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: install demo test lint
+.PHONY: install demo test-tools test test-all lint
 
 install: $(VENV)/.installed
 
@@ -15,8 +16,13 @@ demo: install
 	$(BIN)/archfit plan $(DEMO_MODEL)
 	$(BIN)/archfit generate $(DEMO_MODEL)
 
-test: install $(VOLTA_COMPILER)
+test-tools: install $(VOLTA_COMPILER)
+
+test: test-tools
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(SLOWEST) $(filter-out $(SLOWEST),$(PLUGINS)) tests
+
+test-all: export EVERY_ARCHITECTURE := 1
+test-all: test
 
 lint: install
 	$(BIN)/ruff check .
@@ -27,12 +33,12 @@ lint: install
 # builds.py names the torch that runs on this machine's GPUs and driver.
 $(VENV)/.installed: pyproject.toml $(addsuffix /pyproject.toml,$(PLUGINS)) | $(BIN)/pip
 	torch=$$($(BIN)/python -I core/device/builds.py) && \
-	    $(BIN)/python -m pip install $${torch:+"$$torch"} -e '.[dev]' $(addprefix -e ./,$(PLUGINS))
+	    $(INSTALL) $${torch:+"$$torch"} -e '.[dev]' $(addprefix -e ./,$(PLUGINS))
 	touch $@
 
 # Tests compile for the V100, which takes CUDA 12. In site-packages, torch would load this instead.
 $(VENV)/nvrtc12: | $(VENV)/.installed
-	$(BIN)/python -m pip install --no-deps --target $@ nvidia-cuda-nvrtc-cu12
+	$(INSTALL) --no-deps --target $@ nvidia-cuda-nvrtc-cu12
 
 $(BIN)/pip:
 	@command -v "$(PYTHON)" >/dev/null || { \

@@ -1,5 +1,6 @@
 """The conformance kit passes the references, and fails each of a set of wrong backends."""
 
+import re
 from unittest import SkipTest
 
 import pytest
@@ -10,6 +11,7 @@ from core.device import resolve_device
 from core.selection.discovery import find_offers
 from core.selection.verification import Verifier
 from support import ROOT
+from support.architectures import compiled_on
 from support.fake_plugins import offering
 
 FAULTS = {
@@ -55,14 +57,16 @@ EXPERT_FAULTS = {
     "needs_a_row": r"for 0 row\(s\) is .*\(0,\)",
 }
 
+SQUARE = ops.GemmRequest(dtype="float16", in_features=256, out_features=256, max_rows=2)
+
 
 @pytest.fixture
 def wrong_experts(plug):
     plug("experts", (ROOT / "tests/support/wrong_experts.py").read_text())
 
 
-def first(kind, backend):
-    return next(case for case in testing.cases(backend) if f"-{kind}-" in case.name)
+def first(kind, backend, **keywords):
+    return next(case for case in testing.cases(backend, **keywords) if f"-{kind}-" in case.name)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +132,7 @@ def test_b1_b2_a_false_claim_of_capture_is_found(wrong, fault, message):
 def test_a2_a_tile_that_outgrows_a_profiles_shared_memory_is_found(wrong):
     pytest.importorskip("triton")
     with pytest.raises(AssertionError, match=r"on gb10 \(sm_121\): square needs \d+ bytes.*101376"):
-        first("compiles", "wrong.huge_tiles").run()
+        first("compiles", "wrong.huge_tiles", compiled=compiled_on(gb10=[SQUARE])).run()
 
 
 def test_a_kernel_that_does_not_compile_for_a_declared_target_is_found(wrong):
@@ -136,6 +140,13 @@ def test_a_kernel_that_does_not_compile_for_a_declared_target_is_found(wrong):
     with pytest.raises(AssertionError, match=r"on rtx4090 \(sm_89\)") as caught:
         first("compiles", "wrong.hopper_instruction").run()
     assert "sm_90" not in [line.split()[2].strip("():") for line in str(caught.value).splitlines()]
+
+
+def test_only_the_profiles_that_are_named_are_compiled_for(wrong):
+    pytest.importorskip("triton")
+    with pytest.raises(AssertionError) as caught:
+        first("compiles", "wrong.hopper_instruction", compiled={"l40s": [SQUARE]}).run()
+    assert re.findall(r"^on (\w+) \(sm_", str(caught.value), re.MULTILINE) == ["l40s"]
 
 
 def test_the_kit_never_passes_for_want_of_cases(plug):
@@ -149,5 +160,9 @@ def test_the_kit_never_passes_for_want_of_cases(plug):
     int4 = ops.GemmRequest(dtype="float16", in_features=8, out_features=8, format="int4")
     with pytest.raises(core.ArchfitError, match="on no device: takes dense weights, not int4"):
         testing.cases("picky.fast", [int4])
+    with pytest.raises(core.ArchfitError, match="no profile 'b100'; there are v100, "):
+        testing.cases("picky.fast", compiled={"b100": [SQUARE]})
+    with pytest.raises(core.ArchfitError, match=r"does not take .* on h100: needs sm_100a"):
+        testing.cases("picky.fast", compiled={"b200": [SQUARE], "h100": [SQUARE]})
     with pytest.raises(SkipTest, match="needs sm_100a"):
         first("results", "picky.fast").run()

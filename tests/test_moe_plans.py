@@ -1,7 +1,7 @@
 """The plans of two published MoE models, and that their kernels compile for those cards.
 
-Each plugin's own tests have the kit compile its backends for every profile, at small shapes. That
-covers all of `KERNELS`. Here the experts' kernels are compiled at the models' own widths too.
+Each plugin's own tests have the kit compile its backends at small shapes. That covers all
+of `KERNELS`. Here the experts' kernels are compiled at the models' own widths too.
 """
 
 import attrs
@@ -10,6 +10,7 @@ import pytest
 import core
 from core.testing.compiling import Compiler
 from support import SHARED, needs_shared
+from support.architectures import repeats
 
 BF16, NVFP4 = "Qwen3-30B-A3B", "Qwen3.6-35B-A3B-NVFP4"
 PLACEMENTS = {
@@ -55,7 +56,8 @@ def test_the_placement_and_the_kernels(name, profile):
 @pytest.mark.parametrize("name", PLACEMENTS)
 def test_the_experts_kernels_compile_for_those_cards(name):
     with Compiler() as compiler:
-        for profile in PLACEMENTS[name]:
+        # This card has the least shared memory, and takes the placement's kernels too.
+        for profile in dict.fromkeys(["rtx5070", *repeats(*PLACEMENTS[name])]):
             for request, choice in plan(name, profile).choices.items():
                 if request.op in ("moe", "placement"):
                     few = attrs.evolve(request, experts=2 * request.top_k)  # weights are drawn

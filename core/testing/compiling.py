@@ -14,22 +14,25 @@ from core.device import PROFILES, Device
 from core.errors import summarize
 from core.isolation import Child, ChildError, Phase, Report
 from core.ops import Request
-from core.testing import shortcuts
 from core.testing.exercises import Call, Exercise, Reach, exercise_for
 from core.testing.rig import uses_triton
 from core.testing.tensors import Draw
 from core.testing.trial import offer_for
 
 _LONGEST_CONTEXT = 4096
+_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "TRITON_INTERPRET": "0",
+    # This saves time. It is in Triton's cache key, so no real launch gets these binaries.
+    "TRITON_DISABLE_LINE_INFO": "1",
+}
 
 
 class Compiler(Child):
     """A process that sees no GPU, and keeps what it has compiled from one profile to the next."""
 
     def __init__(self) -> None:
-        super().__init__(
-            {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", **shortcuts.TRITON_ENVIRONMENT}
-        )
+        super().__init__(_ENVIRONMENT)
 
     def fault(self, backend: str, requests: Sequence[Request], profile: str) -> str | None:
         """What keeps the backend's kernels for these requests from that card, if anything."""
@@ -45,8 +48,6 @@ def _compile(report: Report, backend: str, requests: Sequence[Request], profile:
     device = PROFILES[profile]
     triton = uses_triton(offer_for(backend, requests[0]))
     kernels = compile_instead_of_launching(device) if triton else []
-    if triton:
-        shortcuts.optimize_equal_modules_once()
     launched: list[Kernel] = []  # one of these compiles, and checks its shared memory, when made
     Kernel.launch = lambda self, *_, **__: launched.append(self)  # type: ignore[method-assign]
     for request in requests:

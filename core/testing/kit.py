@@ -2,7 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from unittest import SkipTest
 
 import attrs
@@ -37,12 +38,13 @@ def cases(
     backend: str,
     requests: Iterable[Request] | None = None,
     *,
-    compiled: Iterable[Request] | None = None,
+    compiled: Iterable[Request] | Mapping[str, Iterable[Request]] | None = None,
 ) -> list[Case]:
     """The cases of the installed backend "plugin.variant".
 
     It is run on `requests`, by default small samples. Its kernels are compiled for every
     architecture with those, or with `compiled`, which can be too large to run without a GPU.
+    If `compiled` maps names of profiles to requests, only those pairs are compiled.
     """
     offers = {offer.op: offer for offer in find_offers(backend)}
 
@@ -52,21 +54,38 @@ def cases(
     if requests is None:
         requests, compiled = sampled(256), sampled(2048) if compiled is None else compiled
     run = list(requests)
-    built = run if compiled is None else list(compiled)
+    built = _by_profile(run if compiled is None else compiled)
     if not run:
         raise ArchfitError(f"there is no request that {backend} takes; pass some that it does")
-    for request in run + built:
+    for request in chain(run, *built.values()):
         if not isinstance(request, Request) or request.op not in offers:
             raise ArchfitError(f"{backend} serves {' and '.join(offers)}, not {request}")
         if not _runs(offers[request.op], request):
             found = (refusals(offers[request.op], request, d, installed=False) for d in _devices())
             fewest = min(found, key=len)
             raise ArchfitError(f"{backend} takes {request} on no device: {'; '.join(fewest)}")
-    return [
-        case
-        for op, offer in offers.items()
-        for case in _cases(offer, *([r for r in listed if r.op == op] for listed in (run, built)))
-    ]
+    if isinstance(compiled, Mapping):
+        _require_taken(offers, built)
+    return [case for offer in offers.values() for case in _cases(offer, run, built)]
+
+
+def _by_profile(
+    compiled: Iterable[Request] | Mapping[str, Iterable[Request]],
+) -> dict[str, tuple[Request, ...]]:
+    if not isinstance(compiled, Mapping):
+        return dict.fromkeys(PROFILES, tuple(compiled))
+    if unknown := [name for name in compiled if name not in PROFILES]:
+        raise ArchfitError(f"there is no profile {unknown[0]!r}; there are {', '.join(PROFILES)}")
+    return {name: tuple(requests) for name, requests in compiled.items()}
+
+
+def _require_taken(offers: Mapping[str, Offer], compiled: Mapping[str, Sequence[Request]]) -> None:
+    """A pair that was asked for by name must not be passed over in silence."""
+    for name, requests in compiled.items():
+        for request in requests:
+            offer, device = offers[request.op], PROFILES[name]
+            if found := refusals(offer, _as_run_on(device, request), device, installed=False):
+                raise ArchfitError(f"{offer.name} does not take {request} on {name}: {found[0]}")
 
 
 def _devices() -> list[Device]:
@@ -78,20 +97,20 @@ def _runs(offer: Offer, request: Request) -> bool:
 
 
 def _cases(
-    offer: Offer, requests: Sequence[Request], compiled: Sequence[Request]
+    offer: Offer, requests: Sequence[Request], compiled: Mapping[str, Sequence[Request]]
 ) -> Iterator[Case]:
+    """For those of the requests that are for the offer's operation."""
     if uses_triton(offer):
         prepare_interpreter()
-    for request in requests:
+    for request in (r for r in requests if r.op == offer.op):
         checks = {"results": _results}
         if offer.backend.capturable and not isinstance(request, LoadRequest):
             checks["graphs"] = _graphs
         for name, check in checks.items():
             yield Case(f"{offer.name}-{name}-{request}", functools.partial(check, offer, request))
-    if compiled and (uses_triton(offer) or uses_nvrtc(offer)):
-        yield Case(
-            f"{offer.name}-compiles-{offer.op}", functools.partial(_compiles, offer, compiled)
-        )
+    own = {name: [r for r in listed if r.op == offer.op] for name, listed in compiled.items()}
+    if any(own.values()) and (uses_triton(offer) or uses_nvrtc(offer)):
+        yield Case(f"{offer.name}-compiles-{offer.op}", functools.partial(_compiles, offer, own))
 
 
 def _results(offer: Offer, request: Request) -> None:
@@ -123,10 +142,11 @@ def _as_run_on(device: Device, request: Request) -> Request:
     return attrs.evolve(request, dtype=torch.float16) if is_cast else request
 
 
-def _compiles(offer: Offer, requests: Sequence[Request]) -> None:
+def _compiles(offer: Offer, compiled: Mapping[str, Sequence[Request]]) -> None:
     failures, tried = [], False
     with Compiler() as compiler:
-        for name, device in PROFILES.items():
+        for name, requests in compiled.items():
+            device = PROFILES[name]
             posed = dict.fromkeys(_as_run_on(device, request) for request in requests)
             taken = [r for r in posed if not refusals(offer, r, device, installed=False)]
             if not taken:

@@ -19,6 +19,7 @@ from core.cuda import cache, kernel
 from core.device import PROFILES
 from core.ops import Norm
 from core.testing.tensors import leaves
+from support.architectures import compiled_on
 from support.rig import here, needs_nvrtc, randn
 from support.sanitizer import TOOLS, run_sanitized
 from support.volta_compiler import FOLDER, compile_for_volta, disassemble, nvrtc_12
@@ -32,6 +33,7 @@ V100 = PROFILES["v100"]
 GEMM = dense(704, 77, 64, max_rows=200)
 MOE = mixture(192, 64, 64, experts=12, top_k=3, max_rows=200)
 SMALL = [attrs.evolve(request, max_rows=2) for request in (GEMM, MOE)]
+COMPILED = compiled_on(t4=SMALL, h100=SMALL)
 REQUESTS = [
     dense(2560, 1078, 128, norm=Norm(1e-5, 1.0), swiglu=True, bias=True, max_rows=300),
     dense(70, 77, None, zero_points=False, residual=True, alpha=0.22, max_rows=100),
@@ -49,7 +51,7 @@ def recipes(monkeypatch):
     return asked
 
 
-@pytest.mark.parametrize("case", testing.cases("awq_qpn.qpn", REQUESTS, compiled=SMALL), ids=str)
+@pytest.mark.parametrize("case", testing.cases("awq_qpn.qpn", REQUESTS, compiled=COMPILED), ids=str)
 def test_contract(case):
     case.run()
 

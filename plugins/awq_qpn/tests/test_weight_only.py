@@ -15,6 +15,7 @@ from core.device import PROFILES
 from core.ops import GemmRequest, GemmWeights, Int4Weight, Norm
 from core.testing.tensors import Draw
 from support import relative_error
+from support.architectures import compiled_on
 from support.rig import WHERE, ampere_here, here, needs_nvrtc
 from support.sanitizer import TOOLS, run_sanitized
 from support.weight_only import LARGE, ROWS, Bench
@@ -37,6 +38,7 @@ RAGGED = [
     int4(50, 77, None, norm=Norm(2.0), bias=True, residual=True),  # an eps that matters
 ]
 REGULAR = [int4(4096, 28_672, norm=NORM, swiglu=True), int4(9216, 2560, residual=True)]
+ONE_ROW = int4(1024, 512, norm=NORM, swiglu=True, max_rows=1)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +46,7 @@ REGULAR = [int4(4096, 28_672, norm=NORM, swiglu=True), int4(9216, 2560, residual
     testing.cases(
         "awq_qpn.weight_only",
         [attrs.evolve(request, max_rows=300) for request in RAGGED] + REGULAR,
-        compiled=[int4(1024, 512, norm=NORM, swiglu=True, max_rows=1)],
+        compiled=compiled_on(rtx3090=[ONE_ROW], h100=[ONE_ROW]),
     ),
     ids=str,
 )

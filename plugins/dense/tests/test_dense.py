@@ -8,6 +8,7 @@ from core import testing
 from core.ops import DenseWeight, GemmRequest, GemmWeights, LayerOpsRequest, Norm
 from core.testing.tensors import widen
 from support import described_gpu, relative_error
+from support.architectures import compiled_on
 from support.rig import DTYPES, HALF, ON_GPU, WHERE, randn, reference, trial
 
 NORM = Norm(1e-5, 1.0)
@@ -29,10 +30,11 @@ GEMMS = [GemmRequest(dtype=dtype, max_rows=66, **shape) for dtype in DTYPES for 
 GEMMS += [GemmRequest(dtype=HALF, **shape) for shape in LARGE if ON_GPU]
 # One that is whole and one in parts. Few outputs give the most stages, and so take the most shared
 # memory, and they give the cards of one architecture the same kernels.
-COMPILED = [
+WHOLE, IN_PARTS = [
     GemmRequest(dtype="bfloat16", max_rows=64, **shape | {"in_features": k, "out_features": 128})
     for shape, k in zip(LARGE, (896, 6144), strict=False)
 ]
+COMPILED = compiled_on(rtx3090=[WHOLE], h100=[IN_PARTS])  # Hopper's launches are dependent
 GLUE = [LayerOpsRequest(dtype=dtype, max_rows=9) for dtype in ("bfloat16", "float16", "float32")]
 
 
@@ -40,7 +42,7 @@ GLUE = [LayerOpsRequest(dtype=dtype, max_rows=9) for dtype in ("bfloat16", "floa
     "case",
     [
         *testing.cases("dense.fused", GEMMS, compiled=COMPILED),
-        *testing.cases("dense.triton", GLUE, compiled=GLUE[:1]),
+        *testing.cases("dense.triton", GLUE, compiled=compiled_on(t4=GLUE[:1], h100=GLUE[:1])),
         *testing.cases("dense.cublas"),
     ],
     ids=str,

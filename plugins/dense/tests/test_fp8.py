@@ -18,6 +18,7 @@ from core.testing.rig import Rig
 from core.testing.tensors import Draw
 from core.testing.trial import Trial, offer_for
 from support import described_gpu, relative_error
+from support.architectures import compiled_on
 from support.rig import DTYPES, HALF, ON_GPU, WHERE, randn, trial
 
 WEIGHT_ONLY, W8A8 = "dense.fp8_weight_only", "dense.fp8_w8a8"
@@ -40,9 +41,12 @@ def fp8(dtype, **shape):
 GEMMS = [fp8("float16", max_rows=300 if ON_GPU else 18, **ODD)]
 GEMMS += [fp8(HALF, max_rows=512, **shape) for shape in (WIDE, LONG) if ON_GPU]
 # Few outputs give the longest tiles and the most stages, and so take the most shared memory.
+GATED = fp8("bfloat16", max_rows=66, in_features=768, out_features=256, swiglu=True)
+ADDED = fp8("bfloat16", max_rows=66, in_features=768, out_features=256, residual=True)
+# Ampere decodes the bits itself, and Ada rounds its inputs through float16.
 COMPILED = {
-    WEIGHT_ONLY: fp8("bfloat16", max_rows=66, in_features=768, out_features=256, swiglu=True),
-    W8A8: fp8("bfloat16", max_rows=66, in_features=768, out_features=256, residual=True),
+    WEIGHT_ONLY: compiled_on(rtx3090=[GATED], h100=[GATED]),
+    W8A8: compiled_on(rtx4090=[ADDED], b200=[ADDED]),
 }
 
 # A card of that kind, which any later one can stand in for.
@@ -88,7 +92,7 @@ def build(request):
 
 @pytest.mark.parametrize(
     "case",
-    [c for name in COMPILED for c in testing.cases(name, GEMMS, compiled=[COMPILED[name]])],
+    [c for name in COMPILED for c in testing.cases(name, GEMMS, compiled=COMPILED[name])],
     ids=str,
 )
 def test_contract(case):

@@ -11,6 +11,7 @@ from archfit_gdn.tiles import CHUNK, limits
 from core import testing
 from core.ops import Batch, RecurrenceRequest, RecurrentState, Span
 from support import described_gpu
+from support.architectures import compiled_on
 from support.rig import DTYPES, HALF, ON_GPU, WHERE, has_gpu_memory, trial
 
 SHAPES = {
@@ -31,7 +32,12 @@ def request(shape, dtype, **changes):
 REQUESTS = [request(shape, dtype) for shape in SHAPES for dtype in DTYPES if ON_GPU]
 REQUESTS = REQUESTS or [request("small", dtype) for dtype in ("bfloat16", "float16")]
 # With 8 heads the rows are aligned, as a real model's are.
-COMPILED = [request(shape, "bfloat16", value_heads=8) for shape in ("qwen3.5", "widest")]
+QWEN, WIDEST = (request(shape, "bfloat16", value_heads=8) for shape in ("qwen3.5", "widest"))
+COMPILED = compiled_on(
+    t4=[QWEN],  # token by token
+    rtx4090=[WIDEST],  # by chunks, in the least shared memory
+    h100=[QWEN],  # with two stages and a dependent launch
+)
 
 
 @pytest.mark.parametrize("case", testing.cases("gdn.packed", REQUESTS, compiled=COMPILED), ids=str)

@@ -11,6 +11,7 @@ from archfit_moe_fused import layout
 from core import testing
 from core.ops import Fp8Weight, MoeWeights
 from core.ops.moe import reference_moe
+from support.architectures import compiled_on
 from support.rig import WHERE, ampere_here, has_gpu_memory, here, needs_nvrtc, randn
 from support.sanitizer import TOOLS, run_sanitized
 
@@ -29,22 +30,22 @@ EXTREME = [
     request_for(128, 128, 64, 40, max_rows=64),
     request_for(50, 34, 300, 1, "float16", format="int4"),
 ]
+# Hopper's kernels, in every format, are compiled by the test for spills in test_moe_launches.py.
+COMPILED = compiled_on(
+    rtx3090=[
+        request_for(256, 256, 8, 8),
+        request_for(256, 256, 8, 8, "float16", max_rows=2, format="fp8"),
+        request_for(256, 256, 8, 8, "float16", max_rows=2, **INT4),
+    ],
+    rtx5090=[request_for(256, 256, 8, 8, format="nvfp4")],  # bulk copies, without wgmma
+)
 
 each_ragged = pytest.mark.parametrize("request_", RAGGED, ids=lambda request: request.format)
 
 
 @pytest.mark.parametrize(
     "case",
-    testing.cases(
-        "moe_fused.grouped",
-        RAGGED + REGULAR + EXTREME,
-        compiled=[
-            request_for(256, 256, 8, 8),
-            request_for(256, 256, 8, 8, format="nvfp4"),
-            request_for(256, 256, 8, 8, "float16", max_rows=2, format="fp8"),
-            request_for(256, 256, 8, 8, "float16", max_rows=2, **INT4),
-        ],
-    ),
+    testing.cases("moe_fused.grouped", RAGGED + REGULAR + EXTREME, compiled=COMPILED),
     ids=str,
 )
 def test_conformance(case):

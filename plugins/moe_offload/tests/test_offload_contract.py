@@ -15,6 +15,7 @@ from core.selection.discovery import find_offers
 from core.testing.tensors import Draw, same_bits
 from core.testing.trial import offer_for
 from support import described_gpu
+from support.architectures import compiled_on
 from support.rig import WHERE, randn
 from support.sanitizer import TOOLS, run_sanitized
 from support.volta_compiler import FOLDER, compile_for_volta, nvrtc_12
@@ -26,9 +27,10 @@ REQUESTS = [
     PlacementRequest(dtype="float32", experts=300, top_k=10, max_rows=600),
 ]
 LARGEST = PlacementRequest(dtype="float16", experts=4096, top_k=1, max_rows=1)
+COMPILED = compiled_on(t4=REQUESTS[:1], h100=REQUESTS[:1])
 
 
-@pytest.mark.parametrize("case", testing.cases(BACKEND, REQUESTS, compiled=[REQUESTS[0]]), ids=str)
+@pytest.mark.parametrize("case", testing.cases(BACKEND, REQUESTS, compiled=COMPILED), ids=str)
 def test_the_kit(case):
     case.run()
 

@@ -13,6 +13,7 @@ from core.ops import GemmRequest, GemmWeights, Norm, Nvfp4Weight
 from core.testing.exercises import Reach, exercise_for
 from core.testing.tensors import Draw
 from support import relative_error
+from support.architectures import compiled_on
 from support.rig import WHERE, ampere_here, here, needs_nvrtc, randn
 from support.weight_only import LARGE, Bench
 
@@ -35,6 +36,7 @@ RAGGED = [
     nvfp4(48, 77, norm=NORM, bias=True, residual=True),
 ]
 REGULAR = [nvfp4(5120, 34_816, norm=NORM, swiglu=True), nvfp4(6144, 5120, residual=True)]
+ONE_ROW = nvfp4(1024, 512, norm=NORM, swiglu=True, max_rows=1)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +44,7 @@ REGULAR = [nvfp4(5120, 34_816, norm=NORM, swiglu=True), nvfp4(6144, 5120, residu
     testing.cases(
         "nvfp4.weight_only",
         [attrs.evolve(request, max_rows=300) for request in RAGGED] + REGULAR,
-        compiled=[nvfp4(1024, 512, norm=NORM, swiglu=True, max_rows=1)],
+        compiled=compiled_on(rtx3090=[ONE_ROW], h100=[ONE_ROW]),
     ),
     ids=str,
 )
