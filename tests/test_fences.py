@@ -16,7 +16,7 @@ def test_every_pipelined_product_is_fenced():
     with Compiler() as child:
         for case in [
             ("archfit_dense.gemm_kernels", "dense.fp8_weight_only", [FP8]),
-            ("archfit_paged_attention.steps", "paged_attention.flash", [ATTENTION]),
+            ("archfit_paged_attention.kernel_helpers", "paged_attention.flash", [ATTENTION]),
         ]:
             found |= child.call("support.fences:pipelined_products", *case)
     kernels = ["skinny_kernel", "tiled_kernel", "attend_kernel", "split_kernel"]

@@ -2,7 +2,7 @@
 
 import attrs
 
-from archfit_paged_attention import hopper
+from archfit_paged_attention.hopper import config as hopper
 from archfit_paged_attention.tiles import limits, shared_memory, workspace
 from core import Backend, Priority, hookimpl
 

@@ -1,9 +1,9 @@
-"""The launcher: a batch's decodes take the split kernels, and its other sequences the prefill."""
+"""Launches the decode kernels for a batch's decodes, and the prefill kernels for the rest."""
 
 import torch
 from torch import Tensor
 
-from archfit_paged_attention.decode_kernels import join_kernel, split_kernel
+from archfit_paged_attention.decode_kernels import merge_kernel, split_kernel
 from archfit_paged_attention.prefill_kernels import attend_kernel, prepare_kernel
 from archfit_paged_attention.tiles import decode_splits, decode_tile, padded, prefill_tile
 from core import Device
@@ -20,10 +20,10 @@ class PagedAttention:
         norm = request.qk_norm or Norm(0.0)
         self._request, self._device = request, device
         self._shape = (request.heads, request.kv_heads, request.page_size, request.head_dim)
-        self._block = padded(request.head_dim)
+        self._block_d = padded(request.head_dim)
         # Triton treats None as a constant, so kernels without a window hold no code for one.
         self._window = request.window if "window" in request.features else None
-        self._intake = (
+        self._norm_and_rope = (
             weights.q_norm, weights.k_norm, float(norm.eps), float(norm.offset), weights.frequencies
         )  # fmt: skip
         self._decode_tile = decode_tile(request, device)
@@ -46,18 +46,18 @@ class PagedAttention:
     ) -> None:
         request, tile, pdl = self._request, self._decode_tile, self._device.has_dependent_launch
         splits = decode_splits(request, self._device, batch.decodes)
-        masses = out.new_empty((batch.decodes, request.heads, splits), dtype=torch.float32)
-        parts = masses.new_empty((*masses.shape, request.head_dim))
+        lses = out.new_empty((batch.decodes, request.heads, splits), dtype=torch.float32)
+        partials = lses.new_empty((*lses.shape, request.head_dim))
         tiles = request.kv_heads * divide_up(request.heads // request.kv_heads, tile.queries)
         split_kernel[batch.decodes, tiles, splits](
-            parts, masses, *qkv, *paged, batch.positions, self._window,
-            *self._intake, float(request.scale),
-            *self._shape, request.rotary_dim // 2, self._block, tile.queries, tile.keys, pdl,
+            partials, lses, *qkv, *paged, batch.positions, self._window,
+            *self._norm_and_rope, float(request.scale),
+            *self._shape, request.rotary_dim // 2, self._block_d, tile.queries, tile.keys, pdl,
             num_warps=tile.warps, num_stages=tile.stages, launch_pdl=pdl,
         )  # fmt: skip
-        join_kernel[batch.decodes, request.heads](
-            out, parts, masses, *gate, batch.positions, self._window,
-            splits, request.head_dim, self._block, tile.keys, pdl, launch_pdl=pdl,
+        merge_kernel[batch.decodes, request.heads](
+            out, partials, lses, *gate, batch.positions, self._window,
+            splits, request.head_dim, self._block_d, tile.keys, pdl, launch_pdl=pdl,
         )  # fmt: skip
 
     def _prefill(
@@ -65,20 +65,20 @@ class PagedAttention:
     ) -> None:
         request, tile = self._request, self._prefill_tile
         sequences = len(batch.slots) - batch.decodes
-        where = (batch.offsets, batch.starts, batch.decodes)
+        spans = (batch.offsets, batch.starts, batch.decodes)
         group = power_of_two_up(request.heads // request.kv_heads)
         prepare_kernel[batch.longest, request.kv_heads, sequences](
-            out, *qkv, *paged, *where, *self._intake,
-            *self._shape, request.rotary_dim // 2, self._block, group,
-            num_warps=max(1, group * self._block // 1024),
+            out, *qkv, *paged, *spans, *self._norm_and_rope,
+            *self._shape, request.rotary_dim // 2, self._block_d, group,
+            num_warps=max(1, group * self._block_d // 1024),
         )  # fmt: skip
         attend_kernel[request.heads, divide_up(batch.longest, tile.queries), sequences](
-            out, *gate, *paged, *where, self._window, float(request.scale),
-            *self._shape, self._block, tile.queries, tile.keys,
+            out, *gate, *paged, *spans, self._window, float(request.scale),
+            *self._shape, self._block_d, tile.queries, tile.keys,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
 
 def _strided(heads: Tensor | None) -> Arguments:
-    """A [rows, heads, head_dim] view as kernels take it: with its row and head strides."""
+    """The kernel arguments for a [rows, heads, head_dim] view: itself and two strides."""
     return (None, 0, 0) if heads is None else (heads, heads.stride(0), heads.stride(1))

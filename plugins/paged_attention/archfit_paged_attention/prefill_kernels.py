@@ -1,21 +1,22 @@
-"""Many tokens per sequence: all of them enter the cache, and then their queries sweep it.
+"""Prefill, for sequences with any number of new tokens.
 
-The grid's last axis counts sequences from `first` on. Between the two launches `out` holds the
-prepared queries.
+`prepare_kernel` writes the new keys and values to the cache, and stores the normalized and rotated
+queries in `out`. `attend_kernel` then replaces each query there with its result. The grids' last
+axis counts sequences from `first` on, which skips the batch's decodes.
 """
 
 import triton
 import triton.language as tl
 
-from archfit_paged_attention.steps import (
+from archfit_paged_attention.kernel_helpers import (
     Float,
     Int,
     Ptr,
-    append,
-    gated,
+    apply_gate,
     norm_and_rotate,
-    sweep,
+    online_softmax,
     window_start,
+    write_kv,
 )
 
 
@@ -23,7 +24,8 @@ from archfit_paged_attention.steps import (
 def prepare_kernel(
     out: Ptr, q: Ptr, q_row: Int, q_head: Int,
     k: Ptr, k_row: Int, k_head: Int, v: Ptr, v_row: Int, v_head: Int,
-    keys: Ptr, values: Ptr, table: Ptr, table_stride: Int, offsets: Ptr, starts: Ptr, first: Int,
+    keys: Ptr, values: Ptr, block_tables: Ptr, table_stride: Int,
+    offsets: Ptr, starts: Ptr, first: Int,
     q_gain: Ptr, k_gain: Ptr, eps: Float, offset: Float, frequencies: Ptr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     PAIRS: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_GROUP: tl.constexpr,
@@ -35,45 +37,48 @@ def prepare_kernel(
     if row >= tl.load(offsets + sequence + 1):
         return
     position = tl.load(starts + sequence) + token
-    member, d = tl.arange(0, BLOCK_GROUP)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    head = kv_head * GROUP + member
+    in_group, d = tl.arange(0, BLOCK_GROUP)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    head = kv_head * GROUP + in_group
     queries = norm_and_rotate(
-        q + row * q_row + head * q_head, member < GROUP,
+        q + row * q_row + head * q_head, in_group < GROUP,
         q_gain, eps, offset, frequencies, position, DIM, PAIRS, BLOCK_D,
     )  # fmt: skip
-    append(
-        keys, values, table + sequence * table_stride, position, kv_head,
+    write_kv(
+        keys, values, block_tables + sequence * table_stride, position, kv_head,
         k + row * k_row + kv_head * k_head, v + row * v_row + kv_head * v_head,
         k_gain, eps, offset, frequencies, KV_HEADS, PAGE, DIM, PAIRS, BLOCK_D,
     )  # fmt: skip
-    tl.store(out + (row * HEADS + head) * DIM + d, queries, (member < GROUP) & (d < DIM))
+    tl.store(out + (row * HEADS + head) * DIM + d, queries, (in_group < GROUP) & (d < DIM))
 
 
 @triton.jit(do_not_specialize=["table_stride", "first", "window"])
 def attend_kernel(
     out: Ptr, gate: Ptr, gate_row: Int, gate_head: Int,
-    keys: Ptr, values: Ptr, table: Ptr, table_stride: Int, offsets: Ptr, starts: Ptr, first: Int,
-    window: Int | None, scale: Float,
+    keys: Ptr, values: Ptr, block_tables: Ptr, table_stride: Int,
+    offsets: Ptr, starts: Ptr, first: Int, window: Int | None, scale: Float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Grid: (head, query block, sequence). Late queries see the most keys, so they start first."""
+    """Grid: (head, query block, sequence).
+
+    The blocks are taken in reverse order, because the last ones have the most keys to attend to.
+    """
     head, sequence = tl.program_id(0), first + tl.program_id(2)
-    done = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_M
+    first_query = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_M
     begin = tl.load(offsets + sequence)
     count = tl.load(offsets + sequence + 1) - begin
-    if done >= count:
+    if first_query >= count:
         return
     start = tl.load(starts + sequence)
-    token, d = done + tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    row, live = (begin + token).to(tl.int64), (token < count) & (d < DIM)
-    place = out + (row * HEADS + head) * DIM + d
+    token, d = first_query + tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    row, mask = (begin + token).to(tl.int64), (token < count) & (d < DIM)
+    address = out + (row * HEADS + head) * DIM + d
     # No query of the block attends to a token before its first query's window.
-    oldest = 0 if window is None else window_start(start + done, window)
-    y, _ = sweep(
-        tl.load(place, live, 0), start + token, window,
-        keys, values, table + sequence * table_stride,
-        oldest, start + tl.minimum(done + BLOCK_M, count), head // (HEADS // KV_HEADS), scale,
-        KV_HEADS, PAGE, DIM, BLOCK_N,
+    oldest = 0 if window is None else window_start(start + first_query, window)
+    y, _ = online_softmax(
+        tl.load(address, mask, 0), start + token, window,
+        keys, values, block_tables + sequence * table_stride,
+        oldest, start + tl.minimum(first_query + BLOCK_M, count), head // (HEADS // KV_HEADS),
+        scale, KV_HEADS, PAGE, DIM, BLOCK_N,
     )  # fmt: skip
-    tl.store(place, gated(y, gate, row * gate_row + head * gate_head + d, live), live)
+    tl.store(address, apply_gate(y, gate, row * gate_row + head * gate_head + d, mask), mask)

@@ -1,4 +1,4 @@
-"""Tile choice and what follows from it, as pure functions of the shape and the device."""
+"""Tile sizes, split counts and limits. The declaration imports this, so it needs no Triton."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,21 +21,22 @@ class Tile(NamedTuple):
 
 
 def padded(size: int) -> int:
-    """The next size that tensor cores take."""
+    """Round up to a size that `tl.dot` takes: a power of two, and at least 16."""
     return max(16, power_of_two_up(size))
 
 
 def _multiplies_by_fma(device: Device) -> bool:
-    """Triton uses no tensor cores before sm_80.
+    """Whether `tl.dot` compiles to FMA instructions, as it does before sm_80.
 
-    It then unrolls a product whole, on float32 operands in shared memory. Padding is paid for in
-    full, and much more than a thousand multiplications a thread spill by the kilobyte.
+    Triton then unrolls the whole product, with float32 operands in shared memory. Tiles must be
+    small: padding costs as much as real work, and a thread that has much more than a thousand
+    multiplications spills kilobytes of registers.
     """
     return device.capability is not None and device.capability < (8, 0)
 
 
 def decode_tile(request: AttentionRequest, device: Device) -> Tile:
-    """Its queries are heads that share one KV head: on tensor cores, all of them."""
+    """A decode tile's queries are heads that share a KV head. With tensor cores, it has all."""
     group, dim = request.heads // request.kv_heads, padded(request.head_dim)
     if _multiplies_by_fma(device):
         heads = min(power_of_two_up(group), 8)
@@ -55,9 +56,10 @@ def prefill_tile(request: AttentionRequest, device: Device) -> Tile:
 
 
 def decode_splits(request: AttentionRequest, device: Device, sequences: int) -> int:
-    """Into how many parts decode cuts each context, so that few sequences still fill the card.
+    """How many splits each context gets, so that a small batch still fills the GPU.
 
-    The count is rounded up first: a batch then rounds alike with and without a graph's padding.
+    The batch size is rounded up to a power of two first. A batch then gets the same splits, and so
+    the same rounding errors, whether or not it is padded for a CUDA graph.
     """
     programs = power_of_two_up(sequences) * request.kv_heads
     wanted = max(1, _full_grid(request, device) // programs)
@@ -65,7 +67,7 @@ def decode_splits(request: AttentionRequest, device: Device, sequences: int) -> 
 
 
 def _full_grid(request: AttentionRequest, device: Device) -> int:
-    """About as many decode programs as the card runs at once."""
+    """Roughly how many decode programs the GPU runs at once."""
     return device.multiprocessors * (2 if request.head_dim > 128 else 4)
 
 
@@ -81,6 +83,6 @@ def limits(request: AttentionRequest, device: Device) -> Iterator[str]:
 
 
 def workspace(request: AttentionRequest, device: Device) -> int:
-    """Decode's partial results in float32, were every row a sequence."""
-    parts = max(request.max_rows, _full_grid(request, device) // request.kv_heads)
-    return 4 * parts * request.heads * (request.head_dim + 1)
+    """The bytes of decode's partial outputs and LSEs, in the worst case that every row decodes."""
+    splits = max(request.max_rows, _full_grid(request, device) // request.kv_heads)
+    return 4 * splits * request.heads * (request.head_dim + 1)

@@ -29,7 +29,10 @@ def request(shape, dtype="float16", **changes):
 
 
 REQUESTS = [request("qwen3.5", "bfloat16"), request("llama")]
-COMPILED = [request("smol", dtype, max_rows=2, max_context=32) for dtype in ("bfloat16", "float16")]
+COMPILED = [
+    request("smol", dtype, max_rows=2, max_context=32, window=window)
+    for dtype, window in (("bfloat16", None), ("float16", 19))
+]
 
 
 @pytest.mark.parametrize("case", kit_cases(HOPPER, REQUESTS, compiled=COMPILED))
@@ -57,7 +60,7 @@ def test_it_serves_hopper_alone():
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", SHAPES)
 def test_few_and_many_decodes_of_every_shape(shape):
-    """Few are cut into parts. Of many, each is one part, and a warp takes page after page."""
+    """A small batch has many splits. A large one has one each, so a warp takes many pages."""
     hopper = trial(HOPPER, request(shape))
     few = batch_of(hopper, [(0, 1), None, (1, 1), (16, 1), (2500, 1)])
     many = batch_of(hopper, [(n * n // 16, 1) for n in range(130)])
@@ -66,8 +69,8 @@ def test_few_and_many_decodes_of_every_shape(shape):
 
 @pytest.mark.gpu
 @each_width
-def test_a_lone_decode_around_the_edges_of_pages_and_parts(shape):
-    """Parts are as short as can be until there is one for every block, and then they grow."""
+def test_a_lone_decode_around_the_edges_of_pages_and_splits(shape):
+    """Splits have their minimum size until every thread block has one, and then they grow."""
     hopper = trial(HOPPER, request(shape, "bfloat16", max_context=16_384))
     pages = (1, 2, 3, 4, 6, 8, 48, 64, 96, 128, 264, 528, 792)
     hopper.check(batch_of(hopper, [(16 * n + more, 1)]) for n in pages for more in (-1, 0, 1))
@@ -97,5 +100,5 @@ def test_pages_past_two_to_the_31_elements():
 @each_width
 @pytest.mark.parametrize("starts", [[0], [1010], range(0, 340, 5)], ids=["new", "long", "many"])
 def test_consecutive_decodes_in_one_graph(shape, starts):
-    """The sweep asks for pages before it waits, and so must hold back for the last one."""
+    """`split_kv` fetches pages early, but must wait for the previous step to write the last."""
     check_consecutive_decodes(trial(HOPPER, request(shape)), starts, steps=20)

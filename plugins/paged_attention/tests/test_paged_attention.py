@@ -31,7 +31,7 @@ REQUESTS = [
 ]
 COMPILED = [
     AttentionRequest(dtype="bfloat16", max_rows=40, **shape)
-    for shape in (SHAPES["qwen3.5"], SHAPES["llama"], LARGEST)
+    for shape in (SHAPES["qwen3.5"], SHAPES["llama"] | {"window": 100}, LARGEST)
 ]
 
 

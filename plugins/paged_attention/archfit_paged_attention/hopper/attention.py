@@ -1,4 +1,4 @@
-"""The launcher of Hopper's decode. Prefill is that of any other card."""
+"""Launches the CUDA decode kernels. Prefill is inherited, and runs on the Triton kernels."""
 
 import math
 from pathlib import Path
@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from archfit_paged_attention.attention import Arguments, PagedAttention
-from archfit_paged_attention.hopper import (
-    FEW,
-    MANY,
+from archfit_paged_attention.hopper.config import (
+    KV_BUFFER_BYTES,
+    LARGE_BATCH,
     PAGE_SIZE,
-    RINGS_BYTES,
+    SMALL_BATCH,
     TILE_HEADS,
-    Shape,
-    divide,
+    LaunchConfig,
+    plan_decode,
 )
 from core import Device
 from core.cuda import Kernel
@@ -34,30 +34,31 @@ class HopperAttention(PagedAttention):
             for gain in (weights.q_norm, weights.k_norm)
         )
         self._scoring = (float(norm.eps), weights.frequencies, request.scale * math.log2(math.e))
-        self._tiles = request.kv_heads * divide_up(request.heads // request.kv_heads, TILE_HEADS)
-        self._kernels = {shape: self._compile(shape) for shape in (FEW, MANY)}
+        group = request.heads // request.kv_heads
+        self._head_tiles = request.kv_heads * divide_up(group, TILE_HEADS)
+        self._kernels = {config: self._compile(config) for config in (SMALL_BATCH, LARGE_BATCH)}
 
     def _decode(
         self, out: Tensor, qkv: Arguments, gate: Arguments, paged: Arguments, batch: Batch
     ) -> None:
         request, rows = self._request, batch.decodes
-        shape, splits = divide(self._device, self._tiles, rows)
-        sweep, join = self._kernels[shape]
-        masses = out.new_empty((rows, request.heads, splits), dtype=torch.float32)
-        parts = masses.new_empty((*masses.shape, request.head_dim))
-        sweep.launch(
-            (self._tiles, rows, splits), shape.warps * WARP, parts, masses, *qkv[:3], *paged,
+        config, splits = plan_decode(self._device, self._head_tiles, rows)
+        split_kv, merge = self._kernels[config]
+        lses = out.new_empty((rows, request.heads, splits), dtype=torch.float32)
+        partials = lses.new_empty((*lses.shape, request.head_dim))
+        split_kv.launch(
+            (self._head_tiles, rows, splits), config.warps * WARP, partials, lses, *qkv[:3], *paged,
             batch.positions, self._q_gains, *self._scoring, dependent=True,
         )  # fmt: skip
-        join.launch(
-            (request.heads, rows), request.head_dim // 2, out, parts, masses, splits,
+        merge.launch(
+            (request.heads, rows), request.head_dim // 2, out, partials, lses, splits,
             *qkv, *gate, *paged, batch.positions, self._q_gains, self._k_gains, *self._scoring,
             dependent=True,
         )  # fmt: skip
 
-    def _compile(self, shape: Shape) -> list[Kernel]:
+    def _compile(self, config: LaunchConfig) -> list[Kernel]:
         request, device = self._request, self._device
-        shared = RINGS_BYTES + 2 * TILE_HEADS * (request.head_dim + 8)
+        shared = KV_BUFFER_BYTES + 2 * TILE_HEADS * (request.head_dim + 8)
         defines: Defines = {
             "VALUE": VALUES[request.dtype],
             "HEADS": request.heads,
@@ -66,13 +67,13 @@ class HopperAttention(PagedAttention):
             "NORMS": request.qk_norm is not None,
             "PAIRS": request.rotary_dim // 2,
             "WINDOW": self._window or 0,
-            "SWEEP_WARPS": shape.warps,
-            "STAGES": RINGS_BYTES // (shape.warps * 4 * PAGE_SIZE * request.head_dim),
-            "PREFETCHES": shape.prefetches,
-            "AT_ONCE": shape.at_once,
+            "SPLIT_WARPS": config.warps,
+            "STAGES": KV_BUFFER_BYTES // (config.warps * 4 * PAGE_SIZE * request.head_dim),
+            "PREFETCHES": config.prefetches,
+            "MERGED_AT_ONCE": config.merged_at_once,
             "SHARED": shared,
         }
         return [
             Kernel(Path(__file__).with_name(f"{name}.cu"), name, device, defines=defines, shared=n)
-            for name, n in (("sweep", shared), ("join", 0))
+            for name, n in (("split_kv", shared), ("merge", 0))
         ]

@@ -1,45 +1,51 @@
-// One warp's online softmax over some pages, which it fetches itself.
+// One warp's online softmax over its share of a split's pages. There is no producer warp: each warp
+// copies its own pages to shared memory with cp.async.
 //
-// Tokens and head values are the rows of the products, and up to eight query heads their columns.
+// The products are transposed, as K Q^T and V^T P^T, so that up to eight query heads are the eight
+// columns of an `mma`.
 #pragma once
 #include "blocks.cuh"
 #include "layer.cuh"
 #include "streaming.cuh"
 
-constexpr int kStages = STAGES;  // pages that a warp has asked for
+constexpr int kStages = STAGES;  // how many pages a warp's ring buffer holds
 constexpr int kColumns = 8, kSteps = kWidth / 16;
 
 using Page = Swizzled<kPage, kHeadPieces>;
-using Queries = u16[kColumns][kWidth + 8];  // the 8 spread them over the banks
+using Queries = u16[kColumns][kWidth + 8];  // the padding of 8 avoids bank conflicts
 
-// Each half of a stage is a group of copies, and is refilled as soon as it has been read.
+// A stage's keys and its values are separate cp.async groups. Each is refilled with a later page as
+// soon as it has been read.
 struct Ring {
   Page keys[kStages], values[kStages];
 };
 
-// Every kSweepWarps-th page of a sequence from `first` on, for one KV head.
+// The pages that one warp attends to, for one KV head: every kSplitWarps-th entry of the sequence's
+// block table, from `first` up to `end`. `nth` counts the warp's own pages.
 struct Pages {
-  const uint4 *keys, *values;  // the head's, in page 0
-  const int* table;
+  const uint4 *keys, *values;  // these point to the KV head's part of page 0
+  const int* block_table;
   int first, end, position;
 
-  int count() const { return divide_up(end - first, kSweepWarps); }
-  int place(int nth) const { return first + nth * kSweepWarps; }
+  int count() const { return divide_up(end - first, kSplitWarps); }
+  int table_index(int nth) const { return first + nth * kSplitWarps; }
   // The nth page's tokens to attend to are those from `skipped` up to `tokens`. Either bound may
   // lie outside the page.
-  int tokens(int nth) const { return position - place(nth) * kPage; }
-  int skipped(int nth) const { return window_start(position) - place(nth) * kPage; }
-  int id(int nth) const { return place(nth) < end ? table[place(nth)] : -1; }
+  int tokens(int nth) const { return position - table_index(nth) * kPage; }
+  int skipped(int nth) const { return window_start(position) - table_index(nth) * kPage; }
+  int id(int nth) const { return table_index(nth) < end ? block_table[table_index(nth)] : -1; }
   static i64 start_of(int id) { return i64(id) * (kKvHeads * kPage * kHeadPieces); }
 
-  // The page after those in the ring, so that the memory stays busy while the warp waits.
+  // Prefetches a page into L2. It is used for the page after those in the ring buffer, so that
+  // memory stays busy while the warp waits.
   void prefetch(int id) const {
     const u32 lane = threadIdx.x % kWarp;
     if (PREFETCHES && id >= 0 && lane < 2)
       prefetch_once<sizeof(Page)>((lane ? values : keys) + start_of(id));
   }
 
-  // Tokens that are not attended to may be NaN in the cache, so they become zeros.
+  // Starts to copy a page. Tokens that are not attended to may be NaN in the cache, so they become
+  // zeros. Past the last page an empty group is committed, which keeps the count of groups regular.
   void fetch(Page& page, const uint4* pool, int id, int nth) const {
     if (id >= 0) {
       const u32 lane = threadIdx.x % kWarp;
@@ -58,12 +64,14 @@ struct Pages {
   }
 };
 
-// A lane has the heads 2 * (lane % 4) and the next.
+// The running state. A lane holds that of two query heads: 2 * (lane % 4) and the next one.
 struct Softmax {
-  float best[2] = {-1e30f, -1e30f};  // to the base 2; finite, so that no difference is NaN
-  float mass[2] = {};
-  float sums[kSteps][4] = {};
+  // The maximum is in base 2. It starts finite, because the difference of two infinities is NaN.
+  float row_max[2] = {-1e30f, -1e30f};
+  float row_sum[2] = {};
+  float acc[kSteps][4] = {};
 
+  // Starts the copies that fill the ring buffer.
   static void start(Ring& ring, const Pages& pages) {
 #pragma unroll 1
     for (int i = 0; i < kStages; ++i) {
@@ -82,11 +90,11 @@ struct Softmax {
     Cursor<kStages> at;
 #pragma unroll 1
     for (int nth = 0; nth < pages.count(); ++nth, at.advance()) {
-      const int next = pages.id(nth + kStages), later = pages.id(nth + kStages + 1);
+      const int next = pages.id(nth + kStages), after_next = pages.id(nth + kStages + 1);
       Page &keys = ring.keys[at.stage], &values = ring.values[at.stage];
       Block block;
-      float scores[2][4] = {};  // two chains of products
-      land();
+      float scores[2][4] = {};  // two accumulators, so that consecutive mmas are independent
+      await_next_copy();
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {
         load_matrices(block, keys.block(0, i));
@@ -94,32 +102,34 @@ struct Softmax {
       }
       __syncwarp();
       pages.fetch(keys, pages.keys, next, nth + kStages);
-      pages.prefetch(later);
+      pages.prefetch(after_next);
 
-      float shares[4];
+      float p[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         bool attended = row_of(i / 2) < pages.tokens(nth);
         if constexpr (kWindow > 0) attended &= row_of(i / 2) >= pages.skipped(nth);
-        shares[i] = attended ? (scores[0][i] + scores[1][i]) * scale : -3e38f;
+        p[i] = attended ? (scores[0][i] + scores[1][i]) * scale : -3e38f;
       }
-      weigh(shares);
-      const u32 early = flip(Value::pack(shares[0], shares[1]));
-      const u32 late = flip(Value::pack(shares[2], shares[3]));
-      land();
+      update(p);
+      const u32 p_low = flip(Value::pack(p[0], p[1]));
+      const u32 p_high = flip(Value::pack(p[2], p[3]));
+      await_next_copy();
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {
         load_flipped(block, values.transposed_block(0, i));
-        mma<Value>(sums + i, block, early, late);
+        mma<Value>(acc + i, block, p_low, p_high);
       }
       __syncwarp();
       pages.fetch(values, pages.values, next, nth + kStages);
     }
-    for (float& own : mass) own = over_rows(own, [](float a, float b) { return a + b; });
+    for (float& lane_sum : row_sum)
+      lane_sum = over_rows(lane_sum, [](float a, float b) { return a + b; });
   }
 
  private:
-  static void land() {
+  // Waits for the oldest cp.async group, which holds the keys or values that are read next.
+  static void await_next_copy() {
     await_groups<2 * kStages - 1>();
     __syncwarp();
   }
@@ -132,17 +142,17 @@ struct Softmax {
     return value;
   }
 
-  // From scores to shares, with all that came before brought to the new maximum.
-  void weigh(float (&shares)[4]) {
+  // Turns scores into unnormalized probabilities, and rescales the state to the new maximum.
+  void update(float (&p)[4]) {
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const auto larger = [](float a, float b) { return fmaxf(a, b); };
-      const float peak = fmaxf(best[j], over_rows(fmaxf(shares[j], shares[j + 2]), larger));
-      const float kept = two_to(best[j] - peak);
-      shares[j] = two_to(shares[j] - peak), shares[j + 2] = two_to(shares[j + 2] - peak);
-      best[j] = peak, mass[j] = mass[j] * kept + shares[j] + shares[j + 2];
+      const float new_max = fmaxf(row_max[j], over_rows(fmaxf(p[j], p[j + 2]), larger));
+      const float rescale = two_to(row_max[j] - new_max);
+      p[j] = two_to(p[j] - new_max), p[j + 2] = two_to(p[j + 2] - new_max);
+      row_max[j] = new_max, row_sum[j] = row_sum[j] * rescale + p[j] + p[j + 2];
 #pragma unroll
-      for (int i = 0; i < kSteps; ++i) sums[i][j] *= kept, sums[i][j + 2] *= kept;
+      for (int i = 0; i < kSteps; ++i) acc[i][j] *= rescale, acc[i][j + 2] *= rescale;
     }
   }
 };

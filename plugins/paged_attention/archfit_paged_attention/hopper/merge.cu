@@ -1,0 +1,87 @@
+// The second decode kernel. It merges a head's partial outputs, weighted by their log-sum-exps
+// (LSEs), with the attention to the new token, and applies the output gate.
+//
+// It can start only after `split_kv` has waited for the kernel before it, so q, k, v and the gate
+// are ready. While `split_kv` still runs, this kernel scores the new token and writes it to the
+// cache. It waits only before it reads the partial outputs.
+#include "norm_rope.cuh"
+
+constexpr int kAtOnce = MERGED_AT_ONCE;  // how many splits are loaded together; at most 32
+
+// The running state of an online softmax in base 2. A thread accumulates two of the head's values.
+struct Merged {
+  float row_max, row_sum;
+  float2 acc;
+
+  // Merges the next kAtOnce splits, or the `count` that are left if those are fewer.
+  void add(const float2* partials, const float* lses, int count) {
+    const int lane = threadIdx.x % kWarp;
+    const float lse = lane < min(kAtOnce, count) ? lses[lane] : -3e38f;
+    float2 loaded[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) loaded[i] = i < count ? partials[i * kWidth / 2] : float2{};
+    float new_max = fmaxf(row_max, lse);
+#pragma unroll
+    for (int distance = kWarp / 2; distance; distance /= 2)
+      new_max = fmaxf(new_max, __shfl_xor_sync(kAllLanes, new_max, distance));
+    const float rescale = two_to(row_max - new_max), weight = two_to(lse - new_max);
+    *this = {new_max, row_sum * rescale + warp_sum(weight), {acc.x * rescale, acc.y * rescale}};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float factor = __shfl_sync(kAllLanes, weight, i);
+      acc = {acc.x + loaded[i].x * factor, acc.y + loaded[i].y * factor};
+    }
+  }
+};
+
+// Loads this thread's two values. It bypasses L1, which may be stale until the kernel has waited.
+inline u32 load_pair(const u16* head) {
+  return __ldcg(head + 2 * threadIdx.x) | u32(__ldcg(head + 2 * threadIdx.x + 1)) << 16;
+}
+
+// The grid is (head, sequence), with one thread for every two values of the head. `scale`
+// includes the factor log2(e), because the softmax is computed in base 2.
+extern "C" __global__ void __launch_bounds__(kWidth / 2) merge(
+    u32* out, const float2* partials, const float* lses, int max_splits,
+    const u16* q, int q_row, int q_head, const u16* k, int k_row, int k_head,
+    const u16* v, int v_row, int v_head, const u16* gate, int gate_row, int gate_head,
+    u16* keys, u32* values, const int* block_tables, int table_stride, const int* positions,
+    const float* q_gains, const float* k_gains, float eps, const float* frequencies, float scale) {
+  const int head = blockIdx.x, kv_head = head / kGroup, row = blockIdx.y, position = positions[row];
+  const i64 head_index = i64(row) * kHeads + head;
+  out += head_index * kWidth / 2 + threadIdx.x;
+  admit_next_kernel();
+  if (position < 0) {
+    await_previous_kernel();
+    *out = 0;
+    return;
+  }
+
+  const i64 page = block_tables[i64(row) * table_stride + position / kPage];
+  const u32 value = load_pair(Heads{v, v_row, v_head}.at(row, kv_head));
+  const u32 gates = gate ? load_pair(Heads{gate, gate_row, gate_head}.at(row, head)) : 0;
+  u16 query[kPerLane], key[kPerLane];
+  NormRope(q_gains, eps, frequencies, position)(query, Heads{q, q_row, q_head}.at(row, head));
+  NormRope(k_gains, eps, frequencies, position)(key, Heads{k, k_row, k_head}.at(row, kv_head));
+  const i64 address = ((page * kKvHeads + kv_head) * kPage + position % kPage) * kWidth;
+  const bool appends = head % kGroup == 0;
+  if (appends) values[address / 2 + threadIdx.x] = value;
+  float score = 0;
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    score += widen(query[i]) * widen(key[i]);
+    if (appends && threadIdx.x < kWarp) keys[address + NormRope::index(i)] = key[i];
+  }
+
+  Merged merged = {warp_sum(score) * scale, 1, Value::unpack(value)};
+  const int count = Splits(position, max_splits).count();
+  await_previous_kernel();
+#pragma unroll 1
+  for (int done = 0; done < count; done += kAtOnce) {
+    const i64 split = head_index * max_splits + done;
+    merged.add(partials + split * kWidth / 2 + threadIdx.x, lses + split, count - done);
+  }
+  float2 y = {__fdividef(merged.acc.x, merged.row_sum), __fdividef(merged.acc.y, merged.row_sum)};
+  if (gate) y = {y.x * sigmoid(Value::unpack(gates).x), y.y * sigmoid(Value::unpack(gates).y)};
+  *out = Value::pack(y.x, y.y);
+}

@@ -1,0 +1,55 @@
+// The RMS norm and the rotary embedding of one head of q or k, computed by one warp.
+#pragma once
+#include "layer.cuh"
+
+constexpr bool kNorms = NORMS;
+constexpr int kPairs = PAIRS;  // how many pairs of a head's values are rotated
+constexpr int kPerLane = kWidth / kWarp;  // how many of a head's values a lane holds
+constexpr int kRotatedPerLane = divide_up(2 * kPairs, kWarp);
+
+// The constructor computes everything that does not depend on the head's values. A kernel can
+// therefore run it before it waits for the previous kernel, which produces those values.
+class NormRope {
+  // A result is a value times its `self_factor`, plus its rotary partner times `partner_factor`.
+  float self_factor[kPerLane], partner_factor[kPerLane];
+  float eps;
+
+  static int partner_of(int d) { return d < kPairs ? d + kPairs : d < 2 * kPairs ? d - kPairs : d; }
+
+ public:
+  static int index(int i) { return i * kWarp + threadIdx.x % kWarp; }
+
+  // `gains` are the norm's weights, with the norm's offset already added.
+  NormRope(const float* gains, float eps, const float* frequencies, int position) : eps(eps) {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const int d = index(i);
+      self_factor[i] = kNorms ? gains[d] : 1;
+      if (i >= kRotatedPerLane) continue;
+      const float frequency = d < 2 * kPairs ? frequencies[d < kPairs ? d : d - kPairs] : 0;
+      // The fast sine and cosine are accurate only from -pi to pi, so whole turns are subtracted
+      // first. For precision, 2 pi is written as the sum of two floats.
+      float angle = __fmul_rn(position, frequency);
+      const float turns = rintf(angle * 0.159154937f);
+      angle = fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
+      self_factor[i] *= __cosf(angle);
+      partner_factor[i] =
+          (kNorms ? gains[partner_of(d)] : 1) * __sinf(d < kPairs ? -angle : angle);
+    }
+  }
+
+  void operator()(u16 (&result)[kPerLane], const u16* head) const {
+    float y[kPerLane], squares = 0;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const float x = widen(__ldcg(head + index(i)));
+      squares += x * x;
+      y[i] = x * self_factor[i];
+      if (i < kRotatedPerLane)
+        y[i] += widen(__ldcg(head + partner_of(index(i)))) * partner_factor[i];
+    }
+    const float scale = kNorms ? inverse_root(warp_sum(squares) * (1.f / kWidth) + eps) : 1;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) result[i] = narrow(y[i] * scale);
+  }
+};

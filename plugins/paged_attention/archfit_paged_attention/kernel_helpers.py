@@ -1,0 +1,133 @@
+"""Triton functions that the decode and prefill kernels share.
+
+A `block_table` is one sequence's row of the batch's `block_tables`: the ids of its pages in order.
+"""
+
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+Ptr: TypeAlias = tl.tensor
+Int: TypeAlias = tl.tensor
+Float: TypeAlias = tl.tensor
+Tile: TypeAlias = tl.tensor
+
+_OLD_TRITON = tl.constexpr(triton.__version__.startswith(("3.6.", "3.7.0")))
+
+
+@triton.jit
+def norm_and_rotate(
+    heads: Tile, mask: Tile, gain: Ptr, eps: Float, offset: Float, frequencies: Ptr, position: Int,
+    DIM: tl.constexpr, PAIRS: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """Load heads of q or k, apply the RMS norm and the rotary embedding, and return float32.
+
+    `heads` is a column of pointers to each head's first value. The result is [heads, BLOCK_D].
+    """
+    d = tl.arange(0, BLOCK_D)[None, :]
+    x = tl.load(heads + d, mask & (d < DIM), 0).to(tl.float32)
+    if gain is not None:
+        scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
+        x *= scale * (tl.load(gain + d, d < DIM, 0).to(tl.float32) + offset)
+    if PAIRS:
+        # The rotation mixes each value with a partner PAIRS places away. Loading the partner again
+        # costs less than moving it between threads.
+        rotated = d < 2 * PAIRS  # The other values get the angle 0, which leaves them as they are.
+        other = (d + PAIRS) % (2 * PAIRS)
+        partner = tl.load(heads + other, mask & rotated, 0).to(tl.float32)
+        if gain is not None:
+            partner *= scale * (tl.load(gain + other).to(tl.float32) + offset)
+        angle = position * tl.load(frequencies + d % PAIRS, rotated, 0)
+        x = x * tl.cos(angle) + tl.where(d < PAIRS, -partner, partner) * tl.sin(angle)
+    return x
+
+
+@triton.jit
+def _cache_offsets(
+    block_table: Ptr, position: Tile, mask: Tile, kv_head: Int,
+    KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """The offsets of a sequence's tokens in a cache of shape [pages, KV_HEADS, PAGE, DIM]."""
+    page = tl.load(block_table + position // PAGE, mask, 0).to(tl.int64)
+    return ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * DIM
+
+
+@triton.jit
+def write_kv(
+    keys: Ptr, values: Ptr, block_table: Ptr, position: Int, kv_head: Int, k: Ptr, v: Ptr,
+    gain: Ptr, eps: Float, offset: Float, frequencies: Ptr,
+    KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """Normalize and rotate one token's key for one KV head, and cache it with its value."""
+    d = tl.arange(0, BLOCK_D)[None, :]
+    address = _cache_offsets(block_table, position, True, kv_head, KV_HEADS, PAGE, DIM) + d
+    value = tl.load(v + d, d < DIM)
+    key = norm_and_rotate(k, True, gain, eps, offset, frequencies, position, DIM, PAIRS, BLOCK_D)
+    tl.store(keys + address, key, d < DIM)
+    tl.store(values + address, value, d < DIM)
+
+
+@triton.jit
+def _proxy_fence() -> None:
+    """On Hopper, wgmma needs this fence before it reads shared memory that cp.async wrote.
+
+    Triton inserts the fence by itself from 3.7.1 on.
+    """
+    if _OLD_TRITON and cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0):
+        tl.inline_asm_elementwise("fence.proxy.async.shared::cta;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def window_start(position: Tile, window: Int) -> Tile:
+    """The oldest position that the token at `position` attends to."""
+    return tl.maximum(position + 1 - window, 0)
+
+
+@triton.jit
+def online_softmax(
+    q: Tile, last: Tile, window: Int | None,
+    keys: Ptr, values: Ptr, block_table: Ptr, begin: Int, end: Int, kv_head: Int, scale: Float,
+    KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> tuple[Tile, Tile]:  # fmt: skip
+    """Attend with the rows of q to the cached positions in `range(begin, end)`.
+
+    Each query sees no position after its `last`, and only `window` positions if that is given.
+    Returns the output and each row's log-sum-exp (LSE), in base 2.
+    """
+    d = tl.arange(0, q.shape[1])[None, :]
+    # A window can hide a whole tile from a query. The running maximum then has to be finite,
+    # because the difference of two infinities is NaN.
+    row_max = tl.full((q.shape[0],), -float("inf") if window is None else -1e30, tl.float32)
+    row_sum = tl.zeros((q.shape[0],), tl.float32)
+    acc = tl.zeros(q.shape, tl.float32)
+    for first in range(begin, end, BLOCK_N):
+        position = first + tl.arange(0, BLOCK_N)
+        tokens = _cache_offsets(block_table, position, position < end, kv_head, KV_HEADS, PAGE, DIM)
+        address = tokens[:, None] + d
+        readable = (position < end)[:, None] & (d < DIM)
+        k = tl.load(keys + address, readable, 0)
+        if q.shape[0] >= 64:  # Triton uses wgmma only for 64 rows or more.
+            _proxy_fence()
+        scores = tl.dot(q, k.T) * (scale * 1.4426950408889634)
+        scores = tl.where(position[None, :] <= last, scores, -float("inf"))
+        if window is not None:
+            # Rows that only pad the tile take the last real query's window, so none is empty.
+            oldest = window_start(tl.minimum(last, end - 1), window)
+            scores = tl.where(position[None, :] >= oldest, scores, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        p, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+        v = tl.load(values + address, readable, 0)
+        acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None])
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        row_max = new_max
+    return acc / row_sum[:, None], row_max + tl.log2(row_sum)
+
+
+@triton.jit
+def apply_gate(y: Tile, gate: Ptr, address: Tile, mask: Tile) -> Tile:
+    if gate is not None:
+        y *= tl.sigmoid(tl.load(gate + address, mask, 0).to(tl.float32))
+    return y
