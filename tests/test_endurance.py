@@ -14,13 +14,12 @@ from triton import knobs
 
 import core
 from archfit_dense.layer_ops import TritonLayerOps
-from benchmarks.suite import accuracy, sanitizer, tiny_run
-from benchmarks.suite.context import CONFIGS
-from benchmarks.suite.cycles import cycle
-from benchmarks.suite.gauges import first_uses, holdings
-from benchmarks.suite.runner import run_sections
-from benchmarks.suite.soak import soak
-from benchmarks.suite.tiny_run import TINY
+from benchmarks.common.context import CONFIGS, TINY
+from benchmarks.common.resources import first_uses, resource_usage
+from benchmarks.common.runner import run_sections
+from benchmarks.end_to_end import accuracy, sanitizer, sanitizer_process
+from benchmarks.end_to_end.reload import cycle
+from benchmarks.end_to_end.soak import soak
 from core.cli.bench.loaded import Loaded
 from core.cuda import Kernel
 from core.cuda.pinned import Pinned
@@ -50,9 +49,18 @@ NARROW = {
     "full_attention_interval": 2,
 }
 
+# The MiB that each figure may be without a leak. All the others must be 0.
+ALLOCATOR_SLACK = {
+    "soak: growth of device memory": 32,  # torch reserves 20 MiB at a time for middling tensors.
+    "soak: growth of host memory": 32,
+    "load and close: leaked device memory": 2,  # This is the driver's unit.
+    "load and close: leaked pinned memory": 1,  # torch caches a block for each copy in flight.
+    "load and close: leaked resident memory": 32,  # malloc keeps some of what is freed.
+}
 
-def missed(figures):
-    return [figure.name for figure in figures if not figure.meets_bar]
+
+def faults(figures):
+    return [each.name for each in figures if each.value > ALLOCATOR_SLACK.get(each.name, 0)]
 
 
 def after_each(monkeypatch, owner, method, act):
@@ -94,14 +102,16 @@ def test_without_the_warm_up_variants_come_later(tmp_path):
 
 @pytest.fixture(autouse=True)
 def only_our_memory(monkeypatch):
-    """The driver counts all of the card, so that gauge is read only without other workers."""
+    """The driver counts all of the card, so its figure is read only without other workers."""
 
-    def own_holdings(where):
-        return holdings(where)._replace(device_bytes=0)
+    def own_resource_usage(where):
+        return resource_usage(where)._replace(device_bytes=0)
 
     if SHARES_THE_CARD:
-        for section in ("soak", "cycles"):
-            monkeypatch.setattr(f"benchmarks.suite.{section}.holdings", own_holdings)
+        for section in ("soak", "reload"):
+            monkeypatch.setattr(
+                f"benchmarks.end_to_end.{section}.resource_usage", own_resource_usage
+            )
 
 
 @pytest.fixture
@@ -110,7 +120,7 @@ def soaked(hybrid):
         selection = core.select_backends(hybrid, device=str(where), max_context=96)
         loaded = Loaded.start(selection, selection.model)
         try:
-            return missed(soak(hybrid, loaded, requests))
+            return faults(soak(hybrid, loaded, requests))
         finally:
             loaded.engine.close()
 
@@ -162,7 +172,7 @@ def test_only_a_kernels_first_launch_is_a_first_use(tmp_path):
 
 @pytest.mark.parametrize("where", DEVICES, ids=str)
 def test_ten_loads_leave_nothing_behind(hybrid, where):
-    assert missed(cycle(hybrid, where, 10)) == []
+    assert faults(cycle(hybrid, where, 10)) == []
 
 
 @pytest.mark.parametrize("where", DEVICES, ids=str)
@@ -176,7 +186,7 @@ def test_cycles_find_each_kind_of_leak(hybrid, monkeypatch, where):
 
     after_each(monkeypatch, core.LLM, "close", leak)
     try:
-        found = {name.split("leaked ")[1] for name in missed(cycle(hybrid, where, 2))}
+        found = {name.split("leaked ")[1] for name in faults(cycle(hybrid, where, 2))}
     finally:
         done.set()
         for descriptor in descriptors:
@@ -188,13 +198,15 @@ def test_cycles_find_each_kind_of_leak(hybrid, monkeypatch, where):
 
 @pytest.mark.parametrize("step_tokens", sorted({one.step_tokens for one in sanitizer.PASSES}))
 def test_the_sanitized_run_has_every_kind_of_step(step_tokens):
-    assert (+tiny_run.exercise("cpu", step_tokens, graphs=False)).keys() == set(tiny_run.KINDS)
+    assert (+sanitizer_process.exercise("cpu", step_tokens, graphs=False)).keys() == set(
+        sanitizer_process.KINDS
+    )
 
 
 def test_a_sanitized_run_that_lacks_a_kind_of_step_fails(monkeypatch):
-    monkeypatch.setattr(tiny_run, "_REQUESTS", ((5, 2),))
+    monkeypatch.setattr(sanitizer_process, "_REQUESTS", ((5, 2),))
     with pytest.raises(core.ArchfitError, match=r"no step of these kinds: .*mixed.*preempted"):
-        tiny_run.exercise("cpu", 64, graphs=False)
+        sanitizer_process.exercise("cpu", 64, graphs=False)
 
 
 @pytest.mark.gpu
@@ -261,12 +273,12 @@ def test_a_failed_pass_costs_no_other_its_figure(monkeypatch, tmp_path):
 
 def decode_errors(where):
     selection = core.select_backends(TINY, device=str(where), dtype="bfloat16", max_context=128)
-    return list(accuracy.compare(TINY, selection, ((1, 70, 6), (3, 8, 6))))
+    return list(accuracy.compare(TINY, selection, accuracy.QUICK_CASES))
 
 
 @pytest.mark.parametrize("where", DEVICES, ids=str)
 def test_decode_is_as_close_to_float32_as_transformers(where):
-    assert [figure.meets_bar for figure in decode_errors(where)] == [True, True]
+    assert [figure.value <= 1.5 for figure in decode_errors(where)] == [True, True]
 
 
 def test_the_accuracy_check_finds_a_state_that_fades(monkeypatch):
@@ -278,4 +290,4 @@ def test_the_accuracy_check_finds_a_state_that_fades(monkeypatch):
 
     monkeypatch.setattr(core.ops.RecurrentState, "allocate", keep)
     after_each(monkeypatch, Runner, "next_logits", lambda: states[0].memory.mul_(0.98))
-    assert [figure.meets_bar for figure in decode_errors(CPU)] == [False, False]
+    assert [figure.value <= 1.5 for figure in decode_errors(CPU)] == [False, False]

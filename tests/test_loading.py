@@ -2,18 +2,17 @@
 
 import logging
 import re
-import runpy
 
 import pytest
 import torch
 
 import core
+from benchmarks.common import random_checkpoint
 from core.checkpoint import reader as reader_module
 from core.checkpoint.reader import Reader
 from core.checkpoint.tensors import CheckpointTensors
 from core.engine import progress
 from core.ops.load import ReferenceLoad
-from support import ROOT
 from support.files import put_tensors, take_tensors
 from support.models import edit_json
 from support.writers import WRITERS, mixed_checkpoint, quantize_checkpoint
@@ -114,7 +113,7 @@ def test_awq_outputs_that_fill_no_whole_word_are_refused(tmp_path):
 
 def test_the_benchmarks_checkpoint_loads_and_runs(tmp_path):
     mixed_checkpoint(tmp_path / "config")
-    write = runpy.run_path(ROOT / "benchmarks" / "random_checkpoint.py")["write"]
-    llm = core.LLM(write(tmp_path / "config", tmp_path / "random", layers=2), device="cpu")
+    folder = random_checkpoint.write(tmp_path / "config", tmp_path / "random", layers=2)
+    llm = core.LLM(folder, device="cpu")
     assert len(llm.selection.model.blocks) == 4
     assert llm.logits([1, 2]).isfinite().all()

@@ -266,7 +266,7 @@ def test_the_command_refuses(archfit, hybrid, arguments, cause):
 
 def test_comparing_draws(tunable, draw, capsys, monkeypatch):
     monkeypatch.setattr("core.device.resolve_device", lambda name: (select().device, []))
-    compare = runpy.run_path(str(ROOT / "benchmarks/compare_draws.py"))["compare"]
+    compare = runpy.run_path(str(ROOT / "benchmarks/kernels/compare_draws.py"))["compare"]
     assert compare([draw, draw])
     assert "7 of 7 plans" in capsys.readouterr().out
     assert not compare([draw, altered(draw, tactic={"name": "default", "warps": 4})])

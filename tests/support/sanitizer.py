@@ -23,7 +23,7 @@ def run_sanitized(tool, script, *args):
     """Fails if the script does or the tool finds anything. The script may import `support`."""
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
-    from benchmarks.suite.sanitizer import sanitize  # which needs cuda-bindings
+    from benchmarks.end_to_end.sanitizer import sanitize  # which needs cuda-bindings
 
     start = _START.format(folders=[str(script.parent), str(Path(__file__).parents[1])])
     findings, log = sanitize(tool, ["-c", start, str(script), *args], caching=False)

@@ -15,7 +15,7 @@ import torch
 from triton import knobs
 
 import core
-from benchmarks.suite.soak import soak
+from benchmarks.end_to_end.soak import soak
 from core.cli.bench.loaded import Loaded
 from core.cuda import kernel
 from core.device import resolve_device

@@ -1,0 +1,1 @@
+"""Benchmarks of one operation at a time."""

@@ -1,0 +1,142 @@
+"""A Gated DeltaNet layer of the 4B shape: our whole operation against fla-core's recurrence."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import attrs
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import core
+from benchmarks.common.context import Context
+from benchmarks.common.figure import Figure
+from benchmarks.common.peers import (
+    OURS,
+    Implementation,
+    check_and_time,
+    copies_for,
+    import_peer,
+    select,
+)
+from core.ops import Batch, RecurrenceRequest, RecurrenceWeights, RecurrentState, Span
+from core.ops.recurrence import ReferenceRecurrence
+from core.testing.tensors import Draw, widen
+
+LAYER = RecurrenceRequest(
+    dtype="bfloat16", key_heads=16, value_heads=32, key_dim=128, value_dim=128, max_rows=8192
+)
+PREFILLS = [(1, 8192), (8, 1024)]
+"""The number of prompts, and their length."""
+
+DECODE_BATCHES = [32, 256]
+
+
+def run_prefill(context: Context) -> Iterator[Figure]:
+    rule = import_peer("fla.ops.gated_delta_rule", "fla-core").chunk_gated_delta_rule
+    for prompts, tokens in context.size(PREFILLS, quick=PREFILLS[:1]):
+        case, offsets = Case(context.device, prompts, tokens), torch.arange(prompts + 1) * tokens
+        packing = {"cu_seqlens": offsets.to(context.where), "cu_seqlens_cpu": offsets}
+        fla = case.fla(rule, state_v_first=False, **(packing if prompts > 1 else {}))
+        yield case.figure(f"GDN prefill over fla-core, {prompts} x {tokens}", {"fla": fla})
+
+
+def run_decode(context: Context) -> Iterator[Figure]:
+    rule = import_peer("fla.ops.gated_delta_rule", "fla-core").fused_recurrent_gated_delta_rule
+    for batch in context.size(DECODE_BATCHES, quick=DECODE_BATCHES[:1]):
+        case = Case(context.device, batch, tokens=1)
+        peers = {
+            "fla, state [K, V]": case.fla(rule, state_v_first=False),
+            "fla, state [V, K]": case.fla(rule, state_v_first=True),
+        }
+        yield case.figure(f"GDN decode over fla-core, batch {batch}", peers)
+
+
+class Case:
+    """Sequences of equal length: new prompts, or decodes if they have one token each."""
+
+    def __init__(self, device: core.Device, sequences: int, tokens: int) -> None:
+        self._device, self._sequences, self._tokens = device, sequences, tokens
+        self._is_decode = tokens == 1
+        rng, heads, dtype = Draw(device.torch_device), LAYER.value_heads, LAYER.dtype
+        self._weights = RecurrenceWeights(
+            conv=rng.normal(LAYER.channels, LAYER.conv_width, dtype=dtype, scale=0.5),
+            a_log=torch.linspace(-5, 1, heads, device=rng.where),  # long memories to short ones
+            dt_bias=rng.normal(heads, dtype=torch.float32),
+            norm=rng.normal(LAYER.value_dim, dtype=dtype),
+        )
+        self._widths = [LAYER.channels, heads * LAYER.value_dim, heads, heads]
+        self._projection = rng.normal(sequences * tokens, sum(self._widths), dtype=dtype)
+        self._ring = rng.normal(sequences, LAYER.conv_width, LAYER.channels, dtype=dtype)
+        shape = (sequences, heads, LAYER.value_dim, LAYER.key_dim)
+        self._memory = rng.normal(*shape, dtype=torch.float32, scale=0.2)
+        # After whole turns of the ring, all its places but the first are the past, in order.
+        start = 256 * LAYER.conv_width if self._is_decode else 0
+        spans = [Span(start=start, count=tokens, slot=slot) for slot in range(sequences)]
+        self._batch = Batch.pack(spans, rng.where)
+        self._copies = copies_for(self._memory if self._is_decode else self._split()[0])
+
+    def fla(self, rule: Callable[..., Any], state_v_first: bool, **keywords: Any) -> Implementation:
+        """Its recurrence alone. The convolution, the gates and the gated norm are done for it."""
+        inputs = self._fla_inputs()
+        if self._is_decode:
+            inputs["initial_state"] = self._memory if state_v_first else self._memory.mT
+        keywords |= {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        rule = partial(rule, state_v_first=state_v_first, **keywords)
+        fresh = partial(torch.clone, memory_format=torch.contiguous_format)
+        calls = [partial(rule, **{n: fresh(x) for n, x in inputs.items()}) for _ in self._copies]
+
+        def unpack(result: tuple[Tensor, Tensor]) -> list[Tensor]:
+            read, memory = result
+            normed = F.rms_norm(read.float(), read.shape[-1:], eps=LAYER.eps) * self._weights.norm
+            gate = F.silu(self._split()[1].float())
+            return [normed.view_as(gate) * gate, memory if state_v_first else memory.mT]
+
+        return Implementation(calls, unpack)
+
+    def figure(self, name: str, peers: Mapping[str, Implementation]) -> Figure:
+        selection = select(LAYER, self._device)
+        ours = selection.build(LAYER, self._weights)
+        calls = [self._on_a_copy(ours, torch.clone) for _ in self._copies]
+        reference = ReferenceRecurrence(widen(LAYER), widen(self._weights))
+        expected = self._on_a_copy(reference, widen)()
+        implementations = {OURS: Implementation(calls, list), **peers}
+        result = check_and_time(implementations, expected, self._device)
+        sizes = {"sequences": self._sequences, "tokens": self._tokens}
+        return Figure(
+            name=name,
+            configuration={"layer": str(LAYER), **sizes, "peers": list(peers)},
+            value=result.speed_up,
+            unit="x",
+            higher_is_better=True,
+            details={"backend": selection.choices[LAYER].winner.name, **attrs.asdict(result)},
+        )
+
+    def _on_a_copy(
+        self, layer: Callable[..., Tensor], copy: Callable[[Tensor], Tensor]
+    ) -> Callable[[], list[Tensor]]:
+        """The whole operation, from views of one projection as the engine passes them."""
+        parts = copy(self._projection).split(self._widths, 1)
+        state = RecurrentState(copy(self._ring), copy(self._memory))
+        return lambda: [layer(*parts, state, self._batch), state.memory]
+
+    def _split(self) -> tuple[Tensor, ...]:
+        return tuple(self._projection.split(self._widths, 1))
+
+    def _fla_inputs(self) -> dict[str, Tensor]:
+        """[sequences, 1, ...] for decodes, and packed as [1, rows, ...] for prompts."""
+        qkv, _, b, a = widen(self._split())
+        past = self._ring[:, 1:].float() * self._is_decode
+        history = torch.cat([past, qkv.view(self._sequences, self._tokens, -1)], dim=1)
+        mixed = F.silu((history.unfold(1, LAYER.conv_width, 1) * self._weights.conv).sum(-1))
+        keys = LAYER.key_heads * LAYER.key_dim
+        q, k, v = mixed.flatten(0, 1).to(LAYER.dtype).tensor_split([keys, 2 * keys], dim=1)
+        rows = {
+            "q": q.unflatten(1, (LAYER.key_heads, -1)),
+            "k": k.unflatten(1, (LAYER.key_heads, -1)),
+            "v": v.unflatten(1, (LAYER.value_heads, -1)),
+            "g": -self._weights.a_log.exp() * F.softplus(a + self._weights.dt_bias),
+            "beta": b.sigmoid().to(LAYER.dtype),
+        }
+        return {name: x.unsqueeze(1 if self._is_decode else 0) for name, x in rows.items()}

@@ -1,0 +1,395 @@
+"""The benchmarks: their rooflines, their timing, the results file, and runs at tiny sizes."""
+
+import json
+import math
+import pkgutil
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import attrs
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend
+
+import core
+from benchmarks import __main__ as command_line
+from benchmarks import end_to_end, kernels
+from benchmarks.common import timing
+from benchmarks.common.chart import chart, panels
+from benchmarks.common.context import Context
+from benchmarks.common.figure import Figure
+from benchmarks.common.peers import OURS, Comparison, Implementation, check_and_time, copies_for
+from benchmarks.common.results import Results, Section, merge
+from benchmarks.common.runner import SECTIONS, run_sections
+from benchmarks.kernels import attention, gdn, gemm_4bit, gemm_fp8, moe
+from core.cli.bench.roofline import decode_bytes, prefill_flops
+from core.cli.bench.workload import Workload
+from core.device import resolve_device
+from support import ROOT
+
+CPU, _ = resolve_device("cpu")
+
+
+def main(words):
+    return command_line.main(**vars(command_line.parser().parse_args(words)))
+
+
+def model_of(name):
+    return core.select_backends(ROOT / "benchmarks/configs" / name, device="h200").model
+
+
+def test_the_4b_roofline_is_what_one_counts_by_hand():
+    model, work = model_of("Qwen3.5-4B"), Workload(128, 1024, 128)
+    mlp, head = 3 * 2560 * 9216, 2560 * 248320
+    recurrent = 2560 * (8192 + 4096 + 32 + 32) + 4096 * 2560
+    attending = 2560 * (2 * 4096 + 1024 + 1024) + 4096 * 2560
+    gemms = 32 * mlp + 24 * recurrent + 8 * attending
+    causal = 8 * 16 * 2 * 256 * sum(range(1, 1025))
+    assert prefill_flops(model, work) == 128 * 2 * (1024 * gemms + causal + head)
+
+    kv = 8 * 2 * 4 * 256 * 2 * sum(range(1025, 1152))
+    state = 24 * (2 * 4 * 32 * 128 * 128 + 2 * 4 * 8192)
+    weights = 8_411_505_664
+    assert decode_bytes(model, work, 32) == 4 * 127 * weights + 128 * (kv + 127 * state)
+
+
+def test_prefill_counts_only_the_experts_used():
+    experts = (8 + 1) * 3 * 2048 * 512 + 2048 * (256 + 1)
+    recurrent = 2048 * (8192 + 4096 + 32 + 32) + 4096 * 2048
+    attending = 2048 * (2 * 4096 + 512 + 512) + 4096 * 2048 + 16 * 2 * 256
+    products = 40 * experts + 30 * recurrent + 10 * attending + 2048 * 248320
+    assert prefill_flops(model_of("Qwen3.5-35B-A3B"), Workload(1, 1, 2)) == 2 * products
+
+
+def figure(name="speed", value=0.8, **changes):
+    fields = {"unit": "share", "higher_is_better": True}
+    fields["configuration"] = {"batch": 1, "config": {"hidden_size": 64}}
+    return Figure(name=name, value=value, **fields | changes)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Writes a run with a section for each figure, and gives its path."""
+
+    def save(*figures, **changes):
+        fields = {"card": {"name": "H200"}, "driver": "1", "versions": {}, "commit": "abc"}
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.json"
+        sections = {each.name: Section(figures=[each]) for each in figures}
+        Results(sections=sections, **fields | changes).write(path)
+        return str(path)
+
+    return save
+
+
+def test_compare_shows_what_changed(saved, capsys):
+    main(["compare", saved(figure(), figure("old")), saved(figure(value=0.7), commit="def")])
+    assert capsys.readouterr().out.splitlines() == [
+        "commit is abc and then def",
+        "speed: 80.0% -> 70.0%",
+        "old: 80.0% -> not run",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("other", "changes", "message"),
+    [
+        (figure(), {"card": {"name": "H100"}}, "the card's name is H200 and then H100"),
+        (figure(configuration={"batch": 2}), {}, "in 'speed', batch is 1 and then 2"),
+        (
+            figure(configuration={"batch": 1, "config": {"hidden_size": 32}}),
+            {},
+            "config.hidden_size is 64 and then 32",
+        ),
+        (figure("another"), {}, "no figure in common"),
+    ],
+)
+def test_compare_refuses_other_configurations(saved, other, changes, message):
+    with pytest.raises(core.ArchfitError, match=message):
+        main(["compare", saved(figure()), saved(other, **changes)])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"format_version": 9}', "has format 9"), ("[]", "cannot read"), ("{", "cannot read")],
+)
+def test_other_files_are_refused(tmp_path, text, message):
+    (path := tmp_path / "run.json").write_text(text)
+    with pytest.raises(core.ArchfitError, match=message):
+        Results.read(path)
+
+
+@pytest.mark.parametrize(
+    ("intact", "damaged"),
+    [
+        ('"value": 0.8', '"value": null'),
+        ('"higher_is_better": true', '"higher_is_better": "yes"'),
+        ('"versions": {}', '"versions": 3'),
+        ('"name": "H200"', '"other": "H200"'),
+    ],
+)
+def test_a_damaged_field_is_refused(saved, intact, damaged):
+    path = Path(saved(figure()))
+    path.write_text(path.read_text().replace(intact, damaged))
+    with pytest.raises(core.ArchfitError, match=path.name):
+        Results.read(path)
+
+
+def test_a_part_may_lack_a_peer_but_not_have_another_version(saved):
+    bare, old, new = (
+        Results.read(Path(saved(versions=versions))) for versions in ({}, {"a": "1"}, {"a": "2"})
+    )
+    assert merge([bare, old, bare]).versions == {"a": "1"}
+    with pytest.raises(core.ArchfitError, match="a is 1 and then 2"):
+        merge([old, bare, new])
+
+
+def test_a_run_in_format_1_is_still_read(saved):
+    path = Path(saved(figure()))
+    fields = json.loads(path.read_text()) | {"format_version": 1}
+    fields["sections"]["speed"]["figures"][0]["bar"] = 0.75
+    path.write_text(json.dumps(fields))
+    assert Results.read(path).figures == {"speed": figure()}
+
+
+def test_parts_of_one_run_merge_and_are_charted_by_unit(saved, tmp_path):
+    lower = partial(figure, higher_is_better=False)
+    parts = [
+        saved(figure(value=0.1), lower("start", 20, unit="s")),
+        saved(figure(value=0.9), figure("peer", 2, unit="x"), lower("leak", 0, unit="MiB")),
+    ]
+    merged = tmp_path / "all.json"
+    main(["merge", *parts, "--json", str(merged)])
+    shown = [[each.formatted for each in group] for group in panels(Results.read(merged)).values()]
+    assert shown == [["90.0%"], ["2x"], ["20 s", "0 MiB"]]
+    with pytest.raises(core.ArchfitError, match="commit is abc and then def"):
+        main(["merge", parts[0], saved(figure("later"), commit="def"), "--json", str(merged)])
+
+
+def require_every_figure(svg, results):
+    texts = [each.text for each in ElementTree.fromstring(svg).iterfind(".//{*}text")]
+    for figures in panels(results).values():
+        for column in ([each.name for each in figures], [each.formatted for each in figures]):
+            assert "\n".join(column) in "\n".join(texts)
+
+
+def test_the_manuals_chart_shows_the_published_figures():
+    published = Results.read(ROOT / "docs/performance.json")
+    require_every_figure((ROOT / "docs/performance.svg").read_text(), published)
+
+
+def test_a_chart_has_every_figure_as_text_and_is_the_same_each_time(saved):
+    pytest.importorskip("matplotlib")
+    results = Results.read(Path(saved(figure(), figure("$start$ <s>", 20, unit="s"))))
+    svg = chart(results)
+    require_every_figure(svg, results)
+    assert chart(results) == svg
+
+
+def test_a_chart_without_matplotlib_names_the_extra(saved, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    with pytest.raises(core.ArchfitError, match=r"\.\[benchmarks\]"):
+        chart(Results.read(Path(saved(figure()))))
+
+
+def test_every_benchmark_is_a_section_or_a_script():
+    in_sections = {pkgutil.resolve_name(f"benchmarks.{f}").__module__ for f in SECTIONS.values()}
+    for package in (kernels, end_to_end):
+        for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            docstring = pkgutil.resolve_name(found.name).__doc__
+            assert found.name in in_sections or f"python -m {found.name}" in docstring
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs sections on the CPU, and gives them as the file has them."""
+
+    def run(*names):
+        run_sections(names, CPU, tmp_path / "out.json", quick=True)
+        return Results.read(tmp_path / "out.json").sections
+
+    return run
+
+
+def test_nothing_loads_a_kernel_before_the_soak(run, monkeypatch):
+    monkeypatch.setattr(
+        "benchmarks.common.runner._run_section", lambda name, *_: order.append(name)
+    )
+    order = []
+    run(*reversed(SECTIONS))
+    assert order[0] == "soak"
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_failure_loses_no_figure_and_shows_in_the_status(monkeypatch, tmp_path, fails):
+    out = tmp_path / "out.json"
+
+    def first(context):
+        yield figure("first")
+        assert list(Results.read(out).figures) == ["first"]
+        if fails:
+            raise RuntimeError("it broke")
+
+    monkeypatch.setattr(gdn, "run_prefill", first)
+    monkeypatch.setattr(attention, "run", lambda context: [figure("second")])
+    monkeypatch.setattr("benchmarks.__main__.resolve_device", lambda name: (CPU, []))
+    assert main(["run", "--json", str(out), "--only", "attention", "gdn_prefill"]) == fails
+    results = Results.read(out)
+    assert list(results.figures) == ["first", "second"]
+    assert results.sections["gdn_prefill"].error == ("RuntimeError: it broke" if fails else None)
+    assert results.versions["torch"] in torch.__version__
+    if fails:
+        with pytest.raises(core.ArchfitError, match="gdn_prefill failed"):
+            main(["chart", str(out), "--svg", str(tmp_path / "out.svg")])
+
+
+def test_an_unknown_section_and_a_missing_peer_are_named(run, monkeypatch):
+    with pytest.raises(core.ArchfitError, match="no section 'decoding'"):
+        run("decoding")
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", None)
+    assert "install fla-core" in run("gdn_decode")["gdn_decode"].error
+
+
+@pytest.mark.parametrize(("method", "setup"), [("graph", "aab"), ("sustained", ""), ("eager", "")])
+def test_bursts_take_turns_and_only_their_calls_are_timed(monkeypatch, method, setup):
+    order, clock = [], SimpleNamespace(now=0)
+    monkeypatch.setattr("time.perf_counter", lambda: clock.now)
+
+    def call(name, seconds):
+        order.append(name)
+        clock.now += seconds
+
+    bursts = [[partial(call, "a", 1), partial(call, "a", 3)], [partial(call, "b", 5)]]
+    before = partial(call, "-", 100)
+    samples = timing.time_calls(bursts, CPU, method, rounds=2, warm_up=1, before=before)
+    assert samples == [[2, 2], [5, 5]]
+    assert "".join(order) == setup + "-aab" * 3
+
+
+def test_implementations_take_turns_and_the_fastest_peer_counts():
+    order, one = [], torch.ones(1)
+    both = {n: Implementation([partial(order.append, n)], lambda _: [one]) for n in (OURS, "peer")}
+    check_and_time(both, [one], CPU)
+    assert order[-8:] == [OURS, OURS, "peer", "peer"] * 2
+    assert Comparison({OURS: 2.0, "slow": 9.0, "fast": 3.0}, errors={}).speed_up == 1.5
+    assert len(copies_for(torch.empty(33_000_000, dtype=torch.uint8))) == 13
+
+
+@pytest.mark.parametrize("wrong", [1.1, math.nan])
+def test_a_wrong_result_is_not_timed(wrong):
+    peers = {"peer": Implementation([lambda: torch.full((4,), wrong)])}
+    with pytest.raises(core.ArchfitError, match="peer is wrong"):
+        check_and_time(peers, [torch.ones(4)], CPU)
+
+
+def delta_rule(q, k, v, g, beta, state_v_first, initial_state=None, cu_seqlens=None, **_):
+    """With fla-core's arguments and layouts."""
+    if cu_seqlens is not None:
+        q, k, v, g, beta = (
+            x[0].unflatten(0, (len(cu_seqlens) - 1, -1)) for x in (q, k, v, g, beta)
+        )
+    q, k = (F.normalize(x.float(), dim=-1).repeat_interleave(2, dim=2) for x in (q, k))
+    state = torch.zeros(len(v), v.shape[2], v.shape[3], k.shape[3])
+    if initial_state is not None:
+        state = initial_state if state_v_first else initial_state.mT
+    reads = []
+    for t in range(v.shape[1]):
+        state = state * g[:, t, :, None, None].exp()
+        surprise = v[:, t, ..., None] - state @ k[:, t, ..., None]
+        state = state + beta[:, t, :, None, None] * surprise * k[:, t, :, None]
+        reads.append((state @ q[:, t, ..., None])[..., 0] * k.shape[3] ** -0.5)
+    return torch.stack(reads, 1), state if state_v_first else state.mT
+
+
+def paged_attention(q, keys, values, indptr, indices, sm_scale, **_):
+    """With freetoken's arguments and layouts."""
+    tokens = indices.view(len(indptr) - 1, -1)
+    k, v = (cache[tokens].transpose(1, 2) for cache in (keys, values))
+    return F.scaled_dot_product_attention(q[:, :, None], k, v, scale=sm_scale, enable_gqa=True)
+
+
+@pytest.fixture
+def briefly(monkeypatch):
+    """Time one round over the fewest copies of the data."""
+    monkeypatch.setattr(timing, "ROTATED_BYTES", 1)
+    monkeypatch.setitem(timing.time_calls.__kwdefaults__, "rounds", 1)
+
+
+def test_the_comparisons_give_every_implementation_the_same_work(run, briefly, monkeypatch):
+    rules = dict.fromkeys(
+        ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"], delta_rule
+    )
+    freetoken = SimpleNamespace(decode_paged_attention=paged_attention)
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(**rules))
+    monkeypatch.setitem(sys.modules, "freetoken.kernel.triton.attention", freetoken)
+    monkeypatch.setattr(gdn, "LAYER", attrs.evolve(gdn.LAYER, key_heads=2, value_heads=4))
+    narrow = core.ops.AttentionRequest(
+        dtype="bfloat16", heads=4, kv_heads=2, head_dim=32, max_context=64
+    )
+    monkeypatch.setattr(attention, "LAYERS", [narrow])
+    monkeypatch.setattr(gdn, "PREFILLS", [(3, 5)])
+    monkeypatch.setattr(gdn, "DECODE_BATCHES", [3])
+    monkeypatch.setattr(attention, "STEPS", [(3, 32)])
+    on_cpu = {name: (SDPBackend.MATH, fold) for name, (_, fold) in attention.SDPA.items()}
+    monkeypatch.setattr(attention, "SDPA", on_cpu)
+    sections = run("gdn_prefill", "gdn_decode", "attention").values()
+    assert [(s.error, len(s.figures)) for s in sections] == [(None, 1)] * 3
+
+
+@pytest.fixture
+def on_references(briefly, monkeypatch):
+    """The scripts force backends that need a GPU. Here the references run in their place."""
+    select = core.select_backends
+    monkeypatch.setattr(core, "select_backends", lambda force, **keywords: select(**keywords))
+
+
+def test_the_4_bit_gemms_are_checked_and_compared(on_references, monkeypatch, capsys):
+    def peer(request, weight):
+        return lambda: partial(F.linear, weight=weight.dequantize().bfloat16())
+
+    monkeypatch.setattr(gemm_4bit, "PEERS", {"int4": {"a": peer}, "nvfp4": {"b": peer}})
+    gemm_4bit.main(CPU, ["int4", "nvfp4"], [(8, 128), (16, 128)], [65, 66], peers=True)
+    out = capsys.readouterr().out
+    assert (out.count(": archfit "), out.count("x the faster peer")) == (8, 4)
+
+
+def test_the_fp8_gemms_have_a_row_for_each_backend(on_references, monkeypatch, capsys):
+    monkeypatch.setattr(gemm_fp8, "LAYERS", [(128, 128, core.ops.Norm(1e-6))])
+    monkeypatch.setattr(gemm_fp8, "ROTATED_WEIGHTS", 2 * 128 * 128)
+    gemm_fp8.main(CPU, [1, 3])
+    _, *rows = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert [(row[3], len(row[4:])) for row in rows] == [(name, 2) for name in gemm_fp8.BACKENDS]
+
+
+def test_quantized_experts_are_compared_with_dense_ones(on_references, monkeypatch, capsys):
+    small = attrs.evolve(moe.REQUEST, hidden=128, intermediate=128, experts=2, top_k=1)
+    monkeypatch.setattr(moe, "REQUEST", small)
+    moe.main(CPU, ["dense", "int4"], [16], peers=False)
+    rows = [line[:20].strip() for line in capsys.readouterr().out.splitlines()[2:]]
+    assert rows == ["dense", "int4", "dense over this"]
+
+
+def test_the_whole_model_sections_run(run, monkeypatch, hybrid):
+    monkeypatch.setattr("benchmarks.common.context.TINY", hybrid)
+    monkeypatch.setattr("benchmarks.end_to_end.decode._BATCHES", {"Qwen3.5-4B": (1, 3)})
+    monkeypatch.setattr("benchmarks.end_to_end.scaling.BATCHES", (1,))
+    monkeypatch.setattr("benchmarks.end_to_end.scaling._ROUNDS", 1)
+    monkeypatch.setattr(Context, "matmul_rate", 1e11)
+    sections = run("decode:Qwen3.5-4B", "serving", "scaling", "startup")
+    assert [s.error for s in sections.values()] == [None] * 4
+    decodes, _, [queue, *contexts], [start] = (s.figures for s in sections.values())
+
+    assert [each.details["decode_batch"] for each in decodes] == [1, 3]
+    assert decodes[0].configuration["config"] == json.loads((hybrid / "config.json").read_text())
+    assert queue.details["tenfold"]["prefill_flops"] == 10 * queue.details["base"]["prefill_flops"]
+    for each in contexts:
+        base, tenfold = each.details.values()
+        slower, more = (tenfold[key] / base[key] for key in ("time_per_token_s", "bytes_per_step"))
+        assert more > 1
+        assert each.value == pytest.approx(slower / more)
+    phases = start.details["phases_s"]
+    assert list(phases) == ["imports", "selection", "load", "graphs and warm-up", "first token"]
+    assert min(phases.values()) > 0
