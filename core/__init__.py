@@ -42,7 +42,7 @@ _EXPORTS = {
     "core.selection.select": ("select_backends",),
     "core.selection.selection": ("Selection",),
 }
-_PACKAGES = ("cuda", "ops", "tuning")
+_PACKAGES = ("checkpoint", "cuda", "formats", "models", "ops", "tuning")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,9 +1,11 @@
 """The errors and warnings that users see."""
 
+import contextlib
 import functools
 import json
 import logging
 import re
+from collections.abc import Iterator
 from numbers import Integral
 
 _CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
@@ -31,6 +33,17 @@ def require_count(name: str, value: object, least: int = 1) -> int:
 def summarize(error: BaseException) -> str:
     """Somebody else's exception as one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
+
+
+@contextlib.contextmanager
+def blaming(owner: str) -> Iterator[None]:
+    """Turns a fault in a plugin's code into an error that names its owner."""
+    try:
+        yield
+    except ArchfitError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise ArchfitError(f"{owner} failed with {summarize(error)}") from error
 
 
 @functools.cache

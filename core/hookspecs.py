@@ -1,52 +1,36 @@
-"""The hooks. Each returns a plugin's backends for one operation, and does nothing else.
-
-They are not named after the bare operation because plugins name submodules so, and importing a
-submodule replaces its namesake in the package.
-"""
+"""The hooks. Each takes no argument, returns what a plugin offers, and does nothing else."""
 
 from collections.abc import Iterable
+from types import SimpleNamespace
 
 import pluggy
 
 from core.backend import Backend
+from core.checkpoint import QuantizationReader
+from core.formats import WeightFormat
+from core.models import Family
+from core.ops.table import OPERATIONS
 
 PROJECT = "archfit"
-OPS = ("load", "gemm", "attention", "recurrence", "moe", "placement", "layer_ops")
 
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
 
-
-@hookspec
-def load_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
-    """Backends that build (LoadRequest, None) into a `Load`."""
-
-
-@hookspec
-def gemm_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
-    """Backends that build (GemmRequest, GemmWeights) into a `Gemm`."""
+HOOKS: dict[str, type] = {
+    **{spec.hook: Backend for spec in OPERATIONS.values()},
+    "weight_formats": WeightFormat,
+    "quantization_readers": QuantizationReader,
+    "model_families": Family,
+}
+"""Each hook's name, and the type of the objects that it returns."""
 
 
 @hookspec
-def attention_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
-    """Backends that build (AttentionRequest, AttentionWeights) into an `Attention`."""
+def _offers() -> Iterable[object]:  # type: ignore[empty-body]
+    """The signature of every hook."""
 
 
-@hookspec
-def recurrence_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
-    """Backends that build (RecurrenceRequest, RecurrenceWeights) into a `Recurrence`."""
-
-
-@hookspec
-def moe_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
-    """Backends that build (MoeRequest, MoeWeights) into a `Moe`."""
-
-
-@hookspec
-def placement_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
-    """Backends that build (PlacementRequest, None) into a `Placement`."""
-
-
-@hookspec
-def layer_ops_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
-    """Backends that build (LayerOpsRequest, None) into `LayerOps`."""
+def plugin_manager() -> pluggy.PluginManager:
+    manager = pluggy.PluginManager(PROJECT)
+    manager.add_hookspecs(SimpleNamespace(**dict.fromkeys(HOOKS, _offers)))  # type: ignore[arg-type]
+    return manager

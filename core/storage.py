@@ -1,4 +1,4 @@
-"""Where caches live, and reading and writing files so that no reader sees a part of one."""
+"""Where caches live, and writing files so that no reader sees a part of one."""
 
 import atexit
 import contextlib
@@ -11,8 +11,6 @@ from pathlib import Path
 import platformdirs
 
 from core.errors import warn_once
-
-_PIECE_BYTES = 2**16
 
 
 def cache_folder() -> Path:
@@ -45,15 +43,6 @@ def _scratch_folder() -> Path:
     folder = tempfile.mkdtemp(prefix="archfit-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
-
-
-def read_whole(path: str) -> bytes:
-    """With fewer system calls than `open` makes, which are slow in a sandbox."""
-    handle = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-    try:
-        return b"".join(iter(lambda: os.read(handle, _PIECE_BYTES), b""))
-    finally:
-        os.close(handle)
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import core
-from core.model import limits
+from core.models import limits
 from support import relative_error
 from support.models import (
     FOUR_B,

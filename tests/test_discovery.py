@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import core
-from core.selection.discovery import discover
+from core.discovery.plugins import discover
 from support.fake_plugins import HEADER, install, offering
 
 GOOD = offering("backend()")

@@ -11,7 +11,7 @@ import typer
 
 from core.cli.app import app
 from core.cuda import compiler
-from core.selection.discovery import discover
+from core.discovery.plugins import discover
 from support import ROOT
 from support.manual import PAGES, Page, quotes, spans
 from support.models import write_tokenizer

@@ -50,20 +50,20 @@ def no_bindings(monkeypatch):
 
 
 def no_plugins(monkeypatch):
-    monkeypatch.setattr("core.selection.installed.declaring", lambda group: [])
+    monkeypatch.setattr("core.discovery.plugins._entry_points", dict)
     plan(device="h100")
 
 
 def bare_machine(monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr("core.selection.toolchain._PYTHON_H", "")
+    monkeypatch.setattr("core.discovery.toolchain._PYTHON_H", "")
     monkeypatch.setattr("core.cuda.compiler.version", lambda: None)
     plan(device=attrs.evolve(PROFILES["h100"], index=0), verify="never", tuning="off")
 
 
 def small_host(monkeypatch):
-    monkeypatch.setattr("core.selection.shortage.available_host_bytes", lambda: 2**30)
+    monkeypatch.setattr("core.planning.shortage.available_host_bytes", lambda: 2**30)
     here = attrs.evolve(PROFILES["rtx4090"], index=0)
     plan(MOE, here, verify="never", force={"moe": "reference"})
 

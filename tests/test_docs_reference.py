@@ -12,9 +12,9 @@ import core
 from core import hookspecs, ops
 from core.cli.app import app
 from core.device import PROFILES
-from core.model.families import FAMILIES
-from core.selection.demand import placement_for, typical_requests
-from core.selection.discovery import discover
+from core.discovery.plugins import discover, families_of
+from core.ops.placement import placement_for
+from core.planning.demand import typical_requests
 from core.testing.rig import refusals
 from core.tuning import TacticSet
 from support import ROOT
@@ -124,7 +124,7 @@ def test_what_a_plugin_declares():
 
 def test_families_and_profiles():
     (row,) = (r for r in Page.at("docs/checkpoints.md").rows("") if r[""] == "`model_type`")
-    assert set(spans(row["read"])) == set(FAMILIES)
+    assert set(spans(row["read"])) == set(families_of(discover()[:1]))
     rows = SUPPORT.rows("architecture")
     documented = {name: row["architecture"] for row in rows for name in spans(row["profiles"])}
     assert documented == {name: device.arch for name, device in PROFILES.items()}

@@ -7,7 +7,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import core
 from core.checkpoint.tensors import CheckpointTensors
-from core.ops.weights import tensors_of
+from core.formats import tensors_of
 from support.fake_plugins import offering
 from support.models import read_matrices, write_config
 from support.writers import awq, int4_settings, packed, quantize_checkpoint
@@ -107,7 +107,9 @@ def test_j5_tensors_of_another_layout_than_the_config_says(tmp_path, writer, set
 
 REPACKING = """
 import copy
-from core.selection import reference
+from core.discovery import builtin
+
+reference = builtin.hooks()
 
 def repacking(hook):
     build = hook()[0].build

@@ -8,8 +8,8 @@ import pytest
 import core
 from core import ops, testing
 from core.device import resolve_device
-from core.selection.discovery import find_offers
-from core.selection.verification import Verifier
+from core.discovery.plugins import find_offers
+from core.verification.verifier import Verifier
 from support import ROOT
 from support.architectures import compiled_on
 from support.fake_plugins import offering

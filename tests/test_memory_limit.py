@@ -10,13 +10,13 @@ import torch
 import core
 from core import ops
 from core.checkpoint.random import random_weights
+from core.cli.check import check
 from core.device import PROFILES
 from core.device.cap import CONTEXT_BYTES, capped
 from core.engine.engine import Engine
 from core.errors import warn_once
 from core.isolation import Child, ChildError
 from core.selection import ahead
-from core.selection.check import check
 from core.testing.tensors import Draw
 from support.fake_plugins import offering
 from support.models import write_config
@@ -99,7 +99,7 @@ def shares(plug, cache, monkeypatch):
     monkeypatch.setattr(Child, "call", call)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(16), raising=False)
     monkeypatch.setattr("psutil.virtual_memory", lambda: host)
-    monkeypatch.setattr("core.selection.verdicts.driver_version", lambda: 13000)
+    monkeypatch.setattr("core.verification.verdicts.driver_version", lambda: 13000)
     for name, dtype in (("one", "float32"), ("two", "float16")):
         plug(name, offering(f"backend(tested_on=[], dtypes=[{dtype!r}])"))
     return found

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import core
 from core.device import resolve_device
 from core.engine.prefill import PiecewiseGraphs
-from core.selection.graphs import prefill_sizes
+from core.planning.graphs import prefill_sizes
 from support import needs_shared, relative_error
 from support.acceptance import acceptance
 from support.models import (

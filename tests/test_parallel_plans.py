@@ -10,9 +10,10 @@ from core.checkpoint.config import Config
 from core.checkpoint.random import random_weights
 from core.checkpoint.reader import Reader
 from core.checkpoint.tensors import CheckpointTensors
+from core.discovery.plugins import discover, families_of, readers_of
 from core.engine.engine import Engine
-from core.model.describe import describe
-from core.model.shard import Shard
+from core.models.describe import Description
+from core.models.shard import Shard
 from core.ops.load import ReferenceLoad
 from support import ROOT, needs_shared
 from support.acceptance import SUPPORTED
@@ -142,7 +143,9 @@ def test_the_fast_loader_moves_the_same_slices(tmp_path, writer):
     quantize_checkpoint("llama", tmp_path, writer, ["layers.0.mlp.down_proj"])
     selection = plan(tmp_path, 2, "cpu")
     repository = selection.model.repository
-    model = describe(repository, Config.read(repository), torch.float32, 64, 64, 1, Shard(1, 2))
+    known = families_of(plugins := discover()), readers_of(plugins)
+    description = Description.read(repository, Config.read(repository), *known, 64)
+    model = description.model(torch.float32, 64, 1, Shard(1, 2))
     tensors, load = CheckpointTensors(repository), DirectLoad(None, None, selection.device)
     plain, fast = Reader(tensors, ReferenceLoad(), CPU), Reader(tensors, load, CPU)
     for parameter in model.parameters:

@@ -11,7 +11,7 @@ import core
 from core import ops
 from core.cli.bench.roofline import step_bytes
 from core.device import PROFILES, host
-from core.selection import discovery
+from core.discovery import plugins as discovery
 from support import ROOT, described_gpu
 from support.fake_plugins import offering
 from support.models import FOUR_B, write_config

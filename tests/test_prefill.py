@@ -15,7 +15,7 @@ from core.engine.capture import capture_sizes
 from core.engine.engine import Engine
 from core.engine.network import Network
 from core.engine.prefill import EagerPrefill, PiecewiseGraphs
-from core.selection.graphs import prefill_sizes
+from core.planning.graphs import prefill_sizes
 from core.tuning.tactics import bucket_of
 from support import SHARED, described_gpu, needs_shared, relative_error
 from support.models import FOUR_B, random_tokens, stepwise_logits, write_config

@@ -7,7 +7,7 @@ import pytest
 
 import core
 from core.device import resolve_device
-from core.selection.verdicts import VerdictCache
+from core.verification.verdicts import VerdictCache
 from support import ROOT
 from support.trials import UNTESTED, choice_for, reason
 from support.tunable import layer, really_timed, select, tunable, tuning_of

@@ -14,11 +14,11 @@ import torch
 import core
 from core import ArchfitError, ops
 from core.device.detect import detect_cpu
-from core.selection.verdicts import Job
 from core.testing.jobs import run_job
 from core.tuning import timing
 from core.tuning.race import race
 from core.tuning.tactics import bucket_of, buckets_up_to
+from core.verification.verdicts import Job
 from support.tunable import (
     GEMM,
     NAME,

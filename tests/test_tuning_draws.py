@@ -224,7 +224,9 @@ def test_tune_export_and_pin(tunable, hybrid, archfit, cache):
 def test_tune_runs_the_backends_without_tactics_too(plug, hybrid, archfit):
     source = """
 import attrs, core
-from core.selection import reference
+from core.discovery import builtin
+
+reference = builtin.hooks()
 
 ARCHFIT_API = 1
 

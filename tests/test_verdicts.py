@@ -55,7 +55,7 @@ def test_what_a_verdict_depends_on(plug, trials, monkeypatch):
 def test_a_verdict_ends_with_a_change_in_cores_device_headers(plug, trials, tmp_path, monkeypatch):
     plug("new", offering("backend(tested_on=[], requires=['nvrtc'])"))
     monkeypatch.setattr("core.cuda.compiler.version", lambda: "12.9")
-    monkeypatch.setattr("core.selection.verdicts._CORE", tmp_path)
+    monkeypatch.setattr("core.verification.verdicts._CORE", tmp_path)
     (header := tmp_path / "cuda" / "include" / "mma.cuh").parent.mkdir(parents=True)
     for text, tried in (("before", 1), ("before", 1), ("after", 2)):
         header.write_text(text)

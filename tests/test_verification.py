@@ -247,7 +247,7 @@ def meet(request):
     for name, dtype in (("calm", "float32"), ("shy", "float16")):
         declared = f"tested_on=[], dtypes=[{dtype!r}])"
         plug(name, running("meet(request)").replace("tested_on=[])", declared) + helpers)
-    monkeypatch.setattr("core.selection.verification._room_for_children", lambda *_: 2)
+    monkeypatch.setattr("core.verification.verifier._room_for_children", lambda *_: 2)
     requests = [attrs.evolve(GEMM, dtype=dtype, max_rows=2) for dtype in ("float32", "float16")]
     choices = core.select_backends(requests=requests, device="cpu").to_dict()["choices"]
     assert [choice["backend"] for choice in choices[:2]] == ["calm.fast", "shy.fast"]

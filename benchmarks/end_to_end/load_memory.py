@@ -15,7 +15,7 @@ from benchmarks.common.timing import (
 )
 from benchmarks.end_to_end.load_time import build, select
 from core import Device
-from core.model.layers import Model
+from core.models.layers import Model
 from core.units import format_bytes
 
 

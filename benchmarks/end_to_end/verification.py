@@ -12,8 +12,8 @@ from benchmarks.common.processes import empty_caches, in_a_new_process
 from benchmarks.common.script import new_parser, run_script
 from benchmarks.common.timing import wall_clock
 from core import select_backends
+from core.cli.check import check
 from core.device import resolve_device
-from core.selection.check import check
 
 
 def time_select(model: str) -> tuple[float, str]:

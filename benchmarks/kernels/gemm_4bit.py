@@ -20,8 +20,8 @@ from benchmarks.common.checks import require_close
 from benchmarks.common.peers import OURS, Comparison, import_peer
 from benchmarks.common.script import new_parser, run_on_gpu
 from core.cuda.sizes import divide_up
+from core.formats import nibbles
 from core.ops import GemmRequest, GemmWeights, Int4Weight, Nvfp4Weight
-from core.ops.weights import nibbles
 
 SHAPES = [(4096, 4096), (18432, 2560), (2560, 9216), (28672, 4096)]
 ROWS = [1, 16, 64, 2048]

@@ -25,7 +25,6 @@ from benchmarks.common.timing import (
     time_calls,
 )
 from core.ops import Moe, MoeRequest, MoeWeights, PlacementRequest, Pool
-from core.ops.matrix import RECORDS
 
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE, PREFILL = 128, 8, 2048, 768, 2048
 GPU = torch.device("cuda")
@@ -46,7 +45,7 @@ class Layer:
         self.device = device
         self.kernel = selection.choices[request].winner.name
         weights = {
-            name: RECORDS[format](**{k: f.random(GPU) for k, f in request.fields(*shape).items()})
+            name: request.record(**{k: f.random(GPU) for k, f in request.fields(*shape).items()})
             for name, shape in request.bank_shapes.items()
         }
         self.resident = selection.build(request, MoeWeights(**weights))

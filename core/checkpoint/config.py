@@ -26,6 +26,8 @@ class Config:
 
     values: Mapping[str, Any]
     origin: str
+    consulted: set[str] = attrs.field(factory=set, init=False, eq=False, repr=False)
+    """The keys whose values have been asked for, which tells what a family takes into account."""
 
     @classmethod
     def of_file(cls, repository: Repository, name: str) -> Self | None:
@@ -92,6 +94,11 @@ class Config:
         values = self._get(key, {}, "an object", lambda value: type(value) is dict)
         return Config(values, f"{key} in {self.origin}")
 
+    def require(self, key: str, value: object) -> None:
+        """Refuse a config that sets the key to anything else."""
+        if key in self and self.values[key] != value:
+            raise self.refusal(f"{self.quote(key)} is not supported in this family")
+
     def quote(self, key: str) -> str:
         return f"{key} {reprlib.repr(self.values[key])}"
 
@@ -99,6 +106,7 @@ class Config:
         return ArchfitError(f"{self.origin}: {problem}")
 
     def _get(self, key: str, default: Any, kind: str, valid: Callable[[Any], bool]) -> Any:
+        self.consulted.add(key)
         if key not in self:
             if default is None:
                 raise self.refusal(f"{key} is missing")

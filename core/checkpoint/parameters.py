@@ -1,5 +1,6 @@
 """The tensors that a model needs, in terms of the ones that a checkpoint stores."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,8 +9,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from core.ops.matrix import Field
-from core.ops.weights import Weight
+from core.formats import Field, Weight
 
 
 class Slice(NamedTuple):
@@ -21,7 +21,7 @@ class Slice(NamedTuple):
 
 
 Extent = int | Slice
-"""A number stands for all of them."""
+"""A slice of a layer's inputs or outputs, or as a plain number, all of them."""
 
 
 def size_of(extent: Extent) -> int:
@@ -47,7 +47,7 @@ class Stored:
     """Without the prefix that a writer puts before the language model."""
 
     shape: tuple[int, ...]
-    """Of what is read."""
+    """The shape of what is read."""
 
     dtype: torch.dtype | None = None
     """None is any plain float."""
@@ -59,14 +59,19 @@ class Stored:
     """
 
     row_bytes: int | None = None
-    """If it holds bytes of ours in wider words: how many each row has before its padding."""
+    """If the record's bytes are stored in wider words: how many a row has before its padding."""
 
     window: Window | None = None
-    """If that is not all of it."""
+    """Which part of the stored tensor is read, if not all of it."""
+
+    @classmethod
+    def scalar(cls, name: str, copies: int = 1) -> "Stored":
+        """One stored number, repeated so that each of a projection's rows has its own."""
+        return cls(name, (), convert=_repeated(copies))
 
     @classmethod
     def rows(cls, name: str, rows: Extent, *rest: int) -> "Stored":
-        """Of a plain tensor."""
+        """Some or all of the rows of an unquantized tensor."""
         return cls(name, (size_of(rows), *rest)).within((whole_of(rows), *rest), rows)
 
     def within(self, whole: tuple[int, ...], place: Extent, sections: int = 1) -> "Stored":
@@ -86,12 +91,17 @@ class Stored:
 
     @property
     def count(self) -> int:
-        """Of the values that are moved."""
+        """How many values are moved."""
         return self.shape[0] * self.row_bytes if self.row_bytes else math.prod(self.shape)
 
 
+@functools.cache
+def _repeated(copies: int) -> Callable[[Tensor], Tensor]:
+    return lambda stack: stack[:, None].expand(-1, copies)
+
+
 Parts = Callable[[Callable[[str], bool]], list[Stored]]
-"""Given a test of whether a name is stored, since writers split some tensors differently."""
+"""Lists a parameter's parts. It can ask whether a name is stored, since writers differ."""
 
 
 @attrs.frozen(eq=False)
@@ -102,6 +112,9 @@ class Parameter:
     parts: Parts
     quantized: bool = False
     """Whether a quantizer wrote it. Some leave a NaN or an infinity where they divided by 0."""
+
+    is_converted: bool = False
+    """Whether it is stored in another layout, and so is held twice while it is loaded."""
 
     @classmethod
     def stored_as(cls, dtype: torch.dtype, *parts: Stored) -> "Parameter":
@@ -131,8 +144,8 @@ class Matrix:
         return sum(parameter.nbytes for parameter in self.parameters.values())
 
     def read(self, read: Read) -> Weight:
-        tensors = {name: read(parameter) for name, parameter in self.parameters.items()}
-        if "input_scale" in tensors:
-            # Fused projections each store one for their common input. The largest clips nothing.
-            tensors["input_scale"] = tensors["input_scale"].amax(-1)
+        tensors = {}
+        for name, parameter in self.parameters.items():
+            tensor, merge = read(parameter), parameter.field.merge
+            tensors[name] = merge(tensor) if merge else tensor
         return self.record(**tensors)

@@ -14,7 +14,7 @@ from core.cli.options import Json
 from core.device.allocation import explaining_shortage
 from core.errors import printable
 from core.ops import Traffic
-from core.selection.memory import DEFAULT_MAX_BATCH
+from core.planning.memory import DEFAULT_MAX_BATCH
 from core.units import format_bytes
 
 Model = Annotated[str, typer.Argument(help="A checkpoint's folder or hub id.")]

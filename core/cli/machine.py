@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
+from core.cli import check as checking
 from core.device import PROFILES, Device, resolve_device
 from core.device.files import dump_device
+from core.discovery.plugins import discover
 from core.errors import ArchfitError
-from core.selection import check as checking
-from core.selection.discovery import discover
-from core.selection.verification import describe
 from core.units import format_bytes
+from core.verification.verifier import describe
 
 
 def check(
@@ -77,7 +77,7 @@ def _row(name: str, device: Device) -> str:
 
 
 def plugins() -> None:
-    """List the installed plugins and what their backends declare."""
+    """List the installed plugins and what they offer."""
     for plugin in discover():
         print(f"{plugin.name} ({plugin.origin})")
         if plugin.error:
@@ -91,7 +91,10 @@ def plugins() -> None:
                 f"run on {', '.join(backend.tested_on) or 'nothing'}",
                 "capturable" if backend.capturable else "not capturable",
                 f"priority {backend.priority:d}",
+                *(f"feature {name}" for name in backend.features),
                 *(["tunable"] if backend.tactics else []),
                 *(f"option {plugin.name}.{name}" for name in backend.options),
             ]
             print(f"  {offer.op:<11}{offer.name:<23} {'; '.join(facts)}")
+        for extension in plugin.extensions:
+            print(f"  {extension}")

@@ -12,17 +12,18 @@ import typer
 import core
 from core.cli.options import given_flags
 from core.device.cap import capped
+from core.discovery import builtin
 from core.errors import ArchfitError, summarize
 from core.ops import LoadRequest, Request
-from core.selection import reference
+from core.ops.table import OPERATIONS
 from core.selection.ahead import tunable_shapes
 from core.selection.draws import install_draw, open_draw
-from core.selection.progress import Progress
 from core.tuning import timing
 from core.tuning.document import Document, Plans, fingerprint
 from core.tuning.draws import write_draw
 from core.tuning.planner import Planner
 from core.tuning.tactics import buckets_up_to
+from core.verification.progress import Progress
 
 
 def tune(
@@ -64,7 +65,7 @@ def _tune(selection: core.Selection, fresh: bool, export: Path | None) -> None:
     kernels = [
         choice
         for choice in selection.choices.values()
-        if choice.winner.plugin != reference.NAME and not isinstance(choice.request, LoadRequest)
+        if choice.winner.plugin != builtin.NAME and not isinstance(choice.request, LoadRequest)
     ]
     draws: dict[Planner, Plans] = {planner: {} for planner, _ in shapes}
     origins: dict[Planner, Counter[str]] = {planner: Counter() for planner in draws}
@@ -123,7 +124,7 @@ def _run_once(selection: core.Selection, request: Any) -> None:
         exercise = exercise_for(request, Draw(selection.device.torch_device), reach)
         op = exercise.prepare(selection.build(request, exercise.weights()))
         calls = list(exercise.calls())
-        for rows in buckets_up_to(most) if request.op == "gemm" else ():
+        for rows in buckets_up_to(most) if OPERATIONS[request.op].tunable else ():
             calls += exercise.step(min(rows, most))
         for call in calls:
             call.apply(op, *call.draw())

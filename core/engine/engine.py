@@ -19,7 +19,7 @@ from core.engine.sampling import Sampling
 from core.engine.scheduler import Scheduler, Step
 from core.engine.warm_up import warm_up
 from core.errors import ArchfitError, summarize
-from core.model.layers import Model
+from core.models.layers import Model
 from core.selection.ahead import tune_ahead
 from core.selection.selection import Selection
 

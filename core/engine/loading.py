@@ -12,7 +12,7 @@ from core.engine.engine import Engine
 from core.engine.lockstep import LockstepEngine
 from core.engine.progress import LoadProgress
 from core.engine.runner import release_memory
-from core.model.layers import Model
+from core.models.layers import Model
 from core.ops import LoadRequest
 from core.selection.selection import Selection
 from core.units import MiB

@@ -11,7 +11,7 @@ from core.engine.engine import Engine
 from core.engine.pool import Sequence
 from core.engine.sampling import Sampling
 from core.engine.scheduler import Step
-from core.model.layers import Model
+from core.models.layers import Model
 from core.ranks import Ranks
 from core.selection.selection import Selection
 

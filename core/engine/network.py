@@ -11,7 +11,7 @@ from core.checkpoint.parameters import Matrix, Parameter, Read
 from core.cuda import CAPTURE_LOCK
 from core.engine import vocabulary
 from core.errors import ArchfitError
-from core.model.layers import (
+from core.models.layers import (
     AttentionBlock,
     Block,
     Layer,
@@ -22,7 +22,7 @@ from core.model.layers import (
     Projections,
     RecurrenceBlock,
 )
-from core.selection.demand import glue_for
+from core.ops.layer_ops import layer_ops_for
 from core.selection.selection import Selection
 
 
@@ -160,7 +160,7 @@ class _Builder:
         return lambda x: glue.swiglu(torch.cat(list(project(x)), dim=1))
 
     def _glue(self, layer: Layer[ops.Request]) -> ops.LayerOps:
-        return self._selection.build(glue_for(layer.request))
+        return self._selection.build(layer_ops_for(layer.request))
 
     def _mixer(self, run: Callable[..., Tensor], out: Linear) -> Mixer:
         self.mixer_widths.add(width := out.request.in_features)

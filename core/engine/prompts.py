@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from core.errors import ArchfitError
-from core.model.layers import Model
+from core.models.layers import Model
 from core.text import conversation
 from core.text.tokenizer import Tokenizer
 

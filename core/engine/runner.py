@@ -15,9 +15,9 @@ from core.engine.network import Network
 from core.engine.prefill import EagerPrefill, PiecewiseGraphs
 from core.engine.sampling import Sampling, seeded_uniform
 from core.engine.scheduler import Step
-from core.model.layers import Model
+from core.models.layers import Model
 from core.ops import Batch
-from core.selection.graphs import prefill_sizes
+from core.planning.graphs import prefill_sizes
 from core.selection.selection import Selection
 
 

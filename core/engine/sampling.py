@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from core.errors import ArchfitError, require_count
-from core.selection.footprint import SAMPLING_ROWS
+from core.planning.footprint import SAMPLING_ROWS
 
 
 @attrs.frozen(kw_only=True)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from core.model.layers import Model
-from core.model.shard import Shard
+from core.models.layers import Model
+from core.models.shard import Shard
 from core.ranks import Ranks
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from core.engine.pool import Sequence
 from core.engine.sampling import Sampling
-from core.model.layers import Model
+from core.models.layers import Model
 from core.selection.selection import Selection
 from core.tuning.tactics import buckets_up_to
 

@@ -1,5 +1,6 @@
 """The operations: for each one its request, its weights, its call signature and its reference."""
 
+from core.formats import DenseWeight, Fp8Weight, Int4Weight, Nvfp4Weight
 from core.ops.attention import Attention, AttentionRequest, AttentionWeights, KVCache
 from core.ops.batch import PADDING, Batch, Span
 from core.ops.gemm import Gemm, GemmRequest, GemmWeights
@@ -15,7 +16,6 @@ from core.ops.recurrence import (
     RecurrentState,
 )
 from core.ops.request import Request
-from core.ops.weights import DenseWeight, Fp8Weight, Int4Weight, Nvfp4Weight
 
 __all__ = [
     "L2_EPS",

@@ -9,15 +9,14 @@ from torch import Tensor
 
 from core.errors import ArchfitError, require_count
 from core.ops.batch import Batch
-from core.ops.layer_ops import LayerOps, Norm, optional_norm
-from core.ops.request import Request, finite, flag, positive, whole
-from core.ops.weights import require_tensors
+from core.ops.layer_ops import LayerOps, Norm, ReferenceLayerOps, optional_norm
+from core.ops.request import Request, finite, flag, positive, require_tensors, whole
 
 _QUERY_BLOCK = 256  # queries that the reference scores at a time, which bounds its memory
 
 
 @attrs.frozen(kw_only=True)
-class AttentionRequest(Request):
+class AttentionRequest(Request["Attention"]):
     """Norm and rotate q and k, append k and v to the cache, attend, then gate the result."""
 
     op = "attention"
@@ -167,6 +166,10 @@ class ReferenceAttention:
                 )
                 result.copy_(attended[0].transpose(0, 1))
         return out
+
+
+def reference_attention(request: AttentionRequest, weights: AttentionWeights) -> Attention:
+    return wrap_attention(ReferenceAttention(request), request, weights, ReferenceLayerOps())
 
 
 def reference_attention_workspace(request: AttentionRequest) -> int:

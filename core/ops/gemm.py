@@ -9,17 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from core.errors import ArchfitError
-from core.ops.layer_ops import LayerOps, Norm, optional_norm
-from core.ops.matrix import MatrixRequest
-from core.ops.request import finite, flag, positive
-from core.ops.weights import DenseWeight, Fp8Weight, Nvfp4Weight, W, Weight, require_tensors
+from core.formats import DenseWeight, Weight, tensors_of
+from core.ops.layer_ops import LayerOps, Norm, ReferenceLayerOps, optional_norm
+from core.ops.matrix import MatrixRequest, W
+from core.ops.request import finite, flag, positive, require_tensors
 
 _FEW_ROWS = 32
 _SLAB_VALUES = 2**22  # weights that the reference dequantizes at a time
 
 
 @attrs.frozen(kw_only=True)
-class GemmRequest(MatrixRequest):
+class GemmRequest(MatrixRequest["Gemm"]):
     """y = norm(x) @ weight.T, then either swiglu(y) or residual + alpha * (y + bias)."""
 
     op = "gemm"
@@ -39,7 +39,7 @@ class GemmRequest(MatrixRequest):
     alpha: float = attrs.field(default=1.0, validator=finite)
 
     def __attrs_post_init__(self) -> None:
-        self.require_whole_groups(self.in_features)
+        self.require_valid_format(self.in_features)
         if self.swiglu and (self.residual or self.alpha != 1 or self.out_features % 2):
             raise ArchfitError("swiglu takes an even out_features, and neither residual nor alpha")
 
@@ -87,14 +87,21 @@ def wrap_gemm(plain: Gemm, request: GemmRequest, weights: GemmWeights[W], ops: L
     return gemm
 
 
+def reference_gemm(
+    request: GemmRequest, weights: GemmWeights[W], round_inputs: bool = False
+) -> Gemm:
+    def product(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return linear(x, weights.weight, round_inputs)
+
+    return wrap_gemm(product, request, weights, ReferenceLayerOps())
+
+
 def linear(x: Tensor, weight: Weight, round_inputs: bool = False) -> Tensor:
     """x @ weight.T, for a weight that stays as it is stored."""
     if isinstance(weight, DenseWeight) and weight.values.dtype == x.dtype:
         return _product(x, weight.values)
-    seen = x
-    if round_inputs and isinstance(weight, Fp8Weight | Nvfp4Weight):
-        seen = weight.round_inputs(x)
-    rows = len(weight.values if isinstance(weight, DenseWeight | Fp8Weight) else weight.codes)
+    seen = weight.round_inputs(x) if round_inputs else x
+    rows = next(len(tensor) for tensor in tensors_of(weight).values() if tensor.dim())
     out = x.new_empty((len(x), rows))
     step = max(1, _SLAB_VALUES // x.shape[1])
     for first in range(0, rows, step):
@@ -104,7 +111,7 @@ def linear(x: Tensor, weight: Weight, round_inputs: bool = False) -> Tensor:
 
 
 def linear_workspace(request: MatrixRequest, inputs: int) -> int:
-    """A slab in its stages of decoding, and those of the input if it may be rounded."""
+    """The temporaries of dequantizing one slab, and those of rounding the input if it may be."""
     slab = 0 if request.format == "dense" else 16 * _SLAB_VALUES
     return slab + 24 * request.max_rows * inputs * request.quantized_inputs
 

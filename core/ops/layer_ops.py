@@ -1,4 +1,4 @@
-"""The glue between the big operations, and what core wraps a backend that fuses nothing in."""
+"""The small operations between the big ones. Core wraps them around a backend that is not fused."""
 
 import reprlib
 from typing import Protocol
@@ -29,8 +29,13 @@ def optional_norm(_record: object, field: "attrs.Attribute[Norm | None]", value:
 
 
 @attrs.frozen(kw_only=True)
-class LayerOpsRequest(Request):
+class LayerOpsRequest(Request["LayerOps"]):
     op = "layer_ops"
+
+
+def layer_ops_for(request: Request) -> LayerOpsRequest:
+    """The request for the layer ops that run before and after another operation."""
+    return LayerOpsRequest(dtype=request.dtype, max_rows=request.max_rows)
 
 
 class LayerOps(Protocol):

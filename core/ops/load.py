@@ -16,7 +16,7 @@ STAGING_BYTES = 16 * MiB
 
 
 @attrs.frozen(kw_only=True)
-class LoadRequest(Request):
+class LoadRequest(Request["Load"]):
     op = "load"
 
 

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from core.errors import ArchfitError
+from core.formats import Weight, tensors_of
 from core.ops.gemm import linear, linear_workspace
 from core.ops.layer_ops import ReferenceLayerOps
-from core.ops.matrix import MatrixRequest
+from core.ops.matrix import MatrixRequest, W
 from core.ops.request import flag, positive
-from core.ops.weights import W, Weight, tensors_of
 
 Banks = tuple[Tensor, ...]
 
 
 @attrs.frozen(kw_only=True)
-class MoeRequest(MatrixRequest):
+class MoeRequest(MatrixRequest["Moe"]):
     op = "moe"
 
     hidden: int = attrs.field(validator=positive)
@@ -29,8 +29,8 @@ class MoeRequest(MatrixRequest):
     """Whether the chosen experts' probabilities are scaled to add up to 1."""
 
     def __attrs_post_init__(self) -> None:
-        self.require_whole_groups(self.hidden)
-        self.require_whole_groups(self.intermediate)
+        self.require_valid_format(self.hidden)
+        self.require_valid_format(self.intermediate)
         if self.top_k > self.experts:
             raise ArchfitError(f"cannot route a token to {self.top_k} of {self.experts} experts")
 

@@ -5,20 +5,27 @@ from typing import NamedTuple, Protocol
 
 import attrs
 
-from core.ops.moe import Moe
+from core.ops.moe import Moe, MoeRequest
 from core.ops.request import Request, positive
 
 
 @attrs.frozen(kw_only=True)
-class PlacementRequest(Request):
+class PlacementRequest(Request["Placement"]):
     """Any number of MoE layers whose banks are alike."""
 
     op = "placement"
 
     experts: int = attrs.field(validator=positive)
-    """Of one layer."""
+    """How many one layer has."""
 
     top_k: int = attrs.field(validator=positive)
+
+
+def placement_for(request: MoeRequest) -> PlacementRequest:
+    """The request that it takes to offload those experts."""
+    return PlacementRequest(
+        dtype=request.dtype, max_rows=request.max_rows, experts=request.experts, top_k=request.top_k
+    )
 
 
 class Traffic(NamedTuple):
@@ -40,8 +47,8 @@ class Pool(Protocol):
         """Takes the banks to the host. The result has none, and gives the same bits as `moe`."""
 
     def traffic(self) -> Traffic:
-        """So far. It waits for the device."""
+        """The traffic so far. It waits for the device."""
 
 
 Placement = Callable[[int], Pool]
-"""From a number of slots, each for one expert, to an empty pool. One layer's are the fewest."""
+"""Makes an empty pool of that many slots, one an expert, and at least one layer's worth."""

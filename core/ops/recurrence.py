@@ -10,15 +10,14 @@ from torch import Tensor
 from core.errors import ArchfitError
 from core.ops.batch import Batch, Span
 from core.ops.layer_ops import Norm, ReferenceLayerOps
-from core.ops.request import Request, finite, positive
-from core.ops.weights import require_tensors
+from core.ops.request import Request, finite, positive, require_tensors
 
 L2_EPS = 1e-6
 """Under the root of q's and k's L2 norm. The architecture fixes it; no config does."""
 
 
 @attrs.frozen(kw_only=True)
-class RecurrenceRequest(Request):
+class RecurrenceRequest(Request["Recurrence"]):
     op = "recurrence"
 
     key_heads: int = attrs.field(validator=positive)

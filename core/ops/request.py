@@ -1,16 +1,21 @@
-"""What every operation's request has in common."""
+"""What every request has in common, and the checks of its fields and weights."""
 
 import math
 import reprlib
 from numbers import Integral, Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 import attrs
 import numpy as np
 import torch
+from torch import Tensor
+from typing_extensions import TypeVar
 
 from core.errors import ArchfitError, require_count
 from core.units import format_dtype, parse_dtype
+
+Built = TypeVar("Built", covariant=True, default=Any)
+"""What a backend builds for a request."""
 
 
 def positive(_record: object, field: "attrs.Attribute[int]", value: int) -> None:
@@ -27,17 +32,41 @@ def finite(_record: object, field: "attrs.Attribute[float]", value: float) -> No
 
 
 def flag(_record: object, field: "attrs.Attribute[bool]", value: bool) -> None:
-    """A tensor in a flag's place is a likely slip, and has no truth value."""
+    """The type is checked first, because a tensor, which is a likely slip, has no truth value."""
     if not isinstance(value, Integral | np.bool_) or value not in (True, False):
         raise ArchfitError(f"{field.name} must be True or False, not {reprlib.repr(value)}")
 
 
+def require_tensors(
+    device: torch.device,
+    dtype: torch.dtype | None,
+    **expected: tuple[Tensor | None, tuple[int, ...] | None],
+) -> None:
+    """Refuse weights that are not what their request describes, as a kernel would misread them.
+
+    Each keyword pairs a tensor with its shape, where None means that there should be none.
+    Without a `dtype`, any will do.
+    """
+    for name, (tensor, shape) in expected.items():
+        found = None if tensor is None else tuple(tensor.shape)
+        if found != shape:
+            raise ArchfitError(f"the request calls for {name} of shape {shape}, not {found}")
+        if tensor is None:
+            continue
+        if tensor.device != device:
+            raise ArchfitError(f"{name} is on {tensor.device}, but the selection is for {device}")
+        if dtype not in (None, tensor.dtype):
+            raise ArchfitError(f"the request calls for {name} in {dtype}, not {tensor.dtype}")
+        if not tensor.is_contiguous():
+            raise ArchfitError(f"{name} must be contiguous")
+
+
 @attrs.frozen(kw_only=True)
-class Request:
+class Request(Generic[Built]):
     """One layer's work, described without its weights. Equal layers make equal requests."""
 
     op: ClassVar[str]
-    """The hook whose backends can serve this request."""
+    """The operation's name."""
 
     dtype: torch.dtype = attrs.field(converter=parse_dtype)
     """Of the activations, in and out."""
@@ -54,6 +83,10 @@ class Request:
     def features(self) -> frozenset[str]:
         """What it needs beyond API version 1. Only a backend that declares them all gets it."""
         return frozenset()
+
+    def plain(self) -> "Request[Built]":
+        """The request without the neighbouring operations that are fused into it."""
+        return self
 
     def __str__(self) -> str:
         def show(value: Any) -> str:

@@ -1,1 +1,1 @@
-"""From installed plugins to a `Selection`: discovery, judging, the memory plan and the report."""
+"""Judging backends, choosing among them, and reporting the choice."""

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import attrs
 
 from core.device import Device
-from core.model.layers import Model
+from core.models.layers import Model
 from core.ops import Request
+from core.planning.experts import Arrangement
+from core.planning.memory import MemoryPlan
 from core.ranks import Ranks
 from core.selection.choose import Candidates, Choice, Choices, Vetoes
-from core.selection.memory import MemoryPlan
-from core.selection.placement import Arrangement
 
 _DOING = "selecting backends"
 
@@ -37,20 +37,20 @@ def least_memory(ranks: Ranks, device: Device, limit: int | None) -> tuple[Devic
 
 def settle(
     ranks: Ranks,
-    arrange: Callable[[Candidates, bool | None], Arrangement],
+    arrange: Callable[[Candidates, bool | None], tuple[Choices, Arrangement]],
     candidates: Candidates,
     cuda_graphs: bool | None,
     model: Model,
-) -> Arrangement:
+) -> tuple[Choices, Arrangement]:
     """Each rank arranges and verifies alone, so what its caches hold changes no exchange."""
     while True:  # every turn but the last gives up the graphs, or strikes a winner out
-        plan = arrange(candidates, cuda_graphs)
+        choices, plan = arrange(candidates, cuda_graphs)
         if len(set(ranks.exchange(_DOING, plan.cuda_graphs))) > 1:
             cuda_graphs = False
-        elif vetoes := _vetoes(ranks, plan.choices, plan.cuda_graphs):
+        elif vetoes := _vetoes(ranks, choices, plan.cuda_graphs):
             candidates = attrs.evolve(candidates, vetoes={**candidates.vetoes, **vetoes})
         else:
-            return attrs.evolve(plan, memory=_tightest(ranks, plan.memory, model))
+            return choices, attrs.evolve(plan, memory=_tightest(ranks, plan.memory, model))
 
 
 def _vetoes(ranks: Ranks, choices: Choices, graphs: bool) -> Vetoes:

@@ -1,7 +1,7 @@
 """Tuning a selection's shapes before a model is loaded, while its memory is still free."""
 
+from core.discovery.offer import as_served
 from core.ops import Request
-from core.selection.judge import as_served
 from core.selection.selection import Selection
 from core.tuning.planner import Planner
 

@@ -6,19 +6,14 @@ from typing import Self
 import attrs
 
 from core.device import Device
+from core.discovery.offer import NoBackendError, Offer, Rejection
+from core.discovery.plugins import Plugin, not_found
 from core.errors import ArchfitError, summarize
-from core.hookspecs import OPS
 from core.ops import Request
 from core.ops.matrix import MatrixRequest
-from core.selection.discovery import Offer, Plugin, not_found
+from core.ops.table import OPERATIONS
 from core.selection.judge import Setting, objections, takes_format
-from core.selection.verification import Verifier
-
-
-@attrs.frozen
-class Rejection:
-    offer: Offer
-    reasons: tuple[str, ...]
+from core.verification.verifier import Verifier
 
 
 @attrs.frozen(kw_only=True)
@@ -39,13 +34,6 @@ Choices = dict[Request, Choice]
 
 Vetoes = Mapping[tuple[str, Request, bool], str]
 """(backend, request, whether for graphs) -> another rank's reason against it."""
-
-
-class NoBackendError(ArchfitError):
-    def __init__(self, problem: str, request: Request, rejected: Sequence[Rejection]) -> None:
-        lines = [f"  {r.offer.name}: {'; '.join(r.reasons)}" for r in rejected]
-        super().__init__("\n".join([f"{problem} {request}", *lines]))
-        self.request, self.rejected = request, rejected
 
 
 @attrs.frozen
@@ -79,13 +67,14 @@ class Candidates:
         if not isinstance(force, Mapping | None):
             raise ArchfitError(f"force must be a name, or map operations to names, not {force!r}")
         for op, name in (force or {}).items():
-            if op not in OPS:
-                raise ArchfitError(f"cannot force {op!r}: the operations are {', '.join(OPS)}")
+            if op not in OPERATIONS:
+                known = ", ".join(OPERATIONS)
+                raise ArchfitError(f"cannot force {op!r}: the operations are {known}")
             if not any(offer.op == op and _answers_to(offer, name) for offer in offers):
                 raise not_found(f"cannot force {name!r} for {op}", plugins)
         return cls(tuple(offers), force or {}, has_input_scales)
 
-    def verdicts(self, request: Request, setting: Setting, verifier: Verifier) -> list[Rejection]:
+    def rejections(self, request: Request, setting: Setting, verifier: Verifier) -> list[Rejection]:
         """For every backend of the request's operation. One that can run it has no reasons."""
 
         def judge(offer: Offer) -> Rejection:
@@ -102,7 +91,7 @@ class Candidates:
     def choose(
         self, request: Request, layers: Sequence[str], setting: Setting, verifier: Verifier
     ) -> Choice:
-        verdicts = self.verdicts(request, setting, verifier)
+        verdicts = self.rejections(request, setting, verifier)
         name = self.forced.get(request.op)
         forced = [verdict for verdict in verdicts if self.is_forced(verdict.offer, request)]
         running = forced or verdicts

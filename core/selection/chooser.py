@@ -3,12 +3,15 @@
 import attrs
 
 from core.device import Device
+from core.discovery.offer import NoBackendError, Rejection, Winners, as_served
+from core.discovery.toolchain import needs, shortfalls
 from core.ops import MoeRequest, Request
-from core.selection.choose import Candidates, Choices, NoBackendError, Rejection
-from core.selection.demand import Demand, glue_for, placement_for
-from core.selection.judge import Setting, as_served, reaches, takes_format
-from core.selection.toolchain import needs, shortfalls
-from core.selection.verification import Verifier
+from core.ops.layer_ops import layer_ops_for
+from core.ops.placement import placement_for
+from core.planning.demand import Demand
+from core.selection.choose import Candidates, Choices
+from core.selection.judge import Setting, reaches, takes_format
+from core.verification.verifier import Verifier
 
 
 class Chooser:
@@ -34,10 +37,14 @@ class Chooser:
         except NoBackendError:
             return self._attempt(demand, graphs=False)
 
-    def verdicts(self, request: Request, graphs: bool) -> tuple[Rejection, ...]:
-        """On those that would be in the running for a request that needs no winner."""
+    def winners(self, demand: Demand) -> tuple[Winners, bool]:
+        choices, graphs = self.choose(demand)
+        return {request: choice.winner for request, choice in choices.items()}, graphs
+
+    def rejections(self, request: Request, graphs: bool) -> tuple[Rejection, ...]:
+        """The reasons against each backend that could be picked, without picking one."""
         setting = attrs.evolve(self._setting, cuda_graphs=graphs)
-        verdicts = self._candidates.verdicts(request, setting, self._verifier)
+        verdicts = self._candidates.rejections(request, setting, self._verifier)
         forced = [v for v in verdicts if self._candidates.is_forced(v.offer, request)]
         return tuple(forced or verdicts)
 
@@ -46,16 +53,16 @@ class Chooser:
         setting = attrs.evolve(self._setting, cuda_graphs=graphs)
         choices = {r: choose(r, names, setting, verifier) for r, names in demand.items()}
         for request, choice in list(choices.items()):
-            glue = glue_for(request)
-            if as_served(choice.winner.backend, request) is not request and glue not in choices:
-                choices[glue] = choose(glue, [], setting, verifier)
+            around = layer_ops_for(request)
+            if as_served(choice.winner.backend, request) is not request and around not in choices:
+                choices[around] = choose(around, [], setting, verifier)
         return choices, graphs
 
 
 def _setting(device: Device, candidates: Candidates, demand: Demand) -> Setting:
     """Looking at a toolchain can mean loading it, so only those that could be of use count."""
     placements = (placement_for(request) for request in demand if isinstance(request, MoeRequest))
-    wanted = [*demand, *map(glue_for, demand), *placements]
+    wanted = [*demand, *map(layer_ops_for, demand), *placements]
     required = {
         need
         for offer in candidates.offers

@@ -9,8 +9,10 @@ import attrs
 
 from core import ops
 from core.device import Device, DeviceLike, resolve_device
+from core.discovery.offer import Offer
+from core.discovery.plugins import find_offers
 from core.errors import ArchfitError, summarize
-from core.selection.discovery import Offer, find_offers
+from core.ops.table import OPERATIONS
 from core.selection.judge import Setting, objections
 from core.tuning.document import Document, Identity, Plan, blank_plan, differences, show
 from core.tuning.draws import read_draw
@@ -121,9 +123,7 @@ def _is_version(value: Any) -> bool:
 def _legal(plan: Plan, offer: Offer, device: Device) -> tuple[ops.Request, Any]:
     """Its key and its tactic."""
     what = f"its plan for {plan.rows} row(s) of {show(plan.request)}"
-    kinds = (kind for kind in vars(ops).values() if isinstance(kind, type))
-    kind = next(kind for kind in kinds if getattr(kind, "op", None) == offer.op)
-    tunable = offer.tunable(device)
+    kind, tunable = OPERATIONS[offer.op].request, offer.tunable(device)
     try:
         key = tunable.key(kind(**plan.request, max_rows=plan.rows), plan.rows)
     except (TypeError, ArchfitError) as error:

@@ -1,4 +1,4 @@
-"""Verdicts: every reason why a backend cannot serve a request, from its declaration alone."""
+"""Every reason why a backend cannot serve a request, from its declaration alone."""
 
 from collections.abc import Iterator, Mapping
 
@@ -8,28 +8,23 @@ from packaging.requirements import Requirement
 
 from core.backend import Backend
 from core.device import Device, Target
+from core.discovery.offer import as_served
+from core.discovery.toolchain import needs
 from core.errors import summarize
-from core.ops import AttentionRequest, GemmRequest, LoadRequest, Request
+from core.ops import Request
 from core.ops.matrix import MatrixRequest
-from core.selection.toolchain import needs
+from core.ops.table import OPERATIONS
 from core.units import format_bytes, format_dtype
 
 
 @attrs.frozen(kw_only=True)
 class Setting:
-    """What a verdict depends on besides the backend and the request."""
+    """What those reasons depend on besides the backend and the request."""
 
     device: Device
     cuda_graphs: bool
     shortfalls: Mapping[Requirement, tuple[str, ...]]
     """Why the environment does not meet each requirement that it does not meet."""
-
-
-def as_served(backend: Backend, request: Request) -> Request:
-    """The request that the backend gets to see."""
-    if isinstance(request, GemmRequest | AttentionRequest) and not backend.fused:
-        return request.plain()
-    return request
 
 
 def reaches(backend: Backend, device: Device) -> bool:
@@ -91,7 +86,7 @@ def _against_request(backend: Backend, request: Request, setting: Setting) -> It
         yield "quantizes its inputs, which these weights have no scale for"
     for feature in sorted(request.features.difference(backend.features)):
         yield f"lacks the feature {feature}"
-    if isinstance(request, LoadRequest):  # it runs before any step
+    if not OPERATIONS[request.op].runs_in_steps:
         return
     if backend.max_rows is not None and request.max_rows > backend.max_rows:
         yield f"takes a batch of at most {backend.max_rows} rows, not {request.max_rows}"

@@ -1,16 +1,18 @@
 """What a user should know about the choices, beyond the table of them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from core.ops import Request
+from core.discovery import builtin
+from core.discovery.options import Options
+from core.discovery.plugins import Plugin
+from core.ops import PlacementRequest, Request
 from core.ops.matrix import MatrixRequest
-from core.selection import reference
+from core.ops.table import OPERATIONS
+from core.planning.experts import ExpertOptions, ExpertPlacement
 from core.selection.choose import Choice
 from core.selection.judge import takes_format
-from core.selection.options import Options
-from core.selection.placement import Decision, Wish
-from core.selection.verification import Verifier, describe
 from core.units import format_dtype
+from core.verification.verifier import Verifier, describe
 
 
 def failed_trials(verifier: Verifier) -> Iterator[str]:
@@ -27,7 +29,7 @@ def eager_backends(choices: Collection[Choice], verifier: Verifier) -> str:
     eager = {
         f"{choice.winner.name} ({choice.request.op})"
         for choice in choices
-        if choice.request.op != "load"
+        if OPERATIONS[choice.request.op].runs_in_steps
         and (
             not choice.winner.backend.capturable
             or verifier.failures(choice.winner, choice.request, cuda_graphs=True)
@@ -38,16 +40,17 @@ def eager_backends(choices: Collection[Choice], verifier: Verifier) -> str:
 
 
 def fallbacks(choices: Collection[Choice]) -> Iterator[str]:
-    """A line for each operation and format that a GPU leaves to its reference. Loading is none."""
+    """A line for each operation and format that a GPU leaves to its reference."""
     causes: dict[str, dict[str, None]] = {}
     for choice in choices:
         request = choice.request
-        if choice.winner.plugin != reference.NAME or request.op == "load" or choice.why == "forced":
+        is_reference = choice.winner.plugin == builtin.NAME and choice.why != "forced"
+        if not is_reference or not OPERATIONS[request.op].runs_in_steps:
             continue
         reasons = [
             f"{r.offer.name} {'; '.join(r.reasons)}"
             for r in choice.rejected
-            if r.offer.plugin != reference.NAME and takes_format(r.offer.backend, request)
+            if r.offer.plugin != builtin.NAME and takes_format(r.offer.backend, request)
         ]
         kind = "" if request.weight_format in (None, "dense") else f"{request.weight_format} "
         found = causes.setdefault(kind + request.op, {})
@@ -65,16 +68,21 @@ def idle_options(choices: Collection[Choice], options: Options) -> Iterator[str]
 
 
 def idle_offload(
-    wish: Wish, forced: str | None, experts: Decision | None, chosen: Collection[Request]
+    expert_options: ExpertOptions,
+    forced: Mapping[str, str],
+    experts: ExpertPlacement | None,
+    chosen: Collection[Request],
 ) -> Iterator[str]:
     """What the user said about an offload that does not take place."""
     if experts and experts.is_offloaded:
         return
     cause = "the experts are resident" if experts else "there are no experts"
+    placement = forced.get(PlacementRequest.op)
+    is_placed = any(isinstance(request, PlacementRequest) for request in chosen)
     said = {
-        'moe_backend="offload"': wish.mode == "offload",
-        "moe_pool": wish.pool is not None,
-        f"forcing the placement {forced}": forced and all(r.op != "placement" for r in chosen),
+        'moe_backend="offload"': expert_options.mode == "offload",
+        "moe_pool": expert_options.pool is not None,
+        f"forcing the placement {placement}": placement and not is_placed,
     }
     yield from (f"{what} has no effect: {cause}" for what, is_said in said.items() if is_said)
 
@@ -89,3 +97,11 @@ def exact_activations(choices: Collection[Choice]) -> Iterator[str]:
     }
     for weights, dtype in sorted(kept):
         yield f"{weights} layers run weight-only: their activations stay {dtype}"
+
+
+def replaced_built_ins(plugins: Sequence[Plugin]) -> Iterator[str]:
+    """`plugins` are as discovery lists them, with the built-in one first."""
+    for plugin in plugins[1:]:
+        for extension in plugin.extensions:
+            if extension in plugins[0].extensions:
+                yield f"the plugin {plugin.name} replaces the built-in {extension}"

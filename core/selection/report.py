@@ -4,19 +4,17 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from core.discovery.toolchain import shopping_list
 from core.ops import MoeRequest
-from core.selection.demand import placement_for
+from core.ops.placement import placement_for
+from core.planning.shortage import describe_pool
+from core.selection.choose import Choice
 from core.selection.judge import takes_format
-from core.selection.shortage import describe_pool
-from core.selection.toolchain import shopping_list
+from core.selection.plan import Plan
 from core.tuning.status import in_words, status
 from core.units import format_bytes, format_dtype
-
-if TYPE_CHECKING:
-    from core.selection.choose import Choice
-    from core.selection.selection import Selection
 
 FORMAT_VERSION = 1
 
@@ -32,7 +30,7 @@ _TRUST = {
 }
 
 
-def as_dict(selection: "Selection") -> dict[str, Any]:
+def as_dict(selection: Plan) -> dict[str, Any]:
     device, memory, model = selection.device, selection.memory, selection.model
     return {
         "format_version": FORMAT_VERSION,
@@ -70,7 +68,7 @@ def as_dict(selection: "Selection") -> dict[str, Any]:
     }
 
 
-def _choice(choice: "Choice", selection: "Selection") -> dict[str, Any]:
+def _choice(choice: Choice, selection: Plan) -> dict[str, Any]:
     winner, device = choice.winner, selection.device
     entry: dict[str, Any] = {
         "op": choice.request.op,
@@ -102,7 +100,7 @@ def _rejection(backend: str, reasons: Iterable[str]) -> dict[str, Any]:
     return {"plugin": backend.rpartition(".")[0], "backend": backend, "reasons": list(reasons)}
 
 
-def as_text(selection: "Selection") -> str:
+def as_text(selection: Plan) -> str:
     plan, device = as_dict(selection), selection.device
     model, memory = plan["model"], plan["memory"]
     lines = _entry("device", f"{device}, CUDA graphs {'on' if selection.cuda_graphs else 'off'}")
@@ -131,7 +129,7 @@ def as_text(selection: "Selection") -> str:
     return "\n".join([*lines, "", *remarks]).rstrip()
 
 
-def _expert_lines(selection: "Selection") -> list[str]:
+def _expert_lines(selection: Plan) -> list[str]:
     experts, memory = selection.experts, selection.memory
     if experts is None:
         return []
@@ -152,7 +150,7 @@ def _expert_lines(selection: "Selection") -> list[str]:
     return _entry("experts", "offloaded", experts.why, *sizes)
 
 
-def _choice_lines(selection: "Selection", entries: list[dict[str, Any]]) -> list[str]:
+def _choice_lines(selection: Plan, entries: list[dict[str, Any]]) -> list[str]:
     """One entry for all the requests that came to the same verdicts."""
     groups: dict[tuple[str, ...], list[str]] = {}
     for choice, entry in zip(selection.choices.values(), entries, strict=True):
@@ -173,7 +171,7 @@ def _choice_lines(selection: "Selection", entries: list[dict[str, Any]]) -> list
     return lines
 
 
-def _losers(choice: "Choice") -> list[str]:
+def _losers(choice: Choice) -> list[str]:
     """Those with the same reasons share a line."""
     names: dict[str, list[str]] = {}
     for rejection in choice.rejected:

@@ -1,6 +1,5 @@
 """`select_backends`: from a model or hand-made requests, through verdicts, to a `Selection`."""
 
-import functools
 import logging
 import os
 from collections.abc import Iterable, Mapping
@@ -11,25 +10,27 @@ import torch
 from core import ops
 from core.checkpoint.config import Config
 from core.checkpoint.hub import open_repository, surviving_squash
+from core.checkpoint.quantization import autoawq
 from core.device import Device, DeviceLike, resolve_device
+from core.discovery import builtin
+from core.discovery.options import Options, configure
+from core.discovery.plugins import discover, families_of, readers_of
 from core.errors import ArchfitError, printable, require_count
-from core.model.describe import describe, split
-from core.model.layers import Model
-from core.model.shard import Shard
+from core.models.describe import Description
+from core.models.layers import Model
+from core.models.shard import Shard
+from core.planning.demand import Demand, hand_made_demand, model_demand, typical_requests
+from core.planning.experts import Arrangement, Arranger, ExpertOptions
+from core.planning.memory import DEFAULT_MAX_BATCH, MemoryPlan, shares_host_memory
 from core.ranks import Ranks
-from core.selection import agreement, reference
+from core.selection import agreement
 from core.selection import notes as remarks
 from core.selection.choose import Candidates, Choice, Choices
 from core.selection.chooser import Chooser
-from core.selection.demand import Demand, hand_made_demand, model_demand, typical_requests
-from core.selection.discovery import discover
-from core.selection.memory import DEFAULT_MAX_BATCH, MemoryPlan, shares_host_memory
-from core.selection.options import Options, configure
-from core.selection.placement import Arrangement, Arranger, Wish
 from core.selection.selection import Selection
-from core.selection.verification import Verifier
 from core.storage import give_triton_a_cache
 from core.units import parse_bytes, parse_dtype
+from core.verification.verifier import Verifier
 
 _log = logging.getLogger("archfit")
 _VERIFY_MODES = ("auto", "always", "never")
@@ -88,7 +89,7 @@ def select_backends(
         verify = "always" if verify else "never"
     if verify not in _VERIFY_MODES:
         raise ArchfitError(f"verify must be one of {', '.join(_VERIFY_MODES)}, not {verify!r}")
-    wish = Wish.parse(moe_backend, moe_pool)
+    expert_options = ExpertOptions.parse(moe_backend, moe_pool)
     if model is not None and requests is not None:
         raise ArchfitError("give a model or requests, not both")
     device, notes = resolve_device(device)
@@ -107,6 +108,12 @@ def select_backends(
     if limit is not None and limit >= device.available_bytes:
         limit = None
 
+    plugins = discover()
+    broken = tuple(plugin for plugin in plugins if plugin.error)
+    for plugin in broken:  # at once, since it may be why the model is about to be refused
+        _log.warning("%s", printable(f"broken plugin {plugin.name}: {plugin.error}"))
+    readers = readers_of(plugins)
+
     described, most_sequences = None, batch_ceiling(max_batch)
     if model is not None:
         repository = open_repository(model, revision)
@@ -116,9 +123,11 @@ def select_backends(
         if ranks:
             kind = "a GPU" if device.is_gpu else "a CPU"
             ranks.require_same("LLM()", {"device": kind, "dtype": dtype, "config": config.values})
-        sizes = (max_context, max_step_tokens, head_rows)
-        part = functools.partial(describe, repository, config, dtype, *sizes)
-        described = split(part, shard, config)
+        description = Description.read(
+            repository, config, families_of(plugins), readers, max_context
+        )
+        described = description.model(dtype, max_step_tokens, head_rows, shard)
+        notes += remarks.replaced_built_ins(plugins)
         demand = model_demand(described)
         notes += described.notes
         if is_context_asked and described.max_context < max_context:
@@ -134,16 +143,14 @@ def select_backends(
 
     if device.index is not None:
         give_triton_a_cache()
-    plugins = configure(discover(), options, tuning, device, limit)
+    plugins = configure(plugins, options, tuning, device, limit)
     candidates = Candidates.among(plugins, force, demand)
     verifier = Verifier(device, most_sequences, limit)
 
-    def arranger(
-        model: Model | None, demand: Demand, candidates: Candidates, cuda_graphs: bool | None
-    ) -> Arranger:
+    def arranger(model: Model | None, demand: Demand, chooser: Chooser) -> Arranger:
         return Arranger(
-            wish=wish,
-            chooser=Chooser(candidates, demand, device, verifier, cuda_graphs),
+            options=expert_options,
+            chooser=chooser,
             demand=demand,
             model=model,
             available=device.available_bytes if limit is None else limit,
@@ -154,23 +161,25 @@ def select_backends(
 
     def in_awq(group: int) -> MemoryPlan | None:
         assert described is not None
-        settings = {"quant_method": "awq", "bits": 4, "group_size": group}
-        awq = attrs.evolve(config, values={**config.values, "quantization_config": settings})
+        settings = Config({"group_size": group}, config.origin)
+        awq = attrs.evolve(description, quantization=autoawq.READER.read(settings, repository))
         try:
-            small = describe(repository, awq, described.dtype, *sizes, shard)
-            return arranger(small, model_demand(small), candidates, cuda_graphs).arrange().memory
+            small = awq.model(described.dtype, max_step_tokens, head_rows, shard)
+            needs = model_demand(small)
+            chooser = Chooser(candidates, needs, device, verifier, cuda_graphs)
+            return arranger(small, needs, chooser).arrange().memory
         except ArchfitError:
             return None
 
-    def arrange(candidates: Candidates, cuda_graphs: bool | None) -> Arrangement:
-        whole = arranger(described, demand, candidates, cuda_graphs)
-        return _verified(whole, verifier, verify, device)
+    def arrange(candidates: Candidates, cuda_graphs: bool | None) -> tuple[Choices, Arrangement]:
+        chooser = Chooser(candidates, demand, device, verifier, cuda_graphs)
+        return _verified(arranger(described, demand, chooser), chooser, verifier, verify)
 
     if ranks and described:
-        plan = agreement.settle(ranks, arrange, candidates, cuda_graphs, described)
+        choices, plan = agreement.settle(ranks, arrange, candidates, cuda_graphs, described)
     else:
-        plan = arrange(candidates, cuda_graphs)
-    choices, graphs, experts = plan.choices, plan.cuda_graphs, plan.experts
+        choices, plan = arrange(candidates, cuda_graphs)
+    graphs, experts = plan.cuda_graphs, plan.experts
 
     notes += remarks.failed_trials(verifier)
     if device.is_gpu and cuda_graphs is None and not graphs:
@@ -178,14 +187,13 @@ def select_backends(
     notes += remarks.fallbacks(choices.values()) if device.is_gpu else ()
     notes += remarks.exact_activations(choices.values()) if described else ()
     notes += remarks.idle_options(choices.values(), options or {})
-    notes += remarks.idle_offload(wish, candidates.forced.get("placement"), experts, choices)
+    notes += remarks.idle_offload(expert_options, candidates.forced, experts, choices)
     if experts and experts.is_offloaded and shares_host_memory(device):
         notes.append(str(experts))
     elif experts:
         _log.info("%s", experts)
-    broken = tuple(plugin for plugin in plugins if plugin.error)
-    for remark in [f"broken plugin {plugin.name}: {plugin.error}" for plugin in broken] + notes:
-        _log.warning("%s", printable(remark))
+    for note in notes:
+        _log.warning("%s", printable(note))
     return Selection(
         device=device,
         cuda_graphs=graphs,
@@ -224,13 +232,15 @@ def pick_dtype(
     return torch.bfloat16
 
 
-def _verified(arranger: Arranger, verifier: Verifier, mode: str, device: Device) -> Arrangement:
+def _verified(
+    arranger: Arranger, chooser: Chooser, verifier: Verifier, mode: str
+) -> tuple[Choices, Arrangement]:
     while True:  # every turn but the last strikes a winner out
         plan = arranger.arrange()  # first, so that nobody waits for a model that does not fit
-        graphs = plan.cuda_graphs
-        choices = _verify(plan.choices, verifier, mode, device, graphs)
+        choices, graphs = chooser.choose(plan.demand)
+        choices = _verify(choices, verifier, mode, chooser.device, graphs)
         if not any(verifier.failures(c.winner, c.request, graphs) for c in choices.values()):
-            return attrs.evolve(plan, choices=choices)
+            return choices, plan
 
 
 def _verify(
@@ -239,7 +249,7 @@ def _verify(
     """Try the winners that need it, and mark what each one is trusted on if it passes."""
 
     def basis(choice: Choice) -> str | None:
-        if choice.winner.plugin == reference.NAME:  # it is what the others are held to
+        if choice.winner.plugin == builtin.NAME:  # it is what the others are held to
             return None
         if mode != "always" and device.arch in choice.winner.backend.tested_on:
             return "tested"

@@ -8,11 +8,11 @@ import torch
 from core.device import Device
 from core.device.cap import capped
 from core.isolation import Phase, Report
-from core.selection.verdicts import Job
 from core.testing.capture import check_capture
 from core.testing.exercises import Reach
 from core.testing.tactics import check_tactics
 from core.testing.trial import SLACK, Trial, offer_for
+from core.verification.verdicts import Job
 
 
 def run_job(

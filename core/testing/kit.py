@@ -11,17 +11,18 @@ import torch
 
 from core.device import PROFILES, Device
 from core.device.detect import detect_cpu
+from core.discovery.offer import Offer, as_served
+from core.discovery.plugins import find_offers
 from core.errors import ArchfitError
 from core.isolation import Child, ChildError, Finding
-from core.ops import LoadRequest, Request
-from core.selection.discovery import Offer, find_offers
-from core.selection.judge import as_served
-from core.selection.memory import DEFAULT_MAX_BATCH
-from core.selection.verdicts import Job
-from core.selection.verification import TRIAL
+from core.ops import Request
+from core.ops.table import OPERATIONS
+from core.planning.memory import DEFAULT_MAX_BATCH
 from core.testing.compiling import Compiler
 from core.testing.rig import Rig, prepare_interpreter, refusals, uses_nvrtc, uses_triton
-from core.testing.samples import samples
+from core.testing.samples import samples, variations
+from core.verification.verdicts import Job
+from core.verification.verifier import TRIAL
 
 
 @attrs.frozen
@@ -104,7 +105,7 @@ def _cases(
         prepare_interpreter()
     for request in (r for r in requests if r.op == offer.op):
         checks = {"results": _results}
-        if offer.backend.capturable and not isinstance(request, LoadRequest):
+        if offer.backend.capturable and OPERATIONS[request.op].runs_in_steps:
             checks["graphs"] = _graphs
         for name, check in checks.items():
             yield Case(f"{offer.name}-{name}-{request}", functools.partial(check, offer, request))

@@ -14,12 +14,12 @@ from packaging.requirements import Requirement
 
 from core.device import PROFILES, Device, resolve_device
 from core.device.detect import detect_cpu
+from core.discovery.offer import Offer, as_served
+from core.discovery.toolchain import is_nvrtc, is_triton, needs, shortfalls
 from core.errors import ArchfitError
 from core.ops import Request
-from core.selection.discovery import Offer
-from core.selection.judge import Setting, as_served, objections
-from core.selection.memory import DEFAULT_MAX_BATCH
-from core.selection.toolchain import is_nvrtc, is_triton, needs, shortfalls
+from core.planning.memory import DEFAULT_MAX_BATCH
+from core.selection.judge import Setting, objections
 from core.testing.exercises import Reach
 from core.testing.trial import Trial
 

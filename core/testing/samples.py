@@ -1,57 +1,64 @@
-"""Small requests for a backend whose tests name none: a regular and an odd one of each kind."""
+"""The requests that the kit tries besides, or instead of, those that a backend's tests name."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
-from core import ops
-from core.selection.demand import TYPICAL_FORMATS
-from core.selection.discovery import Offer
+import attrs
 
-_NORM = ops.Norm(1e-6, offset=1.0)
-_SHAPES: dict[str, tuple[Any, list[dict[str, Any]]]] = {
-    "gemm": (
-        ops.GemmRequest,
-        [
-            {"in_features": 256, "out_features": 256, "norm": _NORM, "swiglu": True},
-            {"in_features": 384, "out_features": 72, "bias": True, "residual": True, "alpha": 0.5},
-        ],
-    ),
-    "attention": (
-        ops.AttentionRequest,
-        [
-            {"heads": 4, "kv_heads": 2, "head_dim": 128, "rotary_dim": 128},
-            {"heads": 3, "kv_heads": 1, "head_dim": 64, "rotary_dim": 16}
-            | {"qk_norm": _NORM, "gated": True, "scale": 0.1},
-        ],
-    ),
-    "recurrence": (
-        ops.RecurrenceRequest,
-        [
-            {"key_heads": 1, "value_heads": 2, "key_dim": 128, "value_dim": 128},
-            {"key_heads": 1, "value_heads": 3, "key_dim": 32, "value_dim": 16},
-        ],
-    ),
-    "moe": (
-        ops.MoeRequest,
-        [
-            {"hidden": 256, "intermediate": 128, "experts": 8, "top_k": 2},
-            {"hidden": 128, "intermediate": 384, "experts": 5, "top_k": 3, "renormalize": False},
-        ],
-    ),
-    "placement": (ops.PlacementRequest, [{"experts": 8, "top_k": 2}, {"experts": 37, "top_k": 3}]),
-    "layer_ops": (ops.LayerOpsRequest, [{}]),
-    "load": (ops.LoadRequest, [{}]),
-}
+from core.discovery.offer import Offer
+from core.errors import ArchfitError
+from core.formats.registry import format_named, is_known
+from core.ops import Request
+from core.ops.table import OPERATIONS, Keywords
+from core.testing.exercises import Variation, exercise_class
 
 
-def samples(offer: Offer, rows: int) -> Iterator[ops.Request]:
-    """In every dtype and weight format that it declares. Its limits may rule some out."""
-    backend, (kind, shapes) = offer.backend, _SHAPES[offer.op]
-    formats: list[dict[str, Any]] = [{}]
-    if offer.op in ("gemm", "moe"):
-        formats = [weights for name, weights in TYPICAL_FORMATS.items() if name in backend.formats]
-        formats += [{"format": "int4", "group_size": 32}] * ("int4" in backend.formats)
+def samples(offer: Offer, rows: int) -> Iterator[Request]:
+    """Small requests in every dtype and format that it declares. Its limits may rule some out."""
+    backend, spec = offer.backend, OPERATIONS[offer.op]
+    in_formats: list[Keywords] = [{}]
+    if spec.has_matrices:
+        in_formats = [
+            {"format": name, **attrs.asdict(variant)}
+            for name in filter(is_known, backend.formats)
+            for variant in format_named(name).variants
+        ]
     rows = min(backend.max_rows or rows, rows)
     for dtype in backend.dtypes:
-        for keywords in (shape | weights for shape in shapes for weights in formats):
-            yield kind(dtype=dtype, max_rows=rows, **keywords)
+        for shape in exercise_class(offer.op).samples:
+            for weights in in_formats:
+                yield spec.request(dtype=dtype, max_rows=rows, **shape, **weights)
+
+
+def variations(
+    offer: Offer, requests: Sequence[Request], admits: Callable[[Request], bool]
+) -> Iterator[Request]:
+    """A request for each declared feature, and each of the exercise's variations."""
+    for name in offer.backend.features:
+        if (request := _cover(_needing(offer, name), requests, admits)) is None:
+            raise ArchfitError(
+                f"{offer.name} declares the feature {name}, but takes none of the kit's requests "
+                "for it; pass one that it does"
+            )
+        yield request
+    for variation in exercise_class(offer.op).variations:
+        if request := _cover(variation, requests, admits):
+            yield request
+
+
+def _needing(offer: Offer, feature: str) -> Variation:
+    known = OPERATIONS[offer.op].features
+    if feature not in known:
+        raise ArchfitError(
+            f"{offer.name} declares the feature {feature!r}, which the kit cannot try; "
+            f"those of {offer.op} are: {', '.join(known) or 'none'}"
+        )
+    return Variation(lambda request: feature in request.features, [known[feature]])
+
+
+def _cover(
+    variation: Variation, requests: Sequence[Request], admits: Callable[[Request], bool]
+) -> Request | None:
+    """One of the requests if it is of that kind, or else one that was changed into it."""
+    changed = (attrs.evolve(r, **change) for change in variation.changes for r in requests)
+    fitting = (r for r in (*requests, *changed) if variation.is_covered_by(r) and admits(r))
+    return next(fitting, None)

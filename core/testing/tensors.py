@@ -8,10 +8,10 @@ import attrs
 import torch
 from torch import Tensor
 
+from core.formats import Weight
 from core.isolation import Finding
 from core.ops import Batch, MoeRequest, MoeWeights
-from core.ops.matrix import RECORDS, MatrixRequest
-from core.ops.weights import Weight
+from core.ops.matrix import MatrixRequest
 
 _ROW_SLACK, _VALUE_SLACK = 4, 16
 """How much further than the whole a single row may be off, and a single value."""
@@ -31,7 +31,7 @@ class Draw:
 
     def weight(self, request: MatrixRequest, *shape: int) -> Weight:
         fields = request.fields(*shape).items()
-        return RECORDS[request.format](
+        return request.record(
             **{name: field.random(self.where, self._generator) for name, field in fields}
         )
 

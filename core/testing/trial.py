@@ -12,10 +12,11 @@ from torch import Tensor
 
 from core.cuda.arguments import home_of
 from core.device import Device
+from core.discovery.offer import Offer
+from core.discovery.plugins import find_offers
 from core.isolation import Finding, Phase, Report
 from core.ops import Batch, GemmRequest, Request
-from core.selection import reference
-from core.selection.discovery import Offer, find_offers
+from core.ops.table import OPERATIONS
 from core.testing.exercises import Call, Reach, exercise_for
 from core.testing.state import State, require_state
 from core.testing.tensors import Draw, distances, leaves, require_close, same_bits, widen
@@ -54,10 +55,11 @@ class Standard:
 
         self.exercise = exercise_for(request, Draw(self._where), reach)
         self.weights = self.exercise.weights()
-        name = f"{reference.NAME}.{'emulated' if rounds else 'torch'}"
-        self._reference = self.exercise.reference()
-        if self._reference is None:
-            self._reference = offer_for(name, request).build(widen(request), self.weights, device)
+        if reference := OPERATIONS[request.op].reference:
+            rounding = {"round_inputs": True} if rounds and request.weight_format else {}
+            self._reference = reference.build(widen(request), self.weights, **rounding)
+        else:
+            self._reference = self.exercise.reference()
 
     def _compare_result(
         self,

@@ -36,12 +36,6 @@ class Dispatcher:
             self._by_bucket[bucket_of(rows)] = op
         return op
 
-
-class GemmDispatcher(Dispatcher):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         y: Tensor = self.op_for(x.shape[0])(x, residual)
         return y
-
-
-DISPATCHERS: dict[str, type[Dispatcher]] = {"gemm": GemmDispatcher}
-"""The operations that can have tactics."""

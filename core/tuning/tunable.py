@@ -17,7 +17,7 @@ from core.cuda.compiler import INCLUDE
 from core.device import Device
 from core.device.detect import driver_version
 from core.errors import ArchfitError, summarize
-from core.ops import GemmRequest, Request
+from core.ops import Request
 from core.ops.matrix import MatrixRequest
 from core.tuning.document import Identity
 from core.tuning.tactics import Specialize, Tactic, TacticSet, bucket_of, buckets_up_to
@@ -47,8 +47,7 @@ class Tunable:
 
     def key(self, request: Request, rows: int) -> Request:
         """What gets a plan: the plain request, with its bucket as `max_rows`."""
-        if isinstance(request, GemmRequest):
-            request = request.plain()
+        request = request.plain()
         if isinstance(request, MatrixRequest) and not self.quantizes_inputs:
             request = attrs.evolve(request, quantized_inputs=False)
         bucket = bucket_of(rows)

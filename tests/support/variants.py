@@ -19,9 +19,9 @@ from benchmarks.end_to_end.soak import soak
 from core.cli.bench.loaded import Loaded
 from core.cuda import kernel
 from core.device import resolve_device
+from core.discovery.offer import Offer
 from core.engine.engine import Engine
 from core.engine.warm_up import warm_up
-from core.selection.discovery import Offer
 from core.testing.compiling import compile_instead_of_launching
 from support.replay import without_cuda
 

@@ -8,11 +8,18 @@ from torch import Tensor
 from core.checkpoint.config import Config
 from core.checkpoint.parameters import Stored
 from core.checkpoint.quantization.names import Modules
+from core.checkpoint.quantization.readers import QuantizationReader, method_of
 from core.checkpoint.quantization.scheme import Quantization, Scheme
-from core.ops.weights import nibbles
+from core.checkpoint.repository import Repository
+from core.formats import nibbles
 
 
-def read(settings: Config) -> Quantization:
+def _recognizes(settings: Config, repository: Repository) -> bool:
+    """Early releases wrote no `quant_method`."""
+    return not method_of(settings) and "w_bit" in settings
+
+
+def _read(settings: Config, repository: Repository) -> Quantization:
     _refuse_other_layouts(settings)
     key = settings.spelling("group_size", "q_group_size")
     group = None if settings.values.get(key) == -1 else settings.count(key, 128)
@@ -76,3 +83,6 @@ def _codes(words: Tensor) -> Tensor:
 def _by_output(values: Tensor) -> Tensor:
     """[parts, n, outputs] as a view [parts, words, 4, 2, n]. A word holds 0 2 4 6 1 3 5 7."""
     return torch.unflatten(values, 2, (-1, 2, 4)).permute(0, 2, 4, 3, 1)
+
+
+READER = QuantizationReader(name="awq", read=_read, recognizes=_recognizes)

@@ -11,6 +11,7 @@ from core.checkpoint.config import Config
 from core.checkpoint.parameters import Stored
 from core.checkpoint.quantization import floats
 from core.checkpoint.quantization.names import Modules
+from core.checkpoint.quantization.readers import QuantizationReader, method_of
 from core.checkpoint.quantization.scheme import (
     DENSE,
     Quantization,
@@ -19,10 +20,15 @@ from core.checkpoint.quantization.scheme import (
     if_supported,
     kv_cache_note,
 )
-from core.ops.weights import NVFP4_BLOCK, nibbles
+from core.checkpoint.repository import Repository
+from core.formats import NVFP4_BLOCK, nibbles
 
 
-def read(settings: Config) -> Quantization:
+def _recognizes(settings: Config, repository: Repository) -> bool:
+    return method_of(settings) == "compressed_tensors"
+
+
+def _read(settings: Config, repository: Repository) -> Quantization:
     if settings.section("transform_config").values:
         raise settings.refusal("a transform_config (rotated weights) is not supported")
     sparsity = settings.section("sparsity_config")  # if "dense", its zeros are stored as any weight
@@ -136,3 +142,6 @@ def _zeros(outputs: int) -> Callable[[Tensor], Tensor]:
         return values.mT.flatten(1, 2)[:, :outputs]
 
     return convert
+
+
+READER = QuantizationReader(name="compressed-tensors", read=_read, recognizes=_recognizes)

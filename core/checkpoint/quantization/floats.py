@@ -8,7 +8,7 @@ from torch import Tensor
 
 from core.checkpoint.parameters import Stored
 from core.checkpoint.quantization.scheme import Scheme
-from core.ops.weights import NVFP4_BLOCK
+from core.formats import NVFP4_BLOCK
 
 
 def fp8(quantized_inputs: bool, per_row: bool = False) -> Scheme:
@@ -16,8 +16,8 @@ def fp8(quantized_inputs: bool, per_row: bool = False) -> Scheme:
         scale = f"{module}.weight_scale"
         return {
             "values": Stored(f"{module}.weight", (outputs, inputs), torch.float8_e4m3fn),
-            "scales": Stored(scale, (outputs, 1)) if per_row else _scalar(scale, outputs),
-            "input_scale": _scalar(f"{module}.input_scale", 1),
+            "scales": Stored(scale, (outputs, 1)) if per_row else Stored.scalar(scale, outputs),
+            "input_scale": Stored.scalar(f"{module}.input_scale"),
         }
 
     return Scheme(format="fp8", quantized_inputs=quantized_inputs, spell=spell)
@@ -40,17 +40,16 @@ def nvfp4(
     return Scheme(format="nvfp4", quantized_inputs=quantized_inputs, spell=spell)
 
 
-def _scalar(name: str, copies: int, inverted: bool = False) -> Stored:
-    return Stored(name, (), convert=_spread(copies, inverted))
+def _scalar(name: str, copies: int, inverted: bool) -> Stored:
+    return Stored(name, (), convert=_inverse(copies)) if inverted else Stored.scalar(name, copies)
 
 
 @functools.cache
-def _spread(copies: int, inverted: bool) -> Callable[[Tensor], Tensor]:
+def _inverse(copies: int) -> Callable[[Tensor], Tensor]:
     def convert(stored: Tensor) -> Tensor:
         value = stored.float()
-        if inverted:
-            # An uncalibrated expert has 0, or 2688 / 0: both give 0. -inf stays, to be refused.
-            value = torch.where((value == 0) | value.isneginf(), value, value.reciprocal())
+        # An uncalibrated expert has 0, or 2688 / 0: both give 0. -inf stays, to be refused.
+        value = torch.where((value == 0) | value.isneginf(), value, value.reciprocal())
         return value[:, None].expand(-1, copies)
 
     return convert

@@ -5,6 +5,7 @@ from collections import defaultdict
 from core.checkpoint.config import Config
 from core.checkpoint.quantization import floats
 from core.checkpoint.quantization.names import Modules
+from core.checkpoint.quantization.readers import QuantizationReader, method_of
 from core.checkpoint.quantization.scheme import (
     Quantization,
     Scheme,
@@ -12,9 +13,10 @@ from core.checkpoint.quantization.scheme import (
     if_supported,
     kv_cache_note,
 )
-from core.ops.weights import NVFP4_BLOCK
+from core.checkpoint.repository import Repository
+from core.formats import NVFP4_BLOCK
 
-SIDE_FILE = "hf_quant_config.json"
+_SIDE_FILE = "hf_quant_config.json"
 _NVFP4_NAMES = ("weight", "weight_scale_2", "input_scale")
 _SCHEMES = {
     "FP8": floats.fp8(quantized_inputs=True),
@@ -23,8 +25,17 @@ _SCHEMES = {
 }
 
 
-def read(settings: Config, side_file: Config | None) -> Quantization:
+def _recognizes(settings: Config, repository: Repository) -> bool:
+    """Some releases add the algorithm to the method's name, and some write no method."""
+    if method := method_of(settings):
+        return method.startswith("modelopt")
+    has_keys = "quant_algo" in settings or "quantization" in settings
+    return has_keys or repository.find(_SIDE_FILE) is not None
+
+
+def _read(settings: Config, repository: Repository) -> Quantization:
     """`config_groups` is passed over: it cannot tell weight-only NVFP4 from the other."""
+    side_file = Config.of_file(repository, _SIDE_FILE)
     sources = [
         file.section("quantization") if "quantization" in file else file
         for file in (settings, side_file)
@@ -74,3 +85,6 @@ def _scheme(settings: Config) -> Scheme:
     if scheme.format == "nvfp4" and settings.count("group_size", NVFP4_BLOCK) != NVFP4_BLOCK:
         raise settings.refusal(f"NVFP4 takes a group_size of {NVFP4_BLOCK}")
     return scheme
+
+
+READER = QuantizationReader(name="modelopt", read=_read, recognizes=_recognizes)

@@ -10,7 +10,8 @@ from core.checkpoint.config import Config
 from core.checkpoint.parameters import Extent, Slice, Stored, size_of, whole_of
 from core.checkpoint.quantization.names import Modules
 from core.errors import ArchfitError
-from core.ops.weights import NVFP4_BLOCK
+from core.formats import Variant
+from core.formats.registry import format_named
 
 Spelling = Callable[[str, int, int], dict[str, Stored]]
 """(module, outputs, inputs) -> where a writer keeps each tensor of the weight record."""
@@ -18,7 +19,10 @@ Spelling = Callable[[str, int, int], dict[str, Stored]]
 
 @attrs.frozen(kw_only=True)
 class Scheme:
-    """Projections of equal schemes can be fused. What is compared goes into a `MatrixRequest`."""
+    """A format with its settings, and the tensors in which a quantizer stores a projection.
+
+    Projections of equal schemes can be fused. The fields that are compared go into the request.
+    """
 
     format: str
     group_size: int | None = None
@@ -27,6 +31,7 @@ class Scheme:
     spell: Spelling = attrs.field(eq=False)
     outputs_per_word: int = attrs.field(default=1, eq=False)
     inputs_per_word: int = attrs.field(default=1, eq=False)
+    """How many the file packs into one stored value. No rank gets a part of a word."""
 
     @functools.cached_property
     def keywords(self) -> dict[str, Any]:
@@ -34,8 +39,8 @@ class Scheme:
 
     @property
     def inputs_per_group(self) -> int:
-        """A scale for a whole row serves any part of that row."""
-        return NVFP4_BLOCK if self.format == "nvfp4" else self.group_size or 1
+        """A scale for a whole row is no group, since it serves any part of that row."""
+        return format_named(self.format).input_block(Variant(group_size=self.group_size))
 
     def stored(self, tensor: str, module: str, outputs: Extent, inputs: Extent) -> Stored:
         """A slice of a projection is spelled as a smaller projection, which lies in the whole."""
@@ -69,7 +74,7 @@ def if_supported(read: Callable[[Config], Scheme], settings: Config) -> Scheme |
 @attrs.frozen(kw_only=True)
 class Quantization:
     default: Scheme | Unsupported = DENSE
-    """For the linear layers that no list has."""
+    """The scheme of the linear layers that are in no list."""
 
     targets: tuple[tuple[Modules, Scheme | Unsupported], ...] = ()
     """The list that names a module most closely decides, and of equals the first."""

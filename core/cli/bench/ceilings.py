@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from torch import Tensor
 
 from core.device import Device
-from core.selection.toolchain import shortfalls
+from core.discovery.toolchain import shortfalls
 from core.units import GiB
 
 

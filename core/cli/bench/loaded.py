@@ -8,7 +8,7 @@ from core.checkpoint.random import random_weights
 from core.engine.engine import Engine
 from core.engine.loading import load_engine
 from core.errors import ArchfitError
-from core.model.layers import Model
+from core.models.layers import Model
 from core.selection.selection import Selection
 
 _CHECKED_LENGTHS = (1, 32)  # for the kernels of a decode, and those of a prefill

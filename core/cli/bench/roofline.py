@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from core.cli.bench.workload import Workload
-from core.model.layers import Model, MoeBlock, RecurrenceBlock
+from core.models.layers import Model, MoeBlock, RecurrenceBlock
 from core.ops import AttentionRequest, GemmRequest, MoeRequest, Request
 
 

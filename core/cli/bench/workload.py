@@ -6,7 +6,7 @@ import attrs
 
 from core.engine.pool import Sequence
 from core.errors import ArchfitError, require_count
-from core.model.layers import Model
+from core.models.layers import Model
 
 
 @attrs.frozen

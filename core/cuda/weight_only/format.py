@@ -15,8 +15,8 @@ from core.cuda.sizes import divide_up
 from core.cuda.weight_only.slabs import Slab
 from core.cuda.weight_only.tactic import MOST_STAGE_CHUNKS, TILE_ROWS, Tactic, may_expand
 from core.device import Device
+from core.formats import Weight
 from core.ops import Gemm, GemmRequest, GemmWeights
-from core.ops.weights import Weight
 
 NORM = Path(__file__).with_name("norm.cu")
 

@@ -16,8 +16,8 @@ from core.cuda.weight_only.format import NORM, Format
 from core.cuda.weight_only.tactic import CHUNK_INPUTS, CUBLAS, MOST_STAGE_CHUNKS, TILE_ROWS, Tactic
 from core.device import Device
 from core.errors import ArchfitError
+from core.formats import Weight
 from core.ops import Gemm, GemmRequest, GemmWeights
-from core.ops.weights import Weight
 
 _PASS_THREADS = 256
 

@@ -11,10 +11,11 @@ from core import ops
 from core.checkpoint.config import Config
 from core.checkpoint.hub import open_repository, surviving_squash
 from core.checkpoint.parameters import Parameter, Read
-from core.checkpoint.quantization import read_quantization
+from core.checkpoint.quantization.readers import read_quantization
 from core.checkpoint.tensors import CheckpointTensors
 from core.device import DeviceLike, resolve_device
 from core.device.allocation import explaining_shortage
+from core.discovery.plugins import discover, readers_of
 from core.engine.loading import reading_parameters
 from core.errors import ArchfitError, printable
 from core.integrations.transformers.names import Names
@@ -46,7 +47,7 @@ def load(
     device, notes = resolve_device(device)
     config = Config.read(repository := open_repository(model, revision))
     dtype = pick_dtype(None if dtype == "auto" else dtype, config, device, notes)
-    quantization = read_quantization(repository, config)
+    quantization = read_quantization(repository, config, readers_of(discover()))
     for note in (*notes, *quantization.notes):
         _log.warning("%s", printable(note))
 

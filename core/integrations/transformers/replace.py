@@ -13,13 +13,13 @@ from core import ops
 from core.checkpoint.parameters import Read
 from core.cuda import CAPTURE_LOCK
 from core.device import DeviceLike
+from core.discovery import builtin
 from core.errors import ArchfitError, require_count
 from core.integrations.transformers import seal
 from core.integrations.transformers.replaced import Replaced
 from core.integrations.transformers.report import Report
 from core.integrations.transformers.site import Site
 from core.integrations.transformers.survey import Survey, survey
-from core.selection import reference
 from core.selection.ahead import tune_ahead
 from core.selection.judge import takes_format
 from core.selection.select import select_backends
@@ -113,7 +113,7 @@ def _against(site: Site, selection: Selection) -> str | None:
     winner, is_attention = choice.winner, isinstance(site.request, ops.AttentionRequest)
     if is_attention and not winner.backend.capturable:  # it would need the mask on the host
         return f"SDPA is better than {winner.name}"
-    is_slow = winner.plugin == reference.NAME and selection.device.is_gpu
+    is_slow = winner.plugin == builtin.NAME and selection.device.is_gpu
     if not is_slow or site.stored or choice.why == "forced":
         return None
     losers = (r for r in choice.rejected if takes_format(r.offer.backend, site.request))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from core.checkpoint.parameters import Matrix, Parameter
+from core.formats import Weight
 from core.ops import Request
-from core.ops.weights import Weight
 from core.selection.selection import Selection
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)

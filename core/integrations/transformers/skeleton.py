@@ -22,7 +22,7 @@ from transformers import (
 from core.checkpoint.config import Config
 from core.checkpoint.repository import Repository
 from core.errors import ArchfitError, summarize
-from core.model.limits import MAX_LAYERS
+from core.models.limits import MAX_LAYERS
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 

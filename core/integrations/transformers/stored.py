@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from core import ops
 from core.checkpoint.parameters import Matrix, Parameter, Stored
-from core.checkpoint.quantization import DENSE, Quantization, Scheme
+from core.checkpoint.quantization.scheme import DENSE, Quantization, Scheme
 from core.errors import ArchfitError
+from core.formats import Field
 from core.integrations.transformers.experts import BANKS, has_plain_banks
 from core.integrations.transformers.names import Names
 from core.integrations.transformers.survey import Survey
-from core.model.matrices import bank, fuse
-from core.ops.matrix import Field, MatrixRequest
+from core.models.matrices import bank, fuse
+from core.ops.matrix import MatrixRequest
 
 _EXPERT_PARTS = (
     {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)},

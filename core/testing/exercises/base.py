@@ -1,8 +1,9 @@
 """What all exercises have in common."""
 
 import abc
-from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
 
 import attrs
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from core.ops import Request
+from core.ops.table import OPERATIONS, Keywords
 from core.testing.tensors import Draw
 
 R = TypeVar("R", bound=Request)
@@ -49,7 +51,21 @@ class Call:
 
 
 @attrs.frozen
+class Variation:
+    """A kind of request that the kit tries, even if a backend's own tests name none."""
+
+    is_covered_by: Callable[[Any], bool]
+    changes: Sequence[Keywords]
+    """Ways to turn a request into one of this kind. The first that the backend admits is used."""
+
+
+@attrs.frozen
 class Exercise(abc.ABC, Generic[R]):
+    samples: ClassVar[Sequence[Keywords]] = ({},)
+    """The kit's default requests, which are small: a regular one and an odd one."""
+
+    variations: ClassVar[Sequence[Variation]] = ()
+
     request: R
     draw: Draw
     reach: Reach
@@ -96,3 +112,12 @@ class Exercise(abc.ABC, Generic[R]):
 
     def graph_sizes(self) -> list[int]:
         return sorted({*self.batch_sizes(), self.reach.rows})
+
+
+def exercise_class(op: str) -> type[Exercise[Any]]:
+    found: type[Exercise[Any]] = pkgutil.resolve_name(f"{__package__}.{OPERATIONS[op].exercise}")
+    return found
+
+
+def exercise_for(request: Request, draw: Draw, reach: Reach) -> Exercise[Any]:
+    return exercise_class(request.op)(request, draw, reach)

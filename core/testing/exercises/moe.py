@@ -16,6 +16,11 @@ _WAVES = 3
 
 
 class MoeExercise(Exercise[ops.MoeRequest]):
+    samples = (
+        {"hidden": 256, "intermediate": 128, "experts": 8, "top_k": 2},
+        {"hidden": 128, "intermediate": 384, "experts": 5, "top_k": 3, "renormalize": False},
+    )
+
     def weights(self) -> Any:
         return self.draw.experts(self.request)
 

@@ -33,6 +33,8 @@ class _Placed(NamedTuple):
 class PlacementExercise(Exercise[ops.PlacementRequest]):
     """The calls are applied to the same layers in the smallest pool, and in a larger one."""
 
+    samples = ({"experts": 8, "top_k": 2}, {"experts": 37, "top_k": 3})
+
     def prepare(self, built: ops.Placement) -> list[_Placed]:
         return [self._place(built(slots)) for slots in self._pool_sizes()]
 

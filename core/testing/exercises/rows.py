@@ -21,6 +21,11 @@ def landmarks(most: int) -> set[int]:
 
 
 class GemmExercise(Exercise[ops.GemmRequest]):
+    samples = (
+        {"in_features": 256, "out_features": 256, "norm": ops.Norm(1e-6, 1.0), "swiglu": True},
+        {"in_features": 384, "out_features": 72, "bias": True, "residual": True, "alpha": 0.5},
+    )
+
     def weights(self) -> Any:
         request, draw = self.request, self.draw
         inputs, outputs, dtype = request.in_features, request.out_features, request.dtype

@@ -9,7 +9,7 @@ import torch
 
 from core import ops
 from core.cuda.sizes import divide_up
-from core.testing.exercises.base import Call, Exercise, R
+from core.testing.exercises.base import Call, Exercise, R, Variation
 
 Share = tuple[int, int] | None
 """A sequence's tokens so far and in this step, or None for padding."""
@@ -82,9 +82,22 @@ class SequenceExercise(Exercise[R]):
 
 
 class AttentionExercise(SequenceExercise[ops.AttentionRequest]):
+    samples = (
+        {"heads": 4, "kv_heads": 2, "head_dim": 128, "rotary_dim": 128},
+        {"heads": 3, "kv_heads": 1, "head_dim": 64, "rotary_dim": 16}
+        | {"qk_norm": ops.Norm(1e-6, 1.0), "gated": True, "scale": 0.1},
+    )
+    # The engine's pages hold 16 tokens, which a kernel may assume only if its limits say so.
+    variations = (
+        Variation(lambda request: request.page_size < 16, [{"page_size": 1}, {"page_size": 8}]),
+        Variation(lambda request: request.page_size > 16, [{"page_size": 48}, {"page_size": 32}]),
+    )
+
     @property
     def context(self) -> int:
-        return min(self.request.max_context, self.reach.context)
+        """It reaches past any window, which would otherwise go untried."""
+        past_window = (self.request.window or 0) + _DECODE_CONTEXT
+        return min(self.request.max_context, max(self.reach.context, past_window))
 
     def weights(self) -> Any:
         request, draw = self.request, self.draw
@@ -131,6 +144,11 @@ class AttentionExercise(SequenceExercise[ops.AttentionRequest]):
 
 
 class RecurrenceExercise(SequenceExercise[ops.RecurrenceRequest]):
+    samples = (
+        {"key_heads": 1, "value_heads": 2, "key_dim": 128, "value_dim": 128},
+        {"key_heads": 1, "value_heads": 3, "key_dim": 32, "value_dim": 16},
+    )
+
     def weights(self) -> Any:
         request, draw = self.request, self.draw
         heads, dtype = request.value_heads, request.dtype

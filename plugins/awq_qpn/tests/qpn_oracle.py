@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from core.formats import nibbles, tensors_of
 from core.ops import Int4Weight
-from core.ops.weights import nibbles, tensors_of
 
 FLOOR = 2.0**-25
 """Half the spacing of float16's subnormals."""

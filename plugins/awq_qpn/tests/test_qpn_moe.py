@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from archfit_awq_qpn.qpn import moe, sizes
+from core.formats import tensors_of
 from core.ops import Int4Weight, MoeWeights
 from core.ops.moe import reference_moe
-from core.ops.weights import tensors_of
 from core.testing.tensors import same_bits
 from support import relative_error
 from support.rig import WHERE, has_gpu_memory, here, randn

@@ -3,15 +3,16 @@
 import random
 from pathlib import Path
 
+import attrs
 import pytest
 import torch
 
 import core
 from core import ArchfitError, testing
 from core.device import PROFILES
+from core.discovery.plugins import find_offers
+from core.formats.registry import BUILT_IN
 from core.ops import Moe, MoeRequest, PlacementRequest
-from core.selection.demand import TYPICAL_FORMATS
-from core.selection.discovery import find_offers
 from core.testing.tensors import Draw, same_bits
 from core.testing.trial import offer_for
 from support import described_gpu
@@ -53,7 +54,7 @@ def test_both_kernels_compile_for_volta(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", TYPICAL_FORMATS)
+@pytest.mark.parametrize("format", BUILT_IN, ids=lambda format: format.name)
 @pytest.mark.parametrize("kernel", ["reference.torch", "moe_fused.grouped"])
 def test_offloaded_layers_give_the_bits_of_resident_ones(kernel, format):
     try:
@@ -61,7 +62,8 @@ def test_offloaded_layers_give_the_bits_of_resident_ones(kernel, format):
     except ArchfitError:
         pytest.skip(f"needs {kernel}")
     shape = {"hidden": 256, "intermediate": 128, "experts": 12, "top_k": 3}
-    request = MoeRequest(dtype="float16", max_rows=300, **shape, **TYPICAL_FORMATS[format])
+    weights = {"format": format.name, **attrs.asdict(format.variants[0])}
+    request = MoeRequest(dtype="float16", max_rows=300, **shape, **weights)
     selection = core.select_backends(requests=[request], force={"moe": kernel}, verify="never")
     draw, choose = Draw(WHERE), random.Random(0).choice
 

@@ -294,7 +294,7 @@ def test_tcgen05_takes_a_triton_that_fences_its_operands(monkeypatch, version, c
         offer = offer_for(backend, request)
         return [card for card in BLACKWELLS if refusals(offer, request, PROFILES[card])]
 
-    monkeypatch.setattr("core.selection.toolchain.installed_version", lambda name: version)
+    monkeypatch.setattr("core.discovery.toolchain.installed_version", lambda name: version)
     request = w4a4(256, 256)
     assert refused("nvfp4.native") == refused("nvfp4.emulated") == cards
 

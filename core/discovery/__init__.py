@@ -1,0 +1,1 @@
+"""Finding the installed plugins, and collecting what they offer."""

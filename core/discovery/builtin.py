@@ -1,0 +1,73 @@
+"""The built-in plugin: the references, formats, readers and families, behind the usual hooks."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+
+import attrs
+
+from core.backend import API_VERSION, Backend, Priority
+from core.checkpoint.quantization import autoawq, compressed_tensors, modelopt
+from core.formats import WeightFormat, registry
+from core.hookspecs import hookimpl
+from core.models.families import (
+    granite_moe,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+)
+from core.ops.table import OPERATIONS, OpSpec
+
+NAME = "reference"
+
+_READERS = (autoawq, compressed_tensors, modelopt)
+_FAMILIES = (llama, mistral, qwen2, qwen3, qwen3_moe, qwen3_5, qwen3_5_moe, granite_moe)
+
+
+def hooks(added_formats: Sequence[WeightFormat] = ()) -> object:
+    """What stands for this plugin's module. The references also take other plugins' formats."""
+    formats = [*registry.BUILT_IN, *added_formats]
+    offered: dict[str, Sequence[object]] = {
+        **{spec.hook: _references(spec, formats) for spec in OPERATIONS.values()},
+        "weight_formats": registry.BUILT_IN,
+        "quantization_readers": [module.READER for module in _READERS],
+        "model_families": [module.FAMILY for module in _FAMILIES],
+    }
+    implementations = {hook: _returning(objects) for hook, objects in offered.items()}
+    return SimpleNamespace(ARCHFIT_API=API_VERSION, **implementations)
+
+
+def _returning(objects: Sequence[object]) -> Callable[[], Sequence[object]]:
+    return hookimpl(lambda: objects)
+
+
+def _references(spec: OpSpec, formats: Sequence[WeightFormat]) -> list[Backend]:
+    if (reference := spec.reference) is None:
+        return []
+    exact = Backend(
+        name="torch",
+        build=lambda request, weights, device: reference.build(request, weights),
+        priority=Priority.REFERENCE,
+        targets=["cpu", "sm_50"],
+        tested_on=["cpu", "sm_90"],
+        capturable=reference.capturable,
+        dtypes=["float32", "bfloat16", "float16"],
+        features=list(spec.features),
+        fused=True,
+        workspace=lambda request, device: reference.workspace(request),
+    )
+    if not spec.has_matrices:
+        return [exact]
+    # It rounds activations as FP8 and FP4 tensor cores would, and wins only when it is forced.
+    emulated = attrs.evolve(
+        exact,
+        name="emulated",
+        build=lambda request, weights, device: reference.build(request, weights, round_inputs=True),
+        priority=Priority.REFERENCE - 1,
+        formats=[each.name for each in formats if each.takes("quantized_inputs")],
+        quantizes_inputs=True,
+    )
+    return [attrs.evolve(exact, formats=[each.name for each in formats]), emulated]

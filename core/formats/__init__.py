@@ -1,0 +1,21 @@
+"""Weight formats: the records in which backends get matrices, whoever wrote the checkpoint."""
+
+from core.formats.base import Field, Variant, Weight, WeightFormat, nibbles, tensors_of
+from core.formats.dense import DenseWeight
+from core.formats.fp8 import Fp8Weight
+from core.formats.int4 import Int4Weight
+from core.formats.nvfp4 import NVFP4_BLOCK, Nvfp4Weight
+
+__all__ = [
+    "NVFP4_BLOCK",
+    "DenseWeight",
+    "Field",
+    "Fp8Weight",
+    "Int4Weight",
+    "Nvfp4Weight",
+    "Variant",
+    "Weight",
+    "WeightFormat",
+    "nibbles",
+    "tensors_of",
+]

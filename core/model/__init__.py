@@ -1,1 +1,0 @@
-"""A config turned into layer descriptions, for both the selector and the engine."""

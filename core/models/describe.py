@@ -1,0 +1,129 @@
+"""From a checkpoint's config to a `Model`, or to one rank's part of it."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import attrs
+import torch
+
+from core.checkpoint import Config, Quantization, QuantizationReader, Repository, Stored
+from core.checkpoint.parameters import Matrix, Parameter
+from core.checkpoint.quantization.readers import read_quantization
+from core.checkpoint.quantization.scheme import DENSE
+from core.formats import DenseWeight
+from core.models.blocks import Attention, GatedDeltaNet
+from core.models.builder import PAGE_SIZE, Builder
+from core.models.family import Decoder, Family, read_decoder
+from core.models.layers import Model
+from core.models.limits import capped_context, refuse_unsupported
+from core.models.shard import Shard, SplitError
+
+_REMOTE_CODE_NOTE = "the code that the config's auto_map names is not run, only its model_type's"
+
+
+@attrs.frozen(kw_only=True)
+class Description:
+    """What a checkpoint's family and quantization reader make of its config."""
+
+    repository: Repository
+    config: Config
+    decoder: Decoder
+    quantization: Quantization
+    max_context: int
+
+    @classmethod
+    def read(
+        cls,
+        repository: Repository,
+        config: Config,
+        families: Mapping[str, Family],
+        readers: Mapping[str, QuantizationReader],
+        max_context: int,
+    ) -> Self:
+        """`max_context` is lowered to the model's limit."""
+        decoder = read_decoder(config, families)
+        max_context = capped_context(config, max_context)
+        refuse_unsupported(config, max_context)
+        quantization = read_quantization(repository, config, readers)
+        if quantization.scheme_of("embed_tokens", only_if_listed=True) != DENSE:
+            raise config.refusal("a quantized embedding is not supported")
+        return cls(
+            repository=repository,
+            config=config,
+            decoder=decoder,
+            quantization=quantization,
+            max_context=max_context,
+        )
+
+    def model(self, dtype: torch.dtype, step_rows: int, head_rows: int, shard: Shard) -> Model:
+        """The part that `shard` holds, or a refusal that names the numbers of ranks that work."""
+
+        def can_split(ranks: int) -> bool:
+            try:
+                self._part(dtype, step_rows, head_rows, Shard(0, ranks))
+            except SplitError:
+                return False
+            return True
+
+        try:
+            return self._part(dtype, step_rows, head_rows, shard)
+        except SplitError as error:
+            problem = str(error)
+        sizes = filter(can_split, range(1, self._most_ranks + 1))
+        raise self.config.refusal(
+            f"it cannot be split among {shard.ranks} ranks: {problem}. "
+            f"The sizes that work for tensor_parallel: {', '.join(map(str, sizes))}"
+        )
+
+    @property
+    def _most_ranks(self) -> int:
+        """Every rank needs a head of its own."""
+        heads = [b.heads for b in self.decoder.blocks if isinstance(b, Attention)]
+        heads += [b.value_heads for b in self.decoder.blocks if isinstance(b, GatedDeltaNet)]
+        return min(heads, default=1)
+
+    def _part(self, dtype: torch.dtype, step_rows: int, head_rows: int, shard: Shard) -> Model:
+        config, decoder = self.config, self.decoder
+        builder = Builder(
+            config=config,
+            decoder=decoder,
+            quantization=self.quantization,
+            dtype=dtype,
+            max_context=self.max_context,
+            max_rows=step_rows,
+            shard=shard,
+        )
+        blocks = tuple(
+            builder.block(f"layers.{index}", block)
+            for index, layer in enumerate(decoder.layers)
+            for block in layer
+        )
+        tokens = shard.tokens_held(decoder.vocabulary)
+        embedding = Parameter.stored_as(
+            dtype, Stored.rows("embed_tokens.weight", tokens, decoder.hidden)
+        )
+        (head,) = builder.projections(
+            "",
+            {"lm_head": tokens},
+            norm="norm",
+            only_if_listed=decoder.tied,
+            alpha=decoder.logit_scale,
+            max_rows=head_rows,
+        )
+        if decoder.tied and head.request.format == "dense":  # a quantized one has its own tensors
+            shared = head.weights | {"weight": Matrix(DenseWeight, {"values": embedding})}
+            head = attrs.evolve(head, spell=lambda: shared)
+        return Model(
+            repository=self.repository,
+            shard=shard,
+            dtype=dtype,
+            max_context=self.max_context,
+            max_step_tokens=step_rows,
+            page_size=PAGE_SIZE,
+            vocabulary=decoder.vocabulary,
+            embedding=embedding,
+            embedding_scale=decoder.embedding_scale,
+            blocks=blocks,
+            head=head,
+            notes=self.quantization.notes + (_REMOTE_CODE_NOTE,) * ("auto_map" in config),
+        )

@@ -1,0 +1,1 @@
+"""The built-in model families, one in each module."""

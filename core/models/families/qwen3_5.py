@@ -1,0 +1,37 @@
+"""Qwen3.5: Gated DeltaNet in most layers, and gated attention in the others."""
+
+from collections.abc import Callable
+
+from core.checkpoint import Config
+from core.models import Attention, Decoder, Family, GatedDeltaNet, Mlp, Moe, layer_types
+
+_FULL, _LINEAR = "full_attention", "linear_attention"
+
+
+def _describe(config: Config) -> Decoder:
+    mlp = Mlp.read(config, bias=config.flag("mlp_bias", False))
+    return hybrid_decoder(config, lambda index: mlp, usual_kv_heads=4)
+
+
+def hybrid_decoder(
+    config: Config, feed_forward: Callable[[int], Mlp | Moe], usual_kv_heads: int
+) -> Decoder:
+    def mixer(kind: str) -> Attention | GatedDeltaNet:
+        if kind == _LINEAR:
+            return GatedDeltaNet.read(config)
+        return Attention.read(
+            config,
+            usual_kv_heads=usual_kv_heads,
+            usual_head_dim=256,
+            usual_rotary_share=0.25,
+            qk_norm=True,
+            gated=config.flag("attn_output_gate", True),
+        )
+
+    period = config.count("full_attention_interval", 4)
+    types = layer_types(config, (_FULL, _LINEAR), lambda i: _LINEAR if (i + 1) % period else _FULL)
+    layers = [[mixer(kind), feed_forward(index)] for index, kind in enumerate(types)]
+    return Decoder.read(config, layers, norm_offset=1.0)
+
+
+FAMILY = Family(name="qwen3_5", describe=_describe)

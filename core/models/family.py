@@ -1,0 +1,127 @@
+"""A model family: a function from a config to a decoder, which is layers of blocks."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import attrs
+from attrs import validators
+
+from core.checkpoint.config import Config
+from core.errors import blaming
+from core.models.blocks import Block, width
+from core.models.limits import MAX_LAYERS, MAX_VOCABULARY
+from core.ops import Norm
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def _tuples(layers: Iterable[Iterable[Block]]) -> tuple[tuple[Block, ...], ...]:
+    return tuple(map(tuple, layers))
+
+
+@attrs.frozen(kw_only=True)
+class Decoder:
+    """`embed_tokens`, then the blocks of each of `layers.N`, then `norm` and `lm_head`."""
+
+    hidden: int
+    vocabulary: int
+    layers: tuple[tuple[Block, ...], ...] = attrs.field(converter=_tuples)
+    norm: Norm
+    """The kind of every RMS norm in it."""
+
+    tied: bool = False
+    """Whether the head's weight is the embedding."""
+
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    """What each block's result is multiplied by, before it is added to the residual stream."""
+
+    logit_scale: float = 1.0
+
+    def __attrs_post_init__(self) -> None:
+        if not self.blocks or not all(isinstance(block, Block) for block in self.blocks):
+            raise TypeError("a decoder's layers must hold blocks of core.models")
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for layer in self.layers for block in layer]
+
+    @classmethod
+    def read(
+        cls,
+        config: Config,
+        layers: Iterable[Iterable[Block]],
+        *,
+        norm_offset: float = 0.0,
+        **fields: Any,
+    ) -> Self:
+        """Takes the other fields from transformers' usual keys, unless they are given."""
+        usual: dict[str, Any] = {
+            "hidden": width(config, "hidden_size"),
+            "vocabulary": config.count("vocab_size", most=MAX_VOCABULARY),
+            "norm": Norm(config.number("rms_norm_eps", 1e-6), norm_offset),
+            "tied": config.flag("tie_word_embeddings", False),
+        }
+        return cls(layers=layers, **usual | fields)
+
+
+@attrs.frozen(kw_only=True)
+class Family:
+    """What the hook `model_families` returns."""
+
+    name: str = attrs.field(validator=validators.instance_of(str))
+    """The `model_type` of its configs."""
+
+    describe: Callable[[Config], Decoder]
+
+
+def read_decoder(config: Config, families: Mapping[str, Family]) -> Decoder:
+    name = config.text("model_type")
+    family = families.get(name) or families.get(name.removesuffix("_text"))
+    if family is None:
+        known = ", ".join(families)
+        raise config.refusal(f"the model family {name!r} is not supported; these are: {known}")
+    with blaming(f"the model family {family.name}"):
+        if not isinstance(decoder := family.describe(config), Decoder):
+            raise TypeError(f"it gave {decoder!r}, not a Decoder")
+    return decoder
+
+
+def layer_types(
+    config: Config,
+    known: Sequence[str] = (FULL, SLIDING),
+    usual: Callable[[int], str] | None = None,
+) -> list[str]:
+    """Each layer's type, which must be a `known` one.
+
+    If the config lists none, `usual` gives it from the layer's index, or else it is the first.
+    """
+    count = config.count("num_hidden_layers", most=MAX_LAYERS)
+    types = config.items("layer_types", str) or [
+        usual(index) if usual else known[0] for index in range(count)
+    ]
+    if unknown := set(types) - set(known):
+        raise config.refusal(f"the layer type {min(unknown)!r} is not supported in this family")
+    if len(types) != count:
+        raise config.refusal(f"layer_types lists {len(types)} of {count} layers")
+    return types
+
+
+def sliding_windows(
+    config: Config, slides: Callable[[int], bool], types_decide: bool = True
+) -> list[int | None]:
+    """Each layer's window, or None. `slides` says by a layer's index whether it has one.
+
+    A config's `layer_types` overrule that if `types_decide`. Otherwise a config where the two
+    disagree is run only as far as the window makes no difference. As in transformers, a
+    `sliding_window` that is left out is 4096, and a null one is none.
+    """
+    types = layer_types(config, usual=lambda index: SLIDING if slides(index) else FULL)
+    sliding = [kind == SLIDING for kind in types]
+    if not types_decide and sliding != list(map(slides, range(len(types)))):
+        return [None] * len(types)
+    config.consulted.add("sliding_window")
+    if not any(sliding) or config.is_null("sliding_window"):
+        return [None] * len(types)
+    window = config.count("sliding_window", 4096)
+    return [window if has_window else None for has_window in sliding]

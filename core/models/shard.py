@@ -1,0 +1,77 @@
+"""Which part of a layer one rank of several holds. Every rank's parts have the same sizes."""
+
+from itertools import accumulate
+
+import attrs
+
+from core.checkpoint.parameters import Extent, Slice
+from core.checkpoint.quantization.scheme import Scheme
+from core.errors import ArchfitError
+
+_VOCABULARY_GRAIN = 8  # a word of packed outputs, and a row of logits that starts on 16 bytes
+
+
+class SplitError(ArchfitError):
+    """The layer is sound, but cannot be split among this many ranks."""
+
+
+@attrs.frozen
+class Shard:
+    rank: int = 0
+    ranks: int = 1
+
+    def split(self, layer: str, count: int, what: str, width: int = 1) -> Extent:
+        """An equal share of `count` things that are each `width` wide."""
+        if self.ranks == 1:
+            return count * width
+        if count % self.ranks:
+            raise SplitError(f"{layer} has {count} {what}")
+        size = count // self.ranks * width
+        return Slice(self.rank * size, size, count * width)
+
+    def split_or_share(self, layer: str, count: int, what: str, width: int = 1) -> Extent:
+        """Of heads that others read: if they are fewer than the ranks, neighbours hold the same."""
+        if count >= self.ranks or self.ranks % count:
+            return self.split(layer, count, what, width)
+        return Slice(self.rank * count // self.ranks * width, width, count * width)
+
+    def tokens_held(self, vocabulary: int) -> Extent:
+        """Where the ranks do not divide it, the last one also holds some of its neighbour's."""
+        if self.ranks == 1:
+            return vocabulary
+        size = self._tokens_each(vocabulary)
+        return Slice(min(self.rank * size, vocabulary - size), size, vocabulary)
+
+    def tokens_served(self, vocabulary: int) -> tuple[range, slice]:
+        """Those that this rank alone answers for, and where they lie among those that it holds."""
+        size = self._tokens_each(vocabulary)
+        tokens = range(vocabulary)[self.rank * size : (self.rank + 1) * size]
+        return tokens, slice(size - len(tokens), size)
+
+    def _tokens_each(self, vocabulary: int) -> int:
+        grains = -(-vocabulary // (self.ranks * _VOCABULARY_GRAIN))
+        return min(vocabulary, grains * _VOCABULARY_GRAIN)
+
+
+def end_to_end(*extents: Extent) -> list[Extent]:
+    """The same parts, of sections that are stored one after the other."""
+    slices = [extent for extent in extents if isinstance(extent, Slice)]
+    if not slices:
+        return [sum(extent for extent in extents if isinstance(extent, int))]
+    *firsts, whole = accumulate((part.whole for part in slices), initial=0)
+    return [Slice(at + s.start, s.size, whole) for at, s in zip(firsts, slices, strict=True)]
+
+
+def require_clean_cuts(layer: str, scheme: Scheme, outputs: Extent, inputs: Extent) -> None:
+    """No group that shares a scale, and no word of packed values, may belong to two ranks."""
+    cuts = (
+        (outputs, scheme.outputs_per_word, "outputs", "words"),
+        (inputs, scheme.inputs_per_group, "inputs", "groups"),
+        (inputs, scheme.inputs_per_word, "inputs", "words"),
+    )
+    for extent, grain, what, units in cuts:
+        if isinstance(extent, Slice) and (extent.size % grain or extent.whole % grain):
+            raise SplitError(
+                f"{layer} has {extent.whole} {what} in {scheme.format} {units} of {grain}, "
+                f"and a rank would get {extent.size}"
+            )

@@ -1,0 +1,116 @@
+"""What each operation is. The hooks, the references, selection and the kit follow this table."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+
+from core.ops import attention, gemm, layer_ops, load, moe, placement, recurrence
+from core.ops.matrix import MatrixRequest
+from core.ops.request import Request
+
+Keywords = Mapping[str, Any]
+"""Some of a request's fields."""
+
+
+@attrs.frozen
+class Reference:
+    """The plain-torch implementation, which defines the operation and has all its features."""
+
+    build: Callable[..., Any]
+    """(request, weights) -> the operation. With matrices, it also takes `round_inputs`."""
+
+    workspace: Callable[[Any], int] = lambda request: 0
+    capturable: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class OpSpec:
+    request: type[Request]
+    weights: type[Any] | None = None
+    reference: Reference | None = None
+    wrap: Callable[..., Any] | None = None
+    """If its neighbours can be fused into it: adds them to a backend that is not `fused`."""
+
+    features: Mapping[str, Keywords] = attrs.field(factory=dict)
+    """Each feature that a request can need, with fields that make a request need it."""
+
+    runs_in_steps: bool = True
+    """If not, neither a step's rows nor CUDA graphs concern it."""
+
+    tunable: bool = False
+    """Whether its backends may have tactics."""
+
+    typical: Keywords | None = None
+    """What is selected for without a model. It is small enough to verify quickly anywhere."""
+
+    exercise: str
+    """Its class in `core.testing.exercises`, by name because only trials import that."""
+
+    @property
+    def name(self) -> str:
+        return self.request.op
+
+    @property
+    def hook(self) -> str:
+        """Not the bare name, which a plugin's submodule of that name would replace on import."""
+        return f"{self.name}_backends"
+
+    @property
+    def has_matrices(self) -> bool:
+        return issubclass(self.request, MatrixRequest)
+
+
+_NORM = layer_ops.Norm(1e-6)
+_SPECS = (
+    OpSpec(
+        request=gemm.GemmRequest,
+        weights=gemm.GemmWeights,
+        reference=Reference(gemm.reference_gemm, gemm.reference_gemm_workspace, capturable=True),
+        wrap=gemm.wrap_gemm,
+        tunable=True,
+        typical={"in_features": 1024, "out_features": 1024, "norm": _NORM, "residual": True},
+        exercise="rows:GemmExercise",
+    ),
+    OpSpec(
+        request=attention.AttentionRequest,
+        weights=attention.AttentionWeights,
+        reference=Reference(attention.reference_attention, attention.reference_attention_workspace),
+        wrap=attention.wrap_attention,
+        features={"window": {"window": 19}},
+        typical={"heads": 8, "kv_heads": 2, "head_dim": 128, "rotary_dim": 128, "qk_norm": _NORM},
+        exercise="sequences:AttentionExercise",
+    ),
+    OpSpec(
+        request=recurrence.RecurrenceRequest,
+        weights=recurrence.RecurrenceWeights,
+        reference=Reference(
+            recurrence.ReferenceRecurrence, recurrence.reference_recurrence_workspace
+        ),
+        typical={"key_heads": 2, "value_heads": 4, "key_dim": 128, "value_dim": 128},
+        exercise="sequences:RecurrenceExercise",
+    ),
+    OpSpec(
+        request=moe.MoeRequest,
+        weights=moe.MoeWeights,
+        reference=Reference(moe.reference_moe, moe.reference_moe_workspace),
+        typical={"hidden": 1024, "intermediate": 256, "experts": 16, "top_k": 4},
+        exercise="moe:MoeExercise",
+    ),
+    # It has no typical request, because one follows from the experts' when they are offloaded.
+    OpSpec(request=placement.PlacementRequest, exercise="placement:PlacementExercise"),
+    OpSpec(
+        request=layer_ops.LayerOpsRequest,
+        reference=Reference(lambda *_: layer_ops.ReferenceLayerOps(), capturable=True),
+        typical={},
+        exercise="rows:LayerOpsExercise",
+    ),
+    OpSpec(
+        request=load.LoadRequest,
+        reference=Reference(lambda *_: load.ReferenceLoad(), lambda request: load.STAGING_BYTES),
+        runs_in_steps=False,
+        typical={},
+        exercise="load:LoadExercise",
+    ),
+)
+OPERATIONS = {spec.name: spec for spec in _SPECS}

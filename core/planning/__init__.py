@@ -1,0 +1,1 @@
+"""The memory plan, and where experts live."""

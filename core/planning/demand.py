@@ -1,0 +1,48 @@
+"""What there is to select for: a model's layers, hand-made requests, or typical ones."""
+
+from collections.abc import Iterable, Sequence
+
+import attrs
+import torch
+
+from core import ops
+from core.errors import ArchfitError
+from core.formats import WeightFormat
+from core.formats.registry import BUILT_IN
+from core.models.layers import Model
+from core.ops.table import OPERATIONS
+
+Demand = dict[ops.Request, list[str]]
+"""Each distinct request, with the names of the layers that make it."""
+
+
+def model_demand(model: Model) -> Demand:
+    demand: Demand = {}
+    for layer in model.layers:
+        demand.setdefault(layer.request, []).append(layer.name)
+    demand[ops.LayerOpsRequest(dtype=model.dtype, max_rows=model.max_step_tokens)] = []
+    demand[ops.LoadRequest(dtype=model.dtype)] = []
+    return demand
+
+
+def hand_made_demand(requests: Iterable[ops.Request]) -> Demand:
+    listed = list(requests) if isinstance(requests, Iterable) else None
+    if listed is None or not all(isinstance(request, ops.Request) for request in listed):
+        raise ArchfitError(f"requests must be a list of core.ops requests, not {requests!r}")
+    for request in listed:
+        attrs.evolve(request)  # validates it again, now that the plugins' formats are known
+    return {request: [] for request in listed}
+
+
+def typical_requests(
+    dtype: torch.dtype, rows: int, formats: Sequence[WeightFormat] = BUILT_IN
+) -> list[ops.Request]:
+    """One for each operation, and for one with matrices, one in each format's usual variant."""
+    in_formats = [{"format": each.name, **attrs.asdict(each.variants[0])} for each in formats]
+    requests = []
+    for spec in OPERATIONS.values():
+        if spec.typical is not None:
+            sizes = {"max_rows": rows} if spec.runs_in_steps else {}
+            for weights in in_formats if spec.has_matrices else [{}]:
+                requests.append(spec.request(dtype=dtype, **spec.typical, **sizes, **weights))
+    return requests

@@ -1,0 +1,191 @@
+"""Where a model's experts live: resident if they fit, and offloaded if that is what helps."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol, Self
+
+import attrs
+
+from core.device import Device
+from core.discovery.offer import NoBackendError, Rejection, Winners
+from core.errors import ArchfitError
+from core.models.layers import Model
+from core.ops import MoeRequest, PlacementRequest, Request
+from core.ops.placement import placement_for
+from core.planning import shortage
+from core.planning.demand import Demand
+from core.planning.memory import Budget, MemoryPlan, plan_without_model, shares_host_memory
+from core.planning.offload import Offload
+from core.units import MiB, format_bytes, parse_bytes
+
+_MODES = ("auto", "fused", "offload")
+
+
+class Chooser(Protocol):
+    """Selection's part in the decision. The memory needed depends on which backends win."""
+
+    device: Device
+
+    def winners(self, demand: Demand) -> tuple[Winners, bool]:
+        """The winners, and whether they were chosen for CUDA graphs."""
+
+    def rejections(self, request: Request, graphs: bool) -> tuple[Rejection, ...]:
+        """The reasons against each backend, for a request that needs no winner."""
+
+
+@attrs.frozen
+class ExpertOptions:
+    """`select_backends`' keywords `moe_backend` and `moe_pool`."""
+
+    mode: str
+    pool: int | None
+
+    @classmethod
+    def parse(cls, mode: str, pool: int | str | None) -> Self:
+        if mode not in _MODES:
+            raise ArchfitError(f"moe_backend must be one of {', '.join(_MODES)}, not {mode!r}")
+        return cls(mode, None if pool is None else parse_bytes("moe_pool", pool))
+
+
+@attrs.frozen(kw_only=True)
+class ExpertPlacement:
+    is_offloaded: bool
+    why: str
+    passed_over: Mapping[PlacementRequest, tuple[Rejection, ...]] = attrs.field(factory=dict)
+    """The placements that resident experts do without. One with no reasons could have run."""
+
+    @property
+    def name(self) -> str:
+        return "offload" if self.is_offloaded else "resident"
+
+    def __str__(self) -> str:
+        return f"experts are {'offloaded' if self.is_offloaded else 'resident'}: {self.why}"
+
+
+@attrs.frozen(kw_only=True)
+class Arrangement:
+    demand: Demand
+    """What was asked for, with the placements if the experts are offloaded."""
+
+    cuda_graphs: bool
+    memory: MemoryPlan
+    shortage: Callable[[], str] | None = None
+    """If it does not fit, this explains why. It is a function because that takes further plans."""
+
+    experts: ExpertPlacement | None = None
+    """None if there are no experts."""
+
+
+@attrs.frozen(kw_only=True)
+class Arranger:
+    options: ExpertOptions
+    chooser: Chooser
+    demand: Demand
+    model: Model | None
+    available: int
+    max_batch: int | None
+    ranks_on_host: int
+    in_awq: shortage.Replan
+
+    def arrange(self) -> Arrangement:
+        """An arrangement that fits. If there is none, it raises an error that says what helps."""
+        if self.options.mode == "offload" and self._placements:
+            return self._offload_as_asked()
+        resident = self._attempt(offload=False)
+        if resident.shortage is None:
+            return self._keep_resident(resident) if self._placements else resident
+        if not self._placements:
+            raise ArchfitError(resident.shortage())
+        if shares_host_memory(self.chooser.device):
+            futile = "Offloading its experts would only add a copy, as this is the host's memory."
+            raise ArchfitError(f"{resident.shortage()} {futile}")
+        if self.options.mode == "fused":
+            advice = 'Otherwise, moe_backend="auto" tries offloading its experts to host memory.'
+            raise ArchfitError(f"{resident.shortage()} {advice}")
+        too_large = resident.shortage
+        return self._offload(
+            f"to keep them resident, the model needs {self._needs(resident.memory)}",
+            obstacle=lambda: f"{too_large()} Its experts cannot be offloaded",
+        )
+
+    @property
+    def _placements(self) -> list[PlacementRequest]:
+        return [placement_for(r) for r in self.demand if isinstance(r, MoeRequest)]
+
+    def _attempt(self, offload: bool, pool: int | None = None) -> Arrangement:
+        device = self.chooser.device
+        placements: Demand = {request: [] for request in self._placements if offload}
+        demand = self.demand | placements
+        winners, graphs = self.chooser.winners(demand)
+        sizes = Offload.of(demand, winners, device, pool) if offload else Offload()
+        budget = self.model and Budget(self.model, winners, device, self.available, graphs, sizes)
+        memory = (
+            budget.plan(self.max_batch) if budget else plan_without_model(self.available, sizes)
+        )
+
+        def explain() -> str:
+            if not (self.model and budget):
+                return f"on {device}, the expert pool needs {self._needs(memory)}."
+            fitting = budget.largest_batch(memory.max_batch)
+            return shortage.explain(self.model, device, memory, fitting, self.in_awq)
+
+        problem = None if memory.fits else explain
+        return Arrangement(demand=demand, cuda_graphs=graphs, memory=memory, shortage=problem)
+
+    def _keep_resident(self, resident: Arrangement) -> Arrangement:
+        if self.options.mode == "fused":
+            why = 'moe_backend is "fused"'
+        elif shares_host_memory(self.chooser.device):
+            why = f"{_where(self.chooser.device)}, offloading would only add a copy"
+        elif self.model is None:
+            why = "without a model, nothing says that they do not fit"
+        else:
+            why = f"the model needs {self._needs(resident.memory)}"
+        unused = {r: self.chooser.rejections(r, resident.cuda_graphs) for r in self._placements}
+        decision = ExpertPlacement(is_offloaded=False, why=why, passed_over=unused)
+        return attrs.evolve(resident, experts=decision)
+
+    def _offload_as_asked(self) -> Arrangement:
+        device, why = self.chooser.device, 'moe_backend is "offload"'
+        obstacle = f"{why}, but the experts cannot be offloaded"
+        if shares_host_memory(device):
+            why += f", although {_where(device)} that only adds a copy and slows every step"
+        if not device.is_gpu:
+            obstacle += " from a CPU, where they are in host memory already"
+        return self._offload(why, lambda: obstacle)
+
+    def _offload(self, why: str, obstacle: Callable[[], str]) -> Arrangement:
+        device = self.chooser.device
+        try:
+            offloaded = self._attempt(offload=True, pool=self.options.pool)
+        except NoBackendError as error:
+            if not isinstance(error.request, PlacementRequest):
+                raise
+            cause = error if error.rejected else "no installed plugin offers a placement"
+            raise ArchfitError(f"{obstacle()}: {cause}") from error
+        if offloaded.shortage:
+            problem = self._blame_pool(offloaded.memory) or offloaded.shortage()
+            if self.options.mode == "offload" and not self._attempt(offload=False).shortage:
+                problem += ' With resident experts it fits: use moe_backend="auto".'
+            raise ArchfitError(problem)
+        if self.model and device.index is not None:
+            shortage.require_host_memory(self.model, device, offloaded.memory, self.ranks_on_host)
+        return attrs.evolve(offloaded, experts=ExpertPlacement(is_offloaded=True, why=why))
+
+    def _blame_pool(self, memory: MemoryPlan) -> str | None:
+        """The message for a plan that would fit but for the user's `moe_pool`."""
+        if self.options.pool is None or self._attempt(offload=True).shortage:
+            return None
+        most = memory.pool_bytes - (memory.needed_bytes - self.available)
+        return (
+            f"moe_pool is too large for {self.chooser.device}: with it the plan needs "
+            f"{self._needs(memory)}. A pool of {most // MiB}MiB fits."
+        )
+
+    def _needs(self, memory: MemoryPlan) -> str:
+        needed, available = map(format_bytes, (memory.needed_bytes, self.available))
+        return f"{needed}, and {available} are available"
+
+
+def _where(device: Device) -> str:
+    """Words for a device that shares the host's memory."""
+    return "on unified memory" if device.is_gpu else "on a CPU"

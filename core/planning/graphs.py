@@ -1,0 +1,36 @@
+"""The sizes at which steps are captured, and the memory that their graphs take.
+
+A step is padded up to the next size, which never takes it into another bucket of rows.
+"""
+
+from core.device import Device
+from core.discovery.offer import Winners
+from core.models.layers import Model
+from core.planning import footprint
+from core.units import MiB
+
+_DECODE_BYTES = 8 * MiB  # the driver's copy of one graph, and the graph's share of their pool
+_BLOCK_BYTES = MiB // 8  # the driver's copy of one block of a prefill, at one size
+_ROW_TILE = 128
+_MOST_PREFILL_ROWS = 2048  # a larger step keeps a card busy for longer than its launches take
+
+
+def decode_sizes(max_batch: int) -> tuple[int, ...]:
+    return (*(size for size in (1, 2, 4) if size < max_batch), *range(8, max_batch, 8), max_batch)
+
+
+def prefill_sizes(model: Model) -> tuple[int, ...]:
+    most = min(model.max_step_tokens, _MOST_PREFILL_ROWS)
+    sizes = (2, 4, 8, 16, 32, 64, *range(_ROW_TILE, most, _ROW_TILE))
+    return (*(size for size in sizes if size < most), most)
+
+
+def decode_bytes(model: Model, sizes: tuple[int, ...]) -> int:
+    return sum(_DECODE_BYTES + size * model.vocabulary * model.dtype.itemsize for size in sizes)
+
+
+def prefill_bytes(model: Model, winners: Winners, device: Device) -> int:
+    """Their pool is of no use to eager work, so a step's memory counts a second time."""
+    sizes = prefill_sizes(model)
+    in_driver = len(sizes) * len(model.blocks) * _BLOCK_BYTES
+    return in_driver + footprint.step_bytes(model, winners, device, sizes[-1])

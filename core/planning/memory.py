@@ -1,0 +1,186 @@
+"""The memory plan: what a model needs, how many sequences fit, and who gets what is left."""
+
+from collections.abc import Mapping
+
+import attrs
+
+from core.device import Device
+from core.device.cap import CONTEXT_BYTES
+from core.discovery.offer import Winners
+from core.models.layers import Model
+from core.ops import MoeRequest
+from core.planning import footprint, graphs
+from core.planning.offload import Offload
+from core.units import MiB
+
+DEFAULT_MAX_BATCH = 32
+
+_TOKENS_EACH = 1024
+"""The least KV cache that an automatic batch leaves each sequence. With less, they would spend
+their time preempting one another."""
+
+_RESERVE_BYTES = 256 * MiB  # for the allocator's rounding and cuBLAS's workspaces
+_NCCL_BYTES = 512 * MiB  # an allowance for its buffers, which are outside torch's allocator
+
+_SHARES = 8
+"""Slots decide an offloaded model's speed. So while they can use it, further sequences get only
+one of this many shares of the spare memory, and the KV pool one of what then remains."""
+
+
+@attrs.frozen(kw_only=True)
+class MemoryPlan:
+    available_bytes: int
+    parts: Mapping[str, int] = attrs.field(factory=dict)
+    """What must fit, by name: with one full context of KV cache, and the least expert pool."""
+
+    weight_bytes: int = 0
+    """Wherever they live."""
+
+    host_bytes: int = 0
+    """The offloaded experts."""
+
+    max_batch: int = 0
+    kv_pages: int = 0
+    spare_kv_bytes: int = 0
+    """What the KV pool takes beyond one context."""
+
+    slots: Mapping[MoeRequest, int] = attrs.field(factory=dict)
+    """In the pool of each request whose experts are offloaded."""
+
+    pool_bytes: int = 0
+    spare_pool_bytes: int = 0
+    """What the slots add to the peak, beyond the least pool."""
+
+    graph_sizes: tuple[int, ...] = ()
+    """Of decode steps."""
+
+    prefill_graph_bytes: int = 0
+    """Out of what is left. With none, steps with prompts are not captured."""
+
+    @property
+    def needed_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def planned_bytes(self) -> int:
+        """The most that the engine will hold."""
+        spare = self.prefill_graph_bytes + self.spare_kv_bytes + self.spare_pool_bytes
+        return self.needed_bytes + spare
+
+    @property
+    def fits(self) -> bool:
+        return self.needed_bytes <= self.available_bytes
+
+
+class Budget:
+    """The plans of one model on one set of backends."""
+
+    def __init__(
+        self,
+        model: Model,
+        winners: Winners,
+        device: Device,
+        available: int,
+        cuda_graphs: bool,
+        offload: Offload,
+    ) -> None:
+        self._model, self._available, self._cuda_graphs = model, available, cuda_graphs
+        self._offload = offload
+        self._weights = footprint.weight_bytes(model, winners, device)
+        self._loading = footprint.loading_bytes(model, winners, device, bool(offload.kinds))
+        # Offloaded experts bind a prefill to the bus, where no graph helps.
+        wants_prefill = cuda_graphs and not offload.kinds
+        self._prefill_graphs = graphs.prefill_bytes(model, winners, device) if wants_prefill else 0
+        self._fixed = {
+            "weights": self._weights - offload.host_bytes,
+            "host banks": offload.host_bytes if shares_host_memory(device) else 0,
+            "expert pool": offload.least_bytes + offload.workspace_bytes,
+            "KV cache": model.context_pages * model.page_bytes,
+            "activations": footprint.activation_bytes(model, winners, device),
+        }
+        self._overheads = {
+            "CUDA context": CONTEXT_BYTES if device.is_gpu else 0,
+            "reserve": _RESERVE_BYTES + footprint.rounding_bytes(model, winners, device),
+        }
+        if device.is_gpu and model.shard.ranks > 1:
+            self._overheads["communication"] = _NCCL_BYTES
+
+    def plan(self, max_batch: int | None) -> MemoryPlan:
+        """It may not fit. Without `max_batch`, it is then that of one sequence."""
+        offload, model = self._offload, self._model
+        if max_batch is not None:
+            return self._plan(min(max_batch, model.max_step_tokens))
+        room = max(0, self._left(1))
+        for_slots = min(offload.most_bytes - offload.least_bytes, room - room // _SHARES)
+        pages_each = min(model.context_pages, -(-_TOKENS_EACH // model.page_size))
+        for batch in range(self.largest_batch(DEFAULT_MAX_BATCH, for_slots), 1, -1):
+            if (plan := self._plan(batch)).kv_pages >= batch * pages_each:
+                return plan
+        return self._plan(1)
+
+    def largest_batch(self, most: int, leave: int = 0) -> int:
+        """That fits with `leave` bytes to spare, or 0. Each sequence decodes a row of a step."""
+        batches = range(min(most, self._model.max_step_tokens), 0, -1)
+        return next((batch for batch in batches if self._left(batch) >= leave), 0)
+
+    def _plan(self, batch: int) -> MemoryPlan:
+        offload, model = self._offload, self._model
+        growth = offload.most_bytes - offload.least_bytes
+        parts, left = self._parts(batch), max(0, self._left(batch))
+        prefill_graphs = self._prefill_graphs if 2 * self._prefill_graphs <= left else 0
+        left -= prefill_graphs
+        idle = parts["loading"]  # by the time that the slots are allocated
+        pages = (batch - 1) * model.context_pages
+        if model.page_bytes:
+            share = max(left // _SHARES, left - max(0, growth - idle))
+            pages = min(pages, share // model.page_bytes)
+        budget = offload.least_bytes + min(growth, left - pages * model.page_bytes + idle)
+        pool_bytes = offload.pool_bytes(budget)
+        return MemoryPlan(
+            available_bytes=self._available,
+            parts=parts,
+            weight_bytes=self._weights,
+            host_bytes=offload.host_bytes,
+            max_batch=batch,
+            kv_pages=model.context_pages + pages,
+            spare_kv_bytes=pages * model.page_bytes,
+            slots=offload.slots(budget),
+            pool_bytes=pool_bytes,
+            spare_pool_bytes=max(0, pool_bytes - offload.least_bytes - idle),
+            graph_sizes=self._graph_sizes(batch),
+            prefill_graph_bytes=prefill_graphs,
+        )
+
+    def _left(self, batch: int) -> int:
+        return self._available - sum(self._parts(batch).values())
+
+    def _parts(self, batch: int) -> dict[str, int]:
+        model, fixed = self._model, self._fixed
+        captured = graphs.decode_bytes(model, self._graph_sizes(batch))
+        not_yet_taken = fixed["expert pool"] + fixed["activations"] + captured
+        return {
+            **fixed,
+            "recurrent state": batch * model.slot_bytes,
+            "graphs": captured,
+            "loading": max(0, self._loading - not_yet_taken),
+            **self._overheads,
+        }
+
+    def _graph_sizes(self, batch: int) -> tuple[int, ...]:
+        return graphs.decode_sizes(batch) if self._cuda_graphs else ()
+
+
+def plan_without_model(available: int, offload: Offload) -> MemoryPlan:
+    """What else the caller will put on the device is unknown, so the pools do not grow."""
+    if not offload.kinds:
+        return MemoryPlan(available_bytes=available)
+    return MemoryPlan(
+        available_bytes=available,
+        parts={"expert pool": offload.least_bytes + offload.workspace_bytes},
+        slots=offload.slots(offload.least_bytes),
+        pool_bytes=offload.pool_bytes(offload.least_bytes),
+    )
+
+
+def shares_host_memory(device: Device) -> bool:
+    return device.unified_memory or not device.is_gpu

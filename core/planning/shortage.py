@@ -1,0 +1,97 @@
+"""What to say when memory is short: the figures, and what would help."""
+
+from collections.abc import Callable, Iterator
+
+from core.device import Device
+from core.device.host import available_host_bytes
+from core.errors import ArchfitError
+from core.models.layers import Model
+from core.planning.memory import MemoryPlan
+from core.units import GiB, format_bytes
+
+Replan = Callable[[int], MemoryPlan | None]
+"""The group size -> the plan of the same model in AWQ, if there is one that fits."""
+
+_GROUP_SIZES = (128, 64, 32)  # the usual one does not divide every model, or every rank's part
+
+_HOST_RESERVE_BYTES = 2 * GiB  # pinned memory cannot be swapped, and the process has yet to grow
+
+
+def explain(model: Model, device: Device, memory: MemoryPlan, fitting: int, in_awq: Replan) -> str:
+    """Why the plan does not fit. `fitting` is the largest batch that does, or 0."""
+    parts = ", ".join(f"{name} {format_bytes(n)}" for name, n in memory.parts.items() if n)
+    offloaded = " with its experts offloaded" * bool(memory.slots)
+    who = "it" if model.shard.ranks == 1 else f"each of {model.shard.ranks} ranks"
+    return (
+        f"{model.repository.name} does not fit on {device}{offloaded}: {who} needs "
+        f"{format_bytes(memory.needed_bytes)} ({parts}) at max_batch={memory.max_batch}, "
+        f"and {format_bytes(memory.available_bytes)} are available{describe_pool(device)}. "
+        + " ".join(_advice(model, device, memory, fitting, in_awq))
+    )
+
+
+def require_host_memory(model: Model, device: Device, memory: MemoryPlan, ranks: int) -> None:
+    """For that many ranks on this host."""
+    available = max(0, available_host_bytes() - _HOST_RESERVE_BYTES)
+    if (needed := ranks * memory.host_bytes) > available:
+        raise ArchfitError(
+            f"{model.repository.name} does not fit in host memory: offloaded from {device}, its "
+            f"experts take {format_bytes(needed)} there, and {format_bytes(available)} "
+            f"are available (within any cgroup limit, and after {format_bytes(_HOST_RESERVE_BYTES)}"
+            " in reserve). It takes more free host memory, or a smaller checkpoint."
+        )
+
+
+def describe_pool(device: Device) -> str:
+    if not device.unified_memory:
+        return ""
+    return f" (unified, after {format_bytes(device.host_reserve_bytes)} for the host)"
+
+
+def _advice(
+    model: Model, device: Device, memory: MemoryPlan, fitting: int, in_awq: Replan
+) -> Iterator[str]:
+    available, needed = memory.available_bytes, memory.needed_bytes
+    more = list(_more_memory(device, memory))
+    if fitting:
+        yield f"A smaller max_batch helps: up to {fitting} fits."
+    elif needed - memory.parts["KV cache"] - _spared_activations(memory) < available:
+        yield "A smaller max_context shrinks the KV cache, and max_step_tokens the activations."
+    else:
+        yield "The weights alone leave no room."
+        yield from _smaller_weights(model, in_awq, is_last_resort=not more)
+        if device.is_gpu and not more:
+            yield "With more GPUs, tensor_parallel splits the weights among them."
+    yield from more
+
+
+def _more_memory(device: Device, memory: MemoryPlan) -> Iterator[str]:
+    available, needed = memory.available_bytes, memory.needed_bytes
+    if available < device.available_bytes >= needed:
+        yield f"It fits without memory_limit, in {format_bytes(device.available_bytes)}."
+    elif device.total_bytes - device.host_reserve_bytes >= needed > device.available_bytes:
+        yield "It fits if what else uses that memory is closed."
+
+
+def _spared_activations(memory: MemoryPlan) -> int:
+    """Smaller ones save nothing where loading takes their room, and more."""
+    return 0 if memory.parts["loading"] else memory.parts["activations"]
+
+
+def _smaller_weights(model: Model, in_awq: Replan, is_last_resort: bool) -> Iterator[str]:
+    if model.dtype.itemsize > 2 and any(
+        layer.request.weight_format == "dense" for layer in model.layers[:-1]
+    ):
+        yield "A 16-bit dtype halves them."
+    for group in _GROUP_SIZES:
+        if smaller := in_awq(group):
+            size = (
+                f"{format_bytes(smaller.weight_bytes)} of them{' a rank' * (model.shard.ranks > 1)}"
+            )
+            yield (
+                f"A 4-bit checkpoint, with about {size}, would fit "
+                f"(every layer in AWQ, in groups of {group})."
+            )
+            return
+    if is_last_resort:
+        yield "It takes a device with more memory."

@@ -1,0 +1,36 @@
+"""What a selection decided, as data."""
+
+from collections.abc import Mapping
+
+import attrs
+
+from core import ops
+from core.device import Device
+from core.discovery.plugins import Plugin
+from core.models.layers import Model
+from core.planning.experts import ExpertPlacement
+from core.planning.memory import MemoryPlan
+from core.ranks import Ranks
+from core.selection.choose import Choice
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class Plan:
+    device: Device
+    cuda_graphs: bool
+    """Whether graphs are wanted, and everything chosen can be captured."""
+
+    choices: Mapping[ops.Request, Choice]
+    memory: MemoryPlan
+    memory_limit: int | None
+    """The user's limit, if it is below what is free."""
+
+    experts: ExpertPlacement | None
+    """Where the experts live and why, if there are any."""
+
+    model: Model | None
+    ranks: Ranks | None
+    """The ranks that agreed on it. A plan made for a number of ranks has none, and is rank 0's."""
+
+    broken_plugins: tuple[Plugin, ...]
+    notes: tuple[str, ...]

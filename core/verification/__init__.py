@@ -1,0 +1,1 @@
+"""Trials of backends in child processes, and the cache of their verdicts."""

@@ -1,0 +1,134 @@
+"""Trying backends in child processes, unless the cache knows how that ends."""
+
+import functools
+import os
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from core.device import Device
+from core.device.cap import CONTEXT_BYTES
+from core.discovery.offer import Offer, as_served
+from core.isolation import Child, ChildError, Hang
+from core.ops import Request
+from core.ops.table import OPERATIONS
+from core.units import GiB
+from core.verification.progress import Progress
+from core.verification.verdicts import Job, Verdict, VerdictCache
+
+TRIAL = "core.testing.jobs:run_job"
+"""By name, as only children import it."""
+
+_MOST_CHILDREN, _CHILD_BYTES = 4, 3 * GiB
+
+Task = tuple[Offer, Job]
+
+
+class Verifier:
+    def __init__(self, device: Device, max_batch: int, memory_limit: int | None = None) -> None:
+        self.verdicts: dict[Job, Verdict] = {}
+        self.memory_limit = memory_limit
+        self._device, self._max_batch = device, max_batch
+        self._cache = VerdictCache(device)
+
+    def tasks(self, offer: Offer, request: Request, cuda_graphs: bool) -> list[Task]:
+        """What it takes to trust the backend with the request."""
+        served = as_served(offer.backend, request)
+        batch = min(self._max_batch, request.max_rows)
+        graphs = cuda_graphs and offer.backend.capturable and OPERATIONS[request.op].runs_in_steps
+        job = functools.partial(
+            Job,
+            backend=offer.name,
+            request=served,
+            max_batch=batch,
+            options=tuple(offer.options(self._device).items()),
+            default_tactics=offer.backend.tactics is not None and offer.tuning == "off",
+        )
+        return [(offer, job(captured=captured)) for captured in (False, True)[: 1 + graphs]]
+
+    def failures(self, offer: Offer, request: Request, cuda_graphs: bool) -> list[str]:
+        """As far as they are known."""
+        if not self.verdicts:
+            return []
+        known = (self.verdicts.get(job) for _, job in self.tasks(offer, request, cuda_graphs))
+        return [describe(verdict) for verdict in known if verdict and verdict.failure][:1]
+
+    def recall(self, tasks: Sequence[Task]) -> None:
+        for offer, job in tasks:
+            if job not in self.verdicts and (verdict := self._cache.get(offer, job)):
+                self.verdicts[job] = verdict
+
+    def start_over(self) -> None:
+        self._cache.clear()
+
+    def settle(self, tasks: Sequence[Task]) -> None:
+        """Get a verdict for each. Backends do not share a child, so that none can spoil another."""
+        self.recall(tasks)
+        queues: dict[str, dict[Job, Offer]] = {}
+        # Graphs go first, while any workspace that a backend's module keeps is still small.
+        for offer, job in sorted(tasks, key=lambda task: not task[1].captured):
+            if job not in self.verdicts:
+                queues.setdefault(job.backend, {})[job] = offer
+        if not queues:
+            return
+        with Progress(sum(map(len, queues.values())), self._device) as progress:
+            if (workers := min(len(queues), _room_for_children(self._device, self._room))) > 1:
+                children = [Child() for _ in queues]
+                work = functools.partial(self._work, progress=progress, workers=workers)
+                with ThreadPoolExecutor(workers) as pool:  # most of the time goes on compiling
+                    try:
+                        list(pool.map(work, children, queues.values()))
+                    finally:
+                        for child in children:
+                            child.is_wanted = False
+            for queue in queues.values():
+                self._work(Child(), queue, progress, workers=1)
+
+    @property
+    def _room(self) -> int | None:
+        """What the user's limit leaves to all the children, beside this process's context."""
+        if self.memory_limit is None:
+            return None
+        return max(0, self.memory_limit - CONTEXT_BYTES * self._device.is_gpu)
+
+    def _work(
+        self, child: Child, queue: dict[Job, Offer], progress: Progress, workers: int
+    ) -> None:
+        """In company it stops at a failure, which may be for want of the others' memory."""
+        share = None if self._room is None else self._room // workers
+        with child:
+            for job, offer in queue.items():
+                if job in self.verdicts:
+                    continue
+                show = functools.partial(progress.show, job.backend)
+                show("starting")
+                try:
+                    child.call(TRIAL, job, self._device, share, on_step=show)
+                    verdict = Verdict(None)
+                except Hang as hang:  # nobody wants to sit through one for every request
+                    for other in queue:
+                        self.verdicts.setdefault(other, Verdict(str(hang), lasting=False))
+                    return
+                except ChildError as error:
+                    if workers > 1:
+                        return
+                    verdict = Verdict(str(error), error.lasting)
+                self.verdicts[job] = verdict
+                if verdict.lasting:
+                    self._cache.put(offer, job, verdict, child.imported)
+                progress.advance()
+
+
+def describe(verdict: Verdict) -> str:
+    if verdict.failure is None:
+        return "passed"
+    return f"{'failed verification' if verdict.lasting else 'was not verified'}: {verdict.failure}"
+
+
+def _room_for_children(device: Device, limit: int | None) -> int:
+    memory = device.available_bytes if limit is None else limit
+    memory = min(memory, psutil.virtual_memory().available)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(_MOST_CHILDREN, cores // 2, memory // _CHILD_BYTES)
