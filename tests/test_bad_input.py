@@ -9,8 +9,7 @@ import torch
 
 import core
 from core import ops
-from support import described_gpu
-from support.models import FOUR_B, edit_json, write_config
+from support.models import edit_json
 from support.trials import GEMM
 
 HEADS = {"dtype": "float32", "heads": 2, "kv_heads": 2}
@@ -150,16 +149,6 @@ def test_a_bad_config(editable, changes, message):
     edit_json(editable / "config.json", **changes)
     with pytest.raises(core.ArchfitError, match=message):
         core.LLM(editable, device="cpu")
-
-
-def test_mistrals_window_is_4096_when_absent_and_none_when_null(tmp_path):
-    config = FOUR_B | {"model_type": "mistral", "num_hidden_layers": 1}
-    with pytest.raises(core.ArchfitError, match="max_context to 4096"):
-        core.select_backends(
-            write_config(tmp_path, config), device=described_gpu(), max_context=5000
-        )
-    folder = write_config(tmp_path, config | {"sliding_window": None})
-    assert core.select_backends(folder, device=described_gpu(), max_context=5000).choices
 
 
 def test_old_spellings_and_a_bom_give_the_same_logits(editable):

@@ -214,6 +214,7 @@ LINEAR = {"rope_type": "linear", "factor": 2}
 LLAMA3 = LINEAR | {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4}
 TRAINED = "original_max_position_embeddings"
 WINDOW = {"use_sliding_window": True, "sliding_window": 64}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 
 
 @pytest.mark.parametrize(
@@ -241,8 +242,10 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 64}
         ({"model_type": "llama", "hidden_size": 8}, "hidden_size of 8 is too small for 16 heads"),
         ({"linear_num_key_heads": 5}, "32 value heads cannot share 5"),
         ({"model_type": "llama", "sliding_window": 64}, "window .* max_context to 64"),
-        ({"model_type": "qwen3_moe"} | WINDOW, "window .* max_context to 64"),
-        ({"model_type": "qwen2", "max_window_layers": 3} | WINDOW, "window .* max_context to 64"),
+        (
+            {"model_type": "qwen3_moe", "layer_types": ["full_attention"] * 4} | WINDOW | EXPERTS,
+            "window .* max_context to 64",
+        ),
         (
             {"model_type": "qwen3", "layer_types": ["sliding_attention"] * 4, "sliding_window": 64},
             "window .* max_context to 64",
@@ -297,7 +300,8 @@ def test_the_largest_sizes_are_worked_out_and_do_not_fit(tmp_path, device):
         ({"factor": 4.0}, {}, 256),
         ({"factor": 0.5}, {}, 64),
         ({"factor": 4.0, "original_max_position_embeddings": 16}, {}, 64),
-        ({"factor": 4.0}, {"model_type": "mistral", "sliding_window": 100}, 100),
+        ({"factor": 4.0}, {"model_type": "mistral", "sliding_window": 100}, 256),
+        ({"factor": 4.0}, {"sliding_window": 100}, 100),
     ],
 )
 def test_linear_scaling_stretches_the_context(tmp_path, rope, changes, limit):

@@ -145,7 +145,7 @@ MISTAKES = {
     "truncated": truncated,
     "model family": configured(model_type="gpt2"),
     "quant_method": configured(quantization_config={"quant_method": "gptq"}),
-    "sliding window": configured(model_type="mistral", layer_types=None, sliding_window=16),
+    "sliding window": configured(model_type="llama", sliding_window=16, use_sliding_window=None),
     "the context of": lambda editable: load(editable).generate([1] * 300),
     "no tokenizer.json": lambda editable: load(editable).generate("text"),
     "characters, and": lambda editable: load(editable).generate("a" * 10**7),

@@ -63,7 +63,7 @@ def test_f1_a_split_that_breaks_a_group_is_refused_from_the_config(
         ({}, 3, "linear_attn has 32 value heads. .*: 1, 2, 4, 8, 16$"),
         ({}, 32, "self_attn has 16 heads. .*: 1, 2, 4, 8, 16$"),
         ({"num_attention_heads": 12, "num_key_value_heads": 3}, 2, "has 3 KV heads. .*: 1$"),
-        ({"intermediate_size": 9218}, 4, r"mlp has 9218 .*intermediate_size.*: 1, 2$"),
+        ({"intermediate_size": 9218}, 4, r"mlp has 9218 inner values. .*: 1, 2$"),
         (
             {"quantization_config": int4_settings(awq, 128)},
             8,

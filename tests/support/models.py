@@ -78,8 +78,14 @@ FOUR_B = {
 }
 
 
-# Families that only transformers runs.
+# Families that are not built in.
 OTHER_CONFIGS = {
+    "granite": {
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.7,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 6.0,
+    },
     "gemma3_text": {"head_dim": 32, "sliding_window": 8},
     "gpt2": {},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
