@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import typing
 
 import attrs
 import pytest
@@ -9,11 +10,13 @@ import torch
 import typer
 
 import core
-from core import hookspecs, ops
+from core import checkpoint, formats, hookspecs, models, ops
 from core.cli.app import app
 from core.device import PROFILES
 from core.discovery.plugins import discover, families_of
+from core.models.blocks import Block
 from core.ops.placement import placement_for
+from core.ops.table import OPERATIONS
 from core.planning.demand import typical_requests
 from core.testing.rig import refusals
 from core.tuning import TacticSet
@@ -114,12 +117,38 @@ def test_environment_variables():
 
 def test_what_a_plugin_declares():
     page = Page.at("docs/plugins.md")
-    assert listed(page, "hook") == {f"{op}_backends" for op in hookspecs.OPS}
+    assert listed(page, "hook") == set(hookspecs.HOOKS)
     assert listed(page, "field of `core.Backend`") == set(attrs.fields_dict(core.Backend))
+    features = {(op, name) for op, spec in OPERATIONS.items() for name in spec.features}
+    assert {(r["operation"], r["feature"].strip("`")) for r in page.rows("feature")} == features
     bands = {row["band"].strip("`"): int(row["value"]) for row in page.rows("band")}
     assert bands == core.Priority.__members__
     tactics = Page.at("docs/tuning.md").section("For plugin authors")
     assert listed(tactics, "field") == set(attrs.fields_dict(TacticSet))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        formats.WeightFormat,
+        checkpoint.QuantizationReader,
+        checkpoint.Scheme,
+        checkpoint.Quantization,
+        models.Decoder,
+    ],
+    ids=lambda kind: kind.__name__,
+)
+def test_the_fields_of_what_extends_core(kind):
+    page = Page.at("docs/extending.md")
+    assert listed(page, f"field of `{kind.__name__}`") == set(attrs.fields_dict(kind))
+
+
+def test_the_fields_of_blocks():
+    rows = Page.at("docs/extending.md").rows("block")
+    documented = {
+        r["block"].strip("`"): set(spans(r["sizes and settings"] + r["names"])) for r in rows
+    }
+    assert documented == {b.__name__: set(attrs.fields_dict(b)) for b in typing.get_args(Block)}
 
 
 def test_families_and_profiles():

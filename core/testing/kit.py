@@ -43,8 +43,9 @@ def cases(
 ) -> list[Case]:
     """The cases of the installed backend "plugin.variant".
 
-    It is run on `requests`, by default small samples. Its kernels are compiled for every
-    architecture with those, or with `compiled`, which can be too large to run without a GPU.
+    It is run on `requests`, by default small samples, and on variations of them for each
+    declared feature and for other page sizes. Its kernels are compiled for every architecture
+    with all those, or with `compiled`, which can be too large to run without a GPU.
     If `compiled` maps names of profiles to requests, only those pairs are compiled.
     """
     offers = {offer.op: offer for offer in find_offers(backend)}
@@ -52,22 +53,36 @@ def cases(
     def sampled(rows: int) -> list[Request]:
         return [r for offer in offers.values() for r in samples(offer, rows) if _runs(offer, r)]
 
-    if requests is None:
-        requests, compiled = sampled(256), sampled(2048) if compiled is None else compiled
-    run = list(requests)
-    built = _by_profile(run if compiled is None else compiled)
+    run = _with_variations(offers, sampled(256) if requests is None else list(requests))
     if not run:
         raise ArchfitError(f"there is no request that {backend} takes; pass some that it does")
-    for request in chain(run, *built.values()):
-        if not isinstance(request, Request) or request.op not in offers:
-            raise ArchfitError(f"{backend} serves {' and '.join(offers)}, not {request}")
-        if not _runs(offers[request.op], request):
-            found = (refusals(offers[request.op], request, d, installed=False) for d in _devices())
-            fewest = min(found, key=len)
-            raise ArchfitError(f"{backend} takes {request} on no device: {'; '.join(fewest)}")
+    if compiled is None:
+        compiled = _with_variations(offers, sampled(2048)) if requests is None else run
+    built = _by_profile(compiled)
+    _require_served(offers, chain(*built.values()))
     if isinstance(compiled, Mapping):
         _require_taken(offers, built)
     return [case for offer in offers.values() for case in _cases(offer, run, built)]
+
+
+def _with_variations(offers: Mapping[str, Offer], requests: list[Request]) -> list[Request]:
+    _require_served(offers, requests)
+    further: list[Request] = []
+    for op, offer in offers.items():
+        if given := [request for request in requests if request.op == op]:
+            further += variations(offer, given, functools.partial(_runs, offer))
+    return list(dict.fromkeys([*requests, *further]))
+
+
+def _require_served(offers: Mapping[str, Offer], requests: Iterable[Request]) -> None:
+    backend = next(iter(offers.values())).name
+    for request in requests:
+        if not isinstance(request, Request) or request.op not in offers:
+            raise ArchfitError(f"{backend} serves {' and '.join(offers)}, not {request}")
+        if not _runs(offer := offers[request.op], request):
+            found = (refusals(offer, request, device, installed=False) for device in _devices())
+            fewest = min(found, key=len)
+            raise ArchfitError(f"{backend} takes {request} on no device: {'; '.join(fewest)}")
 
 
 def _by_profile(
