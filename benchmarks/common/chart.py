@@ -56,7 +56,7 @@ def chart(results: Results) -> str:
     try:
         import matplotlib.figure
     except ImportError as error:
-        raise ArchfitError("the chart needs matplotlib: pip install '.[benchmarks]'") from error
+        raise ArchfitError("the chart needs matplotlib: pip install -e '.[benchmarks]'") from error
 
     rows = [len(figures) for figures in groups.values()]
     size = (_WIDTH_INCHES, _ROW_INCHES * (sum(rows) + 2 * len(rows) + 1))

@@ -1,4 +1,4 @@
-"""The one place where the benchmarks read a clock.
+"""How the benchmarks measure time.
 
 `time_calls` repeats calls and gives every sample. `wall_clock` times something that happens once,
 such as a first load. Decode and serving are timed by the code behind `archfit bench`.

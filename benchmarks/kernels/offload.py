@@ -122,5 +122,5 @@ def main(device: core.Device, formats: Sequence[str]) -> None:
 
 if __name__ == "__main__":
     parser = new_parser(__doc__)
-    parser.add_argument("--formats", nargs="+", choices=RECORDS, default=["dense", "nvfp4"])
+    parser.add_argument("--formats", nargs="+", default=["dense", "nvfp4"])
     run_on_gpu(main, parser)
