@@ -19,14 +19,14 @@ from support.ranks import PROMPTS, World, part_of, refusal
 def fail_after_the_last_collective(rank, folder):
     """As when NCCL is aborted: its kernels end without an error, and leave garbage."""
     with part_of(folder) as llm:
-        ranks, gather = llm.selection.ranks, Ranks.gather
+        ranks, gather = llm.selection.ranks, Ranks.all_gather
 
         def cut_off(x):
             gathered = gather(ranks, x)
             ranks.fail(ZeroDivisionError("by design"))
             return gathered
 
-        with mock.patch.object(ranks, "gather", cut_off):
+        with mock.patch.object(ranks, "all_gather", cut_off):
             return refusal(next, llm.stream([1, 2], 1))
 
 
@@ -45,7 +45,7 @@ def break_down(rank, folder, how):
         os.kill(os.getpid(), {"dies": signal.SIGKILL, "freezes": signal.SIGSTOP}[how])
 
     silence = timedelta(seconds=5 if how == "freezes" else 60)
-    with mock.patch("core.ranks.watch.SILENCE", silence), part_of(folder) as llm:
+    with mock.patch("core.ranks.watchdog.HEARTBEAT_TIMEOUT", silence), part_of(folder) as llm:
         network = llm._engine._runner._network
         if rank == dist.get_world_size() - 1:
             network.run = lambda tokens, _: Network.run(network, tokens, mix)

@@ -123,7 +123,7 @@ def fail_between_replays(rank, folder):
         next(pieces), next(pieces)
         ranks.fail(ZeroDivisionError("by design"))  # as if another had, so NCCL is aborted
         problem = refusal(list, pieces)
-    return problem, ranks._watch._thread.is_alive(), torch.ones(3, device="cuda").sum().item()
+    return problem, ranks._watchdog._thread.is_alive(), torch.ones(3, device="cuda").sum().item()
 
 
 @pytest.mark.gpu

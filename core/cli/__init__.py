@@ -1,18 +1,5 @@
 """The `archfit` command."""
 
-import os
-import signal
+from core.cli.entry import main
 
-_INTERRUPTED = 130
-
-
-def main() -> None:
-    # A KeyboardInterrupt inside an extension's import can come out as any other error.
-    handler = signal.getsignal(signal.SIGINT)
-    if handler is signal.default_int_handler:
-        signal.signal(signal.SIGINT, lambda *_: os._exit(_INTERRUPTED))
-    try:
-        from core.cli.app import run
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    run()
+__all__ = ["main"]

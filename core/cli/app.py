@@ -1,4 +1,4 @@
-"""The commands, put together, and how they speak to the terminal."""
+"""The typer application, and how it reports warnings and errors on the terminal."""
 
 import io
 import logging

@@ -46,7 +46,7 @@ def generate(
     if not prompt:
         raise core.ArchfitError("the prompt is empty")
     is_silent = keywords["tensor_parallel"] > 1 and os.environ.get("RANK", "0") != "0"
-    # The log tells the experts' place and the load's rate.
+    # The log reports where the experts live, and how fast the weights loaded.
     logging.getLogger("archfit").setLevel(logging.ERROR if is_silent else logging.INFO)
     with core.LLM(model, **keywords) as llm:
         pieces = llm.stream(
@@ -75,7 +75,7 @@ def generate(
         facts.append(f"then {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s")
     print(", ".join(facts), file=sys.stderr)
     if traffic := llm.selection.traffic():
-        print(f"offloaded experts: {_in_words(traffic)}", file=sys.stderr)
+        print(f"offloaded experts: {_describe_traffic(traffic)}", file=sys.stderr)
 
 
 def bench(
@@ -123,7 +123,7 @@ def bench(
     }
     if offload := result["offload"]:
         traffic = Traffic(*(offload[field] for field in Traffic._fields))
-        rows["offload"] = f"{_in_words(traffic)} in a run, prefill included"
+        rows["offload"] = f"{_describe_traffic(traffic)} in a run, prefill included"
     print("\n".join(f"{name:<13}{value}" for name, value in rows.items()))
 
 
@@ -152,5 +152,5 @@ def _serving_rows(result: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _in_words(traffic: Traffic) -> str:
+def _describe_traffic(traffic: Traffic) -> str:
     return f"hit rate {traffic.hit_rate:.1%}, {format_bytes(traffic.bytes_moved)} moved"

@@ -1,4 +1,4 @@
-"""The commands about what is at hand: devices, plugins, and whether the one runs the other."""
+"""The commands about this machine: its devices, its plugins, and whether their backends work."""
 
 import logging
 import time
@@ -22,7 +22,8 @@ def check(
     **keywords: Any,
 ) -> None:
     """Try every backend that could serve a layer against the reference. Exits 1 if one fails."""
-    logging.getLogger("archfit").setLevel(logging.ERROR)  # they concern a plan that is not shown
+    # Warnings would concern a plan that is not shown.
+    logging.getLogger("archfit").setLevel(logging.ERROR)
     start = time.perf_counter()
     checkup = checking.check(model, fresh, **keywords)
     groups: dict[tuple[str, str], list[Any]] = {}

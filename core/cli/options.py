@@ -28,7 +28,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "tuning": (str, "Tune missing plans (read-write), refuse to run without (frozen), or off."),
     "tensor_parallel": (int, "Split the model among this many ranks. torchrun starts them."),
 }
-_FLAGS = {"options": "--option"}  # it is given once for each
+_FLAGS = {"options": "--option"}  # The flag is repeated for each option.
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -59,7 +59,7 @@ def with_selection_options(
 
 
 def given_flags(keywords: Mapping[str, Any]) -> list[str]:
-    """Those of a command's `**keywords` that are not at their defaults."""
+    """Return the flags of a command's `**keywords` that are not at their defaults."""
     api = inspect.signature(select_backends).parameters
     given = (name for name, value in keywords.items() if value not in (api[name].default, {}))
     return [_FLAGS.get(name, f"--{name.replace('_', '-')}") for name in given]

@@ -39,9 +39,11 @@ def tune(
         raise ArchfitError(
             "give MODEL [--fresh] [--export FOLDER], --verify FILE or --install FILE"
         )
-    idle = [flag for flag in given_flags(keywords) if verify or flag != "--device"]
-    if model is None and idle:
-        raise ArchfitError(f"{'--verify' if verify else '--install'} takes no {' or '.join(idle)}")
+    unused = [flag for flag in given_flags(keywords) if verify or flag != "--device"]
+    if model is None and unused:
+        raise ArchfitError(
+            f"{'--verify' if verify else '--install'} takes no {' or '.join(unused)}"
+        )
     if verify:
         draw = open_draw(verify).document
         print(f"{verify} is intact and current: {_summary(draw)}")
@@ -61,7 +63,7 @@ def _tune(selection: core.Selection, fresh: bool, export: Path | None) -> None:
     if export and not shapes:
         raise ArchfitError("there is no draw to export: none of the chosen backends has tactics")
     if export:
-        _probe(export)
+        _require_writable(export)
     kernels = [
         choice
         for choice in selection.choices.values()
@@ -82,10 +84,10 @@ def _tune(selection: core.Selection, fresh: bool, export: Path | None) -> None:
             if len(plans) < len(keys):
                 raise ArchfitError(f"{device} has too little free memory to tune {keys[-1]}")
             draws[planner] |= {plan.address: plan for plan in plans.values()}
-        # Before anything else can fail.
+        # Export the draws before compiling, which could fail.
         documents = [Document(planner.identity, plans) for planner, plans in draws.items()]
         written = [write_draw(document, export) for document in documents] if export else []
-        # A kernel is the same wherever its experts live, and this spares a pool.
+        # A kernel is the same wherever its experts live, and resident ones need no pool.
         resident = attrs.evolve(selection, memory=attrs.evolve(selection.memory, slots={}))
         for choice in kernels:
             progress.show(choice.winner.name, str(choice.request), "compiling")
@@ -102,8 +104,8 @@ def _tune(selection: core.Selection, fresh: bool, export: Path | None) -> None:
     print(f"done in {time.perf_counter() - start:.1f} s")
 
 
-def _probe(folder: Path) -> None:
-    """So that no tuning is done for a draw that cannot be written."""
+def _require_writable(folder: Path) -> None:
+    """Check that the folder is writable, so that no tuning is done for a draw that is then lost."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryDirectory(dir=folder, prefix=".").cleanup()
@@ -112,7 +114,7 @@ def _probe(folder: Path) -> None:
 
 
 def _run_once(selection: core.Selection, request: Any) -> None:
-    """With its fused neighbours, on random weights, at every size that may have its own kernel."""
+    """Run a layer on random weights, with its fused ops, at every size that may have a kernel."""
     from core.testing.exercises import Reach, exercise_for
     from core.testing.tensors import Draw
 

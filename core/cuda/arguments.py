@@ -1,4 +1,4 @@
-"""What a kernel takes for granted about a pointer, seen to on the host."""
+"""Host-side checks and copies that make tensors what a kernel assumes them to be."""
 
 import torch
 import torch.nn.functional as F
@@ -8,11 +8,11 @@ from core.device import Device
 from core.errors import ArchfitError
 
 PIECE_VALUES = 8
-"""16-bit values in the widest load."""
+"""The number of 16-bit values in a piece: the 16 bytes of the widest load."""
 
 
 def home_of(device: Device) -> torch.device:
-    """Where its tensors are. A GPU that is only described has them on the CPU, for dry runs."""
+    """Return where a device's tensors live. For dry runs, a described GPU's are on the CPU."""
     return device.torch_device if device.is_here else torch.device("cpu")
 
 
@@ -28,7 +28,7 @@ def require_form(
 
 
 def in_whole_pieces(x: Tensor) -> Tensor:
-    """A 16-bit matrix with rows that can be read 16 bytes at a time, filled up with zeros."""
+    """Return a 16-bit matrix aligned and zero-padded, so that its rows load 16 bytes at a time."""
     if missing := -x.shape[1] % PIECE_VALUES:
         return F.pad(x, (0, missing)).contiguous()
     if x.data_ptr() % 16 == 0 and x.stride(0) % PIECE_VALUES == 0 and x.stride(1) == 1:

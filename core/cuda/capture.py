@@ -14,9 +14,9 @@ CAPTURE_LOCK = threading.RLock()
 
 @contextlib.contextmanager
 def capture(pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
-    """Of the current stream, into a memory pool. Hold the lock.
+    """Capture the current stream into a memory pool. The caller must hold `CAPTURE_LOCK`.
 
-    The garbage collector rests meanwhile: destroying someone's dead graph would spoil this one.
+    The garbage collector is off meanwhile, since destroying another graph would break the capture.
     """
     graph = torch.cuda.CUDAGraph()
     with contextlib.ExitStack() as undo:
@@ -29,7 +29,7 @@ def capture(pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
 
 
 def new_stream(device: torch.device) -> torch.cuda.Stream:
-    """One that nobody else has, and that lasts for good. torch hands out its own few in turn."""
+    """Create a private stream that is never destroyed. torch's own come from a shared pool."""
     from core.cuda import driver
 
     return torch.cuda.ExternalStream(driver.create_stream(device.index), device)

@@ -24,11 +24,11 @@ class Binary:
     cubin: bytes = attrs.field(repr=False)
     ptx: str = attrs.field(repr=False)
     log: str
-    """With the assembler's report of registers and spills."""
+    """The compiler's log, with the assembler's report of registers and spills."""
 
 
 def targets(device: Device) -> list[str]:
-    """Those that a GPU runs binaries of, from its very own to the plainest."""
+    """Return the targets whose binaries a GPU runs, from the most specific to the plainest."""
     if device.capability is None:
         return []
     major, minor = device.capability
@@ -39,7 +39,7 @@ def targets(device: Device) -> list[str]:
 
 @functools.cache
 def version() -> str | None:
-    """None if there is no NVRTC to load."""
+    """Return NVRTC's version, or None if it cannot be loaded."""
     try:
         from cuda.bindings import nvrtc
 
@@ -64,7 +64,7 @@ def read_headers(source: Path) -> dict[str, bytes]:
 
 
 def macros_of(shape: NamedTuple) -> dict[str, int | str]:
-    """Each field, under its name in capitals."""
+    """Turn each field into a macro, under its name in capitals."""
     return {name.upper(): value for name, value in shape._asdict().items()}
 
 
@@ -74,7 +74,7 @@ def flags(target: str, defines: Defines) -> list[str]:
 
 
 def compile(source: Path, target: str, defines: Defines | None = None) -> Binary:
-    """Always afresh. `Kernel` is what goes through the cache."""
+    """Compile without the cache. `Kernel` is what goes through the cache."""
     if (release := version()) is None:
         raise ArchfitError(
             "NVRTC cannot be loaded: install a CUDA build of torch, which brings it, "
@@ -84,7 +84,7 @@ def compile(source: Path, target: str, defines: Defines | None = None) -> Binary
 
     options = [*flags(target, defines or {}), "--ptxas-options=-v"]
     if has_release(12, 9):
-        options.append("--no-cache")  # its own would start the driver
+        options.append("--no-cache")  # NVRTC's own cache would start the driver.
     elif target.endswith("f"):
         raise ArchfitError(f"the family target {target} takes NVRTC 12.9 or later, not {release}")
     headers = read_headers(source)

@@ -20,7 +20,7 @@ _FUNCTION = cuda.CUfunction_attribute
 
 _SLOT_BYTES = 8
 _SLOT_FORMATS = {Tensor: "Q", int: "i4x", float: "f4x", NoneType: "?7x"}
-"""In `struct`'s notation. None is false, so all of its bytes are zero."""
+"""Each type's format for `struct`. None packs as false, so all of its bytes are zero."""
 
 
 class Function(NamedTuple):
@@ -32,7 +32,7 @@ class Function(NamedTuple):
 
 @functools.cache
 def load(cubin: bytes, name: str, index: int) -> Function:
-    """For good, since graphs may point to it."""
+    """Load a kernel. It is never unloaded, since graphs may point to it."""
     device = _call(cuda.cuDeviceGet, index)
     context = int(_call(cuda.cuDevicePrimaryCtxRetain, device))
     with _within(context):
@@ -48,7 +48,7 @@ def load(cubin: bytes, name: str, index: int) -> Function:
 
 
 def create_stream(index: int) -> int:
-    """It does not wait for the default stream."""
+    """Create a stream that does not synchronize with the default stream."""
     context = _call(cuda.cuDevicePrimaryCtxRetain, _call(cuda.cuDeviceGet, index))
     with _within(int(context)):
         return int(_call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
@@ -63,10 +63,10 @@ def launch(
     dependent: bool,
     arguments: tuple[Any, ...],
 ) -> None:
-    """On torch's current stream. A prefill makes hundreds, so all that repeats is looked up."""
+    """Launch on torch's current stream. A prefill has hundreds of launches, so much is cached."""
     if 0 in grid:
         return
-    stream = torch._C._cuda_getCurrentRawStream(function.ordinal)  # without making a Stream
+    stream = torch._C._cuda_getCurrentRawStream(function.ordinal)  # This avoids making a Stream.
     config = _config(stream, grid, threads, shared, cluster, dependent)
     parameters = _THREAD.parameters(*map(type, arguments)).fill(arguments)
     _, current = cuda.cuCtxGetCurrent()
@@ -92,7 +92,10 @@ class _Parameters:
         self._address = ctypes.addressof(self._pointers)
 
     def fill(self, arguments: tuple[Any, ...]) -> int:
-        """The address of the pointers. The driver has copied the values when a launch returns."""
+        """Pack the arguments, and return the address of the array of pointers to them.
+
+        The buffer can be reused, since the driver has copied the values when a launch returns.
+        """
         values = list(arguments)
         for place in self._tensors:
             values[place] = values[place].data_ptr()
@@ -122,7 +125,7 @@ def _slot_format(kind: type) -> str:
 def _config(
     stream: int, grid: tuple[int, ...], threads: int, shared: int, cluster: int, dependent: bool
 ) -> Any:
-    """Never changed afterwards, so threads can share it."""
+    """Make a launch configuration. It is never changed afterwards, so threads can share it."""
     config = cuda.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
@@ -149,7 +152,7 @@ def _attributes(cluster: int, dependent: bool) -> list[Any]:
 
 @contextlib.contextmanager
 def _within(context: int) -> Iterator[None]:
-    """A thread may have another device's context current, or none yet."""
+    """Make the context current, since a thread may have another device's, or none yet."""
     _call(cuda.cuCtxPushCurrent, cuda.CUcontext(context))
     try:
         yield

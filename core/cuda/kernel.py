@@ -14,7 +14,7 @@ from core.device import Device
 from core.errors import ArchfitError
 
 Argument = Tensor | int | float | None
-"""To the kernel a pointer, an int, a float or a null pointer."""
+"""The kernel receives these as a pointer, an int, a float and a null pointer."""
 
 _COMPILING: dict[object, threading.Lock] = defaultdict(threading.Lock)
 
@@ -57,7 +57,7 @@ class Kernel:
         cluster: int = 1,
         dependent: bool = False,
     ) -> None:
-        """On the device's current stream, with clusters along the grid's first axis.
+        """Launch on the device's current stream, with clusters along the grid's first axis.
 
         A `dependent` kernel may start early where the device allows that, so it must call
         `await_previous_kernel()` before it reads a result or writes anything.
@@ -68,7 +68,7 @@ class Kernel:
 
     @functools.cached_property
     def _launch(self) -> Callable[..., None]:
-        """Loaded at the first launch: compiling takes neither a GPU nor its driver."""
+        """Load the kernel at its first launch, so that compiling needs no GPU and no driver."""
         from core.cuda import driver
 
         function = driver.load(self._cubin, self._name, self._device.torch_device.index)
@@ -77,5 +77,5 @@ class Kernel:
 
 @functools.cache
 def _cubin(source: Path, target: str, defines: tuple[tuple[str, int | str], ...]) -> bytes:
-    """Every layer of a model asks for the same few."""
+    """Memoize the disk cache, since every layer of a model asks for the same few kernels."""
     return cache.cubin(source, target, dict(defines))

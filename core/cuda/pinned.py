@@ -17,15 +17,18 @@ from core.cuda.capture import CAPTURE_LOCK
 from core.cuda.sizes import divide_up
 from core.errors import ArchfitError
 
-_LEAST_SHARE = 16 << 20
+_MIN_BYTES_PER_THREAD = 16 << 20
 _FLAGS = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
 
 _dropped: deque[tuple[torch.Tensor, torch.device]] = deque()
-"""Still registered. One that is dropped during a capture stays here until the next pin or drop."""
+"""Memory that was dropped but is still registered.
+
+Unregistering would break a capture, so what is dropped during one waits for the next pin or drop.
+"""
 
 
 class Pinned:
-    """Kernels and copies on `where` can read it while this object lives."""
+    """Pinned host memory, which kernels and copies on `where` can read while this object lives."""
 
     def __init__(self, nbytes: int, where: torch.device, purpose: str) -> None:
         _unregister_dropped()
@@ -34,9 +37,9 @@ class Pinned:
         except OSError as error:
             raise _cannot_pin(nbytes, purpose, str(error)) from error
         self.address = self.bytes.data_ptr()
-        """As kernels see it, which on Windows is not as the host does."""
+        """The address that kernels use, which on Windows differs from the host's."""
 
-        if where.type != "cuda":  # launchers run on the CPU to be compiled for a described GPU
+        if where.type != "cuda":  # Launchers are dry-run on the CPU to compile for a described GPU.
             return
         with idle(where):
             (status,) = driver.cuMemHostRegister(self.address, nbytes, _FLAGS)
@@ -50,7 +53,7 @@ class Pinned:
 
 
 def _touched_pages(nbytes: int) -> np.ndarray:
-    """The driver would fault them in too, but on one thread."""
+    """Map memory and fault its pages in on several threads. The driver would use only one."""
     if sys.platform == "linux":
         mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
         for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK):  # a fork would copy pinned pages
@@ -60,9 +63,11 @@ def _touched_pages(nbytes: int) -> np.ndarray:
         mapping = mmap.mmap(-1, nbytes)
     pages = np.frombuffer(mapping, dtype=np.uint8)
 
-    # Not an executor, which refuses work once the main thread has ended.
-    shares = np.array_split(pages, min(os.cpu_count() or 1, divide_up(nbytes, _LEAST_SHARE)))
-    threads = [threading.Thread(target=np.copyto, args=[s[:: mmap.PAGESIZE], 0]) for s in shares]
+    # These are bare threads, since an executor refuses work once the main thread has ended.
+    parts = np.array_split(
+        pages, min(os.cpu_count() or 1, divide_up(nbytes, _MIN_BYTES_PER_THREAD))
+    )
+    threads = [threading.Thread(target=np.copyto, args=[s[:: mmap.PAGESIZE], 0]) for s in parts]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -79,7 +84,7 @@ def _cannot_pin(nbytes: int, purpose: str, cause: str) -> ArchfitError:
 
 @contextlib.contextmanager
 def idle(where: torch.device) -> Iterator[None]:
-    """Waiting for the device also makes its context this thread's, which the driver needs."""
+    """Wait for the device. That also makes its context current, which driver calls need."""
     with CAPTURE_LOCK, torch.cuda.device(where):
         torch.cuda.synchronize()
         yield
@@ -87,12 +92,14 @@ def idle(where: torch.device) -> Iterator[None]:
 
 def _drop(memory: torch.Tensor, where: torch.device) -> None:
     _dropped.append((memory, where))
-    if not torch.cuda.is_current_stream_capturing():  # which a wait would break
+    # Waiting for the device would break a capture.
+    if not torch.cuda.is_current_stream_capturing():
         _unregister_dropped()
 
 
 def _unregister_dropped() -> None:
-    with contextlib.suppress(IndexError):  # which ends the loop, whoever took the last
+    # An empty queue ends the loop, even if another thread took the last.
+    with contextlib.suppress(IndexError):
         while True:
             memory, where = _dropped.popleft()
             with idle(where):

@@ -13,11 +13,11 @@ from core.cuda.sizes import WARP
 from core.device import Device
 from core.ops import MoeRequest
 
-_MOST_EXPERTS = 8192  # one warp holds them all
+_MAX_EXPERTS = 8192  # one warp holds them all
 
 
 class Router:
-    """A `Moe.route`."""
+    """A `Moe.route` that does the softmax and the top-k in one kernel."""
 
     def __init__(self, request: MoeRequest, device: Device) -> None:
         self._request, self._device = request, device
@@ -27,8 +27,8 @@ class Router:
 
     @staticmethod
     def limits(request: MoeRequest) -> Iterator[str]:
-        if request.experts > _MOST_EXPERTS:
-            yield f"routes among at most {_MOST_EXPERTS} experts, not {request.experts}"
+        if request.experts > _MAX_EXPERTS:
+            yield f"routes among at most {_MAX_EXPERTS} experts, not {request.experts}"
 
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         request, rows = self._request, len(logits) if logits.dim() else 0

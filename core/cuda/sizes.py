@@ -1,10 +1,10 @@
 """The arithmetic of grids and tiles. Unlike Triton's own, a declaration can import it."""
 
 WARP = 32
-"""Threads."""
+"""The number of threads in a warp."""
 
 RESERVED_BYTES = 1024
-"""Of an SM's shared memory: CUDA's own, for each block."""
+"""The shared memory that CUDA reserves for itself in each block."""
 
 
 def divide_up(total: int, size: int) -> int:
@@ -16,10 +16,10 @@ def round_up(total: int, size: int) -> int:
 
 
 def power_of_two_up(count: int) -> int:
-    """The least that is at least `count`."""
+    """Return the smallest power of two that is at least `count`."""
     return 1 << max(count - 1, 0).bit_length()
 
 
 def power_of_two_down(count: int) -> int:
-    """The largest that is at most a positive `count`."""
+    """Return the largest power of two that is at most `count`, which must be positive."""
     return 1 << (count.bit_length() - 1)

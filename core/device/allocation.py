@@ -13,7 +13,7 @@ class OutOfMemoryError(ArchfitError, torch.OutOfMemoryError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's allocator for the CPU raises a plain RuntimeError."""
+    """Whether an allocation failed. torch's CPU allocator raises a plain RuntimeError for that."""
     is_cpus = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
     return is_cpus or isinstance(error, torch.OutOfMemoryError | MemoryError)
 

@@ -14,7 +14,7 @@ Capability = tuple[int, int]
 class TorchBuild(NamedTuple):
     requirement: str
     cuda: int
-    """The major version, which the driver must reach too."""
+    """CUDA's major version, which the driver must support too."""
 
     driver: int
     oldest: Capability
@@ -38,29 +38,30 @@ def needs_jetson_build(capability: Capability) -> bool:
 
 
 def has_tcgen05(capability: Capability) -> bool:
-    """Data-centre Blackwell's tensor cores, on which `tl.dot` races before Triton 3.8.
+    """Whether a GPU has tcgen05 tensor cores, on which `tl.dot` races before Triton 3.8.
 
-    See triton-lang/triton#9871 and #10590. Thor has them too, and RTX cards and the GB10 do not.
+    See triton-lang/triton#9871 and #10590. Data-centre Blackwell and Thor have them, and RTX cards
+    and the GB10 do not.
     """
     return capability[0] in (10, 11)
 
 
 def builds_for(capability: Capability, machine: str = "x86_64") -> list[TorchBuild]:
-    """Those that a plain pip command installs, the newest first."""
+    """Return the builds for a GPU that a plain pip command installs, the newest first."""
     newest = TRITON_3_8 if has_tcgen05(capability) else CUDA_13
     builds = [newest, CUDA_12] if machine == "x86_64" else [newest]
     return [b for b in builds if capability >= b.oldest and not needs_jetson_build(capability)]
 
 
 def special_build(capability: Capability) -> str:
-    """What to get for a card that has none of them."""
+    """Say what to install for a GPU that none of the published builds supports."""
     if needs_jetson_build(capability):
         return "NVIDIA's torch for this JetPack, or a build for CUDA 13.2 or later"
     return "a torch that was built for sm_{}{}, such as one for CUDA 12.6".format(*capability)
 
 
 def requirement_for(listing: str, machine: str) -> str:
-    """For the oldest GPU in nvidia-smi's lines of "capability, driver version"."""
+    """Return the torch for the oldest GPU in nvidia-smi's lines of "capability, driver version"."""
     try:
         cards = [[field.split(".") for field in line.split(",")] for line in listing.splitlines()]
         capability, driver = min(((int(cc[0]), int(cc[1])), int(v[0])) for cc, v in cards)

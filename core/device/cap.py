@@ -1,4 +1,4 @@
-"""Holding work that no plan counts, such as tuning or a trial, to a user's `memory_limit`."""
+"""Enforcing a user's `memory_limit` on work that no plan counts, such as tuning or a trial."""
 
 import contextlib
 import functools
@@ -16,16 +16,17 @@ Cap = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def cap_from_now(device: Device, limit: int | None) -> Cap:
-    """For work that comes later. All that the process takes until then counts against the limit."""
+    """Return a cap for later work. All that the process allocates from now on counts against it."""
     held = 0 if limit is None or device.index is None else torch.cuda.memory_allocated(device.index)
     return functools.partial(capped, device, limit, held)
 
 
 @contextlib.contextmanager
 def capped(device: Device, limit: int | None, held: int | None = None) -> Iterator[None]:
-    """Beyond `limit`, which includes the context, torch runs out of memory as on a smaller card.
+    """Make torch run out of memory beyond `limit`, context included, as on a smaller card.
 
-    The bytes `held` do not count, by default all that the process has. A tighter cap stays.
+    The bytes `held` do not count. By default they are all that the process has allocated. A tighter
+    cap that is already in force stays.
     """
     if limit is None or (index := device.index) is None:
         yield

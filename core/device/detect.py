@@ -17,7 +17,7 @@ except ImportError:  # as on a Mac
     cuda = None
 
 _BARE_CONTEXT_BYTES = 256 * MiB
-"""Credited back to the free memory: a plan counts the context, which exists by the time we ask."""
+"""This is added to the free memory, since a plan counts the context, which exists by then."""
 
 
 class NoGpuError(ArchfitError):
@@ -26,7 +26,7 @@ class NoGpuError(ArchfitError):
     def __init__(self, message: str, is_surprising: bool = True) -> None:
         super().__init__(message)
         self.is_surprising = is_surprising
-        """Whether the machine shows signs of one."""
+        """Whether the machine shows signs of having a GPU, so that the user should be told."""
 
 
 class _DriverError(ArchfitError):
@@ -60,7 +60,7 @@ def detect_gpu(index: int | None) -> tuple[Device, list[str]]:
         total_bytes=host.total,
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
         shared_memory=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        # Pageable access is no guide: discrete cards can have it, and Orin lacks it.
+        # Pageable memory access is no guide: discrete cards can have it, and Orin lacks it.
         unified_memory=bool(attribute("INTEGRATED")),
         index=index,
     )
@@ -84,9 +84,9 @@ def driver_version() -> int:
 
 
 def _discrete_memory(
-    handle: Any, stand_in: int, is_exclusive: bool, notes: list[str]
+    handle: Any, fallback_total: int, is_exclusive: bool, notes: list[str]
 ) -> tuple[int, int]:
-    """Total and free bytes."""
+    """Return the total and free bytes. `fallback_total` is used if the driver tells neither."""
     try:
         # The primary context is the one that torch uses, so it stays retained.
         _call(cuda.cuCtxPushCurrent, _call(cuda.cuDevicePrimaryCtxRetain, handle))
@@ -94,13 +94,15 @@ def _discrete_memory(
             free, total = _call(cuda.cuMemGetInfo)
         finally:
             _call(cuda.cuCtxPopCurrent)
-            if is_exclusive:  # unless torch holds it already, verification's child gets a turn
+            # In exclusive mode, verification's child needs the context released. That works unless
+            # torch holds it too.
+            if is_exclusive:
                 _call(cuda.cuDevicePrimaryCtxRelease, handle)
     except _DriverError as error:
         try:
             total, assumed = _call(cuda.cuDeviceTotalMem, handle), "all of it is"
         except _DriverError:
-            total, assumed = stand_in, "as much as the host has is"
+            total, assumed = fallback_total, "as much as the host has is"
         if "OUT_OF_MEMORY" in str(error):
             notes.append("the GPU is too full for a CUDA context")
             return total, 0

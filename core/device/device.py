@@ -32,7 +32,7 @@ class Device:
     """Bytes that one block can opt in to."""
 
     unified_memory: bool = False
-    """Whether the GPU is integrated, so that it and the host draw on one pool."""
+    """Whether the GPU is integrated, so that it shares the host's memory."""
 
     available_bytes: int = attrs.field()
     """What a model may take, its CUDA context included."""
@@ -67,7 +67,7 @@ class Device:
 
     @property
     def host_reserve_bytes(self) -> int:
-        """What a plan leaves to the host of a pool that it shares: a sixteenth, or else 1 GiB."""
+        """What a plan leaves to the host on unified memory: a sixteenth, and at least 1 GiB."""
         return max(self.total_bytes // 16, GiB) if self.unified_memory else 0
 
     @property

@@ -1,4 +1,4 @@
-"""Whether the installed torch and driver can run on a card, and the way out if not."""
+"""Whether the installed torch and driver can run on a card, and what to do if not."""
 
 import platform
 
@@ -10,7 +10,10 @@ from core.device.targets import Target
 
 
 def obstacle(device: Device, driver_cuda: int) -> str | None:
-    """`driver_cuda` is the newest major version of CUDA that the driver runs."""
+    """Say why torch cannot run on the device and what to do, or return None if it can.
+
+    `driver_cuda` is the newest major version of CUDA that the driver runs.
+    """
     if (problem := _problem(device, driver_cuda)) is None:
         return None
     remedy = _remedy(device, driver_cuda)
@@ -27,7 +30,7 @@ def _problem(device: Device, driver_cuda: int) -> str | None:
         return "it finds no GPU that it can use"
     code = torch.cuda.get_arch_list()
     if needs_jetson_build(device.capability) and (major, minor) < (13, 2):
-        runs = device.arch in code  # its libraries are not those of the other cards
+        runs = device.arch in code  # A Jetson's libraries differ from other cards'.
     else:
         runs = any(Target.of_code(name).reaches(device) for name in code)
     return None if runs else f"it holds code only for {', '.join(code)}"
@@ -41,7 +44,7 @@ def _remedy(device: Device, driver_cuda: int) -> str:
     if not builds:
         return f"Install {special_build(device.capability)}."
     build = next((build for build in builds if build.cuda <= driver_cuda), builds[0])
-    # Forced, since the build that is there may meet the requirement all the same.
+    # The reinstall is forced, since the wrong build may still meet the requirement.
     command = f'pip install --force-reinstall "{build.requirement}"'
     if build.cuda > driver_cuda:
         return f"Update the NVIDIA driver to {build.driver} or later, and run: {command}"

@@ -11,7 +11,7 @@ from core.errors import ArchfitError
 
 @attrs.frozen
 class Target:
-    """ "sm_80" and later, the family "sm_120f", exactly "sm_90a", or "cpu"."""
+    """A target: "sm_80" and later, the family "sm_120f", exactly "sm_90a", or "cpu"."""
 
     capability: tuple[int, int] | None
     suffix: str = ""

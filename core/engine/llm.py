@@ -17,7 +17,7 @@ from core.engine.pool import Sequence
 from core.engine.prompts import Prompt, PromptReader, as_list, only_one
 from core.engine.sampling import Sampling
 from core.errors import ArchfitError, require_count
-from core.ranks import Ranks, is_wanted
+from core.ranks import Ranks, needs_process_group
 from core.selection.select import select_backends
 from core.text.conversation import Tools
 from core.text.detokenizer import Detokenizer
@@ -56,7 +56,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
         size = require_count("tensor_parallel", keywords.get("tensor_parallel", 1))
-        if "tensor_parallel" not in keywords or not is_wanted(size):
+        if "tensor_parallel" not in keywords or not needs_process_group(size):
             surviving_squash(self._load)(model, keywords)
             return
         ranks = Ranks(size, keywords.get("device"))

@@ -94,7 +94,7 @@ class _Builder:
 
     def block(self, block: Block) -> Forward:
         forward, ranks = self._share_of(block), self._ranks
-        return forward if ranks is None else lambda x, mix: ranks.add(forward(x, mix))
+        return forward if ranks is None else lambda x, mix: ranks.all_reduce(forward(x, mix))
 
     def head(self, model: Model) -> Callable[[Tensor], Tensor]:
         head = self._gemm(model.head)

@@ -67,7 +67,7 @@ class Runner:
             ]
             sampled = sampling.sample(logits, self._upload(uniforms, torch.float64))
             if self._ranks:  # Use rank 0's tokens, since another GPU may round differently.
-                sampled = self._ranks.gather(sampled)[0]
+                sampled = self._ranks.all_gather(sampled)[0]
         on_host = sampled.to("cpu", non_blocking=True)
         copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
         return PendingStep(step, sampled, on_host, copied)

@@ -16,7 +16,7 @@ def embed(table: Tensor, tokens: Tensor, model: Model, ranks: Ranks) -> Tensor:
     rows = tokens + (place.start - served.start)
     is_foreign = (rows < place.start) | (rows >= place.stop)
     found = table.index_select(0, rows.masked_fill_(is_foreign, 0))
-    return ranks.add(found.masked_fill_(is_foreign[:, None], 0))
+    return ranks.all_reduce(found.masked_fill_(is_foreign[:, None], 0))
 
 
 def whole_head(
@@ -27,7 +27,7 @@ def whole_head(
     places = [shard.tokens_served(model.vocabulary)[1] for shard in shards]
 
     def logits(x: Tensor) -> Tensor:
-        parts = ranks.gather(head(x))
+        parts = ranks.all_gather(head(x))
         return torch.cat([parts[rank, :, place] for rank, place in enumerate(places)], dim=1)
 
     return logits

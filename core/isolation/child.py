@@ -15,10 +15,10 @@ from core.errors import summarize
 from core.isolation.steps import Finding
 
 MARK = "\x1earchfit "
-"""Starts each of our lines, as they share a pipe with whatever else is printed."""
+"""The prefix of the protocol's lines, which share a pipe with whatever else is printed."""
 
 _PR_SET_PDEATHSIG = 1
-_NOT_THE_CODES_FAULT = (
+_TRANSIENT_ERRORS = (
     ImportError,
     KeyboardInterrupt,
     MemoryError,
@@ -29,8 +29,8 @@ _MEMORY_PHRASES = ("out of memory", "alloc_failed", "cublascreate", "can't alloc
 
 
 def serve() -> NoReturn:
-    """Until a call fails, after which nothing in this process can be trusted."""
-    if sys.platform == "linux":  # once the parent has gone, nobody else would end a hang
+    """Answer calls until one fails, after which nothing in this process can be trusted."""
+    if sys.platform == "linux":  # Die with the parent, since nobody else would end a hang.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     calls, channel = os.fdopen(os.dup(0), "rb"), _Channel()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -44,14 +44,14 @@ def serve() -> NoReturn:
         channel.send(
             error=str(error) if is_finding else summarize(error),
             is_finding=is_finding,
-            may_pass=_may_pass(error),
+            is_transient=_is_transient(error),
         )
     finally:
         os._exit(1)
 
 
 class _Channel:
-    """Each message also tells which packages have been imported since the last."""
+    """Sends messages to the parent. Each also lists the packages imported since the last."""
 
     def __init__(self) -> None:
         self._pipe = os.fdopen(os.dup(1), "w", encoding="ascii")
@@ -69,13 +69,13 @@ class _Channel:
         print(f"\n{MARK}{json.dumps(message)}", file=self._pipe, flush=True)
 
 
-def _may_pass(error: BaseException | None) -> bool:
+def _is_transient(error: BaseException | None) -> bool:
     """Whether the same code could succeed another time: with more memory or disk, say."""
     if error is None:
         return False
     text = str(error).lower().replace("out_of_memory", "out of memory")
     return (
-        isinstance(error, _NOT_THE_CODES_FAULT)
+        isinstance(error, _TRANSIENT_ERRORS)
         or any(phrase in text for phrase in _MEMORY_PHRASES)
-        or _may_pass(error.__cause__)
+        or _is_transient(error.__cause__)
     )

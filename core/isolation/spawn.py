@@ -16,7 +16,7 @@ from typing import IO, Any
 def spawn(
     modules: Sequence[str], environment: Mapping[str, str], stderr: int | IO[Any]
 ) -> "subprocess.Popen[bytes]":
-    """It imports the modules and runs the last one's `serve`, with pipes for input and output."""
+    """Start a child that imports the modules and runs the last one's `serve`, on pipes."""
     process = subprocess.Popen(
         [sys.executable, "-P", Path(__file__).with_name("bootstrap.py"), *modules],
         stdin=subprocess.PIPE,
@@ -33,6 +33,6 @@ def spawn(
 
 def send(process: "subprocess.Popen[bytes]", data: bytes) -> None:
     assert process.stdin is not None
-    with contextlib.suppress(OSError):  # it has died, which waiting for its answer will show
+    with contextlib.suppress(OSError):  # If it has died, waiting for its answer will show that.
         process.stdin.write(data)
         process.stdin.flush()

@@ -8,13 +8,13 @@ class Phase(enum.StrEnum):
     """What a step is, which decides whose fault a failure is and what counts as a hang."""
 
     OURS = "ours"
-    """Setting up, or computing the expected result."""
+    """archfit's own work: setting up, or computing the expected result."""
 
     THEIRS = "theirs"
-    """The code on trial, which may be compiling."""
+    """Running the code on trial, which may be compiling."""
 
     WAITING = "waiting"
-    """For the kernels on trial. A host that waits for a GPU spins, so here that is no progress."""
+    """Waiting for the kernels on trial. The host spins meanwhile, so CPU time is not progress."""
 
 
 Report = Callable[[str, Phase], None]

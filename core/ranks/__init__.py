@@ -1,6 +1,6 @@
 """The processes that run one model together, on torch.distributed."""
 
 from core.ranks.ranks import Ranks
-from core.ranks.world import is_wanted
+from core.ranks.world import needs_process_group
 
-__all__ = ["Ranks", "is_wanted"]
+__all__ = ["Ranks", "needs_process_group"]

@@ -1,4 +1,4 @@
-"""What ranks do together: exchange facts, add and gather tensors, and end."""
+"""What ranks do together: exchange objects, reduce and gather tensors, and shut down."""
 
 import contextlib
 import reprlib
@@ -13,12 +13,12 @@ from torch import Tensor
 from core.device import DeviceLike, resolve_device
 from core.errors import ArchfitError, summarize
 from core.ranks import world
-from core.ranks.links import HostLink, Link
-from core.ranks.watch import Ending, Watch
+from core.ranks.communicators import Communicator, HostCommunicator
+from core.ranks.watchdog import Shutdown, Watchdog
 
 T = TypeVar("T")
 
-_BETWEEN_CALLS = timedelta(days=365)  # a rank may well wait for its user
+_IDLE_TIMEOUT = timedelta(days=365)  # a rank may well wait for its user
 
 
 class _Refusal(NamedTuple):
@@ -26,43 +26,48 @@ class _Refusal(NamedTuple):
 
 
 class Ranks:
-    """All must make the same calls in the same order, from one thread at a time."""
+    """This process's rank. All ranks must make the same calls in order, one thread at a time."""
 
     def __init__(self, size: int, device: DeviceLike) -> None:
         try:
-            world.enter(size)
-            tensors = HostLink(world.PATIENCE)  # first, as the others' timeouts suit no latecomer
-            self._words = HostLink(_BETWEEN_CALLS)
-            self._links: list[Link] = [self._words, tensors]
-            self._watch = Watch(self._links)
+            world.initialize(size)
+            # This group comes first, since the others' timeouts do not suit a rank that starts
+            # late.
+            tensors = HostCommunicator(world.TIMEOUT)
+            self._control = HostCommunicator(_IDLE_TIMEOUT)
+            self._groups: list[Communicator] = [self._control, tensors]
+            self._watchdog = Watchdog(self._groups)
         except (RuntimeError, ValueError) as error:
             raise ArchfitError(f"the {size} ranks did not meet: {summarize(error)}") from error
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.exchanges = 0
-        """How many there have been, which is the same on every rank."""
+        """The number of exchanges so far, which is the same on every rank."""
 
-        self._tensors: Link = tensors
+        self._tensors: Communicator = tensors
         with self.closing_on_error():
             if size != self.size:
                 raise ArchfitError(f"tensor_parallel is {size}, but there are {self.size} ranks")
             self.device = world.own_device(device)
             found, _ = resolve_device(self.device)
-            if found.is_gpu:  # or every rank would take memory for a context on the first card
+            if found.is_gpu:  # Otherwise every rank would open a context on GPU 0.
                 torch.cuda.set_device(found.torch_device)
-            seats = self.exchange("starting", seat := world.Seat.on(found))
-            self.on_host = sum(other.host == seat.host for other in seats)
-            self.on_memory = self.on_host if found.unified_memory else seats.count(seat)
-            """The ranks that draw on this one's device memory, itself included."""
+            locations = self.exchange("starting", location := world.Location.on(found))
+            self.on_host = sum(other.host == location.host for other in locations)
+            self.on_memory = self.on_host if found.unified_memory else locations.count(location)
+            """How many ranks use this one's device memory, itself included."""
 
-            self.without_nccl = _against_nccl(seats)
+            self.without_nccl = _why_not_nccl(locations)
             """Why tensors go through the host, if they do."""
 
             if self.without_nccl is None:
                 self._start_nccl(found.torch_device)
 
     def exchange(self, doing: str, value: T) -> list[T]:
-        """Every rank's value. If one is `doing` something else, all raise and stay in step."""
-        found = self._swap(doing, value)
+        """Return every rank's value.
+
+        If one is `doing` something else, all raise and stay in step.
+        """
+        found = self._gather_objects(doing, value)
         for rank, (theirs, answer) in enumerate(found):
             if isinstance(answer, _Refusal):
                 raise ArchfitError(f"rank {rank} refused {theirs}: {answer.problem}")
@@ -84,36 +89,36 @@ class Ranks:
                 )
 
     def refuse(self, doing: str, error: Exception) -> None:
-        """In the place of an exchange, which then raises on the other ranks."""
-        self._swap(doing, _Refusal(_in_words(error)))
+        """Report an error in place of an exchange, which then raises on the other ranks."""
+        self._gather_objects(doing, _Refusal(_describe(error)))
 
-    def add(self, x: Tensor) -> Tensor:
-        """The sum over the ranks, which may take the place of `x`."""
-        with self._talking():
-            return self._tensors.add(x)
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Return the sum over the ranks. It may overwrite `x`."""
+        with self._communicating():
+            return self._tensors.all_reduce(x)
 
-    def gather(self, x: Tensor) -> Tensor:
-        """[ranks, *x.shape]"""
-        with self._talking():
-            return self._tensors.gather(x)
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Return every rank's `x`, as [ranks, *x.shape]."""
+        with self._communicating():
+            return self._tensors.all_gather(x)
 
     def require_intact(self) -> None:
-        """Before a result is trusted: NCCL's kernels end without an error when they are cut off."""
-        if (ending := self._watch.ending) and not ending.is_orderly:
-            raise ArchfitError(ending.reason)
+        """Raise if a rank has failed. Aborted NCCL kernels give wrong results without an error."""
+        if (shutdown := self._watchdog.shutdown) and not shutdown.is_orderly:
+            raise ArchfitError(shutdown.reason)
 
-    def fail(self, error: BaseException) -> Ending:
-        """This rank is out of step for good, so none may go on waiting for it."""
-        return self._watch.leave(Ending(f"rank {self.rank} failed: {_in_words(error)}"))
+    def fail(self, error: BaseException) -> Shutdown:
+        """Tell the other ranks that this one has failed, so that none goes on waiting for it."""
+        return self._watchdog.leave(Shutdown(f"rank {self.rank} failed: {_describe(error)}"))
 
     def close(self) -> None:
-        """Once the device is idle, and no graph holds a collective."""
-        if self._links:
-            self._watch.leave(Ending(f"rank {self.rank} has closed its LLM", is_orderly=True))
-            self._watch.close()
-            self._words.cut()
-            while self._links:
-                self._links.pop().close()
+        """Shut down. Call it once the device is idle, and no graph holds a collective."""
+        if self._groups:
+            self._watchdog.leave(Shutdown(f"rank {self.rank} has closed its LLM", is_orderly=True))
+            self._watchdog.close()
+            self._control.abort()
+            while self._groups:
+                self._groups.pop().close()
 
     @contextlib.contextmanager
     def closing_on_error(self) -> Iterator[None]:
@@ -125,44 +130,45 @@ class Ranks:
             raise
 
     def _start_nccl(self, device: torch.device) -> None:
-        """With a first sum, since NCCL connects only then."""
-        with self._talking(), torch.cuda.device(device):
-            self._tensors = Link("nccl", world.PATIENCE)
-            self._links.append(self._tensors)
-            self._tensors.add(torch.zeros(1, device=device)).item()
+        """Create the NCCL group and run a first all-reduce, since NCCL connects only then."""
+        with self._communicating(), torch.cuda.device(device):
+            self._tensors = Communicator("nccl", world.TIMEOUT)
+            self._groups.append(self._tensors)
+            self._tensors.all_reduce(torch.zeros(1, device=device)).item()
 
-    def _swap(self, doing: str, value: object) -> list[tuple[str, Any]]:
-        if ending := self._watch.ending:
-            self._words.cut()  # for the ranks that began this exchange before they heard of it
-            raise ArchfitError(ending.reason)
+    def _gather_objects(self, doing: str, value: object) -> list[tuple[str, Any]]:
+        if shutdown := self._watchdog.shutdown:
+            # This releases the ranks that began this exchange before they heard of the shutdown.
+            self._control.abort()
+            raise ArchfitError(shutdown.reason)
         self.exchanges += 1
-        with self._talking():
-            return self._words.swap((doing, value))
+        with self._communicating():
+            return self._control.all_gather_object((doing, value))
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
-        """A link tells only that it broke, and the watch knows why."""
+    def _communicating(self) -> Iterator[None]:
+        """Wrap a collective. Its error says only that it broke, so raise the watchdog's reason."""
         self.require_intact()
         try:
             yield
         except BaseException as error:
-            ending = self.fail(error)
-            self._words.cut()
+            shutdown = self.fail(error)
+            self._control.abort()
             if isinstance(error, torch.OutOfMemoryError) or not isinstance(error, RuntimeError):
                 raise
-            raise ArchfitError(ending.reason) from error
+            raise ArchfitError(shutdown.reason) from error
 
 
-def _against_nccl(seats: list[world.Seat]) -> str | None:
-    if not all(seat.card for seat in seats):
+def _why_not_nccl(locations: list[world.Location]) -> str | None:
+    if not all(location.card for location in locations):
         return "a rank runs on the CPU"
-    if len(set(seats)) < len(seats):
+    if len(set(locations)) < len(locations):
         return "ranks share a card, which NCCL refuses"
     return None if dist.is_nccl_available() else "this torch has no NCCL"
 
 
 def _difference(ours: Any, theirs: Any) -> tuple[str, object, object] | None:
-    """The first place where they differ, and what each has there."""
+    """Return the path of the first difference, and what each side has there."""
     if ours == theirs:
         return None
     if isinstance(ours, Mapping) and isinstance(theirs, Mapping):
@@ -177,5 +183,5 @@ def _difference(ours: Any, theirs: Any) -> tuple[str, object, object] | None:
     return None
 
 
-def _in_words(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     return str(error) if isinstance(error, ArchfitError) else summarize(error)

@@ -12,13 +12,13 @@ import torch.distributed as dist
 from core.device import Device, DeviceLike
 from core.errors import ArchfitError
 
-PATIENCE = timedelta(minutes=10)
-"""For a rank to arrive, and for one that is alive to finish its share of a step."""
+TIMEOUT = timedelta(minutes=10)
+"""How long to wait for a rank to start, or for a live one to finish its share of a step."""
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-class Seat(NamedTuple):
+class Location(NamedTuple):
     """Where a rank runs."""
 
     host: str
@@ -31,17 +31,18 @@ class Seat(NamedTuple):
         return cls(socket.gethostname(), card)
 
 
-def is_wanted(tensor_parallel: int) -> bool:
-    """A lone rank joins only a group that its caller has made for it alone."""
+def needs_process_group(tensor_parallel: int) -> bool:
+    """Whether to join a group. A single rank does so only if its caller made a group of one."""
     if tensor_parallel > 1:
         return True
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() == 1
 
 
-def enter(size: int) -> None:
-    """The caller's group, or else one from torchrun's variables.
+def initialize(size: int) -> None:
+    """Use the caller's default group, or else create one from torchrun's variables.
 
-    That one lasts as long as the process: a second would find the first one's keys in the store.
+    A group created here lasts as long as the process, since a second one would find the first one's
+    keys in the store.
     """
     if not dist.is_available():
         raise ArchfitError("tensor_parallel needs torch.distributed, which this torch lacks")
@@ -53,12 +54,12 @@ def enter(size: int) -> None:
             f"--nproc-per-node {size}`, or initialize torch.distributed first "
             f"({missing[0]} is not set)"
         )
-    dist.init_process_group("gloo", timeout=PATIENCE)
+    dist.init_process_group("gloo", timeout=TIMEOUT)
     atexit.register(_leave)
 
 
 def own_device(wanted: DeviceLike) -> DeviceLike:
-    """Unless it was named, the machine's GPUs are dealt out to its ranks in turn."""
+    """Return this rank's device. Unless one is named, GPUs go to the local ranks round-robin."""
     local_rank = os.environ.get("LOCAL_RANK", "")
     if (wanted is None or str(wanted) == "cuda") and local_rank and torch.cuda.is_available():
         return f"cuda:{int(local_rank) % torch.cuda.device_count()}"

@@ -11,13 +11,13 @@ from core.errors import ArchfitError
 
 Message = dict[str, Any]
 
-_MOST_BYTES = 2 * 2**30
+_MAX_RENDER_BYTES = 2 * 2**30
 _VARIABLES = ("add_generation_prompt", "documents")
 """The keywords of `apply_chat_template` that only go on to the template."""
 
 
 class Conversation(NamedTuple):
-    """As plain JSON data."""
+    """A chat's messages, tools and template variables, as plain JSON data."""
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None
@@ -30,7 +30,7 @@ class ChatTemplate:
         self._apply, self._seconds = tokenizer.apply_chat_template, seconds
 
     def render(self, conversation: Conversation) -> str:
-        """Up to where the assistant's reply begins."""
+        """Render the chat, up to where the assistant's reply begins."""
         messages, tools, variables = conversation
         reserved = {"messages", *inspect.signature(self._apply).parameters} - {*_VARIABLES}
         if taken := reserved & variables.keys():
@@ -40,12 +40,12 @@ class ChatTemplate:
             return str(self._apply(messages, tools=tools, tokenize=False, **keywords))
 
     def plain_turns(self) -> str:
-        """The text around the turns of a plain chat, or none if the template refuses that."""
+        """Render a minimal chat to show its turn markers. Return "" if the template refuses."""
         messages = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
         return self._attempt(Conversation(messages, None, {"add_generation_prompt": False})) or ""
 
     def adapt(self, conversation: Conversation) -> Conversation:
-        """Respells the contents that this template cannot read, and no others.
+        """Rewrite the contents that this template cannot read, and no others.
 
         Given text parts or no content, a template that knows only strings may fail, print Python's
         notation, or drop the text without a word.
@@ -53,17 +53,17 @@ class ChatTemplate:
         if any(map(_has_parts, conversation.messages)) and not self._reads_parts(conversation):
             conversation = conversation._replace(messages=list(map(_joined, conversation.messages)))
         if any(map(_is_empty, conversation.messages)):
-            filled = _respelled(conversation, _is_empty, "")
+            filled = _with_content(conversation, _is_empty, "")
             as_given, as_filled = self._attempt(conversation), self._attempt(filled)
             if as_given is None or (as_filled and as_given.count("None") > as_filled.count("None")):
                 return filled
         return conversation
 
     def _reads_parts(self, conversation: Conversation) -> bool:
-        """Whether it shows a part's text wherever it shows a string, and not the part's keys."""
-        filled = _respelled(conversation, _is_empty, "")
+        """Whether the template prints a part's text wherever it would a string, and no keys."""
+        filled = _with_content(conversation, _is_empty, "")
         as_string, as_part = (
-            self._attempt(_respelled(filled, _has_parts, content))
+            self._attempt(_with_content(filled, _has_parts, content))
             for content in ("word", [{"type": "text", "text": "word"}])
         )
         if as_string is None or as_part is None:
@@ -78,7 +78,9 @@ class ChatTemplate:
             return None
 
 
-def _respelled(chat: Conversation, which: Callable[[Message], bool], content: Any) -> Conversation:
+def _with_content(
+    chat: Conversation, which: Callable[[Message], bool], content: Any
+) -> Conversation:
     messages = [m | {"content": content} if which(m) else m for m in chat.messages]
     return chat._replace(messages=messages)
 
@@ -107,7 +109,10 @@ def _is_text_part(part: object) -> bool:
 
 @contextlib.contextmanager
 def _bounded(seconds: float) -> Iterator[None]:
-    """faulthandler's watchdog needs no GIL, so it also ends a loop inside a C function."""
+    """Limit a rendering's time and memory.
+
+    faulthandler's watchdog needs no GIL, so it also ends a loop inside a C function.
+    """
     with contextlib.ExitStack() as undo:
         if sys.platform == "linux":
             import resource
@@ -116,7 +121,7 @@ def _bounded(seconds: float) -> Iterator[None]:
 
             before = soft, hard = resource.getrlimit(resource.RLIMIT_AS)
             if soft == resource.RLIM_INFINITY:
-                most = psutil.Process().memory_info().vms + _MOST_BYTES
+                most = psutil.Process().memory_info().vms + _MAX_RENDER_BYTES
                 resource.setrlimit(resource.RLIMIT_AS, (most, hard))
                 undo.callback(resource.setrlimit, resource.RLIMIT_AS, before)
         faulthandler.dump_traceback_later(seconds, exit=True)

@@ -1,8 +1,8 @@
 """Encoding a chat so that only the template's own control tokens count, and no message's.
 
 Once a chat is rendered, a user's `<|im_end|>` looks like the template's. Nor is it enough to search
-the messages, since a template may join, trim or cut them, and so put one together. A chat is
-therefore rendered a second time, with the caller's text masked: `a < b` becomes `a S0000060 b`,
+the messages, since a template may join, trim or cut them, and so assemble a control token. A chat
+is therefore rendered a second time, with the caller's text masked: `a < b` becomes `a S0000060 b`,
 where S is a secret number and 60 is the code of `<`. The control tokens that appear in that text
 are the template's own. Digits come through every filter of a template unchanged.
 """
@@ -31,7 +31,7 @@ class ControlTokens:
         self._whole = re.compile(_any_of(names))
         self._mask, self._alias = (str(10**24 + secrets.randbelow(10**24)) for _ in range(2))
 
-        # Masked is the `<` of `<|im_end|>` wherever it stands. The template's other tags, such as
+        # The `<` of `<|im_end|>` is masked wherever it stands. The template's other tags, such as
         # `</think>`, are spared, since it may look for them.
         source = self._whole.sub("", str(tokenizer.chat_template))
         spared = [tag for tag in _TAG.findall(source) if not any(tag in name for name in names)]
@@ -44,7 +44,7 @@ class ControlTokens:
     def encode(
         self, chat: Conversation, text: str, render: Callable[[Conversation], str]
     ) -> list[int]:
-        """`text` is the chat's rendering. Its ids are the usual ones, unless some are forged."""
+        """Encode `text`, the chat's rendering. Control tokens that a message forged stay text."""
 
         def masked_by(pattern: re.Pattern[str]) -> str:
             masked = Conversation(*self._masked(list(chat), pattern))
@@ -53,12 +53,12 @@ class ControlTokens:
         ids: list[int] = self._tokenizer(text, add_special_tokens=False).input_ids
         masked = masked_by(self._openers)
         if self._has_forged(ids, text, masked) and self._unmasked(masked) != text:
-            # The masks have led the template another way, so the fewest must do.
+            # The masks changed what the template does, so mask only whole control tokens.
             masked = masked_by(re.compile(f"(?={self._whole.pattern}).", re.DOTALL))
         return self._encode_masked(masked) if self._has_forged(ids, text, masked) else ids
 
     def _masked(self, value: Any, pattern: re.Pattern[str], is_key: bool = False) -> Any:
-        """Every string in a piece of JSON data."""
+        """Mask every string in a piece of JSON data."""
         if isinstance(value, dict):
             items = value.items()
             return {self._masked(k, pattern, True): self._masked(v, pattern) for k, v in items}
@@ -82,7 +82,7 @@ class ControlTokens:
         return bool(forged)
 
     def _encode_masked(self, masked: str) -> list[int]:
-        """The template's tokens go by aliases, while the tokenizer takes their names for text.
+        """Encode with aliases for the template's control tokens, and their names as plain text.
 
         Encoding the pieces between them one by one would give each a leading space of its own.
         """
@@ -110,7 +110,7 @@ class ControlTokens:
 
 
 def _control_tokens(tokenizer: Any, plain_turns: str) -> dict[int, Any]:
-    """By id: the special tokens, and any that mark turns without being called special.
+    """Return the special tokens by id, with any that mark turns without being called special.
 
     A pair such as `<think>` and `</think>` marks a part of a message, which a caller may write.
     """

@@ -22,7 +22,7 @@ def is_message(item: object) -> bool:
 
 
 def as_json(messages: list[Any], tools: list[Any] | None, template_args: object) -> str:
-    """The three as one text, whose size can be checked before anything slow is done with it."""
+    """Serialize a chat, so that its size can be checked before anything slow is done with it."""
     if not isinstance(template_args, Mapping | None):
         raise ArchfitError(f"template_args must be a mapping, not {reprlib.repr(template_args)}")
     parts = [messages, tools, template_args or {}]
@@ -59,7 +59,7 @@ def _schema_of(function: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """What JSON has no type for. A template would print most of it as `str` does."""
+    """Convert a value that JSON has no type for. A template would print most as `str` does."""
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "model_dump"):  # such as the messages and tool calls of OpenAI's client
@@ -78,6 +78,7 @@ def _check(message: Message) -> None:
     for part in message["content"] if isinstance(message.get("content"), list) else ():
         match part:
             case {"type": str(kind)} if _MEDIA.fullmatch(kind) and (
-                message["role"] != "tool" or {kind, "source"} & part.keys()  # or else it is data
+                # In a tool's result, anything else is data.
+                message["role"] != "tool" or {kind, "source"} & part.keys()
             ):
                 raise ArchfitError(f"a message has a part of the type {kind!r}; only text is read")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _CHARACTER_BYTES = 4
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
@@ -23,7 +23,7 @@ class Detokenizer:
     ) -> None:
         """An id that `tokens` lacks has no text. `join` is the tokenizer's decoder."""
         self._tokens, self._join = tokens, join
-        self._held: list[str] = []
+        self._pending: list[str] = []
         self._context: list[str] = []
         for token in (tokens[i] for i in reversed(prompt) if i in tokens):
             self._context.append(token)
@@ -32,25 +32,30 @@ class Detokenizer:
         self._context.reverse()
 
     def add(self, ids: Sequence[int], last: bool) -> str:
-        """What is certain by now. With `last`, all that is left."""
-        self._held += [self._tokens[i] for i in ids if i in self._tokens]
-        if not self._held or (not last and _BYTE_TOKEN.fullmatch(self._held[-1])):
+        """Add tokens, and return the new text that is final.
+
+        With `last`, return all that is left.
+        """
+        self._pending += [self._tokens[i] for i in ids if i in self._tokens]
+        if not self._pending or (not last and _BYTE_TOKEN.fullmatch(self._pending[-1])):
             return ""
-        piece = self._held_text()
-        if not last and (not piece or piece.endswith(_BROKEN)):
+        piece = self._pending_text()
+        if not last and (not piece or piece.endswith(_REPLACEMENT)):
             return ""
-        self._context, self._held = self._held, []
+        self._context, self._pending = self._pending, []
         return piece
 
-    def _held_text(self) -> str:
-        before, after = self._decode(self._context), self._decode(self._context + self._held)
+    def _pending_text(self) -> str:
+        before, after = self._decode(self._context), self._decode(self._context + self._pending)
         if after.startswith(before):
             return after[len(before) :]
-        if not before.endswith(_BROKEN):  # a bad byte has spoilt a run that began in the prompt
-            return self._decode(self._held)
+        if not before.endswith(
+            _REPLACEMENT
+        ):  # a bad byte has spoilt a run that began in the prompt
+            return self._decode(self._pending)
         # The prompt ends inside a character, which now is whole and belongs to the reply.
         heads = [self._decode(self._context[:-cut]) for cut in range(1, _CHARACTER_BYTES)]
-        shown = filter(after.startswith, [before.removesuffix(_BROKEN), *heads])
+        shown = filter(after.startswith, [before.removesuffix(_REPLACEMENT), *heads])
         return after[max(map(len, shown), default=len(before)) :]
 
     def _decode(self, tokens: list[str]) -> str:

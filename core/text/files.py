@@ -12,7 +12,10 @@ _CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_ver
 
 
 def plain_copies(repository: Repository) -> dict[str, bytes]:
-    """By name. Text becomes plain UTF-8, since transformers fails on a BOM or prints it."""
+    """Return the files by name.
+
+    Text becomes plain UTF-8: transformers fails on a BOM or prints it.
+    """
     copies = {}
     for name, path in find_tokenizer_files(repository).items():
         content = read_whole(path) if name.endswith(".model") else read_text(path).encode()
@@ -24,10 +27,11 @@ def plain_copies(repository: Repository) -> dict[str, bytes]:
 
 
 def _accepted(name: str, values: dict[str, Any]) -> dict[str, Any]:
-    """Without what transformers refuses although it changes no id."""
-    if name == "config.json":  # it would validate the model's sizes, and refuse 128.0 for 128
+    """Drop or repair the settings that transformers refuses, although they change no id."""
+    # transformers would validate the model's sizes, and refuse 128.0 for 128.
+    if name == "config.json":
         return {key: values[key] for key in _CONFIG_KEYS if values.get(key) is not None}
-    if name == "tokenizer_config.json":  # a token that is an object must say so
+    if name == "tokenizer_config.json":  # A token that is given as an object needs its "__type".
         for value in values.values():
             for token in value if isinstance(value, list) else [value]:
                 if isinstance(token, dict) and "content" in token:

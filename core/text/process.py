@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from core.isolation.spawn import send, spawn
-from core.text.worker import READY, Facts
+from core.text.worker import READY, TokenizerInfo
 
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
 class WorkerError(Exception):
-    """The message says what went wrong, and the caller what it was doing."""
+    """A failure in the worker. It says what went wrong, and the caller adds what it was doing."""
 
 
 class WorkerTimeout(WorkerError):
@@ -23,7 +23,7 @@ class WorkerTimeout(WorkerError):
 
 
 class WorkerProcess:
-    """It begins to load at once. Call `facts` before anything else, and one method at a time."""
+    """The tokenizer's process, which loads at once. Call `info` first, and one method at a time."""
 
     def __init__(self, files: dict[str, bytes]) -> None:
         with contextlib.ExitStack() as stack:
@@ -40,21 +40,24 @@ class WorkerProcess:
 
     @property
     def is_running(self) -> bool:
-        """False in a fork of the parent too, which must not share the pipes."""
+        """Whether the worker runs.
+
+        It is False in a fork of the parent, which must not share pipes.
+        """
         return self._process.poll() is None
 
-    def facts(self) -> Facts:
-        """Waits for the load."""
+    def info(self) -> TokenizerInfo:
+        """Wait until the tokenizer has loaded, and return what the parent needs of it."""
         try:
             for line in self._process.stdout or ():
                 if line.endswith(READY):
                     break
-            facts: Facts = self._answer()
+            info: TokenizerInfo = self._answer()
         except BaseException:
             self.close()
             raise
         self._copies.cleanup()
-        return facts
+        return info
 
     def call(self, method: str, *arguments: Any) -> Any:
         try:
@@ -62,7 +65,7 @@ class WorkerProcess:
             return self._answer()
         except WorkerError:
             raise
-        except BaseException:  # or the next call would get this one's answer
+        except BaseException:  # Otherwise the next call would get this one's answer.
             self.close()
             raise
 
@@ -71,16 +74,16 @@ class WorkerProcess:
         try:
             result, problem = pickle.load(self._process.stdout)
         except (EOFError, pickle.UnpicklingError):
-            raise self._death() from None
+            raise self._exit_error() from None
         if problem is not None:
             raise WorkerError(problem)
         return result
 
-    def _death(self) -> WorkerError:
+    def _exit_error(self) -> WorkerError:
         status = self._process.wait()
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").splitlines()
-        if any(line.startswith("Timeout (") for line in lines):  # faulthandler's words
+        if any(line.startswith("Timeout (") for line in lines):  # faulthandler prints this.
             return WorkerTimeout()
         return WorkerError(f"its process ended with status {status}: {' '.join(lines[-1:])}")
 

@@ -12,14 +12,14 @@ from core.text.chat import Conversation
 from core.text.detokenizer import Detokenizer
 from core.text.files import plain_copies
 from core.text.process import WorkerError, WorkerProcess, WorkerTimeout
-from core.text.worker import Facts
+from core.text.worker import TokenizerInfo
 
 TEMPLATE_SECONDS = 5.0
 """Real templates take well under a second for the longest conversation that is admitted."""
 
 
 class Tokenizer:
-    """It loads in the background until `wait`, which comes before any other use.
+    """A tokenizer that loads in the background. Call `wait` before any other use.
 
     Without tokenizer files it works as far as it can: no encoding, and empty text.
     """
@@ -27,42 +27,45 @@ class Tokenizer:
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
         self.stop_tokens = _configured_stops(repository)
-        self._facts = Facts(tokens={}, decoder=None, eos=None, has_chat_template=False)
+        self._info = TokenizerInfo(tokens={}, decoder=None, eos=None, has_chat_template=False)
         self._files = plain_copies(repository)
         self._lock, self._is_closed = threading.Lock(), False
-        with self._blaming("the tokenizer"):
+        with self._reporting_errors("the tokenizer"):
             self._worker = WorkerProcess(self._files) if self._files else None
 
     def wait(self) -> None:
         if self._worker:
-            with self._blaming("the tokenizer"):
-                self._facts = self._worker.facts()
-            if self._facts.eos is not None:
-                self.stop_tokens |= {self._facts.eos}
+            with self._reporting_errors("the tokenizer"):
+                self._info = self._worker.info()
+            if self._info.eos is not None:
+                self.stop_tokens |= {self._info.eos}
 
     @property
     def has_chat_template(self) -> bool:
-        return self._facts.has_chat_template
+        return self._info.has_chat_template
 
     def encode(self, text: str) -> list[int]:
-        with self._blaming("the tokenizer"):
+        with self._reporting_errors("the tokenizer"):
             return list(self._call("encode", text))
 
     def encode_chat(self, conversation: Conversation, limit: int) -> list[int]:
-        """Up to where the assistant's reply begins. `limit` is on the rendered characters."""
+        """Encode a chat up to the assistant's reply. `limit` bounds the rendered characters."""
         if not self.has_chat_template:
             raise self._repository.lacks(
                 "chat template; pass text or token ids"
                 if self._worker
                 else "tokenizer.json and no chat template, so prompts must be token ids"
             )
-        with self._blaming("the chat template"):
+        with self._reporting_errors("the chat template"):
             return list(self._call("encode_chat", conversation, limit, TEMPLATE_SECONDS))
 
     def detokenizer(self, prompt: Sequence[int]) -> Detokenizer:
-        """It decodes in this process, unless the tokenizer is one of the few that are in Python."""
-        decoder = self._facts.decoder
-        return Detokenizer(self._facts.tokens, decoder.decode if decoder else self._join, prompt)
+        """Return a detokenizer.
+
+        It runs in this process, except for the few tokenizers in Python.
+        """
+        decoder = self._info.decoder
+        return Detokenizer(self._info.tokens, decoder.decode if decoder else self._join, prompt)
 
     def close(self) -> None:
         with self._lock:
@@ -71,7 +74,7 @@ class Tokenizer:
                 self._worker.close()
 
     def _join(self, tokens: list[str]) -> str:
-        with self._blaming("the tokenizer"):
+        with self._reporting_errors("the tokenizer"):
             return str(self._call("join", tokens))
 
     def _call(self, method: str, *arguments: Any) -> Any:
@@ -84,22 +87,22 @@ class Tokenizer:
                 )
             if not self._worker.is_running:  # after a timeout, an interrupt or a fork
                 self._worker = WorkerProcess(self._files)
-                self._worker.facts()
+                self._worker.info()
             return self._worker.call(method, *arguments)
 
     @contextlib.contextmanager
-    def _blaming(self, part: str) -> Iterator[None]:
-        culprit = f"{part} of {self._repository.name}"
+    def _reporting_errors(self, part: str) -> Iterator[None]:
+        subject = f"{part} of {self._repository.name}"
         try:
             yield
         except WorkerTimeout:
-            raise ArchfitError(f"{culprit} did not finish in {TEMPLATE_SECONDS:g} s") from None
+            raise ArchfitError(f"{subject} did not finish in {TEMPLATE_SECONDS:g} s") from None
         except WorkerError as error:
-            raise ArchfitError(f"{culprit} failed: {error}") from None
+            raise ArchfitError(f"{subject} failed: {error}") from None
         except RecursionError:
             raise ArchfitError("the conversation is nested too deeply") from None
         except OSError as error:  # no room for the copies, or no process to be had
-            raise ArchfitError(f"{culprit} could not be started: {summarize(error)}") from error
+            raise ArchfitError(f"{subject} could not be started: {summarize(error)}") from error
 
 
 def _configured_stops(repository: Repository) -> frozenset[int]:

@@ -1,7 +1,8 @@
 """The tokenizer's process: transformers' own tokenizer, answering pickled calls.
 
-With torch in sight, importing transformers takes several seconds and holds the GIL, so a thread
-would delay the first token by that much. A process can also be ended if a template never returns.
+If torch can be imported, importing transformers takes several seconds and holds the GIL, so a
+thread would delay the first token by that much. A process can also be ended if a template never
+returns.
 """
 
 import contextlib
@@ -20,14 +21,14 @@ READY = b"\x1earchfit tokenizer\n"
 """Precedes the answers. Whatever was printed while the interpreter started comes before it."""
 
 
-class Facts(NamedTuple):
+class TokenizerInfo(NamedTuple):
     """What the parent needs in order to decode, and to answer without a call."""
 
     tokens: dict[int, str]
-    """Without the special ones."""
+    """Each id's token, without the special tokens."""
 
     decoder: Any
-    """That of the tokenizers library, if there is one. Otherwise, call `join`."""
+    """The tokenizers library's decoder, if there is one. Otherwise the parent calls `join`."""
 
     eos: int | None
     has_chat_template: bool
@@ -36,13 +37,13 @@ class Facts(NamedTuple):
 class Worker:
     _control: ControlTokens | None = None
 
-    def load(self, folder: str) -> Facts:
+    def load(self, folder: str) -> TokenizerInfo:
         self._tokenizer = tokenizer = _from_pretrained(folder)
         vocabulary = tokenizer.get_vocab()
         if vocabulary.keys() <= tokenizer.get_added_vocab().keys():
             raise ArchfitError(f"{type(tokenizer).__name__} finds no vocabulary in these files")
         skipped = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-        return Facts(
+        return TokenizerInfo(
             tokens={i: token for token, i in vocabulary.items() if i not in skipped},
             decoder=tokenizer.backend_tokenizer.decoder if tokenizer.is_fast else None,
             eos=tokenizer.eos_token_id,
@@ -65,7 +66,7 @@ class Worker:
 
 
 def _from_pretrained(folder: str) -> Any:
-    """AutoTokenizer's, except in two cases where only tokenizer.json as it is gives a tokenizer."""
+    """Load with AutoTokenizer, except in two cases where only plain tokenizer.json works."""
     from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
     try:
@@ -76,19 +77,20 @@ def _from_pretrained(folder: str) -> Any:
             raise
         return PreTrainedTokenizerFast.from_pretrained(folder)
     # DeepSeek's Llamas name a class for SentencePiece, and spell a space as byte-level BPE does.
-    # transformers 5.17 then drops every space, and later releases do what follows.
+    # transformers 5.17 then drops every space, and later releases fall back as this does.
     if type(found) is LlamaTokenizer and {"\u2581", "\u0120"} & found.vocab.keys() == {"\u0120"}:
         return PreTrainedTokenizerFast.from_pretrained(folder)
     return found
 
 
 def serve() -> NoReturn:
-    """Until the parent closes the pipe."""
+    """Answer calls until the parent closes the pipe."""
     sys.modules["torch"] = None  # type: ignore[assignment]
     calls, answers, worker = sys.stdin.buffer, os.fdopen(os.dup(1), "wb"), Worker()
     os.dup2(2, 1)
     answers.write(READY)
-    gc.disable()  # the first call loads, and makes no garbage worth the time of looking for it
+    # The first call loads the tokenizer, and makes too little garbage to be worth collecting.
+    gc.disable()
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             pickle.dump(_answer(worker, *pickle.load(calls)), answers)
@@ -100,7 +102,7 @@ def serve() -> NoReturn:
 
 
 def _answer(worker: Worker, method: str, arguments: tuple[Any, ...]) -> tuple[Any, str | None]:
-    """The result, or else the problem."""
+    """Return (result, None), or (None, the problem)."""
     try:
         return getattr(worker, method)(*arguments), None
     except BaseException as error:  # a panic in Rust is no Exception

@@ -1,4 +1,4 @@
-"""One operation out of a backend's tactics: each call goes to the plan of its bucket."""
+"""Dispatches each call of a tunable backend to the tactic that is planned for its bucket."""
 
 from typing import Any
 
@@ -16,13 +16,13 @@ class Dispatcher:
         self._request, self._specialize, self._planner = request, specialize, planner
         self._by_bucket: dict[int, Any] = {}
         self._by_tactic: dict[str, Any] = {}
-        """It never lets one go, since a graph may point to what that holds."""
+        """The op of each tactic. None is ever dropped, since a graph may point to its buffers."""
 
     def op_for(self, rows: int) -> Any:
         if (op := self._by_bucket.get(bucket_of(rows))) is not None:
             return op
         tunable = self._planner.tunable
-        tactic, is_settled = self._planner.tactic(tunable.key(self._request, rows))
+        tactic, is_final = self._planner.tactic(tunable.key(self._request, rows))
         if repr(tactic) not in self._by_tactic:
             try:
                 self._by_tactic.setdefault(repr(tactic), self._specialize(tactic))
@@ -32,7 +32,7 @@ class Dispatcher:
                 problem = f"{tunable.name} failed to build {tactic} for {self._request}"
                 raise ArchfitError(f"{problem}: {summarize(error)}") from error
         op = self._by_tactic[repr(tactic)]
-        if is_settled:
+        if is_final:
             self._by_bucket[bucket_of(rows)] = op
         return op
 

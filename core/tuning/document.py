@@ -19,11 +19,11 @@ Identity = Mapping[str, Any]
 
 
 class DamagedError(ArchfitError):
-    """A file that is of no use to anybody."""
+    """The file is corrupt, so it may be replaced."""
 
 
 class ForeignError(ArchfitError):
-    """A file that may well be of use, though not here."""
+    """The file is for another version or configuration, so it is neither used nor replaced."""
 
 
 @attrs.frozen(kw_only=True)
@@ -34,7 +34,7 @@ class Plan:
     rows: int
     tactic: Mapping[str, Any]
     microseconds: Mapping[str, float] = attrs.field(factory=dict, eq=False)
-    """What the tuner saw of the "winner" and the "default". Nothing is decided by it."""
+    """The measured times of the "winner" and the "default". They are only for information."""
 
     @property
     def address(self) -> tuple[str, int]:
@@ -42,11 +42,11 @@ class Plan:
 
 
 Plans = dict[tuple[str, int], Plan]
-"""By address."""
+"""Plans by their `address`."""
 
 
 def blank_plan(key: Request) -> Plan:
-    """A key as a file has it, still without a tactic."""
+    """Return the key as a file stores it: a plan that has no tactic yet."""
     fields = attrs.asdict(key, filter=lambda f, value: f.name != "max_rows" and value != f.default)
     request = {k: format_dtype(v) if isinstance(v, torch.dtype) else v for k, v in fields.items()}
     return Plan(request=request, rows=key.max_rows, tactic={})
@@ -58,7 +58,7 @@ def fingerprint(identity: Identity) -> str:
 
 
 def differences(theirs: Identity, ours: Identity, partial: bool = False) -> dict[str, str]:
-    """By field, in words. With `partial`, those that `ours` lacks are unknown and do not count."""
+    """Describe each field that differs. With `partial`, those that `ours` lacks do not count."""
     names = ours if partial else {**ours, **theirs}
     return {
         name: f"{name} is {show(theirs.get(name))}, not {show(ours.get(name))}"
@@ -79,7 +79,7 @@ class Document:
     plans: Plans
 
     def encode(self) -> bytes:
-        """A plan to a line, in a fixed order."""
+        """Encode as JSON with one plan on each line, in a fixed order."""
         head = {
             "format_version": FORMAT_VERSION,
             "fingerprint": fingerprint(self.identity),

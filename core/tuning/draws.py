@@ -10,7 +10,7 @@ from core.tuning.document import DamagedError, Document, fingerprint
 
 
 def write_draw(document: Document, folder: Path) -> Path:
-    """Under a name that has its hash in it, so that it replaces no other."""
+    """Write a draw under a name that includes its hash, so that it replaces no other."""
     data, identity = document.encode(), document.identity
     digest = hashlib.sha256(data).hexdigest()
     card = "-".join(re.findall(r"[a-z0-9]+", identity["gpu"].lower()))
@@ -25,8 +25,8 @@ def write_draw(document: Document, folder: Path) -> Path:
 
 
 def read_draw(path: Path) -> Document:
-    """Its errors speak of "it"."""
-    data = _read(path).replace(b"\r\n", b"\n")  # as git may check it out
+    """Read and check a draw. Errors call the file "it", so that the caller can name it."""
+    data = _read(path).replace(b"\r\n", b"\n")  # git may check it out with CRLF.
     if _stated(path, "sha256") != (digest := hashlib.sha256(data).hexdigest()):
         raise DamagedError(f"its SHA-256 is {digest}, which {path.name}.sha256 does not state")
     document = Document.decode(data)

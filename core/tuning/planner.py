@@ -20,7 +20,7 @@ from core.tuning.tunable import Tunable
 
 MODES = ("read-write", "frozen", "off")
 UNTIMED = "untimed"
-"""The mode of trials: a missing plan is the default."""
+"""The mode that trials use: a bucket without a plan gets the default tactic."""
 
 
 @attrs.frozen
@@ -33,7 +33,7 @@ class Found:
 
 
 class Planner:
-    """Serves all the layers of one backend. It opens no file before it is asked."""
+    """Chooses the tactics for all layers of one backend. It opens no file before it is asked."""
 
     def __init__(self, tunable: Tunable, mode: str, cap: Cap) -> None:
         self.tunable, self.mode, self._cap = tunable, mode, cap
@@ -49,7 +49,7 @@ class Planner:
 
     @functools.cached_property
     def draws(self) -> dict[Path, Document | str]:
-        """Those that ship with the backend, for whatever identity; or why one cannot be read."""
+        """The backend's pinned draws of any identity, by path; or why one cannot be read."""
         folder, draws = self.tunable.tactics.draws, dict[Path, Document | str]()
         for path in sorted(folder.glob("*.json")) if folder else ():
             try:
@@ -67,7 +67,10 @@ class Planner:
         return differences(document.identity, self.identity, partial)
 
     def tactic(self, key: Request) -> tuple[Tactic, bool]:
-        """And whether it is for good, which a stand-in during capture is not."""
+        """Return the key's tactic, and whether it is final.
+
+        A default used during capture is not.
+        """
         if key not in self._settled:
             if self.mode != "off" and (found := self.find([key]).get(key)):
                 self._settled.setdefault(key, found.tactic)
@@ -86,7 +89,7 @@ class Planner:
         return self._settled[key], True
 
     def find(self, keys: Sequence[Request]) -> dict[Request, Found]:
-        """The plans that there are. One whose tactic is no longer legal is none."""
+        """Return the keys' existing plans, leaving out any whose tactic is no longer legal."""
         sources = [("pinned", plans) for plans in self._pinned]
         if self.tunable.device.is_here:
             installed = Store(self.identity, "installed").read()
@@ -99,8 +102,8 @@ class Planner:
         fresh: bool = False,
         on_plan: Callable[[Request, str], None] = lambda key, origin: None,
     ) -> dict[Request, Plan]:
-        """The plans of one shape's keys, tuned if missing. Without memory, there may be fewer."""
-        with CAPTURE_LOCK:  # another thread may be tuning just these
+        """Return the plans of one shape's keys, tuning the missing ones as far as memory allows."""
+        with CAPTURE_LOCK:  # Another thread may be tuning these same keys.
             found = {} if fresh else self.find(keys)
             for key, one in found.items():
                 on_plan(key, one.origin)
@@ -119,7 +122,7 @@ class Planner:
         found: dict[Request, Found],
         on_plan: Callable[[Request, str], None],
     ) -> None:
-        from core.tuning.tuner import Tuner  # late, as most processes tune nothing
+        from core.tuning.tuner import Tuner  # Most processes tune nothing.
 
         tunable = self.tunable
 
@@ -148,13 +151,13 @@ class Planner:
                     raise ArchfitError(f'{problem}; tuning="off" does without') from error
 
     def _publish(self, key: Request, plan: Plan, fresh: bool) -> Found:
-        """If another process was quicker, its plan holds for both."""
+        """Store the plan. If another process has stored one meanwhile, both use that one."""
 
         def legal_in(plans: Plans) -> Found | None:
             return None if fresh else self._first_legal(key, [("stored", plans)])
 
         own = {plan.address: plan}
-        self.store.add(own, stays=lambda stored: legal_in(stored) is not None)
+        self.store.add(own, keep_stored=lambda stored: legal_in(stored) is not None)
         found = legal_in(self.store.read()) or self._first_legal(key, [("stored", own)])
         assert found
         return found

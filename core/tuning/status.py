@@ -44,15 +44,15 @@ def status(planner: Planner, request: Request) -> dict[str, Any]:
         elif used & set(map(id, document.plans.values())):
             assumed = {k: v for k, v in document.identity.items() if k not in planner.identity}
             state["draws"].append({"file": path.name, "assumes": assumed})
-        elif origin == "pinned" and (lack := _lack(document, keys[0])):
-            state["passed_over"].append(entry | lack)
+        elif origin == "pinned" and (why := _why_no_plan(document, keys[0])):
+            state["passed_over"].append(entry | why)
     state["passed_over"].sort(key=lambda entry: len(entry["fields"]))
     state["passed_over"] += damaged
     return state
 
 
-def _lack(draw: Document, key: Request) -> dict[str, Any] | None:
-    """Why a draw of the right identity has nothing for the key's shape, if so."""
+def _why_no_plan(draw: Document, key: Request) -> dict[str, Any] | None:
+    """Say why a draw of the right identity has no plan for the key's shape, or return None."""
     ours = blank_plan(key).request
     dtypes = {
         show(plan.request.get("dtype"))
@@ -68,7 +68,7 @@ def _lack(draw: Document, key: Request) -> dict[str, Any] | None:
 
 
 def in_words(state: dict[str, Any]) -> Iterator[str]:
-    """Of the files that were passed over, it names only the closest of each origin."""
+    """Yield the report's lines. Of the unused files, only each origin's closest match is named."""
     if state["mode"] == "off":
         yield "default tactics: tuning is off"
         return

@@ -19,21 +19,25 @@ from core.tuning.document import (
 )
 
 LOCK_SECONDS = 10.0
-"""A lock is held for one merge and dies with its holder, so only a stopped one takes this long."""
+"""How long to wait for the lock.
+
+It is held for one merge and released when its holder dies, so only a stopped process holds it this
+long.
+"""
 
 _UNSAVED: dict[Path, Plans] = {}
-"""What could not be written, so that this process at least does not tune it again."""
+"""Plans that could not be written, kept so that at least this process does not tune again."""
 
 
 class Store:
-    """Readers take no lock, since the file is replaced whole."""
+    """One identity's file of plans. Readers take no lock, since the file is replaced whole."""
 
     def __init__(self, identity: Identity, kind: str) -> None:
         """`kind` is "stored" for what was tuned here, or "installed"."""
         self._identity, self._kind, self._root = identity, kind, cache_folder()
         folder = self._root / "tactics" / f"v{FORMAT_VERSION}" / identity["backend"]
         self.path: Path = folder / f"{fingerprint(identity)}.{kind}.json"
-        self._patience = LOCK_SECONDS
+        self._lock_timeout = LOCK_SECONDS
 
     def read(self) -> Plans:
         plans: Plans = {}
@@ -45,10 +49,12 @@ class Store:
             self._warn_of_folder(error)
         return plans | _UNSAVED.get(self.path, {})
 
-    def add(self, plans: Plans, stays: Callable[[Plans], bool] = lambda stored: False) -> None:
+    def add(
+        self, plans: Plans, keep_stored: Callable[[Plans], bool] = lambda stored: False
+    ) -> None:
         """Like `merge`, but a failure costs only a warning."""
         try:
-            self.merge(plans, stays)
+            self.merge(plans, keep_stored)
         except ForeignError as error:
             self._warn_of_foreign(error)
         except OSError as error:
@@ -57,18 +63,24 @@ class Store:
             return
         _UNSAVED.setdefault(self.path, {}).update(plans)
 
-    def merge(self, plans: Plans, stays: Callable[[Plans], bool] = lambda stored: False) -> None:
-        """Add to what the file holds by now. If that `stays`, it wins where both have a plan."""
+    def merge(
+        self, plans: Plans, keep_stored: Callable[[Plans], bool] = lambda stored: False
+    ) -> None:
+        """Merge plans into the file.
+
+        If `keep_stored` says so, the file's win where both have one.
+        """
         with self._locked():
-            for scratch in self.path.parent.glob(".*"):  # of writers that were killed
+            # These were left by writers that were killed.
+            for scratch in self.path.parent.glob(".*"):
                 shutil.rmtree(scratch, ignore_errors=True)
             stored, unsaved = self._load(), _UNSAVED.get(self.path, {})
-            merged = plans | stored | unsaved if stays(stored) else stored | unsaved | plans
+            merged = plans | stored | unsaved if keep_stored(stored) else stored | unsaved | plans
             write_whole(self.path, Document(self._identity, merged).encode())
             _UNSAVED.pop(self.path, None)
 
     def others(self) -> Iterator[tuple[Path, Document]]:
-        """The backend's files of this kind, for whatever identity."""
+        """Yield the backend's files of this kind, of any identity."""
         with contextlib.suppress(OSError):
             for path in sorted(self.path.parent.glob(f"*.{self._kind}.json")):
                 with contextlib.suppress(OSError, DamagedError, ForeignError):
@@ -88,15 +100,15 @@ class Store:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        import filelock  # late, as most processes write nothing
+        import filelock  # Most processes write nothing.
 
         self.path.parent.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.path.with_name("lock"))
         try:
-            with lock.acquire(self._patience, poll_interval=0.01):
+            with lock.acquire(self._lock_timeout, poll_interval=0.01):
                 yield
         except filelock.Timeout as error:
-            self._patience = 0  # or every further plan would wait as long
+            self._lock_timeout = 0  # Otherwise every further plan would wait as long.
             raise TimeoutError(f"another process holds {lock.lock_file}") from error
 
     def _warn_of_foreign(self, error: ForeignError) -> None:

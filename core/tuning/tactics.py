@@ -35,7 +35,7 @@ def _names(items: Iterable[str]) -> tuple[str, ...]:
 
 @attrs.frozen(kw_only=True)
 class TacticSet:
-    """With one, a backend's `build` packs the weights and returns `specialize(tactic) -> op`."""
+    """A backend's tactics. Its `build` then packs the weights and returns a `Specialize`."""
 
     version: int = attrs.field(validator=validators.instance_of(int))
     """Raise it when the candidates change, or what a tactic means."""

@@ -12,7 +12,7 @@ from core.cuda.capture import CAPTURE_LOCK, capture
 from core.device import Device
 
 Burst = Sequence[Callable[[], object]]
-"""Calls to be made back to back."""
+"""Calls to be made back to back, and timed together."""
 
 Stopwatch = Callable[[], float]
 """Runs a burst, and gives the seconds per call."""
@@ -29,8 +29,8 @@ def is_capturing(device: Device) -> bool:
 
 
 @contextlib.contextmanager
-def aside(device: Device) -> Iterator[None]:
-    """On a stream of the tuner's own, whatever the thread's stream and modes are."""
+def on_tuning_stream(device: Device) -> Iterator[None]:
+    """Run on the tuner's own stream, in inference mode and without autocast."""
     where = device.torch_device
     stream = torch.cuda.stream(_own_stream(where)) if device.is_gpu else contextlib.nullcontext()
     with stream, torch.inference_mode(), torch.autocast(where.type, enabled=False):
@@ -39,15 +39,15 @@ def aside(device: Device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def alone(device: Device) -> Iterator[None]:
-    """`aside`, with the device idle before and after, and what was freed given back."""
-    with CAPTURE_LOCK, aside(device):
+    """Like `on_tuning_stream`, but drain the device and torch's cache before and after."""
+    with CAPTURE_LOCK, on_tuning_stream(device):
         _drain(device)
         yield
         _drain(device)
 
 
 def stopwatches(bursts: Sequence[Burst], device: Device, capturable: bool) -> list[Stopwatch]:
-    """Within `alone`, and after each call has run once."""
+    """Make a stopwatch for each burst. Use it within `alone`, after each call has run once."""
     pool = torch.cuda.graph_pool_handle() if device.is_gpu and capturable else None
     clock = _gpu_seconds if device.is_gpu else _cpu_seconds
 
@@ -57,7 +57,8 @@ def stopwatches(bursts: Sequence[Burst], device: Device, capturable: bool) -> li
                 call()
 
         replay = run if pool is None else _captured(run, pool)
-        return lambda: clock(replay) / len(burst)  # which keeps alive what the graph points to
+        # The closure keeps `burst` alive, and with it the tensors that the graph points to.
+        return lambda: clock(replay) / len(burst)
 
     return list(map(stopwatch, bursts))
 
@@ -65,7 +66,7 @@ def stopwatches(bursts: Sequence[Burst], device: Device, capturable: bool) -> li
 def _captured(run: Callable[[], None], pool: Any) -> Callable[[], None]:
     with capture(pool) as graph:
         run()
-    graph.replay()  # the first one uploads it
+    graph.replay()  # The first replay uploads the graph.
     return graph.replay
 
 
@@ -83,7 +84,7 @@ def _gpu_seconds(run: Callable[[], None]) -> float:
     end.record()
     end.synchronize()
     seconds = float(start.elapsed_time(end)) / 1e3
-    if seconds > _LONGEST_WITHOUT_REST:  # or the card reaches its power limit, and slows down
+    if seconds > _LONGEST_WITHOUT_REST:  # Rest, or the GPU reaches its power limit and slows down.
         time.sleep(seconds)
     return seconds
 

@@ -1,4 +1,4 @@
-"""A backend with tactics on one device: what its plans are kept under, and when they hold."""
+"""A tunable backend on one device: the keys of its plans, and the identity that they need."""
 
 import functools
 import hashlib
@@ -23,10 +23,10 @@ from core.tuning.document import Identity
 from core.tuning.tactics import Specialize, Tactic, TacticSet, bucket_of, buckets_up_to
 
 TIMING_RECIPE = 1
-"""Raised when a change in the tuner can change a winner. That makes every draw stale."""
+"""Increase this when a change in the tuner can change a winner. That makes every draw stale."""
 
 ASSEMBLERS = {"ptxas": "TRITON_PTXAS_PATH", "ptxas_blackwell": "TRITON_PTXAS_BLACKWELL_PATH"}
-"""The variables that replace Triton's own."""
+"""The environment variables that replace Triton's own assemblers."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -40,13 +40,13 @@ class Tunable:
     capturable: bool
     max_rows: int | None
     pack: Callable[[Request, Any], Specialize]
-    """(request, weights), to the backend's `build`."""
+    """Calls the backend's `build` with (request, weights)."""
 
     version_of: Callable[[str], str | None]
-    """A compiler's."""
+    """Returns the version of the compiler with that name."""
 
     def key(self, request: Request, rows: int) -> Request:
-        """What gets a plan: the plain request, with its bucket as `max_rows`."""
+        """Return the key of a plan: the plain request, with its bucket as `max_rows`."""
         request = request.plain()
         if isinstance(request, MatrixRequest) and not self.quantizes_inputs:
             request = attrs.evolve(request, quantized_inputs=False)
@@ -57,7 +57,7 @@ class Tunable:
         return [self.key(request, rows) for rows in buckets_up_to(request.max_rows)]
 
     def candidates(self, key: Request) -> list[Tactic]:
-        """Without those that a file could not tell from an earlier one."""
+        """Return the key's tactics, without any that would be stored the same as an earlier one."""
         try:
             found = list(self.tactics.candidates(key, self.device, key.max_rows))
         except (Exception, SystemExit) as error:
@@ -74,7 +74,7 @@ class Tunable:
         return list(distinct.values())
 
     def identity(self) -> Identity:
-        """A described device's lacks the fields that only its machine can tell."""
+        """Return all that plans depend on. A described device lacks its machine's versions."""
         device, tactics = self.device, self.tactics
         identity = {
             "backend": self.name,
@@ -112,7 +112,7 @@ def device_fields(device: Device) -> Identity:
 
 @functools.cache
 def _assembler_version(path: str) -> str | None:
-    """None for one that tells none, in whose place Triton takes its own."""
+    """Return a ptxas's version, or None if it reports none, in which case Triton uses its own."""
     try:
         text = subprocess.check_output([path, "--version"], stderr=subprocess.STDOUT)
     except (OSError, subprocess.CalledProcessError):
@@ -126,7 +126,7 @@ def _is_tactic(value: Any) -> bool:
 
 
 def _digest(sources: Iterable[Path]) -> str:
-    """Of the files and the headers that they include, wherever they lie and however lines end."""
+    """Hash the files and the headers that they include, ignoring paths and line endings."""
     digests: dict[Path, str] = {}
     unread = list(sources)
     while unread:

@@ -26,9 +26,9 @@ from core.tuning.tunable import Tunable
 T = TypeVar("T")
 
 _WORKLOAD = "core.testing.trial:Workload"
-"""By name, as it is the kit's, which only those who tune need to import."""
+"""The workload is imported by name: it belongs to the test kit, which only tuning needs."""
 
-_MOST_COPIES = 24
+_MAX_COPIES = 24
 _FEW_ROWS, _CALLS_OF_FEW_ROWS, _CALLS = 64, 24, 8
 """Calls in a burst: enough that dependent launches overlap as they do in a model."""
 
@@ -47,7 +47,7 @@ class Tuner:
     """Holds device memory while it lives. All its use must be within `timing.alone`."""
 
     def __init__(self, tunable: Tunable, largest: Request) -> None:
-        """It serves the key `largest`, and those that differ from it only in having fewer rows."""
+        """Prepare to tune the key `largest`, and those that differ only in having fewer rows."""
         self._tunable, device = tunable, tunable.device
         make = pkgutil.resolve_name(_WORKLOAD)
         self._work: Workload = make(largest, device, tunable.quantizes_inputs)
@@ -55,10 +55,10 @@ class Tuner:
         weights = (copy.deepcopy(self._work.weights) for _ in range(self._copies()))
         self._first, *self._others = (tunable.pack(largest, own) for own in weights)
         self._ops: dict[str, Any] = {}
-        """By a tactic's repr, as tuples of different classes can be equal: its op, or its fault."""
+        """Each tactic's op or fault. It is keyed by repr, as tuples of two classes can be equal."""
 
     def compile(self, tactics: Iterable[Tactic]) -> None:
-        """A failure counts when its tactic is tried."""
+        """Compile the new tactics. A failure is recorded, and reported when its tactic is tried."""
         new = (tactic for tactic in tactics if repr(tactic) not in self._ops)
         self._ops |= specialize_each(self._first, new, self._tunable.device)
 
@@ -83,7 +83,7 @@ class Tuner:
         return attrs.evolve(blank_plan(key), tactic=right[winner]._asdict(), microseconds=times)
 
     def stopwatches(self, tactics: Sequence[Tactic], rows: int) -> list[timing.Stopwatch]:
-        """A burst goes through all the copies, so that no call finds its weights in L2."""
+        """Time each tactic in bursts over all the weights' copies, so that none is found in L2."""
         self.compile(tactics)
         least = _CALLS_OF_FEW_ROWS if rows <= _FEW_ROWS else _CALLS
         bursts = []
@@ -92,7 +92,7 @@ class Tuner:
                 raise ArchfitError(f"{self._tunable.name} failed to build {tactic}: {first}")
             ops = [first, *(other(tactic) for other in self._others)]
             calls = [functools.partial(self._work.run, op, rows) for op in ops]
-            for call in calls:  # which may load a kernel, or make a workspace
+            for call in calls:  # A first call may load a kernel, or allocate a workspace.
                 call()
             bursts.append(calls * divide_up(least, len(calls)))
         return timing.stopwatches(bursts, self._tunable.device, self._tunable.capturable)
@@ -106,22 +106,22 @@ class Tuner:
         return op if isinstance(op, str) else attempt(check)
 
     def _copies(self) -> int:
-        """As many as exceed twice the L2 cache, within half of the free memory."""
+        """Count the copies of the weights that exceed twice L2, within half of the free memory."""
         if (index := self._tunable.device.index) is None:
             return 1
         size, cache = self._work.weight_bytes, torch.cuda.get_device_properties(index).L2_cache_size
         reusable = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
         free = min(torch.cuda.mem_get_info(index)[0] + reusable, room_under_cap(index))
-        return max(1, min(2 * int(cache) // size + 1, free // 2 // size, _MOST_COPIES))
+        return max(1, min(2 * int(cache) // size + 1, free // 2 // size, _MAX_COPIES))
 
 
 def specialize_each(
     specialize: Specialize, tactics: Iterable[Tactic], device: Device
 ) -> dict[str, Any]:
-    """Side by side. By each tactic's repr, it gives the op or the fault."""
+    """Build the tactics in parallel, and return each one's op or fault by its repr."""
 
     def one(tactic: Tactic) -> Any:
-        with timing.aside(device):
+        with timing.on_tuning_stream(device):
             return attempt(lambda: specialize(tactic))
 
     distinct = {repr(tactic): tactic for tactic in tactics}
@@ -130,7 +130,7 @@ def specialize_each(
 
 
 def attempt(function: Callable[[], T]) -> T | str:
-    """Its result, or its fault in words: an exception would keep the copies alive."""
+    """Return the result, or the failure as text: an exception would keep the copies alive."""
     try:
         return function()
     except (Exception, SystemExit) as error:

@@ -15,7 +15,7 @@ from core.units import GiB
 
 
 def read_bandwidth(device: Device, at_most: int) -> tuple[float, str]:
-    """Bytes per second, and the name of the fastest reader of far more than any cache holds."""
+    """Return the best read rate in bytes per second, far beyond any cache, and who achieved it."""
     on_gpu = device.is_gpu
     size, width = min(4 * GiB if on_gpu else GiB // 2, at_most), 4096
     data = torch.rand(size // (4 * width), width, dtype=torch.float32, device=device.torch_device)
@@ -23,7 +23,8 @@ def read_bandwidth(device: Device, at_most: int) -> tuple[float, str]:
         "torch.sum": lambda: data.sum(1),
         "torch.mv": lambda: data @ data[0],
     }
-    # Alone, torch's reductions would flatter a share by some 5%.
+    # torch's reductions alone would understate the bandwidth, and so inflate a roofline share by
+    # about 5%.
     if on_gpu and not any(shortfalls(Requirement("triton"), device)):
         from core.cli.bench.read_kernel import sum_rows
 

@@ -23,7 +23,7 @@ def measure_decode(
 
 
 def _run(loaded: Loaded, work: Workload) -> dict[str, float]:
-    """Wall-clock times, so the scheduler, the sampler and every copy are in them."""
+    """Time one run by the wall clock, which includes the scheduler, the sampler and every copy."""
     sequences = work.sequences(loaded.model)
     loaded.selection.pools.restart_count()
     first_tokens: dict[Sequence, float] = {}

@@ -28,6 +28,9 @@ class Loaded:
         return cls(selection, model, Engine(selection, model, weights))
 
     def require_finite_logits(self, tokens: list[int]) -> None:
-        """On the start of a prompt. NaNs would all go to the same experts, and so be faster."""
+        """Check the logits of a prompt's start.
+
+        NaNs all go to the same experts, which is faster.
+        """
         if not all(self.engine.logits(tokens[:n]).isfinite().all() for n in _CHECKED_LENGTHS):
             raise ArchfitError("the model's logits are not finite, so its speed would mean nothing")

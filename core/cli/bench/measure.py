@@ -21,7 +21,7 @@ FORMAT_VERSION = 2
 def measure(
     selection: Selection, work: Workload, repeats: int, *, serving: bool, real_weights: bool
 ) -> dict[str, Any]:
-    """The traffic of offloaded experts is that of the last run."""
+    """Run the benchmark and return its figures. The offload traffic is that of the last run."""
     model, device = selection.model, selection.device.torch_device
     if model is None:
         raise ArchfitError("a benchmark needs a model")

@@ -18,21 +18,21 @@ def step_bytes(model: Model, contexts: Sequence[float]) -> float:
             idle = (1 - request.top_k / request.experts) ** len(contexts)
             weights -= idle * sum(bank.nbytes for bank in block.experts.parameters)
     kv = sum(contexts) * model.page_bytes / model.page_size
-    # Of a convolution's ring, a step writes one place and reads the others.
+    # A step writes one entry of the conv state and reads the others, so that state moves only once.
     recurrences = (b.mix.request for b in model.blocks if isinstance(b, RecurrenceBlock))
-    rings = sum(r.conv_width * r.channels * r.dtype.itemsize for r in recurrences)
-    return weights + kv + len(contexts) * (2 * model.slot_bytes - rings)
+    conv_states = sum(r.conv_width * r.channels * r.dtype.itemsize for r in recurrences)
+    return weights + kv + len(contexts) * (2 * model.slot_bytes - conv_states)
 
 
 def decode_bytes(model: Model, work: Workload, concurrency: int) -> float:
-    """Of steps that are all full. A request's first token comes from its prefill."""
+    """Count decode's bytes, if every step is full. A request's first token comes from prefill."""
     steps = work.requests * (work.output_tokens - 1) / concurrency
     mean_context = work.input_tokens + work.output_tokens / 2
     return steps * step_bytes(model, [mean_context] * concurrency)
 
 
 def prefill_flops(model: Model, work: Workload) -> int:
-    """Every prompt through the blocks, and its last token through the head."""
+    """Count the FLOPs of every prompt through the blocks, and its last token through the head."""
     *layers, head = (layer.request for layer in model.layers)
     blocks = sum(_products(request, work.input_tokens) for request in layers)
     return 2 * work.requests * (blocks + _products(head, 1))

@@ -40,7 +40,7 @@ def measure_serving(
 
 
 def _seconds(loaded: Loaded, work: Workload) -> float:
-    """Greedy, and driven as `LLM.generate` drives the engine."""
+    """Time one greedy run, driving the engine as `LLM.generate` does."""
     sequences = work.sequences(loaded.model)
     loaded.selection.pools.restart_count()
     start = time.perf_counter()

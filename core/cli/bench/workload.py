@@ -33,7 +33,7 @@ class Workload:
             )
 
     def sequences(self, model: Model) -> list[Sequence]:
-        """The same ones every time."""
+        """Return the requests, with the same prompts every time."""
         ids = random.Random(0)
         return [
             Sequence(ids.choices(range(model.vocabulary), k=self.input_tokens), self.length)

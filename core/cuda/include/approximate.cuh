@@ -1,4 +1,5 @@
-// Functions of one special-function instruction, from sm_75 on. Subnormals are flushed.
+// Fast approximations that take one special-function instruction, from sm_75 on. Subnormals are
+// flushed to zero.
 #pragma once
 
 constexpr float kLog2E = 1.442695041f;
@@ -13,12 +14,12 @@ inline float inverse_root(float x) {
   return x;
 }
 
-// Its error is absolute: at most 2^-12 of x.
+// The error is absolute, not relative: at most 2^-12 of x.
 inline float silu(float x) {
   float tanh;
   asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x / 2));
   return x / 2 * tanh + x / 2;
 }
 
-// This takes two, and keeps the relative error small.
+// This takes two special-function instructions, and keeps the relative error small.
 inline float sigmoid(float x) { return __fdividef(1, 1 + two_to(-kLog2E * x)); }

@@ -1,11 +1,12 @@
-// A warp's 16 x 16 blocks of 16-bit values: between sums, operands and shared memory.
+// Moves a warp's 16 x 16 blocks of 16-bit values between accumulators, mma operands and shared
+// memory.
 #pragma once
 #include "mma.cuh"
 
-// As an A operand. Its pair i is sums[i / 2][2 * (i % 2)] and the next one.
+// A block as an A operand (fragment). Its pair i is sums[i / 2][2 * (i % 2)] and the next one.
 using Block = u32[4];
 
-// Where pair i lies. From 4 on, i counts through further blocks to the right.
+// The row and column of pair i. From 4 on, i continues into further blocks to the right.
 inline int row_of(int i) { return threadIdx.x % kWarp / 4 + 8 * (i % 2); }
 inline int column_of(int i) { return threadIdx.x % 4 * 2 + 8 * (i / 2); }
 
@@ -26,7 +27,8 @@ struct Swizzled {
 
   uint4* piece(u32 line, u32 nth) { return &pieces[line][nth ^ line % 8]; }
 
-  // What a lane names to move the block at (16 * down, 16 * across), or flipped its transpose.
+  // The address that a lane gives to ldmatrix or stmatrix for the block at (16 * down, 16 *
+  // across). With `transposed_block`, the flipped forms of those move the block's transpose.
   uint4* block(int down, int across) {
     const int lane = threadIdx.x % kWarp;
     return piece(16 * down + lane % 16, 2 * across + lane / 16);
@@ -50,7 +52,7 @@ inline void load_flipped(Block& b, const void* row) {
                : "r"(shared_address(row)) : "memory");
 }
 
-// From sm_90 on.
+// stmatrix needs sm_90 or later.
 template <bool FLIPPED = false>
 inline void store_block(void* row, const Block& b) {
 #define STORE(flip)                                                                       \

@@ -1,6 +1,6 @@
 """A weight format as its plugin describes it, and what a declaration needs to say about it.
 
-Every selection imports this, so what only a running backend needs is imported late.
+Every selection imports this module, so what only a running backend needs is imported late.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from core.cuda import compiler
 from core.cuda.kernel import Argument
 from core.cuda.sizes import divide_up
 from core.cuda.weight_only.slabs import Slab
-from core.cuda.weight_only.tactic import MOST_STAGE_CHUNKS, TILE_ROWS, Tactic, may_expand
+from core.cuda.weight_only.tactic import MAX_STAGE_CHUNKS, TILE_ROWS, Tactic, may_expand
 from core.device import Device
 from core.formats import Weight
 from core.ops import Gemm, GemmRequest, GemmWeights
@@ -23,14 +23,17 @@ NORM = Path(__file__).with_name("norm.cu")
 
 @attrs.frozen(kw_only=True)
 class Format:
-    """Two source files. They are compiled with the macros of `slab`."""
+    """A weight format's two CUDA source files, which are compiled with the macros of `slab`."""
 
     gemm: Path
     """Defines `Slab` as weight_only/layout.cuh asks, and includes weight_only/gemm.cuh."""
 
     passes: Path
-    """Likewise with weight_only/passes.cuh. It adds the kernel `pack`, which gets a warp for each
-    (tile, slab), and the arguments (slabs, outputs, inputs, swiglu, *tensors)."""
+    """Defines `Slab` too, and includes weight_only/passes.cuh.
+
+    It adds the kernel `pack`, which gets a warp for each (tile, slab), and the arguments (slabs,
+    outputs, inputs, swiglu, *tensors).
+    """
 
     slab: Slab = attrs.field(hash=False)
 
@@ -43,7 +46,7 @@ class Format:
         return [self.gemm, self.passes, NORM]
 
     def targets(self, device: Device) -> list[str]:
-        """Hopper's tactics need its own."""
+        """Return the targets to choose from. On Hopper that is only sm_90a, which wgmma needs."""
         return compiler.targets(device)[: 1 if device.arch == "sm_90" else None]
 
     def candidates(self, request: GemmRequest, device: Device, rows: int) -> Sequence[Tactic]:
@@ -68,7 +71,10 @@ class Format:
         return WeightOnlyGemm(self, request, weights, device, tensors, row_scales, target)
 
     def workspace(self, request: GemmRequest, device: Device) -> int:
-        """x normed, with cuBLAS's weight and product; or while packing, the weight once more."""
+        """Count the larger of a call's temporaries and, for packing, a second copy of the weight.
+
+        A call holds the normed x and, for the cuBLAS tactic, the 16-bit weight and the product.
+        """
         rows, inputs = request.max_rows, request.in_features
         tiles, _ = self.grid(request)
         values = rows * inputs
@@ -77,12 +83,12 @@ class Format:
         return max(2 * values, self.weight_bytes(request))
 
     def weight_bytes(self, request: GemmRequest) -> int:
-        """The slabs with the zeros after them, and a scale for each row."""
+        """Count the slabs, the zeros after them, and a scale for each row."""
         tiles, slabs = self.grid(request)
-        tail = MOST_STAGE_CHUNKS * self.chunk_bytes
+        tail = MAX_STAGE_CHUNKS * self.chunk_bytes
         return tiles * (slabs * self.slab.nbytes + 4 * TILE_ROWS) + tail
 
     def grid(self, request: GemmRequest) -> tuple[int, int]:
-        """The matrix's tiles, and the slabs of each."""
+        """Return the matrix's number of tiles, and the number of slabs in each."""
         slabs = divide_up(request.in_features, self.slab.inputs)
         return divide_up(request.out_features, TILE_ROWS), slabs

@@ -13,7 +13,7 @@ from core.cuda.compiler import macros_of
 from core.cuda.kernel import Argument, Kernel
 from core.cuda.sizes import WARP, divide_up, round_up
 from core.cuda.weight_only.format import NORM, Format
-from core.cuda.weight_only.tactic import CHUNK_INPUTS, CUBLAS, MOST_STAGE_CHUNKS, TILE_ROWS, Tactic
+from core.cuda.weight_only.tactic import CHUNK_INPUTS, CUBLAS, MAX_STAGE_CHUNKS, TILE_ROWS, Tactic
 from core.device import Device
 from core.errors import ArchfitError
 from core.formats import Weight
@@ -23,7 +23,7 @@ _PASS_THREADS = 256
 
 
 class WeightOnlyGemm:
-    """Called with a tactic it gives the operation, as `TacticSet` asks."""
+    """A packed weight. Called with a tactic, it returns the operation, as `TacticSet` asks."""
 
     def __init__(
         self,
@@ -43,7 +43,8 @@ class WeightOnlyGemm:
         self._bias = None if weights.bias is None else self._in_packed_order(weights.bias)
         self._gains, self._eps = None, 0.0
         if request.norm is not None and weights.norm is not None:
-            # Zeros that fill up the last piece dilute the mean square, which these two undo.
+            # The zeros that pad the last piece dilute the mean square. Scaling the gains and eps
+            # undoes that.
             filled = request.in_features / self._inputs
             gains = (weights.norm.float() + request.norm.offset) * filled**0.5
             self._gains = F.pad(gains, (0, self._inputs - len(gains)))
@@ -77,7 +78,7 @@ class WeightOnlyGemm:
         return gemm
 
     def _through_cublas(self) -> Gemm:
-        """For so many rows that writing the weight out once costs less than decoding it in turn."""
+        """Dequantize the weight once for cuBLAS. With many rows that beats decoding it per tile."""
         request, prepare = self._request, self._norm()
         expand, finish = self._pass("expand"), self._pass("finish")
         inputs, outputs = self._inputs, self._tiles * TILE_ROWS
@@ -89,7 +90,8 @@ class WeightOnlyGemm:
             expand.launch(blocks, _PASS_THREADS, weight, self._slabs, self._scales, inputs)
             is_plain = outputs == self._width and not has_epilogue and residual is None
             product = out if is_plain else x.new_empty((len(x), outputs))
-            torch.mm(prepare(x).detach(), weight.T, out=product)  # which autocast leaves alone
+            # With `out=`, autocast leaves the product alone.
+            torch.mm(prepare(x).detach(), weight.T, out=product)
             if is_plain:
                 return out
             grid = (len(x), divide_up(outputs, 8 * _PASS_THREADS))
@@ -99,7 +101,7 @@ class WeightOnlyGemm:
         return gemm
 
     def _norm(self) -> Callable[[Tensor], Tensor]:
-        """As a launch of its own, if there is one."""
+        """Return the norm as a launch of its own. Without a norm, the result only aligns x."""
         if self._gains is None:
             return in_whole_pieces
         inputs = self._inputs
@@ -115,7 +117,7 @@ class WeightOnlyGemm:
         return norm
 
     def _result(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        """Room for it, once the arguments are known to be what the kernels will take them for."""
+        """Check that the arguments are what the kernels assume, and allocate the result."""
         shape = (len(x), self._width)
         self._require("x", x, (len(x), self._request.in_features))
         if residual is not None:
@@ -144,7 +146,7 @@ class WeightOnlyGemm:
 
     def _pack(self, tensors: tuple[Argument, ...]) -> Tensor:
         request, format = self._request, self._format
-        grid, spare = format.grid(request), MOST_STAGE_CHUNKS // format.slab.chunks
+        grid, spare = format.grid(request), MAX_STAGE_CHUNKS // format.slab.chunks
         shape = (grid[0] * grid[1] + spare, format.slab.nbytes)
         slabs = self._scales.new_empty(shape, dtype=torch.uint8)
         slabs[-spare:] = 0
@@ -155,6 +157,6 @@ class WeightOnlyGemm:
         return slabs
 
     def _in_packed_order(self, values: Tensor) -> Tensor:
-        """A float32 for each row of the tiles."""
+        """Return a float32 value for each packed row: interleaved for SwiGLU, and zero-padded."""
         values = values.reshape(2, -1).T.flatten() if self._request.swiglu else values
         return F.pad(values.float(), (0, self._tiles * TILE_ROWS - len(values)))

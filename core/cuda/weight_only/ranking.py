@@ -43,7 +43,7 @@ def _estimate(
     tactic: Tactic, outputs: int, inputs: int, rows: int, device: Device, chunk_bytes: int
 ) -> float:
     own_weights = outputs * inputs / device.multiprocessors
-    if tactic == CUBLAS:  # with a pass over the result, which most layers' epilogue takes
+    if tactic == CUBLAS:  # This includes a pass over the result, which most layers' epilogue takes.
         return 5000 + own_weights * (0.085 + rows * (0.00033 + 0.15 / inputs))
 
     # Every SM is taken to hold all the blocks that it can, as after a dependent launch it may.

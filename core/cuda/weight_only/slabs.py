@@ -22,14 +22,14 @@ class Slab(NamedTuple):
     chunks: int = 1
     defines: Defines = MappingProxyType({})
     decoded: Mapping[torch.dtype, float] = dict.fromkeys(VALUES, 1.0)
-    """How much of a true weight a decoded one is."""
+    """By dtype, the ratio of a decoded weight to the true one."""
 
     @property
     def inputs(self) -> int:
         return self.chunks * CHUNK_INPUTS
 
     def macros(self, dtype: torch.dtype) -> Defines:
-        """What its header needs."""
+        """Return the macros that the slab's header needs."""
         sizes = {"SLAB_BYTES": self.nbytes, "SLAB_CHUNKS": self.chunks}
         return {"VALUE": VALUES[dtype], **sizes, **self.defines}
 
@@ -38,7 +38,7 @@ NVFP4_SLAB = Slab(576, decoded=dict.fromkeys(VALUES, 2.0**-7))
 
 
 def int4_slab(request: GemmRequest | MoeRequest) -> Slab:
-    """A longer group is stored as several of the longest that divides it and a slab."""
+    """Return the int4 slab. A longer group is stored as several that divide both it and a slab."""
     inputs = 2 * CHUNK_INPUTS
     group = math.gcd(request.group_size or 0, inputs)
     row_bytes = inputs // 2 + inputs // group * (2 + request.zero_points)
@@ -52,7 +52,7 @@ def int4_limits(request: GemmRequest | MoeRequest) -> Iterator[str]:
 
 
 def pack_arguments(weight: Int4Weight | Nvfp4Weight) -> tuple[Argument, ...]:
-    """The last ones of its format's kernel `pack`."""
+    """Return the trailing arguments of the format's `pack` kernel."""
     if isinstance(weight, Nvfp4Weight):
         return weight.codes, weight.block_scales
     return weight.codes, weight.scales, weight.zeros, weight.scales.shape[-1]

@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Iterator
 
 from core.cuda.sizes import divide_up, power_of_two_up
-from core.cuda.weight_only.tactic import MOST_STAGE_CHUNKS, TILE_ROWS, Tactic
+from core.cuda.weight_only.tactic import MAX_STAGE_CHUNKS, TILE_ROWS, Tactic
 from core.device import Device
 
-_MOST_TILES = 32
+_MAX_TILES = 32
 _SM_WARPS = 48  # the fewest that any target keeps resident
 
 _RING_BYTES = 80 * 1024
-"""For each SM. Less leaves memory idle, and with more x queues behind weights not yet needed."""
+"""The pipeline's size per SM. Less leaves memory idle; with more, x queues behind later weights."""
 
 
 def tactics(outputs: int, rows: int, device: Device, chunk_bytes: int) -> Iterator[Tactic]:
@@ -26,17 +26,17 @@ def tactics(outputs: int, rows: int, device: Device, chunk_bytes: int) -> Iterat
             for depth_warps, warp_chunks in itertools.product(depths, (1, 2, 4)):
                 sizes = (row_warps, warp_tiles, depth_warps, warp_chunks)
                 tactic = Tactic(product, tokens, *sizes, split, resident)
-                if _is_sound(tactic):
-                    yield from _with_ring(tactic, device, chunk_bytes)
+                if _is_legal(tactic):
+                    yield from _with_stages(tactic, device, chunk_bytes)
 
 
 def _is_hopper(device: Device) -> bool:
-    """Only it has wgmma. Later ones have clusters too, but those have not been run there."""
+    """Only Hopper has wgmma. Later GPUs have clusters too, but those have not been run there."""
     return device.arch == "sm_90"
 
 
 def _products(rows: int, device: Device) -> Iterator[tuple[str, int]]:
-    """Each with the tokens that a block takes."""
+    """Yield each instruction to try, with the tokens that a block takes."""
     whole = power_of_two_up(rows)
 
     def widths(most: int) -> list[int]:
@@ -51,29 +51,32 @@ def _products(rows: int, device: Device) -> Iterator[tuple[str, int]]:
 
 def _heights(product: str, tiles: int, row_blocks: float) -> list[tuple[int, int]]:
     """(row warps, tiles for each), given how many blocks along the outputs fill the device."""
-    if product == "wgmma":  # which takes its warps in fours
+    if product == "wgmma":  # A wgmma takes its warps in fours.
         pairs = itertools.product((4, 8, 12, 16, 20), range(1, 6))
-        return [pair for pair in pairs if pair[0] * pair[1] <= _MOST_TILES]
+        return [pair for pair in pairs if pair[0] * pair[1] <= _MAX_TILES]
     even = (divide_up(tiles, max(int(row_blocks * waves), 1)) for waves in itertools.count(1))
-    height = next(height for height in even if height <= _MOST_TILES)
+    height = next(height for height in even if height <= _MAX_TILES)
     pairs = itertools.product(range(1, 17), range(1, 8))
     return [pair for pair in pairs if pair[0] * pair[1] in (height, height + 1, 8, 16)]
 
 
-def _is_sound(tactic: Tactic) -> bool:
-    """Whether it is within the kernel's limits, and the registers that ptxas was seen to need."""
+def _is_legal(tactic: Tactic) -> bool:
+    """Whether a tactic is within the kernel's limits, and has the registers that ptxas needs.
+
+    The register counts are those that ptxas was seen to use.
+    """
     packed = 3 * tactic.warp_tiles * tactic.warp_chunks
     others = 46 if tactic.product == "wgmma" else 24 + 4 * tactic.warp_tiles
     others += tactic.sums // 2 if tactic.product == "mma" and tactic.tokens > 32 else 0
     return (
-        tactic.stage_chunks <= MOST_STAGE_CHUNKS
+        tactic.stage_chunks <= MAX_STAGE_CHUNKS
         and tactic.resident * tactic.warps <= _SM_WARPS
         and tactic.sums + packed + others <= tactic.registers
     )
 
 
-def _with_ring(tactic: Tactic, device: Device, chunk_bytes: int) -> Iterator[Tactic]:
-    """The tactic with its stages, unless not even three fit."""
+def _with_stages(tactic: Tactic, device: Device, chunk_bytes: int) -> Iterator[Tactic]:
+    """Yield the tactic with as many stages as it wants and fit, unless not even three fit."""
     wanted = _RING_BYTES // (tactic.resident * tactic.stage_bytes(chunk_bytes))
     wanted = max(min(wanted, 6), 4 if tactic.tokens == 128 else 3)
     deepest_first = (tactic._replace(stages=stages) for stages in range(wanted, 2, -1))

@@ -6,7 +6,7 @@ from core.cuda.sizes import RESERVED_BYTES, WARP, divide_up
 from core.device import Device
 
 TILE_ROWS, CHUNK_INPUTS = 16, 64
-MOST_STAGE_CHUNKS = 32
+MAX_STAGE_CHUNKS = 32
 MANY_ROWS = 256
 
 _PRODUCER_WARPS, _PRODUCER_REGISTERS = 4, 72
@@ -17,7 +17,7 @@ _BOOKKEEPING_BYTES = 512  # the barriers, and the norm's sums
 
 
 class Tactic(NamedTuple):
-    """include/weight_only/block.cuh says what the numbers mean."""
+    """The macros of the GEMM kernel, which include/weight_only/block.cuh explains."""
 
     product: str
     """"mma" or "wgmma"; or "cublas" on a 16-bit copy of the weight, which needs no numbers."""
@@ -49,12 +49,12 @@ class Tactic(NamedTuple):
 
     @property
     def sums(self) -> int:
-        """The registers that they take in a consumer thread."""
+        """The registers that the accumulators take in a consumer thread."""
         return self.warp_tiles * max(self.tokens, 8) // 2
 
     @property
     def registers(self) -> int:
-        """What a consumer thread can have, as gemm.cuh divides the 512 of an SM quarter's lane."""
+        """A consumer thread's registers, as gemm.cuh divides the 512 per lane of a quarter SM."""
         even = 512 // divide_up(self.resident * self.warps, 4) // 8 * 8
         if self.product != "wgmma" or self.resident > 1 or even > 168 or self.sums < 128:
             return even
@@ -66,7 +66,10 @@ class Tactic(NamedTuple):
         return clusters * self.split
 
     def slots(self, device: Device) -> int:
-        """Blocks that run at once. A cluster stays within one group of SMs, whose sizes vary."""
+        """Count the blocks that run at once.
+
+        A cluster must fit in one GPC, and GPCs vary in size.
+        """
         usable = device.multiprocessors * self.resident * (8 if self.split <= 2 else 7) // 8
         return max(usable // self.split, 1) * self.split
 
@@ -74,11 +77,11 @@ class Tactic(NamedTuple):
         return self.stage_chunks * (self.tiles * chunk_bytes + self.tokens * _LINE_BYTES)
 
     def steps(self, inputs: int) -> int:
-        """The stages that it takes to get through a row."""
+        """Count the pipeline stages that it takes to get through a row."""
         return divide_up(inputs, self.stage_chunks * CHUNK_INPUTS)
 
     def shared_bytes(self, device: Device, chunk_bytes: int, normed_inputs: int = 0) -> int:
-        """At least so much that no more than `resident` blocks get on an SM.
+        """Return the shared memory to claim: enough that an SM takes at most `resident` blocks.
 
         A dependent launch puts blocks wherever there is room first. If some SMs could take twice
         their share they would, and the kernel would take twice as long.

@@ -1,4 +1,4 @@
-"""Process groups, as the little that ranks do with them."""
+"""Thin wrappers around process groups, with the few collectives that ranks use."""
 
 import contextlib
 from datetime import timedelta
@@ -10,11 +10,11 @@ from torch import Tensor
 
 T = TypeVar("T")
 
-_UNANSWERED = 1  # a tag that nobody sends with
+_UNUSED_TAG = 1  # a tag that nobody sends with
 
 
-class Link:
-    """A group of all the ranks, which all must make in the same order. It sends from the device.
+class Communicator:
+    """A process group of all the ranks, on device tensors. All must create them in one order.
 
     NCCL's kernels are ordinary launches on the caller's stream: they start once ours have ended,
     and a dependent kernel of ours awaits them as it does any other.
@@ -24,53 +24,57 @@ class Link:
         self._group: Any = dist.new_group(backend=backend, timeout=timeout)
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
 
-    def add(self, x: Tensor) -> Tensor:
-        """The sum over the ranks, which may take the place of `x`."""
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Return the sum over the ranks. It may overwrite `x`."""
         dist.all_reduce(x := x.contiguous(), group=self._group)
         return x
 
-    def gather(self, x: Tensor) -> Tensor:
-        """[ranks, *x.shape]"""
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Return every rank's `x`, as [ranks, *x.shape]."""
         gathered = x.new_empty((self._size, *x.shape))
         dist.all_gather(list(gathered), x.contiguous(), group=self._group)
         return gathered
 
-    def cut(self) -> None:
-        """From any thread: ends what is under way. NCCL returns once its graphs have gone."""
+    def abort(self) -> None:
+        """Abort running collectives, from any thread.
+
+        NCCL returns only once its graphs are freed.
+        """
         self._group.abort()
 
     def close(self) -> None:
-        with contextlib.suppress(ValueError, RuntimeError):  # destroyed by the caller, or broken
+        # It may be broken, or already destroyed.
+        with contextlib.suppress(ValueError, RuntimeError):
             dist.destroy_process_group(self._group)
         self._group = None
 
 
-class HostLink(Link):
-    """Over gloo, whose threads may write only to tensors that are not of inference mode."""
+class HostCommunicator(Communicator):
+    """A group that goes through the host. gloo's threads cannot write to inference tensors."""
 
     def __init__(self, timeout: timedelta) -> None:
         super().__init__("gloo", timeout)
 
-    def add(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         with torch.inference_mode(False):
-            total = super().add(x.to("cpu", torch.float32, copy=True))
+            total = super().all_reduce(x.to("cpu", torch.float32, copy=True))
         return total.to(x.device, x.dtype)
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         with torch.inference_mode(False):
-            gathered = super().gather(x.to("cpu", copy=True).contiguous().view(torch.uint8))
+            gathered = super().all_gather(x.to("cpu", copy=True).contiguous().view(torch.uint8))
         return gathered.view(x.dtype).to(x.device)
 
-    def swap(self, value: T) -> list[T]:
-        """Every rank's value."""
+    def all_gather_object(self, value: T) -> list[T]:
+        """Return every rank's value."""
         values = [value] * self._size
         with torch.inference_mode(False):
             dist.all_gather_object(values, value, group=self._group)
         return values
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         """gloo has no abort, but closes all of a group's connections when a receive times out."""
         nothing = torch.empty(1, device="cpu")
         for peer in set(range(self._size)) - {self._rank}:
             with contextlib.suppress(RuntimeError):
-                self._group.recv([nothing], peer, _UNANSWERED).wait(timedelta(milliseconds=1))
+                self._group.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
