@@ -4,13 +4,20 @@ import importlib
 import sys
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import core
 from core import ops, testing
+from core.checkpoint import Repository, Stored
+from core.checkpoint.header import DTYPES
+from core.checkpoint.parameters import Parameter
+from core.checkpoint.reader import Reader
+from core.checkpoint.tensors import CheckpointTensors
 from core.cli.check import check
 from core.discovery.plugins import discover
-from core.formats import registry
+from core.formats import Field, registry
+from core.ops.load import ReferenceLoad
 from support import ROOT, relative_error
 from support.fake_plugins import HEADER, install, offering
 from support.models import (
@@ -28,6 +35,7 @@ TOKENS = random_tokens(40)
 IMPORTS = f"""{HEADER}
 import attrs, torch
 from archfit_int8 import GRANITE, INT8, READER
+from core.checkpoint import Quantization, Scheme, Stored
 from core.formats import Field
 """
 
@@ -241,6 +249,43 @@ def test_a_fault_in_a_family_or_reader_is_named(plug, editable, name, extension,
     edit_json(editable / "config.json", quantization_config={"quant_method": "int8"})
     with pytest.raises(core.ArchfitError, match=message):
         core.select_backends(editable, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("spelling", "message"),
+    [
+        ("{}", "spelling of layers.0.self_attn.q_proj failed with KeyError: 'codes'"),
+        ("{'codes': Stored(m, (k, n))}", r"the shape \[128, 256\] and no conversion"),
+    ],
+)
+def test_a_spelling_that_does_not_fit_the_format_is_refused(
+    example, plug, editable, spelling, message
+):
+    scheme = f"Scheme(format='int8', spell=lambda m, n, k: {spelling})"
+    reader = f"attrs.evolve(READER, name='bad', read=lambda *_: Quantization(default={scheme}))"
+    plug("bad", hook("quantization_readers", reader))
+    edit_json(editable / "config.json", quantization_config={"quant_method": "bad"})
+    with pytest.raises(core.ArchfitError, match=message):
+        core.select_backends(editable, device="cpu")
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+def test_a_format_may_store_its_tensors_in_any_dtype(tmp_path, dtype):
+    values = torch.tensor([[1.0, 2.0], [4.0, 64.0]])
+    field, stored = Field((2, 2), dtype, (1, 2)), Stored("codes", (2, 2), dtype)
+
+    def read():
+        save_file({"codes": values.to(dtype)}, tmp_path / "model.safetensors")
+        tensors = CheckpointTensors(Repository("it", tmp_path))
+        parameter = Parameter(field, lambda is_stored: [stored], quantized=True)
+        return Reader(tensors, ReferenceLoad(), values.device)(parameter)
+
+    assert torch.equal(read().float(), values)
+    assert field.random(values.device).dtype == dtype
+    if dtype.is_floating_point:
+        values[1, 0] = torch.nan
+        with pytest.raises(core.ArchfitError, match="holds a NaN"):
+            read()
 
 
 def test_a_plugin_that_is_reinstalled_is_seen_at_once(plug, tmp_path):

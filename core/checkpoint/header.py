@@ -15,9 +15,15 @@ from core.checkpoint.files import MAX_JSON_BYTES, opened, parse_object
 from core.errors import ArchfitError
 
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_INTEGERS = {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8}
-DTYPES = FLOATS | _INTEGERS | {"F8_E4M3": torch.float8_e4m3fn}
-"""Those that a model's tensors can have."""
+DTYPES = {
+    **FLOATS,
+    **{"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64},
+    **{"U8": torch.uint8, "U16": torch.uint16, "U32": torch.uint32},
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
+"""The dtypes in which a model's tensors can be stored."""
 
 _BITS = {
     dtype: bits

@@ -164,8 +164,11 @@ def _count_as_read(part: Part) -> int:
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    """By reductions alone, which take no memory."""
+    """It uses reductions where it can, since they take no memory."""
     if tensor.dtype == torch.float8_e4m3fn:  # its NaNs, 0x7F and 0xFF, are the largest bytes
         signed, unsigned = tensor.view(torch.int8).amax(), tensor.view(torch.uint8).amax()
         return bool((signed < 0x7F) & (unsigned < 0xFF))
+    if tensor.is_floating_point() and tensor.itemsize == 1:  # which torch cannot reduce
+        pieces = tensor.view(-1).split(_AT_ONCE_BYTES // 4)
+        return all(piece.float().isfinite().all() for piece in pieces)
     return not tensor.is_floating_point() or bool(torch.stack(tensor.aminmax()).isfinite().all())

@@ -4,7 +4,8 @@ Backends choose kernels by a step's rows and by its decodes, and change their ch
 bucket to the next. So one step in each bucket reaches them all, and its smallest is the cheapest.
 """
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import Protocol
 
 from core.engine.pool import Sequence
 from core.engine.sampling import Sampling
@@ -12,14 +13,16 @@ from core.models.layers import Model
 from core.selection.selection import Selection
 from core.tuning.tactics import buckets_up_to
 
-if TYPE_CHECKING:
-    from core.engine.engine import Engine
-
 _GREEDY = Sampling()
 _SAMPLED = (Sampling(temperature=1.0), Sampling(temperature=1.0, top_p=0.5))
 
 
-def warm_up(engine: "Engine", selection: Selection, model: Model) -> None:
+class _Engine(Protocol):
+    def generate(self, sequences: list[Sequence], sampling: Sampling) -> Iterable[object]: ...
+    def logits(self, tokens: list[int]) -> object: ...
+
+
+def warm_up(engine: _Engine, selection: Selection, model: Model) -> None:
     max_batch, graph_sizes = selection.memory.max_batch, selection.memory.graph_sizes
 
     def run(sequences: list[Sequence], sampling: Sampling = _GREEDY) -> None:

@@ -6,6 +6,7 @@ import attrs
 
 from core.checkpoint.parameters import Extent, Matrix, Parameter, Stored, size_of, whole_of
 from core.checkpoint.quantization.scheme import Scheme
+from core.errors import ArchfitError, blaming
 from core.ops.matrix import MatrixRequest
 
 Piece = tuple[str, Extent, Scheme]
@@ -63,9 +64,23 @@ def _matrix(
         field = fields[name]
         if field.merge:  # each fused projection has its own value, until the matrix is read
             field = attrs.evolve(field, shape=(*field.shape, fused))
-        module, outputs, scheme = first
-        is_converted = scheme.stored(name, module, outputs, inputs).convert is not None
+        is_converted = _checked(request, first, inputs, name).convert is not None
         return Parameter(field, parts, request.format != "dense", is_converted)
 
     fields = request.fields(*shape)
     return Matrix(request.record, {name: parameter(name) for name in fields})
+
+
+def _checked(request: MatrixRequest, piece: Piece, inputs: Extent, tensor: str) -> Stored:
+    """A tensor of the piece. One that is copied as it is stored must have the record's shape."""
+    module, outputs, scheme = piece
+    with blaming(f"the quantization reader's spelling of {module}"):
+        stored = scheme.stored(tensor, module, outputs, inputs)
+    wanted = request.fields(size_of(outputs), size_of(inputs))[tensor].shape
+    is_copied = not stored.convert and not stored.row_bytes
+    if is_copied and [n for n in stored.shape if n != 1] != [n for n in wanted if n != 1]:
+        raise ArchfitError(
+            f"the quantization reader gives {stored.name} the shape {list(stored.shape)} and no "
+            f"conversion, but {tensor} of the format {request.format} has {list(wanted)}"
+        )
+    return stored

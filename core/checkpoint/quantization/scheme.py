@@ -44,9 +44,9 @@ class Scheme:
 
     def stored(self, tensor: str, module: str, outputs: Extent, inputs: Extent) -> Stored:
         """A slice of a projection is spelled as a smaller projection, which lies in the whole."""
-        if isinstance(outputs, int) and isinstance(inputs, int):
-            return self.spell(module, outputs, inputs)[tensor]
         part = self.spell(module, size_of(outputs), size_of(inputs))[tensor]
+        if isinstance(outputs, int) and isinstance(inputs, int):
+            return part
         whole = self.spell(module, whole_of(outputs), whole_of(inputs))[tensor]
         return part.within(whole.shape, outputs if isinstance(outputs, Slice) else inputs)
 
