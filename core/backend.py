@@ -41,7 +41,7 @@ class Option:
     """Something that a user may set, and that `build` gets as a keyword."""
 
     choices: Sequence[OptionValue] | Callable[[Device], Sequence[OptionValue]]
-    """The values, or device -> the values. The first is the default."""
+    """The allowed values, or a function from a device to them. The first is the default."""
 
     def on(self, device: Device) -> list[OptionValue]:
         found = list(_listed(self.choices(device) if callable(self.choices) else self.choices))
@@ -50,7 +50,10 @@ class Option:
         return found
 
     def pick(self, name: str, wanted: OptionValue | None, device: Device) -> OptionValue:
-        """The default, or the choice spelled as `wanted`, since a command line has only text."""
+        """Return the choice that `wanted` names, or the default if it is None.
+
+        Choices are compared as text, since a command line has nothing else.
+        """
         choices = {str(choice).lower(): choice for choice in self.on(device)}
         if not choices:
             raise ArchfitError(f"the option {name} has no value on {device.arch}")
@@ -62,7 +65,7 @@ class Option:
         return choices[str(wanted).lower()]
 
 
-# Most declarations spell the same few.
+# Parsing is cached, because most declarations use the same few strings.
 _target, _requirement = functools.cache(Target.parse), functools.cache(Requirement)
 
 
@@ -105,7 +108,7 @@ def _code(items: Iterable[str] | None) -> tuple[str, ...] | None:
 @attrs.frozen(kw_only=True)
 class Backend:
     name: str = attrs.field(validator=validators.matches_re(r"\w+"))
-    """The variant. Reports call the backend `plugin.variant`."""
+    """The variant's name. Reports call the backend `plugin.variant`."""
 
     build: str | Callable[..., Any]
     """(request, weights, device, **options) -> the operation, or "module:name" of that."""
@@ -114,10 +117,10 @@ class Backend:
     targets: tuple[Target, ...] = attrs.field(converter=_targets)
     excluded: tuple[Target, ...] = attrs.field(default=(), converter=_targets)
     only_forced_on: tuple[Target, ...] = attrs.field(default=(), converter=_targets)
-    """Those of its targets where it is right, but is taken only when forced."""
+    """The targets on which it gives correct results, but is chosen only when forced."""
 
     compiled_for: tuple[str, ...] | None = attrs.field(default=None, converter=_code)
-    """If it ships compiled, what this install holds: binaries as "sm_80", PTX as "compute_80"."""
+    """For precompiled kernels, what is installed: binaries as "sm_80", PTX as "compute_80"."""
 
     tested_on: tuple[str, ...] = attrs.field(default=(), converter=_names)
     """The architectures that it has been run on, such as "sm_90"."""
@@ -131,16 +134,19 @@ class Backend:
     """What it does beyond API version 1, such as "window". It gets no request that needs more."""
 
     quantizes_inputs: bool = attrs.field(default=False, validator=validators.instance_of(bool))
-    """Whether it rounds activations to the weights' format, which it is then checked against."""
+    """Whether it rounds activations to the weights' format. Its reference then does so too."""
 
     fused: bool = attrs.field(default=False, validator=validators.instance_of(bool))
-    """For GEMM and attention. Unless set, it gets `request.plain()` and core adds the rest."""
+    """Whether a GEMM or attention backend also does the fused steps, such as the norm.
+
+    If not, it gets `request.plain()` and core adds the rest.
+    """
 
     max_rows: int | None = attrs.field(
         default=None, validator=validators.optional(validators.instance_of(int))
     )
     shared_memory: int | Callable[[Device], int] = 0
-    """Bytes per block that the device must offer, or device -> those."""
+    """The bytes per block that the device must offer, or a function from a device to them."""
 
     requires: tuple[Requirement, ...] = attrs.field(default=(), converter=_requirements)
     """Distributions as pip spells them, such as "triton>=3.6"."""
@@ -148,10 +154,10 @@ class Backend:
     requires_on: tuple[tuple[Target, tuple[Requirement, ...]], ...] = attrs.field(
         default=(), converter=_requirements_by_target
     )
-    """Further ones on some targets only, such as {"sm_121a": ["triton>=3.8"]}."""
+    """Further requirements on some targets only, such as {"sm_121a": ["triton>=3.8"]}."""
 
     uses_tl_dot: bool = attrs.field(default=True, validator=validators.instance_of(bool))
-    """If it requires Triton: whether a kernel may call `tl.dot`, which takes more on some cards."""
+    """Whether its Triton kernels may call `tl.dot`, which needs a newer Triton on some cards."""
 
     limits: Callable[[Any, Device], Iterable[str]] = lambda request, device: ()
     """(request, device) -> a reason for each of its own limits that the request breaks."""
@@ -172,4 +178,4 @@ class Backend:
     tactics: TacticSet | None = attrs.field(
         default=None, validator=validators.optional(validators.instance_of(TacticSet))
     )
-    """If it can be tuned. `build` then returns `specialize(tactic) -> the operation`."""
+    """Set if it can be tuned. `build` then returns `specialize(tactic) -> the operation`."""

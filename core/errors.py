@@ -12,7 +12,7 @@ _CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """With control characters spelled as in JSON, so that no file gives orders to a terminal."""
+    """Escape control characters as JSON does, so that text from a file cannot drive a terminal."""
     return _CONTROL.sub(lambda match: json.dumps(match[0]).strip('"'), text)
 
 
@@ -31,7 +31,7 @@ def require_count(name: str, value: object, least: int = 1) -> int:
 
 
 def summarize(error: BaseException) -> str:
-    """Somebody else's exception as one line."""
+    """Format a third party's exception as one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
 
 

@@ -16,7 +16,8 @@ from core.errors import warn_once
 def cache_folder() -> Path:
     if chosen := os.environ.get("ARCHFIT_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
-    with contextlib.suppress(RuntimeError):  # older releases leave the ~ in place instead
+    # Without a home folder platformdirs raises, or in older releases leaves the ~ in place.
+    with contextlib.suppress(RuntimeError):
         if (folder := platformdirs.user_cache_path("archfit")).is_absolute():
             return folder
     warn_once("caches cannot be kept without a home folder; ARCHFIT_CACHE_DIR moves them")
@@ -24,7 +25,7 @@ def cache_folder() -> Path:
 
 
 def give_triton_a_cache() -> None:
-    """It compiles nothing without a folder that it can write to."""
+    """Give Triton a temporary cache folder if its own is not writable, or it cannot compile."""
     if "TRITON_CACHE_DIR" in os.environ:
         return
     folder = Path(os.environ.get("TRITON_HOME") or os.path.expanduser("~"), ".triton", "cache")
@@ -39,14 +40,14 @@ def give_triton_a_cache() -> None:
 
 @functools.cache
 def _scratch_folder() -> Path:
-    """Lasts as long as the process."""
+    """A temporary folder that lasts as long as the process."""
     folder = tempfile.mkdtemp(prefix="archfit-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """Makes the folder too. After an OSError, or a kill, the file is as it was."""
+    """Write a file atomically, creating its folder. An OSError or a kill leaves it as it was."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # A folder rather than a temporary file, which would not get the user's umask.
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:

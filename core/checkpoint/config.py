@@ -11,23 +11,23 @@ from core.errors import ArchfitError
 
 MAX_COUNT = 2**63 - 1
 MIN_NUMBER, MAX_NUMBER = 1e-15, 1e15
-"""The square of either is still a float32."""
+"""Bounds on a config's numbers, chosen so that the square of either still fits a float32."""
 
 _OUTER = ("model_type", "architectures", "tie_word_embeddings", "dtype", "quantization_config")
-"""What describes the checkpoint as a whole, so that the top level outranks `text_config`."""
+"""Keys that describe the whole checkpoint. For these the top level overrides `text_config`."""
 
 _RENAMED = {"torch_dtype": "dtype", "compression_config": "quantization_config"}
-"""Tools carry the old key along unread, so it may be stale where the new one is set."""
+"""Old keys and their new names. Tools copy an old key unread, so the new one wins over it."""
 
 
 @attrs.frozen
 class Config:
-    """A null counts as absent. Without a default, an absent value is an error."""
+    """A config's values. A null counts as absent, and an absent value needs a default."""
 
     values: Mapping[str, Any]
     origin: str
     consulted: set[str] = attrs.field(factory=set, init=False, eq=False, repr=False)
-    """The keys whose values have been asked for, which tells what a family takes into account."""
+    """The keys that have been read. They show which settings a family takes into account."""
 
     @classmethod
     def of_file(cls, repository: Repository, name: str) -> Self | None:
@@ -49,11 +49,14 @@ class Config:
         return self.values.get(key) is not None
 
     def is_null(self, key: str) -> bool:
-        """For the few keys where a null means "none", and only leaving them out the default."""
+        """Whether the key is an explicit null.
+
+        For a few keys that means "none", not the default.
+        """
         return key in self.values and key not in self
 
     def spelling(self, key: str, synonym: str) -> str:
-        """Whichever of a value's names is in use. If both are, they must agree."""
+        """Return whichever of a value's two names the config uses. If both, they must agree."""
         if key in self and synonym in self and self.values[key] != self.values[synonym]:
             raise self.refusal(f"{self.quote(key)} and {self.quote(synonym)} disagree")
         return synonym if synonym in self and key not in self else key
@@ -117,7 +120,7 @@ class Config:
 
 
 def _settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are set, under their present names."""
+    """Drop the nulls, and give old keys their new names."""
     found = {key: value for key, value in values.items() if value is not None}
     return {new: found.pop(old) for old, new in _RENAMED.items() if old in found} | found
 

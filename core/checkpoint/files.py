@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from core.errors import ArchfitError
 
 MAX_JSON_BYTES = 100_000_000
-"""Of a JSON file or a safetensors header. The safetensors library has the same limit."""
+"""The largest JSON file or safetensors header that is read, as in the safetensors library."""
 
 NO_PICKLES = (
     "which is never loaded, as a pickle can run code; if you trust it, load it with transformers "
@@ -37,7 +37,10 @@ _IMPOSTORS = {
 
 
 def is_present(path: Path) -> bool:
-    """Anything but a file in its place is an error: to pass over it could change the model."""
+    """Whether the file exists.
+
+    Anything else at that path is an error, because ignoring it could change the model.
+    """
     try:
         mode = path.stat().st_mode
     except (FileNotFoundError, NotADirectoryError):
@@ -49,7 +52,7 @@ def is_present(path: Path) -> bool:
         ) from None
     except OSError as error:
         raise _unreadable(path, error) from error
-    if not stat.S_ISREG(mode):  # and opening a pipe would wait for ever
+    if not stat.S_ISREG(mode):  # Opening a pipe would block for ever.
         kind = "a folder" if stat.S_ISDIR(mode) else "a pipe, socket or device"
         raise ArchfitError(f"{path} is {kind}, not a file")
     return True
@@ -57,7 +60,10 @@ def is_present(path: Path) -> bool:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
-    """The file and its size, unless it is one of the things that downloads leave in its place."""
+    """Open a file, and yield it with its size.
+
+    Refuses what a bad download leaves in a file's place, such as a Git LFS pointer.
+    """
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -78,7 +84,7 @@ def read_whole(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or whatever a BOM from a Windows editor says."""
+    """Read a file as UTF-8, or as UTF-16 if it has that BOM, which Windows editors write."""
     content = read_whole(path)
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
@@ -88,7 +94,7 @@ def read_text(path: Path) -> str:
 
 
 def parse_object(text: str | bytes, origin: str, unique_keys: bool) -> dict[str, Any]:
-    """Bytes may have a BOM, or be UTF-16."""
+    """Parse a JSON object. Bytes may have a BOM, or be UTF-16."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(values := dict(pairs)) < len(pairs):

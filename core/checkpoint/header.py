@@ -51,7 +51,7 @@ class Entry(NamedTuple):
     file: Path
     key: str
     offset: int
-    """From the start of the file."""
+    """The position of its first byte in the file."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -85,7 +85,7 @@ def read_header(file: Path) -> list[Entry]:
 
 
 def _parse(file: Path) -> tuple[dict[str, Any], int, int]:
-    """The header, where it ends, and where the file does."""
+    """Return the header, the offset at which it ends, and the file's size."""
     with opened(file) as (stream, size):
         if size < _LENGTH_BYTES:
             raise _truncated(file, size, f"the length of its header takes {_LENGTH_BYTES}")
@@ -109,7 +109,10 @@ def _is_metadata(value: Any) -> bool:
 
 
 def _fields(description: Any) -> tuple[str, tuple[int, ...], int, int]:
-    """Its ValueError reads on from the tensor's name."""
+    """Return a tensor's dtype, shape and two data offsets.
+
+    A ValueError's message is worded to follow the tensor's name.
+    """
     try:
         dtype, shape, span = description["dtype"], description["shape"], description["data_offsets"]
     except (KeyError, TypeError):

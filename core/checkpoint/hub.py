@@ -21,14 +21,14 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _NO_NETWORK = {"ConnectError", "ConnectTimeout", "ProxyError", "OfflineModeIsEnabled"}
-"""The errors that come before any connection. One that breaks or hangs is a failure of the hub."""
+"""Errors raised before a connection exists. If one breaks or hangs, the hub has failed instead."""
 
 _USE_THE_CACHE = "if the cache holds the whole model, set HF_HUB_OFFLINE=1"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def open_repository(model: str | os.PathLike[str], revision: str | None = None) -> Repository:
-    """A folder if there is one of that name, else a hub model."""
+    """Open the folder of that name if there is one, and otherwise the model on the hub."""
     if not isinstance(model, str | os.PathLike):
         raise ArchfitError(f"model must be a folder or a hub id, not {model!r}")
     if revision is not None and not (isinstance(revision, str) and revision):
@@ -52,8 +52,11 @@ class SquashedError(ArchfitError):
     """The cached commit is gone from the hub. The cache has been moved on to the present one."""
 
 
-def surviving_squash(load: Callable[P, T]) -> Callable[P, T]:
-    """Starts over at the new commit, since what was read of the old one may not fit it."""
+def retry_after_squash(load: Callable[P, T]) -> Callable[P, T]:
+    """Retry a load once if the hub has squashed the cached commit away.
+
+    The load starts from scratch, since files of the old commit may not match the new one.
+    """
 
     @functools.wraps(load)
     def twice(*arguments: P.args, **keywords: P.kwargs) -> T:
@@ -65,10 +68,10 @@ def surviving_squash(load: Callable[P, T]) -> Callable[P, T]:
 
 
 class HubRepository(Repository):
-    """One commit's snapshot in the hub's cache, which files arrive in when they are asked for.
+    """One commit's snapshot in the hub's cache. Files are downloaded when first asked for.
 
-    Most files are optional, and each changes the model. So a file is absent only if the hub says
-    so, or if there is no network and the cache is all there is.
+    Most files are optional, and each changes the model. So a file counts as absent only if the hub
+    says so, or if there is no network and it is not in the cache.
     """
 
     def __init__(self, name: str, revision: str | None) -> None:
@@ -96,8 +99,9 @@ class HubRepository(Repository):
         if cached is not None:  # a path, or the cache's note that there is no such file
             return Path(cached) if isinstance(cached, str) else None
         if name in self._absent or not self._is_reachable(name):
-            return super().find(name)  # refuses a broken link, which the client passes over
-        if name.endswith(".safetensors"):  # so that cached weights never lack their small files
+            return super().find(name)  # This refuses a broken link, which the client ignores.
+        # Fetch the small files first, so that cached weights never lack them.
+        if name.endswith(".safetensors"):
             self.find("generation_config.json")
             find_tokenizer_files(self)
         try:
@@ -118,9 +122,10 @@ class HubRepository(Repository):
         )
 
     def _is_reachable(self, wanted: str) -> bool:
-        """Asks once for a file that the commit has, so that a later 404 can only mean the file.
+        """Whether the hub answers. It is asked once, for a file that the commit is known to have.
 
-        Unlike a download, this does not retry for half a minute when there is no network.
+        A later 404 then means a missing file, not a missing commit. Unlike a download, this request
+        does not retry for half a minute when there is no network.
         """
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
@@ -172,7 +177,7 @@ def _unopened(name: str, revision: str | None, error: Exception) -> ArchfitError
 
 
 def _cache_advice(error: Exception) -> str | None:
-    """If the fault lies with this machine's disk."""
+    """Return advice if the fault lies with the local cache folder, and otherwise None."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     if HF_HUB_CACHE.startswith("~"):
@@ -183,13 +188,13 @@ def _cache_advice(error: Exception) -> str | None:
 
 
 def _cause(error: Exception) -> str:
-    """The client wraps a failure of the hub in an error that blames the connection."""
+    """Describe the cause. The client reports a hub's 5xx as a connection error, so look past it."""
     status = _http_status(error)
     return f"the hub answered {status}" if status and status >= 500 else summarize(error)
 
 
 def _http_status(error: BaseException | None) -> int | None:
-    """Of the response behind an error. A mirror's bare 404 comes wrapped in a vaguer one."""
+    """Find the HTTP status among an error's causes. The client wraps a mirror's bare 404."""
     if error is None:
         return None
     status = getattr(getattr(error, "response", None), "status_code", None)

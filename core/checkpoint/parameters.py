@@ -32,8 +32,11 @@ def whole_of(extent: Extent) -> int:
     return extent.whole if isinstance(extent, Slice) else extent
 
 
-class Window(NamedTuple):
-    """A part of a stored tensor: runs of `run` values, `pitch` apart, from the `first` on."""
+class Region(NamedTuple):
+    """The part of a stored tensor that one rank reads.
+
+    It consists of runs of `run` values that start `pitch` apart, beginning at the value `first`.
+    """
 
     whole: tuple[int, ...]
     first: int
@@ -43,25 +46,27 @@ class Window(NamedTuple):
 
 @attrs.frozen
 class Stored:
+    """A tensor in the checkpoint, and how to read it."""
+
     name: str
-    """Without the prefix that a writer puts before the language model."""
+    """Its key, without the prefix that a writer puts before the language model."""
 
     shape: tuple[int, ...]
     """The shape of what is read."""
 
     dtype: torch.dtype | None = None
-    """None is any plain float."""
+    """None accepts float32, bfloat16 and float16."""
 
     convert: Callable[[Tensor], Tensor] | None = None
-    """From the writer's layout to ours, if they differ, for a stack of such tensors.
+    """Converts a stack of such tensors from the writer's layout to ours, if the two differ.
 
-    Parts are stacked if they have the same function, so it should not be a fresh closure.
+    Parts are stacked only if they have the same function, so it should not be a fresh closure.
     """
 
     row_bytes: int | None = None
-    """If the record's bytes are stored in wider words: how many a row has before its padding."""
+    """The bytes in a row without its padding, if the file packs the record's bytes into words."""
 
-    window: Window | None = None
+    region: Region | None = None
     """Which part of the stored tensor is read, if not all of it."""
 
     @classmethod
@@ -75,19 +80,20 @@ class Stored:
         return cls(name, (size_of(rows), *rest)).within((whole_of(rows), *rest), rows)
 
     def within(self, whole: tuple[int, ...], place: Extent, sections: int = 1) -> "Stored":
-        """As a part of a larger tensor, along the one axis on which their shapes differ.
+        """Make this the slice `place` of a stored tensor whose shape `whole` differs on one axis.
 
-        That axis may count words or groups, and may have `sections` that each give their part.
+        That axis may count words or groups. If it consists of several `sections`, such as gate and
+        up, the slice is taken from each.
         """
         if not isinstance(place, Slice) or whole == self.shape:
             return self
         (axis,) = (axis for axis, size in enumerate(whole) if size != self.shape[axis])
         run, pitch = (math.prod(shape[axis:]) // sections for shape in (self.shape, whole))
-        return attrs.evolve(self, window=Window(whole, place.start * run // place.size, run, pitch))
+        return attrs.evolve(self, region=Region(whole, place.start * run // place.size, run, pitch))
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
-        return self.window.whole if self.window else self.shape
+        return self.region.whole if self.region else self.shape
 
     @property
     def count(self) -> int:
@@ -101,12 +107,12 @@ def _repeated(copies: int) -> Callable[[Tensor], Tensor]:
 
 
 Parts = Callable[[Callable[[str], bool]], list[Stored]]
-"""Lists a parameter's parts. It can ask whether a name is stored, since writers differ."""
+"""Lists a parameter's parts. Its argument tells whether a name is stored, since writers differ."""
 
 
 @attrs.frozen(eq=False)
 class Parameter:
-    """A tensor that is made by laying stored ones end to end, which is all that fusing takes."""
+    """A tensor that is the concatenation of stored ones. Fusing projections needs nothing more."""
 
     field: Field
     parts: Parts

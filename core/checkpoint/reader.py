@@ -1,4 +1,4 @@
-"""Parameters, brought to the device by a load backend. Those next in line travel meanwhile."""
+"""Reading parameters onto the device through a load backend, and prefetching the next ones."""
 
 import itertools
 import math
@@ -16,18 +16,19 @@ from core.errors import ArchfitError
 from core.ops import Load, Transfer
 from core.units import MiB
 
-_AT_ONCE_BYTES = 32 * MiB  # of what is converted or compared, which takes a few times as much
+# The chunk that is converted or compared at a time. The work takes a few times as much memory.
+_AT_ONCE_BYTES = 32 * MiB
 
 
-class _Arrival(NamedTuple):
+class _PendingRead(NamedTuple):
     stacks: list[Tensor]
-    """The parameter itself, or if it is to be converted, each run of like parts as stored."""
+    """The parameter itself, or if it needs converting, a stack for each run of similar parts."""
 
     wait: Callable[[], None]
 
 
 class Reader:
-    """A `Read`. Of `upcoming`, up to `ahead_bytes` are begun before they are asked for."""
+    """A `Read` from a checkpoint. It prefetches up to `ahead_bytes` of `upcoming` parameters."""
 
     def __init__(
         self,
@@ -40,7 +41,7 @@ class Reader:
         self._tensors, self._load, self._device = tensors, load, device
         self._upcoming, self._ahead_bytes = deque(upcoming), ahead_bytes
         self._begun: set[Parameter] = set()
-        self._ahead: dict[Parameter, _Arrival] = {}
+        self._ahead: dict[Parameter, _PendingRead] = {}
 
     def __call__(self, parameter: Parameter) -> Tensor:
         is_ahead = parameter in self._ahead
@@ -51,8 +52,8 @@ class Reader:
         tensor = self._convert(parameter, parts, stacks) if _is_converted(parts) else stacks[0]
         if parameter.quantized or _may_overflow(parts, tensor.dtype):
             _require_finite(tensor, parts)
-        if twin := self._tensors.twin_of(parameter):
-            self._require_equal(tensor, twin)
+        if tied_copy := self._tensors.tied_copy_of(parameter):
+            self._require_equal(tensor, tied_copy)
         return tensor
 
     def close(self) -> None:
@@ -68,7 +69,7 @@ class Reader:
                 self._ahead[parameter] = self._begin(parameter)
             self._upcoming.popleft()
 
-    def _begin(self, parameter: Parameter) -> _Arrival:
+    def _begin(self, parameter: Parameter) -> _PendingRead:
         self._begun.add(parameter)
         parts = self._tensors.locate(parameter)
         if _is_converted(parts):
@@ -80,7 +81,7 @@ class Reader:
         else:
             runs, stacks = [parts], [self._empty(parameter.field.shape, parameter.field.dtype)]
         transfers = itertools.chain.from_iterable(map(_transfers, runs, stacks))
-        return _Arrival(stacks, self._load.start(list(transfers)))
+        return _PendingRead(stacks, self._load.start(list(transfers)))
 
     def _convert(self, parameter: Parameter, parts: list[Part], stacks: list[Tensor]) -> Tensor:
         tensor = self._empty(parameter.field.shape, parameter.field.dtype)
@@ -94,8 +95,8 @@ class Reader:
         assert not rest.numel()
         return tensor
 
-    def _require_equal(self, embedding: Tensor, twin: Part) -> None:
-        head, offset = twin.entry, twin.offset
+    def _require_equal(self, embedding: Tensor, tied_copy: Part) -> None:
+        head, offset = tied_copy.entry, tied_copy.offset
         dtype = DTYPES[head.dtype]
         for ours in embedding.view(-1).split(_AT_ONCE_BYTES // embedding.itemsize):
             theirs = torch.empty_like(ours)
@@ -120,7 +121,7 @@ def _unchanged(stack: Tensor) -> Tensor:
 
 
 def _runs(parts: list[Part]) -> list[list[Part]]:
-    """Neighbours that can be converted as one, as a bank's hundreds of parts can."""
+    """Group neighbouring parts that can be converted together, such as a bank's hundreds."""
 
     def kind(part: Part) -> object:
         return part.stored.convert, part.stored.shape, part.entry.dtype
@@ -136,8 +137,8 @@ def _transfers(parts: list[Part], tensor: Tensor) -> Iterator[Transfer]:
         if stored.row_bytes:
             dtype, pitch = torch.uint8, stored.whole_shape[-1] * dtype.itemsize
             view = view.view(-1, stored.row_bytes)
-        elif stored.window and stored.window.run < stored.count:
-            view, pitch = view.view(-1, stored.window.run), stored.window.pitch
+        elif stored.region and stored.region.run < stored.count:
+            view, pitch = view.view(-1, stored.region.run), stored.region.pitch
         yield Transfer(file=entry.file, offset=part.offset, dtype=dtype, into=view, pitch=pitch)
 
 
@@ -146,7 +147,10 @@ def _may_overflow(parts: list[Part], dtype: torch.dtype) -> bool:
 
 
 def _require_finite(tensor: Tensor, parts: list[Part]) -> None:
-    """Asked of the whole first, as each answer waits for the device and a bank has many parts."""
+    """Refuse a NaN or an infinity, and name the part that holds it.
+
+    The whole tensor is checked first, as each check waits for the device and a bank has many parts.
+    """
     if _is_finite(tensor):
         return
     views = tensor.view(-1).split([_count_as_read(part) for part in parts])
@@ -168,7 +172,7 @@ def _is_finite(tensor: Tensor) -> bool:
     if tensor.dtype == torch.float8_e4m3fn:  # its NaNs, 0x7F and 0xFF, are the largest bytes
         signed, unsigned = tensor.view(torch.int8).amax(), tensor.view(torch.uint8).amax()
         return bool((signed < 0x7F) & (unsigned < 0xFF))
-    if tensor.is_floating_point() and tensor.itemsize == 1:  # which torch cannot reduce
+    if tensor.is_floating_point() and tensor.itemsize == 1:  # torch cannot reduce 8-bit floats.
         pieces = tensor.view(-1).split(_AT_ONCE_BYTES // 4)
         return all(piece.float().isfinite().all() for piece in pieces)
     return not tensor.is_floating_point() or bool(torch.stack(tensor.aminmax()).isfinite().all())

@@ -11,7 +11,7 @@ ADAPTER = "adapter_config.json"
 
 
 class Repository:
-    """A folder."""
+    """A checkpoint in a local folder."""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
@@ -38,7 +38,7 @@ def adapter_refusal(model: str) -> ArchfitError:
 
 
 def no_config(model: str, files: Collection[str]) -> ArchfitError:
-    """Says what the files are instead, if it can tell."""
+    """The error for a missing config.json. It recognizes a LoRA adapter and GGUF files."""
     if ADAPTER in files:
         return adapter_refusal(model)
     gguf = min((name for name in files if name.lower().endswith(".gguf")), default=None)

@@ -28,7 +28,7 @@ _NEAR_MISSES = {
 
 
 def find_shards(repository: Repository) -> Iterator[Path]:
-    """One by one, so that a damaged shard is refused before the next is downloaded."""
+    """Yield the shards lazily, so that a damaged one is refused before the next is downloaded."""
     if repository.find(ADAPTER):
         raise adapter_refusal(repository.name)
     config = repository.read_json("config.json") or {}
@@ -59,7 +59,10 @@ def _listed(repository: Repository, weight_map: object, index: str) -> Iterator[
 
 
 def _inside(name: object, origin: str) -> str:
-    """Judged by the name alone, since the hub's cache links each file to one outside."""
+    """Return a file's name, or refuse one that points outside the folder.
+
+    Only the name is checked, since the hub's cache links each file to one outside the folder.
+    """
     if not isinstance(name, str) or _NO_NAME.search(name):
         raise ArchfitError(f"{origin} has {reprlib.repr(name)} in place of a file's name")
     if _OUTSIDE.search(name):

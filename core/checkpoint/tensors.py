@@ -15,7 +15,10 @@ from core.checkpoint.shards import find_shards
 from core.errors import ArchfitError
 
 _OTHER_MODELS = ("visual.", "vision_tower.", "multi_modal_projector.", "mtp.")
-"""Vision towers and draft heads. Tools graft them on, at times beside an older copy."""
+"""Prefixes of vision towers and draft heads, which are skipped.
+
+Tools graft them onto a checkpoint, sometimes beside an older copy.
+"""
 
 _UNNEEDED = re.compile(
     r"""
@@ -37,16 +40,19 @@ class Part(NamedTuple):
 
     @property
     def offset(self) -> int:
-        """Of the first byte that is read."""
-        window, entry = self.stored.window, self.entry
+        """The position in the file of the first byte that is read."""
+        region, entry = self.stored.region, self.entry
         return (
-            entry.offset + window.first * DTYPES[entry.dtype].itemsize if window else entry.offset
+            entry.offset + region.first * DTYPES[entry.dtype].itemsize if region else entry.offset
         )
 
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A MoE's 100,000 tensors make no cycles, but looking for some would double the time."""
+    """Pause the garbage collector, which would double the time spent on a MoE's 100,000 tensors.
+
+    They form no cycles for it to find.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -78,12 +84,12 @@ class CheckpointTensors:
 
     @property
     def entries(self) -> dict[str, Entry]:
-        """By their names without a prefix. One that is deleted before `check` is not missed."""
+        """The stored tensors by name, without a prefix. Deleting one makes `check` ignore it."""
         return self._entries
 
     @_collector_paused()
     def check(self, parameters: list[Parameter]) -> None:
-        """Before any byte moves: all that is needed is there, and nothing else that matters."""
+        """Refuse a checkpoint that lacks a tensor or has an unexpected one, before any is read."""
         is_stored = self._entries.__contains__
         wanted = {parameter: parameter.parts(is_stored) for parameter in parameters}
         names = {stored.name for parts in wanted.values() for stored in parts}
@@ -108,14 +114,17 @@ class CheckpointTensors:
             self._parts[parameter] = self._match(parameter.parts(self._entries.__contains__))
         return self._parts[parameter]
 
-    def twin_of(self, parameter: Parameter) -> Part | None:
-        """A second copy that `check` has found, which must hold the same values."""
+    def tied_copy_of(self, parameter: Parameter) -> Part | None:
+        """For a tied embedding, the separate `lm_head` that `check` found.
+
+        The two must be equal.
+        """
         stored = self.locate(parameter)[0].stored
-        is_twinned = stored.name == _EMBEDDING
-        return Part(stored, self._tied_head) if self._tied_head and is_twinned else None
+        is_embedding = stored.name == _EMBEDDING
+        return Part(stored, self._tied_head) if self._tied_head and is_embedding else None
 
     def require_unchanged(self) -> None:
-        """Offsets are only good for the file whose header gave them."""
+        """Refuse a file that changed since its header was read, as its offsets may be stale."""
         for file, stamp in self._stamps.items():
             if _stamp(file) != stamp:
                 raise ArchfitError(f"{file} changed while it was being loaded")

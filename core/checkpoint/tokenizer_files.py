@@ -22,7 +22,10 @@ _VERSIONED = re.compile(r"tokenizer\.[\d.]+\.json")
 
 
 def find_tokenizer_files(repository: Repository) -> dict[str, Path]:
-    """By name. None at all without a vocabulary, for which transformers would invent one."""
+    """Return the tokenizer's files by name.
+
+    If there is no vocabulary, none are returned, because transformers would invent one.
+    """
 
     def find(*names: str) -> dict[str, Path]:
         return {name: path for name in names if (path := repository.find(name))}

@@ -28,7 +28,7 @@ _FAMILIES = (llama, mistral, qwen2, qwen3, qwen3_moe, qwen3_5, qwen3_5_moe, gran
 
 
 def hooks(added_formats: Sequence[WeightFormat] = ()) -> object:
-    """What stands for this plugin's module. The references also take other plugins' formats."""
+    """Build a stand-in for this plugin's module. Its references also take `added_formats`."""
     formats = [*registry.BUILT_IN, *added_formats]
     offered: dict[str, Sequence[object]] = {
         **{spec.hook: _references(spec, formats) for spec in OPERATIONS.values()},

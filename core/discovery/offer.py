@@ -33,7 +33,7 @@ class Offer:
 
     tuning: str = UNTIMED
     cap: Cap = attrs.field(default=contextlib.nullcontext, eq=False, repr=False)
-    """Holds its tuning to the user's `memory_limit`."""
+    """Keeps the memory that tuning takes within the user's `memory_limit`."""
 
     _planners: dict[Device, Planner] = attrs.field(factory=dict, init=False, eq=False, repr=False)
 
@@ -46,7 +46,7 @@ class Offer:
         return {name: option.pick(name, chosen.get(name), device) for name, option in declared}
 
     def build(self, request: Request, weights: Any, device: Device) -> Any:
-        """This is where the backend's kernels are first imported."""
+        """Build the operation. This is where the backend's kernels are first imported."""
         built = self._call_build(request, weights, device)
         if self.backend.tactics is None:
             return built

@@ -47,7 +47,10 @@ def configure(
 
 
 def _check(plugin: Plugin, values: Mapping[str, OptionValue], device: Device) -> None:
-    """A value must suit one of the plugin's backends. It is a reason against any other."""
+    """Refuse an option's value unless one of the plugin's backends takes it.
+
+    The backends that do not take it are rejected later, during selection.
+    """
     declared = [item for offer in plugin.offers for item in offer.backend.options.items()]
     for name, value in values.items():
         if name not in dict(declared):
@@ -55,6 +58,7 @@ def _check(plugin: Plugin, values: Mapping[str, OptionValue], device: Device) ->
             raise ArchfitError(f"{plugin.name} has no option {name!r}; it has {known}")
         choices: list[OptionValue] = []
         for option in (option for key, option in declared if key == name):
-            with contextlib.suppress(Exception, SystemExit):  # a reason against its backend
+            # Selection reports this as a reason against the backend.
+            with contextlib.suppress(Exception, SystemExit):
                 choices += option.on(device)
         Option(choices).pick(f"{plugin.name}.{name}", value, device)

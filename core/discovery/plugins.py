@@ -58,12 +58,12 @@ def discover(only: str | None = None) -> list[Plugin]:
 
 
 def families_of(plugins: Sequence[Plugin]) -> dict[str, Family]:
-    """By name. An installed family replaces a built-in one, which may be the newer of the two."""
+    """The families by name. An installed one replaces a built-in one, even if that is newer."""
     return {family.name: family for plugin in plugins for family in plugin.families}
 
 
 def readers_of(plugins: Sequence[Plugin]) -> dict[str, QuantizationReader]:
-    """By name. As with families, an installed reader replaces a built-in one."""
+    """The quantization readers by name. An installed one replaces a built-in one."""
     return {reader.name: reader for plugin in plugins for reader in plugin.readers}
 
 
@@ -180,7 +180,10 @@ def _public_name(kind: type) -> str:
 
 
 def _unless_in_conflict(plugin: Plugin, installed: Sequence[Plugin]) -> Plugin:
-    """A name must have one meaning. Kernels rely on a built-in format's, so none replaces that."""
+    """Mark a plugin as broken if another offers a format, reader or family of the same name.
+
+    A built-in format cannot be replaced either, because kernels rely on its layout.
+    """
     owners = {f"format {each.name}": "the built-in plugin" for each in registry.BUILT_IN}
     for other in installed:
         if other is not plugin:

@@ -23,10 +23,10 @@ _TRITON_ASSEMBLES = {"sm_103": "triton>=3.6", "sm_110": "triton>=3.7", "sm_121":
 _PYTHON_H = "{}/include/python{}.{}{}/Python.h".format(
     sys.base_prefix, *sys.version_info[:2], getattr(sys, "abiflags", "")
 )
-"""Where Triton looks, which is `sysconfig`'s posix_prefix scheme."""
+"""Where Triton looks for Python.h, following `sysconfig`'s posix_prefix scheme."""
 
 _NVRTC = "nvrtc"
-"""Required like a distribution, though its name as one changes with CUDA's major version."""
+"""Backends require NVRTC by this name, as its wheel's name changes with CUDA's major version."""
 
 _NVRTC_WHEELS = {"13": "nvidia-cuda-nvrtc", "12": "nvidia-cuda-nvrtc-cu12"}
 
@@ -53,7 +53,10 @@ def needs(backend: Backend, device: Device) -> list[Requirement]:
 
 
 def _least_triton(backend: Backend, device: Device) -> str | None:
-    """A trial can pass a race, so a compiler that is known to make one is refused beforehand."""
+    """The oldest Triton that works on this device, as a requirement, or None if any does.
+
+    A release that is known to compile a race is refused here, since a trial could pass by luck.
+    """
     if backend.uses_tl_dot and device.capability and has_tcgen05(device.capability):
         return "triton>=3.8"
     own_assembler = device.is_here and os.environ.get("TRITON_PTXAS_BLACKWELL_PATH")
@@ -95,7 +98,7 @@ def shortfalls(requirement: Requirement, device: Device) -> Iterator[str]:
 
 
 def _triton_remedy(requirement: Requirement, device: Device) -> str:
-    """torch pins its Triton, so the way to a newer one is a newer torch."""
+    """Say how to get Triton 3.8. torch pins its Triton, so that takes a newer torch."""
     if requirement != Requirement("triton>=3.8"):
         return ""
     races = device.capability is not None and has_tcgen05(device.capability)
@@ -112,12 +115,12 @@ def _nvrtc_remedy(requirement: Requirement, loaded: str | None, device: Device) 
     major, present = torchs if torchs in majors else majors[0], (loaded or "").partition(".")[0]
     wheel = _NVRTC_WHEELS[major] + (str(fitting) if present == major else "")
     command = f'pip install "{wheel}"'
-    if present in _NVRTC_WHEELS and present > major:  # it could be found first
+    if present in _NVRTC_WHEELS and present > major:  # The newer one could be found first.
         command = f"pip uninstall -y {_NVRTC_WHEELS[present]} && {command}"
     return f" (run: {command})"
 
 
-def shopping_list(backends: Iterable[Backend], device: Device) -> list[str]:
+def required_toolchain(backends: Iterable[Backend], device: Device) -> list[str]:
     """All that a machine with this device must have to run the backends."""
     merged: dict[str, Requirement] = {}
     for need in (need for backend in backends for need in needs(backend, device)):
@@ -135,7 +138,7 @@ def shopping_list(backends: Iterable[Backend], device: Device) -> list[str]:
 
 
 def _tightest(versions: SpecifierSet) -> SpecifierSet:
-    """Without the lower bounds that a higher one makes idle."""
+    """Drop the lower bounds that a higher one makes redundant."""
     floor = max((Version(s.version) for s in versions if s.operator == ">="), default=None)
     kept = (s for s in versions if s.operator != ">=" or Version(s.version) == floor)
     return SpecifierSet(",".join(map(str, kept)))

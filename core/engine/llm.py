@@ -11,7 +11,7 @@ from typing import Any, Self
 import attrs
 from torch import Tensor
 
-from core.checkpoint.hub import surviving_squash
+from core.checkpoint.hub import retry_after_squash
 from core.engine.loading import load_engine
 from core.engine.pool import Sequence
 from core.engine.prompts import Prompt, PromptReader, as_list, only_one
@@ -57,7 +57,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
         size = require_count("tensor_parallel", keywords.get("tensor_parallel", 1))
         if "tensor_parallel" not in keywords or not needs_process_group(size):
-            surviving_squash(self._load)(model, keywords)
+            retry_after_squash(self._load)(model, keywords)
             return
         ranks = Ranks(size, keywords.get("device"))
         with ranks.closing_on_error():

@@ -43,7 +43,10 @@ def reading_parameters(
     parameters: list[Parameter],
     last: Parameter | None = None,
 ) -> Iterator[Read]:
-    """They are read ahead in their order, in the room of the one that is asked for `last`."""
+    """Yield a `Read` that prefetches `parameters` in their order.
+
+    `last` is asked for last, so prefetching may use as much memory as that will take.
+    """
     load = selection.build(request)
     upcoming = (parameter for parameter in parameters if parameter is not last)
     ahead_bytes = min(_AHEAD_BYTES, last.nbytes if last else _AHEAD_BYTES)
@@ -57,7 +60,7 @@ def reading_parameters(
             tensor = reader(parameter)
             unread.discard(parameter)
             if not unread:
-                reader.close()  # before graphs and slots take its room
+                reader.close()  # Free its buffers before graphs and slots need the memory.
                 tensors.require_unchanged()
         return tensor
 
@@ -66,5 +69,5 @@ def reading_parameters(
             yield read
     except BaseException:
         with contextlib.suppress(Exception):  # a broken device must not hide what broke it
-            release_memory(selection)  # that of what was read ahead
+            release_memory(selection)  # This returns the memory of the prefetched weights.
         raise

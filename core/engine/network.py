@@ -36,10 +36,10 @@ class Mixer(NamedTuple):
 
 
 Mix = Callable[..., Tensor]
-"""(mixer, *inputs) -> the mixer's result: how a pass gets its mixers run."""
+"""(mixer, *inputs) -> the mixer's result. The caller of a forward pass decides how mixers run."""
 
 Forward = Callable[[Tensor, Mix], Tensor]
-"""A block: the residual stream [rows, hidden] in, and out again with the block's share added."""
+"""A block's forward pass: it takes the residual stream [rows, hidden] and adds its result."""
 
 
 class Network:
@@ -53,17 +53,18 @@ class Network:
         self._scale, self.dtype = model.embedding_scale, model.dtype
         self.mixer_widths = builder.mixer_widths
         try:
-            # A head of its own is the most to repack, so it comes while the device is empty. The
-            # embedding is never repacked, so it comes last and leaves its room to what is.
+            # An untied head is the largest matrix to repack, so it is built while the device is
+            # empty. The embedding is never repacked, so it comes last and repacking can use its
+            # room.
             if not model.has_tied_head:
                 self.head = builder.head(model)
-                """From the residual stream to logits, final norm included."""
+                """Maps the residual stream to logits, final norm included."""
             self._blocks = [builder.block(block) for block in model.blocks]
             self._embedding: Tensor = read(model.embedding)
             if model.has_tied_head:
                 self.head = builder.head(model)
         except BaseException:
-            vars(self).clear()  # the traceback holds this object
+            vars(self).clear()  # The traceback holds this object, and would keep its weights alive.
             raise
 
     def __call__(self, tokens: Tensor, batch: ops.Batch) -> Tensor:
@@ -88,19 +89,19 @@ class _Builder:
         self._device = selection.device.torch_device
         self._ranks = selection.ranks
         self._is_first = self._ranks is None or self._ranks.rank == 0
-        """Ranks add their results up, so only one of them adds the residual and a bias."""
+        """The ranks' results are summed, so only the first rank adds the residual and a bias."""
 
         self.mixer_widths: set[int] = set()
 
     def block(self, block: Block) -> Forward:
-        forward, ranks = self._share_of(block), self._ranks
+        forward, ranks = self._local_forward(block), self._ranks
         return forward if ranks is None else lambda x, mix: ranks.all_reduce(forward(x, mix))
 
     def head(self, model: Model) -> Callable[[Tensor], Tensor]:
         head = self._gemm(model.head)
         return head if self._ranks is None else vocabulary.whole_head(head, model, self._ranks)
 
-    def _share_of(self, block: Block) -> Forward:
+    def _local_forward(self, block: Block) -> Forward:
         match block:
             case AttentionBlock():
                 return self._attention(block)
@@ -115,7 +116,8 @@ class _Builder:
 
     def _gemm(self, layer: Linear, keeps_bias: bool = True) -> ops.Gemm:
         weights = ops.GemmWeights(**self._weights(layer))
-        if weights.bias is not None and not keeps_bias:  # so all ranks make the same request
+        # The bias is zeroed rather than dropped, so that all ranks make the same request.
+        if weights.bias is not None and not keeps_bias:
             weights.bias.zero_()
         gemm = self._selection.build(layer.request, weights)
         del weights
@@ -129,14 +131,14 @@ class _Builder:
 
     def _read(self, parameter: Parameter) -> Tensor:
         tensor = self._source(parameter)
-        self._return_freed_memory()  # what converting it took
+        self._return_freed_memory()  # Converting the tensor may have left temporaries.
         return tensor
 
     def _return_freed_memory(self) -> None:
-        """Before the next tensor is allocated, and not just when loading ends.
+        """Empty torch's cache now, before the next tensor is allocated.
 
-        torch would cut that tensor out of a record's freed block, and could then neither give the
-        rest back nor fit the next layer's record in it.
+        Otherwise torch would carve that tensor out of a record's freed block, and could then
+        neither release the rest of the block nor fit the next layer's record in it.
         """
         if self._selection.device.is_gpu:
             with CAPTURE_LOCK:
@@ -149,17 +151,17 @@ class _Builder:
         }
 
     def _projections(self, layers: Projections) -> Callable[[Tensor], Sequence[Tensor]]:
-        """Gives each projection's output as a view."""
+        """Build the GEMMs, as a function that returns each projection's output as a view."""
         runs = [(self._gemm(layer), layer.widths) for layer in layers]
         return lambda x: [y for gemm, widths in runs for y in gemm(x).split_with_sizes(widths, 1)]
 
     def _gate_up(self, layers: Projections) -> Callable[[Tensor], Tensor]:
         if layers[0].request.swiglu:
             return self._gemm(layers[0])
-        project, glue = self._projections(layers), self._glue(layers[0])
-        return lambda x: glue.swiglu(torch.cat(list(project(x)), dim=1))
+        project, layer_ops = self._projections(layers), self._layer_ops(layers[0])
+        return lambda x: layer_ops.swiglu(torch.cat(list(project(x)), dim=1))
 
-    def _glue(self, layer: Layer[ops.Request]) -> ops.LayerOps:
+    def _layer_ops(self, layer: Layer[ops.Request]) -> ops.LayerOps:
         return self._selection.build(layer_ops_for(layer.request))
 
     def _mixer(self, run: Callable[..., Tensor], out: Linear) -> Mixer:
@@ -197,7 +199,7 @@ class _Builder:
         return lambda x, mix: out(mix(mixer, *project(x)), x)
 
     def _moe(self, block: MoeBlock) -> Forward:
-        glue, gain = self._glue(block.experts), self._read(block.gain)
+        layer_ops, gain = self._layer_ops(block.experts), self._read(block.gain)
         router = self._projections(block.router)
         layer = block.experts
         experts = self._selection.build(layer.request, ops.MoeWeights(**self._weights(layer)))
@@ -206,12 +208,14 @@ class _Builder:
         is_first = self._is_first
 
         def forward(x: Tensor, mix: Mix) -> Tensor:
-            normed = glue.norm(x, gain, block.norm)
+            normed = layer_ops.norm(x, gain, block.norm)
             logits, *shared_gate = router(normed)
-            x = glue.add(experts(normed, logits), None, block.alpha, x if is_first else None)
+            x = layer_ops.add(experts(normed, logits), None, block.alpha, x if is_first else None)
             if shared:
                 up, down = shared
-                x = glue.add(glue.gate(down(up(normed)), shared_gate[0]), None, block.alpha, x)
+                x = layer_ops.add(
+                    layer_ops.gate(down(up(normed)), shared_gate[0]), None, block.alpha, x
+                )
             return x
 
         return forward

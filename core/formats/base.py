@@ -21,10 +21,10 @@ class Weight(abc.ABC):
 
     @abc.abstractmethod
     def dequantize(self, rows: slice = slice(None)) -> Tensor:
-        """Those rows of the matrix, in float32. The references compute with nothing else."""
+        """Return those rows of the matrix in float32. The references use only this."""
 
     def round_inputs(self, x: Tensor) -> Tensor:
-        """x in float32, as a backend that quantizes its inputs sees it."""
+        """Quantize x as a backend with `quantizes_inputs` would, and return it in float32."""
         raise NotImplementedError(f"{type(self).__name__} does not define round_inputs")
 
 
@@ -35,10 +35,13 @@ class Field:
     shape: tuple[int, ...]
     dtype: torch.dtype
     typical: tuple[float, float]
-    """Values taken evenly from this range make a matrix that keeps its input's scale."""
+    """The range of random values. Uniform ones make a matrix that keeps its input's scale."""
 
     merge: Callable[[Tensor], Tensor] | None = None
-    """For a scalar of the whole matrix: reduces the fused projections' values, on the last axis."""
+    """For a scalar of the whole matrix: reduces the fused projections' values to one.
+
+    They lie along the last axis.
+    """
 
     @property
     def nbytes(self) -> int:
@@ -89,7 +92,7 @@ class WeightFormat:
         default=(Variant(),),
         validator=validators.deep_iterable(validators.instance_of(Variant), validators.min_len(1)),
     )
-    """What the kit tries, the usual variant first. A setting that none uses is refused."""
+    """The variants that the kit tries, the usual one first. A setting that none uses is refused."""
 
     def __attrs_post_init__(self) -> None:
         if not issubclass(self.record, Weight):

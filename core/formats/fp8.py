@@ -35,7 +35,7 @@ def round_to_fp8(x: Tensor) -> Tensor:
 
 
 def divide(x: Tensor, scale: Tensor) -> Tensor:
-    """A scale of 0, which an empty block or an uncalibrated expert has, gives 0."""
+    """Divide by a scale. One of 0, as an empty block or an uncalibrated expert has, gives 0."""
     return torch.where(scale > 0, x / scale, 0)
 
 
@@ -44,7 +44,10 @@ def row_scales(outputs: int, typical: float) -> Field:
 
 
 def input_scale(largest_code: float) -> Field:
-    """Fused projections each store a scale for their common input. The largest clips nothing."""
+    """Fused projections each store a scale for their common input.
+
+    The largest is taken, since it clips nothing.
+    """
     step = 16 / largest_code
     return Field((), torch.float32, (step, 2 * step), merge=_largest)
 

@@ -48,7 +48,7 @@ class Attention:
         usual_rotary_share: float = 1.0,
         **fields: Any,
     ) -> Self:
-        """The usual values are the family's defaults, for a config that leaves their keys out."""
+        """The `usual_` values are the family's defaults, for keys that a config leaves out."""
         hidden = width(config, "hidden_size")
         heads = config.count("num_attention_heads", most=MAX_HEADS)
         usual = None if config.is_null("num_key_value_heads") else usual_kv_heads
@@ -124,7 +124,7 @@ class Moe:
     """The two tensors of a checkpoint that stores all experts together."""
 
     quantizable: bool = True
-    """False where the experts are no linear layers, so that quantizers leave them alone."""
+    """False if the experts are not linear layers, which means that quantizers leave them alone."""
 
     @classmethod
     def read(cls, config: Config, inner_key: str = "moe_intermediate_size", **fields: Any) -> Self:

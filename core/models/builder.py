@@ -33,7 +33,7 @@ from core.ops import AttentionRequest, GemmRequest, MoeRequest, RecurrenceReques
 PAGE_SIZE = 16
 
 Parts = Mapping[str, Extent | list[Extent]]
-"""Projections by name, each with the outputs that are taken of it, in one run or in several."""
+"""Projections by name, each with the slice or slices of its outputs that this rank holds."""
 
 
 @attrs.frozen(kw_only=True)
@@ -61,7 +61,7 @@ class Builder:
 
     def _attention(self, name: str, norm: str, block: blocks.Attention) -> AttentionBlock:
         dim, (q, k, v, out) = block.head_dim, block.projections
-        # A window that holds the whole context is none, and makes the request of a full layer.
+        # A window that covers the whole context has no effect, so the layer is a full one.
         window = block.window if block.window and block.window < self.max_context else None
         with self._blaming(block.module):
             whole = AttentionRequest(
@@ -78,7 +78,7 @@ class Builder:
                 **self._common,
             )
         heads = partial(self.shard.split, name, whole.heads, "heads")
-        kv_heads = partial(self.shard.split_or_share, name, whole.kv_heads, "KV heads")
+        kv_heads = partial(self.shard.split_or_replicate, name, whole.kv_heads, "KV heads")
         request = attrs.evolve(whole, heads=size_of(heads()), kv_heads=size_of(kv_heads()))
         parts = {q: heads(dim * (1 + block.gated)), k: kv_heads(dim), v: kv_heads(dim)}
         gains = ("q_norm", "k_norm") if block.qk_norm else ()
@@ -105,19 +105,19 @@ class Builder:
                 **self._common,
             )
         values = partial(self.shard.split, name, whole.value_heads, "value heads")
-        keys = partial(self.shard.split_or_share, name, whole.key_heads, "key heads")
+        keys = partial(self.shard.split_or_replicate, name, whole.key_heads, "key heads")
         heads, width = values(), values(whole.value_dim)
         channels = end_to_end(keys(whole.key_dim), keys(whole.key_dim), width)
         request = attrs.evolve(whole, key_heads=size_of(keys()), value_heads=size_of(heads))
 
-        def spell() -> Weights:
+        def list_weights() -> Weights:
             taps = (Stored.rows(f"{name}.conv1d.weight", c, 1, whole.conv_width) for c in channels)
             conv = Parameter.stored_as(self.dtype, *taps)
             a_log, dt_bias = (Stored.rows(f"{name}.{key}", heads) for key in ("A_log", "dt_bias"))
             field = attrs.evolve(conv.field, shape=(request.channels, request.conv_width))
             return {
                 "conv": attrs.evolve(conv, field=field),
-                # These two go through an exponential, and some checkpoints store them wide.
+                # These two are exponentiated, and some checkpoints store them in float32.
                 "a_log": Parameter.stored_as(torch.float32, a_log),
                 "dt_bias": Parameter.stored_as(torch.float32, dt_bias),
                 "norm": self._vector(f"{name}.norm.weight", request.value_dim),
@@ -131,7 +131,7 @@ class Builder:
         }
         return RecurrenceBlock(
             project=self.projections(name, parts, norm=norm),
-            mix=Layer(name, request, spell),
+            mix=Layer(name, request, list_weights),
             out=self._output(name, "out_proj", width),
         )
 
@@ -182,21 +182,21 @@ class Builder:
         parts = {"gate_up": block.projections[:2], "down": block.projections[2:]}
         stacked = {key: f"{module}.{each}" for key, each in zip(parts, block.stacked, strict=True)}
 
-        def spell() -> Weights:
+        def list_weights() -> Weights:
             return {
                 key: bank(request, shape, name, parts[key], scheme, stacked[key], extents[key])
                 for key, shape in request.bank_shapes.items()
             }
 
-        return Layer(name, request, spell)
+        return Layer(name, request, list_weights)
 
     def _experts_scheme(self, module: str, block: blocks.Moe) -> Scheme:
-        telling = (
+        modules = (
             f"{module}.{expert}.{part}"
-            for expert in self.quantization.telling_experts(module, block.experts)
+            for expert in self.quantization.representative_experts(module, block.experts)
             for part in block.projections
         )
-        names = {self.quantization.scheme_of(name): name for name in telling}
+        names = {self.quantization.scheme_of(name): name for name in modules}
         if len(names) > 1:
             found = " and ".join(f"{scheme.format} in {name}" for scheme, name in names.items())
             raise ArchfitError(f"one layer's experts must be stored alike, not as {found}")
@@ -246,7 +246,7 @@ class Builder:
                 **self._common | scheme.keywords | fusion,
             )
 
-        def spell() -> Weights:
+        def list_weights() -> Weights:
             weights: Weights = {"weight": fuse(request, pieces, inputs)}
             if request.bias:
                 biases = (Stored.rows(f"{module}.bias", outputs) for module, outputs, _ in pieces)
@@ -255,7 +255,7 @@ class Builder:
                 weights["norm"] = self._vector(f"{norm}.weight", request.in_features)
             return weights
 
-        return Linear(name, request, spell, tuple(widths.values()))
+        return Linear(name, request, list_weights, tuple(widths.values()))
 
     def _output(self, module: str, part: str, inputs: Extent, bias: bool = False) -> Linear:
         return self.projections(

@@ -56,7 +56,10 @@ class Description:
         )
 
     def model(self, dtype: torch.dtype, step_rows: int, head_rows: int, shard: Shard) -> Model:
-        """The part that `shard` holds, or a refusal that names the numbers of ranks that work."""
+        """Build the part of the model that `shard` holds.
+
+        If it cannot be split that way, the error lists the numbers of ranks that work.
+        """
 
         def can_split(ranks: int) -> bool:
             try:
@@ -77,7 +80,7 @@ class Description:
 
     @property
     def _most_ranks(self) -> int:
-        """Every rank needs a head of its own."""
+        """An upper bound on the number of ranks, since each needs a head of its own."""
         heads = [b.heads for b in self.decoder.blocks if isinstance(b, Attention)]
         heads += [b.value_heads for b in self.decoder.blocks if isinstance(b, GatedDeltaNet)]
         return min(heads, default=1)
@@ -110,9 +113,10 @@ class Description:
             alpha=decoder.logit_scale,
             max_rows=head_rows,
         )
-        if decoder.tied and head.request.format == "dense":  # a quantized one has its own tensors
+        # A quantized head has tensors of its own.
+        if decoder.tied and head.request.format == "dense":
             shared = head.weights | {"weight": Matrix(DenseWeight, {"values": embedding})}
-            head = attrs.evolve(head, spell=lambda: shared)
+            head = attrs.evolve(head, list_weights=lambda: shared)
         return Model(
             repository=self.repository,
             shard=shard,

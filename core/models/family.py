@@ -27,7 +27,7 @@ class Decoder:
     vocabulary: int
     layers: tuple[tuple[Block, ...], ...] = attrs.field(converter=_tuples)
     norm: Norm
-    """The kind of every RMS norm in it."""
+    """The settings of all its RMS norms."""
 
     tied: bool = False
     """Whether the head's weight is the embedding."""
@@ -110,11 +110,11 @@ def layer_types(
 def sliding_windows(
     config: Config, slides: Callable[[int], bool], types_decide: bool = True
 ) -> list[int | None]:
-    """Each layer's window, or None. `slides` says by a layer's index whether it has one.
+    """Return each layer's window, or None. `slides` says by a layer's index whether it has one.
 
-    A config's `layer_types` overrule that if `types_decide`. Otherwise a config where the two
-    disagree is run only as far as the window makes no difference. As in transformers, a
-    `sliding_window` that is left out is 4096, and a null one is none.
+    With `types_decide`, the config's `layer_types` override `slides`. Without it, a config where
+    the two disagree gets no windows, and is refused for contexts longer than the window. As in
+    transformers, a missing `sliding_window` is 4096, and a null one means no window.
     """
     types = layer_types(config, usual=lambda index: SLIDING if slides(index) else FULL)
     sliding = [kind == SLIDING for kind in types]

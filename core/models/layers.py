@@ -15,19 +15,19 @@ from core.ops import AttentionRequest, GemmRequest, MoeRequest, Norm, Recurrence
 
 R = TypeVar("R", bound=Request, covariant=True)
 Weights = dict[str, Parameter | Matrix]
-"""By their field in the operation's weights record."""
+"""A layer's weights, by their field in the operation's weights record."""
 
 
 @attrs.frozen
 class Layer(Generic[R]):
     name: str
     request: R
-    _spell: Callable[[], Weights]
+    _list_weights: Callable[[], Weights]
 
     @cached_property
     def weights(self) -> Weights:
-        """Worked out late, since a plan looks at only one layer of a kind."""
-        return self._spell()
+        """The weights are listed lazily, since a plan looks at only one layer of each kind."""
+        return self._list_weights()
 
     @property
     def parameters(self) -> Iterator[Parameter]:
@@ -48,7 +48,7 @@ Projections = tuple[Linear, ...]
 @attrs.frozen
 class AttentionBlock:
     project: Projections
-    """To [q | k | v]. In a gated block, each head of q is followed by its gate."""
+    """Produces [q | k | v]. In a gated block, each head of q is followed by its gate."""
 
     mix: Layer[AttentionRequest]
     out: Linear
@@ -58,7 +58,7 @@ class AttentionBlock:
 @attrs.frozen
 class RecurrenceBlock:
     project: Projections
-    """To [qkv | z | b | a]."""
+    """Produces [qkv | z | b | a]."""
 
     mix: Layer[RecurrenceRequest]
     out: Linear
@@ -67,7 +67,7 @@ class RecurrenceBlock:
 @attrs.frozen
 class MlpBlock:
     up: Projections
-    """To [gate | up]. If that is one GEMM, the activation is part of it."""
+    """Produces [gate | up]. If that is one GEMM, the activation is fused into it."""
 
     down: Linear
 
@@ -77,7 +77,7 @@ class MoeBlock:
     norm: Norm
     gain: Parameter
     router: Projections
-    """To the experts' logits, followed by the shared expert's gate if there is one."""
+    """Produces the experts' logits, followed by the shared expert's gate if there is one."""
 
     experts: Layer[MoeRequest]
     shared: MlpBlock | None
@@ -100,7 +100,7 @@ def layers_of(block: Block) -> Iterator[Layer[Request]]:
 
 @attrs.frozen(kw_only=True, eq=False)
 class Model:
-    """Or one rank's part of it, whose blocks give a partial sum that the ranks add up."""
+    """A whole model, or one rank's part of it, whose blocks then give partial sums."""
 
     repository: Repository
     shard: Shard
@@ -114,7 +114,7 @@ class Model:
     blocks: tuple[Block, ...]
     head: Linear
     notes: tuple[str, ...]
-    """What the checkpoint asks for and does not get."""
+    """Warnings about what the checkpoint asks for and does not get."""
 
     @property
     def has_tied_head(self) -> bool:
@@ -133,13 +133,13 @@ class Model:
         return [*((layers[0], len(layers)) for layers in alike.values()), (self.head, 1)]
 
     @property
-    def loose_parameters(self) -> list[Parameter]:
-        """Those that the engine holds itself."""
+    def engine_parameters(self) -> list[Parameter]:
+        """The parameters that the engine holds itself, because no backend's layer has them."""
         return [self.embedding, *(b.gain for b in self.blocks if isinstance(b, MoeBlock))]
 
     @property
     def parameters(self) -> list[Parameter]:
-        """Each one once, so a tied head adds nothing, and in about the order of loading."""
+        """All parameters, in about the order of loading. A tied head's weight is listed once."""
         found = list(self.head.parameters)
         for block in self.blocks:
             found += [block.gain] if isinstance(block, MoeBlock) else []
@@ -148,12 +148,12 @@ class Model:
 
     @property
     def page_bytes(self) -> int:
-        """One KV page in every attention layer."""
+        """The size of one KV page, summed over the attention layers."""
         return sum(b.mix.request.page_bytes for b in self.blocks if isinstance(b, AttentionBlock))
 
     @property
     def slot_bytes(self) -> int:
-        """One sequence's state in every recurrent layer."""
+        """The size of one sequence's state, summed over the recurrent layers."""
         return sum(b.mix.request.slot_bytes for b in self.blocks if isinstance(b, RecurrenceBlock))
 
     @property

@@ -42,7 +42,11 @@ Any other value is refused, unless the family has read the key and so takes it i
 
 
 def capped_context(config: Config, wanted: int) -> int:
-    """At most the model's limit, which rope scaling raises as far as attention stays plain."""
+    """Lower `wanted` to the model's limit.
+
+    Rope scaling raises that limit, but not past the context at which attention would need a setting
+    that we lack.
+    """
     if wanted <= (stated := config.count("max_position_embeddings", wanted)):
         return wanted
     stretched = min([stretched_length(config, stated), *_attention_spans(config).values()])
@@ -63,12 +67,12 @@ def refuse_unsupported(config: Config, max_context: int) -> None:
         if key not in config.consulted:
             config.require(key, neutral)
     for setting, span in _attention_spans(config).items():
-        if span < max_context:  # one that holds the whole context changes nothing
+        if span < max_context:  # A span that covers the whole context has no effect.
             raise config.refusal(f"{setting} is not supported; set max_context to {span} or less")
 
 
 def _attention_spans(config: Config) -> dict[str, int]:
-    """Each setting that is not computed, with the context up to which it changes nothing."""
+    """The unsupported attention settings, each with the context up to which it has no effect."""
     spans = {}
     if "sliding_window" not in config.consulted and _asks_for_window(config):
         unread = attrs.evolve(config)  # a copy, so that the key does not count as consulted

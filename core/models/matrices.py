@@ -14,7 +14,7 @@ Piece = tuple[str, Extent, Scheme]
 
 
 def fuse(request: MatrixRequest, pieces: Sequence[Piece], inputs: Extent) -> Matrix:
-    """The pieces as one matrix, their rows end to end."""
+    """Concatenate the pieces' rows into one matrix."""
     shape = (sum(size_of(outputs) for _, outputs, _ in pieces), size_of(inputs))
     return _matrix(request, shape, inputs, len(pieces), pieces[0], lambda is_stored: pieces)
 
@@ -28,9 +28,10 @@ def bank(
     whole: str,
     extents: tuple[Extent, Extent] | None = None,
 ) -> Matrix:
-    """From each expert's `parts` in the module `experts`, or if dense from one tensor `whole`.
+    """Make a bank from each expert's `parts` in the module `experts`.
 
-    `extents` are the outputs and inputs that are taken of each part, by default all of them.
+    Dense experts may instead be stored together, as the one tensor `whole`. `extents` are the
+    outputs and inputs that are taken of each part, by default all of them.
     """
     count = shape[0]
     outputs, inputs = extents or (shape[1] // len(parts), shape[2])
@@ -72,7 +73,7 @@ def _matrix(
 
 
 def _checked(request: MatrixRequest, piece: Piece, inputs: Extent, tensor: str) -> Stored:
-    """A tensor of the piece. One that is copied as it is stored must have the record's shape."""
+    """Locate one tensor of the piece. Unless it is converted, it must have the record's shape."""
     module, outputs, scheme = piece
     with blaming(f"the quantization reader's spelling of {module}"):
         stored = scheme.stored(tensor, module, outputs, inputs)

@@ -12,7 +12,7 @@ from core.checkpoint.config import Config
 _KEYS = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
     *("low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-    *("mrope_section", "mrope_interleaved"),  # text has the same position on all their axes
+    *("mrope_section", "mrope_interleaved"),  # Text has the same position on all of M-RoPE's axes.
 }
 
 
@@ -26,7 +26,7 @@ class _Linear:
 
 @attrs.frozen
 class _Llama3:
-    """Pairs that turn often within the trained length stay, and slow ones are stretched."""
+    """Llama 3's rope scaling: high frequencies are kept, and low ones divided by `factor`."""
 
     factor: float
     trained: int
@@ -66,7 +66,7 @@ class Rope:
 
 
 def stretched_length(config: Config, stated: int) -> int:
-    """What linear scaling makes of the trained length, which most configs still state as theirs."""
+    """The context length after linear rope scaling. Most configs still state the unscaled one."""
     rope = config.section("rope_scaling")
     rope = rope if rope.values else config.section("rope_parameters")
     if not isinstance(stretch := _stretch(config, rope), _Linear) or stretch.factor <= 1:
@@ -104,7 +104,10 @@ def _stretch(config: Config, rope: Config) -> _Linear | _Llama3:
 
 
 def _holder(key: str, config: Config, rope: Config) -> Config:
-    """For what may be inside the section or beside it. Versions of transformers prefer either."""
+    """Return the config that holds `key`: the rope section or the one around it.
+
+    If both do they must agree, because versions of transformers differ in which they prefer.
+    """
     if key in rope and key in config and rope.values[key] != config.values[key]:
         raise rope.refusal(f"{rope.quote(key)} and the outer {config.quote(key)} disagree")
     return config if key in config else rope

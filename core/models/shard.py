@@ -8,7 +8,8 @@ from core.checkpoint.parameters import Extent, Slice
 from core.checkpoint.quantization.scheme import Scheme
 from core.errors import ArchfitError
 
-_VOCABULARY_GRAIN = 8  # a word of packed outputs, and a row of logits that starts on 16 bytes
+# A multiple of 8 tokens fills whole words of packed outputs, and aligns logits to 16 bytes.
+_VOCABULARY_GRAIN = 8
 
 
 class SplitError(ArchfitError):
@@ -21,7 +22,7 @@ class Shard:
     ranks: int = 1
 
     def split(self, layer: str, count: int, what: str, width: int = 1) -> Extent:
-        """An equal share of `count` things that are each `width` wide."""
+        """This rank's equal share of `count` items, each of which is `width` wide."""
         if self.ranks == 1:
             return count * width
         if count % self.ranks:
@@ -29,21 +30,24 @@ class Shard:
         size = count // self.ranks * width
         return Slice(self.rank * size, size, count * width)
 
-    def split_or_share(self, layer: str, count: int, what: str, width: int = 1) -> Extent:
-        """Of heads that others read: if they are fewer than the ranks, neighbours hold the same."""
+    def split_or_replicate(self, layer: str, count: int, what: str, width: int = 1) -> Extent:
+        """Split KV heads. If there are fewer than ranks, neighbouring ranks replicate one head."""
         if count >= self.ranks or self.ranks % count:
             return self.split(layer, count, what, width)
         return Slice(self.rank * count // self.ranks * width, width, count * width)
 
     def tokens_held(self, vocabulary: int) -> Extent:
-        """Where the ranks do not divide it, the last one also holds some of its neighbour's."""
+        """This rank's rows of the embedding and the head.
+
+        If the vocabulary does not divide evenly, the last rank overlaps its neighbour.
+        """
         if self.ranks == 1:
             return vocabulary
         size = self._tokens_each(vocabulary)
         return Slice(min(self.rank * size, vocabulary - size), size, vocabulary)
 
     def tokens_served(self, vocabulary: int) -> tuple[range, slice]:
-        """Those that this rank alone answers for, and where they lie among those that it holds."""
+        """The tokens that this rank alone serves, and their place among those that it holds."""
         size = self._tokens_each(vocabulary)
         tokens = range(vocabulary)[self.rank * size : (self.rank + 1) * size]
         return tokens, slice(size - len(tokens), size)
@@ -54,7 +58,7 @@ class Shard:
 
 
 def end_to_end(*extents: Extent) -> list[Extent]:
-    """The same parts, of sections that are stored one after the other."""
+    """Turn slices of consecutive sections into slices of the tensor that stores them all."""
     slices = [extent for extent in extents if isinstance(extent, Slice)]
     if not slices:
         return [sum(extent for extent in extents if isinstance(extent, int))]

@@ -60,7 +60,7 @@ class AttentionRequest(Request["Attention"]):
         return 2 * self.kv_heads * self.page_size * self.head_dim * self.dtype.itemsize
 
     def plain(self) -> "AttentionRequest":
-        """The cache write and the attention alone."""
+        """The request for the cache write and the attention alone."""
         return attrs.evolve(self, qk_norm=None, rotary_dim=0, gated=False)
 
 
@@ -85,7 +85,7 @@ class AttentionWeights:
 class KVCache:
     """Two contiguous tensors [pages, kv_heads, page_size, head_dim].
 
-    Places that no token was written to hold anything, NaN included.
+    Positions that no token was written to may hold anything, NaN included.
     """
 
     keys: Tensor
@@ -173,7 +173,7 @@ def reference_attention(request: AttentionRequest, weights: AttentionWeights) ->
 
 
 def reference_attention_workspace(request: AttentionRequest) -> int:
-    """A block's scores and their softmax, keys and values per query head, and q in float32."""
+    """Room for a block's scores and softmax, keys and values per query head, and q in float32."""
     scores = 3 * min(request.max_rows, _QUERY_BLOCK) * request.max_context
     vectors = 4 * (request.max_context + request.max_rows) * request.head_dim
     return 4 * request.heads * (scores + vectors)

@@ -1,4 +1,4 @@
-"""The metadata of one step: whose the packed tokens are, and where their state lies."""
+"""The metadata of one step: which sequence each token belongs to, and where its state is."""
 
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
@@ -36,10 +36,10 @@ PADDING = Span(start=0, count=1, slot=-1)
 class Batch:
     """Spans as int32 tensors on the device, built once per step and shared by all layers.
 
-    The sequences that lead with one token each are the decodes: sequence i of them is row i.
-    A backend that reads only the tensors can be captured, because a replay changes their
-    contents and nothing else. `spans` is the host's copy, for backends that cannot. No kernel
-    writes the tensors, so one may read them before it waits for the kernel ahead of it.
+    The leading sequences with one token each are the decodes, and decode i is row i. A backend that
+    reads only the tensors can be captured, because a replay changes their contents and nothing
+    else. `spans` is the host's copy, for backends that are not captured. No kernel writes the
+    tensors, so a kernel may read them before it waits for the previous kernel.
     """
 
     offsets: Tensor
@@ -104,7 +104,7 @@ class Batch:
 
 
 def _lay_out(spans: Sequence[Span], width: int, pinned: bool) -> tuple[Tensor, list[slice]]:
-    """The five tensors end to end in host memory, and where each one lies."""
+    """Pack the five tensors into one host buffer. Return it, and the slice of each."""
     table = np.full((len(spans), width), -1, dtype=np.int32)
     positions: list[int] = []
     for row, span in zip(table, spans, strict=True):

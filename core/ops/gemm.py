@@ -30,11 +30,11 @@ class GemmRequest(MatrixRequest["Gemm"]):
 
     norm: Norm | None = attrs.field(default=None, validator=optional_norm)
     swiglu: bool = attrs.field(default=False, validator=flag)
-    """Applied to y + bias."""
+    """Whether SwiGLU is applied to y + bias."""
 
     bias: bool = attrs.field(default=False, validator=flag)
     residual: bool = attrs.field(default=False, validator=flag)
-    """Whether calls may pass one."""
+    """Whether calls may pass a residual."""
 
     alpha: float = attrs.field(default=1.0, validator=finite)
 
@@ -44,7 +44,7 @@ class GemmRequest(MatrixRequest["Gemm"]):
             raise ArchfitError("swiglu takes an even out_features, and neither residual nor alpha")
 
     def plain(self) -> "GemmRequest":
-        """The product alone."""
+        """The request for the matrix product alone."""
         return attrs.evolve(self, norm=None, swiglu=False, bias=False, residual=False, alpha=1.0)
 
 
@@ -111,7 +111,7 @@ def linear(x: Tensor, weight: Weight, round_inputs: bool = False) -> Tensor:
 
 
 def linear_workspace(request: MatrixRequest, inputs: int) -> int:
-    """The temporaries of dequantizing one slab, and those of rounding the input if it may be."""
+    """Room to dequantize one slab, and to round the input if the request allows that."""
     slab = 0 if request.format == "dense" else 16 * _SLAB_VALUES
     return slab + 24 * request.max_rows * inputs * request.quantized_inputs
 
@@ -124,7 +124,7 @@ def reference_gemm_workspace(request: GemmRequest) -> int:
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     if not x.is_cpu or x.dtype != torch.float32 or len(x) > _FEW_ROWS:
         return F.linear(x, weight)
-    # MKL can leave a product of few rows to one thread, but it does share out a batch of them.
+    # MKL may run a product of few rows on one thread, but it does parallelize a batched one.
     count = math.gcd(len(weight), 32)
     slabs = weight.view(count, -1, weight.shape[1]).mT
     return torch.bmm(x.expand(count, -1, -1), slabs).transpose(0, 1).flatten(1)

@@ -45,7 +45,7 @@ class LayerOps(Protocol):
     """
 
     def norm(self, x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
-        """Like any weight, this one may be read before the kernel ahead has ended."""
+        """RMS norm. Like any weight, `weight` may be read before the previous kernel has ended."""
 
     def swiglu(self, x: Tensor) -> Tensor:
         """silu(gate) * up, where x is [rows, gate | up]."""

@@ -28,26 +28,30 @@ class Transfer:
     offset: int
     dtype: torch.dtype
     into: Tensor
-    """A contiguous view on the device, whose dtype may be another."""
+    """A contiguous view on the device. Its dtype may differ from the stored one."""
 
     pitch: int | None = None
-    """For a slice of columns: `into` is a matrix, whose rows start this many values apart."""
+    """For a slice of columns, the distance between rows in the file, in values.
+
+    `into` is then a matrix.
+    """
 
 
 class Load(Protocol):
     def start(self, transfers: Sequence[Transfer]) -> Callable[[], None]:
-        """Begins to fill the tensors, behind what is queued on the caller's stream.
+        """Begin to fill the tensors, after the work that is queued on the caller's stream.
 
-        The result waits for them: work queued on that stream after calling it sees every value.
-        Others may be started meanwhile. A file that cannot be read is an `ArchfitError`.
+        Returns a function that waits for them: work queued on that stream after calling it sees
+        every value. Other transfers may be started meanwhile. A file that cannot be read raises an
+        `ArchfitError`.
         """
 
     def close(self) -> None:
-        """Abandons what is unfinished, and holds no file, buffer or tensor until the next start."""
+        """Abandon unfinished transfers, and hold no file, buffer or tensor until the next start."""
 
 
 class ReferenceLoad:
-    """Reads and copies at once, through one small buffer."""
+    """Reads and copies synchronously, through one small buffer."""
 
     def start(self, transfers: Sequence[Transfer]) -> Callable[[], None]:
         staging = torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu")
@@ -63,7 +67,7 @@ class ReferenceLoad:
 
 
 def _fill(transfer: Transfer, staging: Tensor) -> None:
-    """A buffer holds many rows, or a piece of one."""
+    """Do one transfer. The staging buffer holds many rows at a time, or a piece of one."""
     itemsize, memory = transfer.dtype.itemsize, staging.numpy().data
     values = transfer.into.view(-1)
     width = transfer.into.shape[1] if transfer.pitch else len(values)

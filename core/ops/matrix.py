@@ -46,7 +46,7 @@ class MatrixRequest(Request[Built]):
 
     def require_valid_format(self, inputs: int) -> None:
         """Refuse settings that the format lacks, and a matrix that is not whole groups."""
-        if not is_known(self.format):  # a plugin may still bring it, so selection asks again
+        if not is_known(self.format):  # A plugin may still register it, so selection checks again.
             return
         weight_format, variant = format_named(self.format), self.variant
         for setting in variant.in_use():

@@ -54,7 +54,7 @@ class MoeWeights(Generic[W]):
 
 @attrs.frozen(kw_only=True, eq=False)
 class Moe:
-    """What a MoE backend builds. Its parts stay apart so that banks can be moved about."""
+    """What a MoE backend builds. Its parts are separate so that a placement can move the banks."""
 
     banks: Banks
     """The experts, in the backend's own layout."""
@@ -69,11 +69,12 @@ class Moe:
     """
 
     run_in_waves: Callable[[Banks, Tensor, Tensor, Tensor, Iterable[Tensor]], Tensor] | None = None
-    """Optional: `run`, bit for bit, on banks that are still being filled.
+    """Optional: the same as `run`, bit for bit, on banks that are still being filled.
 
-    The last argument deals the ids out in waves: copies that have -1 for the routes of the other
-    waves. An expert belongs to one wave, and may be read only by work that is queued after that
-    wave was taken. Queuing it before the next is taken lets it overlap the next wave's copies.
+    The last argument yields the ids in waves. Each wave is a copy of the ids with -1 for the routes
+    of the other waves. An expert belongs to one wave, and may be read only by work that is queued
+    after that wave was taken. Queuing the work before taking the next wave lets it overlap that
+    wave's copies.
     """
 
     def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
@@ -96,7 +97,7 @@ def reference_moe(request: MoeRequest, weights: MoeWeights[W], round_inputs: boo
         banks: Banks, x: Tensor, ids: Tensor, shares: Tensor, waves: Iterable[Tensor] | None = None
     ) -> Tensor:
         gate_up, down = banks[: len(names)], banks[len(names) :]
-        # Summing by rank, and not by expert, keeps the banks' order out of the rounding.
+        # Sum in top-k order, not by expert, so that the banks' order cannot affect the rounding.
         outputs = x.new_zeros((*ids.shape, x.shape[1]))
         for wave in [ids] if waves is None else waves:
             for expert in set(wave.flatten().tolist()):
@@ -112,7 +113,7 @@ def reference_moe(request: MoeRequest, weights: MoeWeights[W], round_inputs: boo
 
 
 def reference_moe_workspace(request: MoeRequest) -> int:
-    """Every route's output twice over, and one expert's inner values for all rows."""
+    """Room for two copies of every route's output, and one expert's inner values for all rows."""
     hidden, inner = request.hidden, request.intermediate
     values = request.max_rows * (2 * request.top_k * hidden + 6 * inner)
     return 4 * values + linear_workspace(request, max(hidden, inner))

@@ -11,25 +11,25 @@ from core.ops.request import Request, positive
 
 @attrs.frozen(kw_only=True)
 class PlacementRequest(Request["Placement"]):
-    """Any number of MoE layers whose banks are alike."""
+    """Offloading for any number of MoE layers whose banks have the same layout."""
 
     op = "placement"
 
     experts: int = attrs.field(validator=positive)
-    """How many one layer has."""
+    """The number of experts in one layer."""
 
     top_k: int = attrs.field(validator=positive)
 
 
 def placement_for(request: MoeRequest) -> PlacementRequest:
-    """The request that it takes to offload those experts."""
+    """The placement request for offloading the experts of a MoE request."""
     return PlacementRequest(
         dtype=request.dtype, max_rows=request.max_rows, experts=request.experts, top_k=request.top_k
     )
 
 
 class Traffic(NamedTuple):
-    """An expert counts once in a call, however many rows are routed to it."""
+    """A pool's cache statistics. An expert counts once per call, however many rows use it."""
 
     hits: int = 0
     misses: int = 0
@@ -44,11 +44,14 @@ class Pool(Protocol):
     """Room on the device for some of the layers' experts. A layer's first call allocates it."""
 
     def place(self, moe: Moe) -> Moe:
-        """Takes the banks to the host. The result has none, and gives the same bits as `moe`."""
+        """Move the banks to the host. The result has no banks, and matches `moe` bit for bit."""
 
     def traffic(self) -> Traffic:
         """The traffic so far. It waits for the device."""
 
 
 Placement = Callable[[int], Pool]
-"""Makes an empty pool of that many slots, one an expert, and at least one layer's worth."""
+"""Makes an empty pool of that many slots.
+
+A slot holds one expert, and the pool a layer's or more.
+"""

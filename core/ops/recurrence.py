@@ -13,7 +13,7 @@ from core.ops.layer_ops import Norm, ReferenceLayerOps
 from core.ops.request import Request, finite, positive, require_tensors
 
 L2_EPS = 1e-6
-"""Under the root of q's and k's L2 norm. The architecture fixes it; no config does."""
+"""The epsilon under the root of q's and k's L2 norm. It is fixed, and in no config."""
 
 
 @attrs.frozen(kw_only=True)
@@ -28,7 +28,7 @@ class RecurrenceRequest(Request["Recurrence"]):
     value_dim: int = attrs.field(validator=positive)
     conv_width: int = attrs.field(default=4, validator=positive)
     eps: float = attrs.field(default=1e-6, validator=finite)
-    """Of the gated norm."""
+    """The gated norm's epsilon."""
 
     def __attrs_post_init__(self) -> None:
         if self.value_heads % self.key_heads:
@@ -69,7 +69,7 @@ class RecurrenceWeights:
 
 @attrs.frozen(eq=False)
 class RecurrentState:
-    """Contiguous pools with one row per slot. A slot holds anything until a sequence starts."""
+    """Contiguous pools with one row per slot. A slot may hold anything until a sequence starts."""
 
     conv: Tensor
     """[slots, conv_width, channels]: a ring with position p's raw input at p % conv_width.
@@ -104,7 +104,7 @@ class Recurrence(Protocol):
 
 @attrs.frozen
 class ReferenceRecurrence:
-    """Token by token, in float32."""
+    """Runs the recurrence token by token, in float32."""
 
     request: RecurrenceRequest
     weights: RecurrenceWeights
@@ -134,7 +134,7 @@ class ReferenceRecurrence:
         return out
 
     def _convolve(self, x: Tensor, ring: Tensor, span: Span) -> Tensor:
-        """The causal depthwise convolution and its SiLU. Moves the ring on."""
+        """Apply the causal depthwise convolution and its SiLU, and update the ring."""
         width, end = self.request.conv_width, span.start + span.count
         before = range(span.start - width + 1, span.start)
         past = [ring[p % width] if p >= 0 else torch.zeros_like(x[0]) for p in before]
@@ -154,5 +154,5 @@ class ReferenceRecurrence:
 
 
 def reference_recurrence_workspace(request: RecurrenceRequest) -> int:
-    """The convolution's windows in float32, which outweigh every later stage."""
+    """Room for the convolution's unfolded inputs in float32, which outweigh every later stage."""
     return 4 * request.max_rows * request.channels * (request.conv_width + 3)

@@ -32,7 +32,7 @@ def finite(_record: object, field: "attrs.Attribute[float]", value: float) -> No
 
 
 def flag(_record: object, field: "attrs.Attribute[bool]", value: bool) -> None:
-    """The type is checked first, because a tensor, which is a likely slip, has no truth value."""
+    """Require a bool. The type is checked first, as a tensor, a likely slip, has no truth value."""
     if not isinstance(value, Integral | np.bool_) or value not in (True, False):
         raise ArchfitError(f"{field.name} must be True or False, not {reprlib.repr(value)}")
 
@@ -69,7 +69,7 @@ class Request(Generic[Built]):
     """The operation's name."""
 
     dtype: torch.dtype = attrs.field(converter=parse_dtype)
-    """Of the activations, in and out."""
+    """The dtype of the activations, in and out."""
 
     max_rows: int = attrs.field(default=2048, validator=positive)
     """The most tokens that one call may carry, prefill included."""

@@ -30,19 +30,19 @@ class OpSpec:
     weights: type[Any] | None = None
     reference: Reference | None = None
     wrap: Callable[..., Any] | None = None
-    """If its neighbours can be fused into it: adds them to a backend that is not `fused`."""
+    """For an operation with fused steps: adds them around a backend that is not `fused`."""
 
     features: Mapping[str, Keywords] = attrs.field(factory=dict)
     """Each feature that a request can need, with fields that make a request need it."""
 
     runs_in_steps: bool = True
-    """If not, neither a step's rows nor CUDA graphs concern it."""
+    """Whether it runs in a forward step. If not, row limits and CUDA graphs do not apply."""
 
     tunable: bool = False
     """Whether its backends may have tactics."""
 
     typical: Keywords | None = None
-    """What is selected for without a model. It is small enough to verify quickly anywhere."""
+    """The fields of the request that is used without a model. It is small, to verify quickly."""
 
     exercise: str
     """Its class in `core.testing.exercises`, by name because only trials import that."""
@@ -53,7 +53,7 @@ class OpSpec:
 
     @property
     def hook(self) -> str:
-        """Not the bare name, which a plugin's submodule of that name would replace on import."""
+        """The hook's name. A plugin's submodule could shadow the bare name, so it has a suffix."""
         return f"{self.name}_backends"
 
     @property

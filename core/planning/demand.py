@@ -1,4 +1,4 @@
-"""What there is to select for: a model's layers, hand-made requests, or typical ones."""
+"""The requests to select backends for: a model's layers, hand-made ones, or typical ones."""
 
 from collections.abc import Iterable, Sequence
 
@@ -37,7 +37,7 @@ def hand_made_demand(requests: Iterable[ops.Request]) -> Demand:
 def typical_requests(
     dtype: torch.dtype, rows: int, formats: Sequence[WeightFormat] = BUILT_IN
 ) -> list[ops.Request]:
-    """One for each operation, and for one with matrices, one in each format's usual variant."""
+    """A request for each operation. One with matrices gets one per format, in its usual variant."""
     in_formats = [{"format": each.name, **attrs.asdict(each.variants[0])} for each in formats]
     requests = []
     for spec in OPERATIONS.values():

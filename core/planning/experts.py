@@ -21,7 +21,7 @@ _MODES = ("auto", "fused", "offload")
 
 
 class Chooser(Protocol):
-    """Selection's part in the decision. The memory needed depends on which backends win."""
+    """What this module needs from selection, since the memory needed depends on the winners."""
 
     device: Device
 
@@ -51,7 +51,7 @@ class ExpertPlacement:
     is_offloaded: bool
     why: str
     passed_over: Mapping[PlacementRequest, tuple[Rejection, ...]] = attrs.field(factory=dict)
-    """The placements that resident experts do without. One with no reasons could have run."""
+    """The placement backends that resident experts do not need. One with no reasons could run."""
 
     @property
     def name(self) -> str:
@@ -64,12 +64,12 @@ class ExpertPlacement:
 @attrs.frozen(kw_only=True)
 class Arrangement:
     demand: Demand
-    """What was asked for, with the placements if the experts are offloaded."""
+    """The requests, including the placement requests if the experts are offloaded."""
 
     cuda_graphs: bool
     memory: MemoryPlan
     shortage: Callable[[], str] | None = None
-    """If it does not fit, this explains why. It is a function because that takes further plans."""
+    """If it does not fit, a function that explains why. It is lazy, as that takes more plans."""
 
     experts: ExpertPlacement | None = None
     """None if there are no experts."""

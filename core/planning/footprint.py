@@ -15,7 +15,7 @@ _SEGMENT_BYTES = 2 * MiB  # the unit in which torch takes memory from the driver
 
 
 def weight_bytes(model: Model, winners: Winners, device: Device) -> int:
-    """The parameters, with a winner's own layout in the place of the records that it is made of."""
+    """The weights' size. Where a winner repacks a matrix, its own layout counts instead."""
 
     def kept(layer: Layer[Request]) -> int:
         packed = winners[layer.request].weight_bytes(layer.request, device)
@@ -24,11 +24,11 @@ def weight_bytes(model: Model, winners: Winners, device: Device) -> int:
         return packed + sum(w.nbytes for w in layer.weights.values() if not isinstance(w, Matrix))
 
     layers = sum(count * kept(layer) for layer, count in model.kinds)
-    return layers + sum(p.nbytes for p in model.loose_parameters)
+    return layers + sum(p.nbytes for p in model.engine_parameters)
 
 
 def bank_bytes(request: MoeRequest, winners: Winners, device: Device) -> int:
-    """One layer's experts, as their kernel keeps them."""
+    """The size of one layer's experts, in their kernel's layout."""
     if (packed := winners[request].weight_bytes(request, device)) is not None:
         return packed
     records = (request.fields(*shape) for shape in request.bank_shapes.values())
@@ -36,16 +36,16 @@ def bank_bytes(request: MoeRequest, winners: Winners, device: Device) -> int:
 
 
 def loading_bytes(model: Model, winners: Winners, device: Device, is_offloaded: bool) -> int:
-    """The most that is on the device only while one layer is being built.
+    """The peak of the temporary memory that building one layer takes on the device.
 
-    What is read ahead meanwhile takes the room of the embedding, which comes last.
+    Prefetched weights do not count: they use the room of the embedding, which is loaded last.
     """
 
     def passing(layer: Layer[Request]) -> int:
         request, size = layer.request, 0
         if _repacks(request, winners, device):
             size += _record_bytes(model, layer) + workspace_bytes(request, winners, device)
-        else:  # a tensor is also there as it was stored, until it has been converted
+        else:  # Until a tensor has been converted, its stored form is on the device too.
             size += sum(p.nbytes for p in layer.parameters if p.is_converted)
         if is_offloaded and isinstance(request, MoeRequest):
             size += bank_bytes(request, winners, device)
@@ -56,21 +56,22 @@ def loading_bytes(model: Model, winners: Winners, device: Device, is_offloaded: 
 
 
 def rounding_bytes(model: Model, winners: Winners, device: Device) -> int:
-    """Records mostly have round sizes, but a backend's own layout seldom fills its last segment."""
+    """Allow a segment for each repacked layer, whose size is seldom as round as a record's."""
     repacked = (count for layer, count in model.kinds if _repacks(layer.request, winners, device))
     return _SEGMENT_BYTES * sum(repacked)
 
 
 def activation_bytes(model: Model, winners: Winners, device: Device) -> int:
-    """A full step, its logits and sampling."""
+    """The memory for a full step, its logits and sampling."""
     step = step_bytes(model, winners, device, model.max_step_tokens)
-    copies = 1 if model.shard.ranks == 1 else 4  # its own, those sent, gathered and joined
+    # With several ranks, logits exist as the rank's own, as sent, as gathered and as joined.
+    copies = 1 if model.shard.ranks == 1 else 4
     logits = model.head.request.max_rows * model.vocabulary * (copies * model.dtype.itemsize + 4)
     return step + logits + SAMPLING_ROWS * model.vocabulary * _SAMPLING_BYTES_PER_LOGIT
 
 
 def step_bytes(model: Model, winners: Winners, device: Device, rows: int) -> int:
-    """The widest block's inputs and outputs, and a workspace."""
+    """The memory for a step: the widest block's inputs and outputs, and the largest workspace."""
     widest = max(
         sum(
             layer.request.in_features + layer.request.out_features
@@ -82,7 +83,8 @@ def step_bytes(model: Model, winners: Winners, device: Device, rows: int) -> int
     # Doubled, since torch's allocator keeps freed blocks and steps come in all sizes.
     tensors = 2 * rows * widest * model.dtype.itemsize
     kernels = (request for request in winners if not isinstance(request, PlacementRequest))
-    return tensors + max(workspace_bytes(r, winners, device) for r in kernels)  # none overlap
+    # Only one workspace is in use at a time.
+    return tensors + max(workspace_bytes(r, winners, device) for r in kernels)
 
 
 def workspace_bytes(request: Request, winners: Winners, device: Device) -> int:
@@ -95,5 +97,5 @@ def _repacks(request: Request, winners: Winners, device: Device) -> bool:
 
 
 def _record_bytes(model: Model, layer: Layer[Request]) -> int:
-    """A tied head adds nothing to the embedding."""
+    """The size of a layer's parameters. A tied head's weight is counted with the embedding."""
     return sum(p.nbytes for p in layer.parameters if p is not model.embedding)

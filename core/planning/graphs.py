@@ -30,7 +30,7 @@ def decode_bytes(model: Model, sizes: tuple[int, ...]) -> int:
 
 
 def prefill_bytes(model: Model, winners: Winners, device: Device) -> int:
-    """Their pool is of no use to eager work, so a step's memory counts a second time."""
+    """The prefill graphs' memory. Eager steps cannot use their pool, so a step counts again."""
     sizes = prefill_sizes(model)
     in_driver = len(sizes) * len(model.blocks) * _BLOCK_BYTES
     return in_driver + footprint.step_bytes(model, winners, device, sizes[-1])

@@ -16,28 +16,33 @@ from core.units import MiB
 DEFAULT_MAX_BATCH = 32
 
 _TOKENS_EACH = 1024
-"""The least KV cache that an automatic batch leaves each sequence. With less, they would spend
-their time preempting one another."""
+"""The KV cache that each sequence must get when `max_batch` is chosen automatically.
+
+With less, the sequences would spend their time preempting one another.
+"""
 
 _RESERVE_BYTES = 256 * MiB  # for the allocator's rounding and cuBLAS's workspaces
 _NCCL_BYTES = 512 * MiB  # an allowance for its buffers, which are outside torch's allocator
 
 _SHARES = 8
-"""Slots decide an offloaded model's speed. So while they can use it, further sequences get only
-one of this many shares of the spare memory, and the KV pool one of what then remains."""
+"""Expert slots decide an offloaded model's speed, so they get most of the spare memory.
+
+While the slots can still grow, further sequences get only one of this many shares of it, and the KV
+pool one share of what then remains.
+"""
 
 
 @attrs.frozen(kw_only=True)
 class MemoryPlan:
     available_bytes: int
     parts: Mapping[str, int] = attrs.field(factory=dict)
-    """What must fit, by name: with one full context of KV cache, and the least expert pool."""
+    """The bytes that must fit, by name, with one context of KV cache and the smallest pool."""
 
     weight_bytes: int = 0
-    """Wherever they live."""
+    """The size of all weights, on the device or on the host."""
 
     host_bytes: int = 0
-    """The offloaded experts."""
+    """The size of the offloaded experts in host memory."""
 
     max_batch: int = 0
     kv_pages: int = 0
@@ -45,17 +50,17 @@ class MemoryPlan:
     """What the KV pool takes beyond one context."""
 
     slots: Mapping[MoeRequest, int] = attrs.field(factory=dict)
-    """In the pool of each request whose experts are offloaded."""
+    """How many experts the device's pool holds, for each request whose experts are offloaded."""
 
     pool_bytes: int = 0
     spare_pool_bytes: int = 0
-    """What the slots add to the peak, beyond the least pool."""
+    """What the slots add to the peak, beyond the smallest pool."""
 
     graph_sizes: tuple[int, ...] = ()
-    """Of decode steps."""
+    """The batch sizes at which decode steps are captured."""
 
     prefill_graph_bytes: int = 0
-    """Out of what is left. With none, steps with prompts are not captured."""
+    """Spare memory given to prefill graphs. If it is 0, steps with prompts are not captured."""
 
     @property
     def needed_bytes(self) -> int:
@@ -73,7 +78,7 @@ class MemoryPlan:
 
 
 class Budget:
-    """The plans of one model on one set of backends."""
+    """Makes memory plans for one model on one set of backends."""
 
     def __init__(
         self,
@@ -88,7 +93,7 @@ class Budget:
         self._offload = offload
         self._weights = footprint.weight_bytes(model, winners, device)
         self._loading = footprint.loading_bytes(model, winners, device, bool(offload.kinds))
-        # Offloaded experts bind a prefill to the bus, where no graph helps.
+        # With offloaded experts a prefill is limited by the bus, so a graph would not help.
         wants_prefill = cuda_graphs and not offload.kinds
         self._prefill_graphs = graphs.prefill_bytes(model, winners, device) if wants_prefill else 0
         self._fixed = {
@@ -106,7 +111,10 @@ class Budget:
             self._overheads["communication"] = _NCCL_BYTES
 
     def plan(self, max_batch: int | None) -> MemoryPlan:
-        """It may not fit. Without `max_batch`, it is then that of one sequence."""
+        """Make a plan, which may not fit.
+
+        Without `max_batch` the batch size is chosen here, and is 1 if nothing fits.
+        """
         offload, model = self._offload, self._model
         if max_batch is not None:
             return self._plan(min(max_batch, model.max_step_tokens))
@@ -119,7 +127,10 @@ class Budget:
         return self._plan(1)
 
     def largest_batch(self, most: int, leave: int = 0) -> int:
-        """That fits with `leave` bytes to spare, or 0. Each sequence decodes a row of a step."""
+        """The largest batch up to `most` that fits with `leave` bytes to spare, or 0.
+
+        Each sequence decodes one row of a step, so `max_step_tokens` is a limit too.
+        """
         batches = range(min(most, self._model.max_step_tokens), 0, -1)
         return next((batch for batch in batches if self._left(batch) >= leave), 0)
 
@@ -129,7 +140,7 @@ class Budget:
         parts, left = self._parts(batch), max(0, self._left(batch))
         prefill_graphs = self._prefill_graphs if 2 * self._prefill_graphs <= left else 0
         left -= prefill_graphs
-        idle = parts["loading"]  # by the time that the slots are allocated
+        idle = parts["loading"]  # Loading has freed this by the time the slots are allocated.
         pages = (batch - 1) * model.context_pages
         if model.page_bytes:
             share = max(left // _SHARES, left - max(0, growth - idle))
@@ -171,7 +182,7 @@ class Budget:
 
 
 def plan_without_model(available: int, offload: Offload) -> MemoryPlan:
-    """What else the caller will put on the device is unknown, so the pools do not grow."""
+    """Plan the expert pools alone. They do not grow, as the caller's other needs are unknown."""
     if not offload.kinds:
         return MemoryPlan(available_bytes=available)
     return MemoryPlan(

@@ -25,19 +25,19 @@ class _Kind:
 
 @attrs.frozen(kw_only=True)
 class Offload:
-    """The default is that of resident experts, which have neither banks there nor pools here."""
+    """The sizes of offloaded experts. The defaults describe resident experts, which have none."""
 
     kinds: tuple[_Kind, ...] = ()
     host_bytes: int = 0
     least_bytes: int = 0
-    """Of all the pools' slots: one layer's experts for each, or what the user asked for."""
+    """The pools' smallest total size: one layer's experts for each, or what the user asked for."""
 
     most_bytes: int = 0
     workspace_bytes: int = 0
 
     @classmethod
     def of(cls, demand: Demand, winners: Winners, device: Device, pool: int | None) -> Self:
-        """`pool` is the size that the user set, if any."""
+        """Work out the sizes. `pool` is the size that the user set, if any."""
         requests = [request for request in winners if isinstance(request, MoeRequest)]
         sizes = {request: footprint.bank_bytes(request, winners, device) for request in requests}
         least = sum(sizes.values())
@@ -46,7 +46,7 @@ class Offload:
                 f"moe_pool is {format_bytes(pool)}, and must hold one layer's experts: "
                 f"{format_bytes(least)}, or {least} bytes"
             )
-        # Hand-made requests do not tell their layers, so there are taken to be enough.
+        # Hand-made requests do not list their layers, so assume enough of them to fill the pool.
         enough = -(-(pool or least) // least)
         kinds = tuple(
             _Kind(request=request, layers=len(demand[request]) or enough, layer_bytes=size)
@@ -63,7 +63,10 @@ class Offload:
         )
 
     def slots(self, budget: int) -> dict[MoeRequest, int]:
-        """Each pool gets one layer's experts, and the same share of its other layers'."""
+        """Divide `budget` bytes into slots.
+
+        Each pool gets one layer's experts, and the same fraction of its other layers' experts.
+        """
         spare = budget - sum(kind.layer_bytes for kind in self.kinds)
         others = max(1, sum((kind.layers - 1) * kind.layer_bytes for kind in self.kinds))
         return {
@@ -72,6 +75,6 @@ class Offload:
         }
 
     def pool_bytes(self, budget: int) -> int:
-        """What those slots take."""
+        """The memory that `slots(budget)` take."""
         slots = self.slots(budget)
         return sum(slots[k.request] * k.layer_bytes // k.request.experts for k in self.kinds)

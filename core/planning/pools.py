@@ -13,7 +13,10 @@ class Pools:
         """What to add to the pools' own counts."""
 
     def get(self, request: MoeRequest, make: Callable[[], Pool]) -> Pool:
-        """Only equal requests are sure to have banks that are alike."""
+        """Return the request's pool, made on first use.
+
+        Only equal requests share a pool, because only their banks are sure to have one layout.
+        """
         if request not in self._pools:
             self._pools[request] = make()
         return self._pools[request]

@@ -12,9 +12,10 @@ from core.units import GiB, format_bytes
 Replan = Callable[[int], MemoryPlan | None]
 """The group size -> the plan of the same model in AWQ, if there is one that fits."""
 
-_GROUP_SIZES = (128, 64, 32)  # the usual one does not divide every model, or every rank's part
+_GROUP_SIZES = (128, 64, 32)  # 128 is usual, but does not divide every model or every rank's part.
 
-_HOST_RESERVE_BYTES = 2 * GiB  # pinned memory cannot be swapped, and the process has yet to grow
+# Pinned memory cannot be swapped out, and the process will still grow.
+_HOST_RESERVE_BYTES = 2 * GiB
 
 
 def explain(model: Model, device: Device, memory: MemoryPlan, fitting: int, in_awq: Replan) -> str:
@@ -31,7 +32,7 @@ def explain(model: Model, device: Device, memory: MemoryPlan, fitting: int, in_a
 
 
 def require_host_memory(model: Model, device: Device, memory: MemoryPlan, ranks: int) -> None:
-    """For that many ranks on this host."""
+    """Refuse a plan whose offloaded experts, for `ranks` ranks on this host, do not fit there."""
     available = max(0, available_host_bytes() - _HOST_RESERVE_BYTES)
     if (needed := ranks * memory.host_bytes) > available:
         raise ArchfitError(
@@ -74,7 +75,7 @@ def _more_memory(device: Device, memory: MemoryPlan) -> Iterator[str]:
 
 
 def _spared_activations(memory: MemoryPlan) -> int:
-    """Smaller ones save nothing where loading takes their room, and more."""
+    """What smaller activations could save, which is nothing if loading needs more than they do."""
     return 0 if memory.parts["loading"] else memory.parts["activations"]
 
 

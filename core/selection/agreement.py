@@ -28,7 +28,7 @@ class _Vote(NamedTuple):
 
 
 def least_memory(ranks: Ranks, device: Device, limit: int | None) -> tuple[Device, int | None]:
-    """The device with only as much free as the poorest rank has, and the lowest of the limits."""
+    """Return the device with the least free memory of any rank, and the lowest of their limits."""
     found = ranks.exchange(_DOING, (device.available_bytes // ranks.on_memory, limit))
     limits = [limit for _, limit in found if limit is not None]
     free = min(free for free, _ in found)
@@ -42,8 +42,11 @@ def settle(
     cuda_graphs: bool | None,
     model: Model,
 ) -> tuple[Choices, Arrangement]:
-    """Each rank arranges and verifies alone, so what its caches hold changes no exchange."""
-    while True:  # every turn but the last gives up the graphs, or strikes a winner out
+    """Repeat the selection until all ranks have the same winners.
+
+    Each rank plans and verifies alone, so the exchanges do not depend on what it has cached.
+    """
+    while True:  # Every round but the last gives up the graphs or rules out a winner.
         choices, plan = arrange(candidates, cuda_graphs)
         if len(set(ranks.exchange(_DOING, plan.cuda_graphs))) > 1:
             cuda_graphs = False
@@ -54,7 +57,10 @@ def settle(
 
 
 def _vetoes(ranks: Ranks, choices: Choices, graphs: bool) -> Vetoes:
-    """Where winners differ, some rank has a reason against the best of them. It holds for all."""
+    """Where the ranks' winners differ, collect a rank's reason against the best of them.
+
+    That reason then rules the backend out on all ranks.
+    """
     ballots = ranks.exchange(_DOING, {r: _vote(choice) for r, choice in choices.items()})
     found: dict[tuple[str, Request, bool], str] = {}
     for request in (request for request in choices if all(request in b for b in ballots)):
@@ -68,7 +74,10 @@ def _vetoes(ranks: Ranks, choices: Choices, graphs: bool) -> Vetoes:
 
 
 def _tightest(ranks: Ranks, memory: MemoryPlan, model: Model) -> MemoryPlan:
-    """Equal memory may still go less far on another card, and all ranks must schedule alike."""
+    """Shrink the plan to the smallest batch and KV pool of any rank, so that all schedule alike.
+
+    The same free memory may go less far on another card.
+    """
     plans = ranks.exchange(_DOING, memory)
     narrowest = min(plans, key=lambda plan: plan.max_batch)
     pages = min(plan.kv_pages for plan in plans)

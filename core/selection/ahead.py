@@ -7,7 +7,7 @@ from core.tuning.planner import Planner
 
 
 def tunable_shapes(selection: Selection) -> dict[tuple[Planner, Request], list[Request]]:
-    """The keys of each shape, which several requests may share."""
+    """The tuning keys of each shape. Several requests may share a shape."""
     shapes: dict[tuple[Planner, Request], list[Request]] = {}
     for choice in selection.choices.values():
         if choice.winner.backend.tactics:
@@ -18,7 +18,7 @@ def tunable_shapes(selection: Selection) -> dict[tuple[Planner, Request], list[R
 
 
 def tune_ahead(selection: Selection) -> None:
-    """Settles every bucket, so that no later call takes memory that the plan has given away."""
+    """Tune every bucket now, since tuning later would take memory that the plan has given away."""
     for (planner, _), keys in tunable_shapes(selection).items():
         if planner.mode == "read-write":
             planner.settle(keys)

@@ -24,7 +24,7 @@ class Choice:
     why: str
     rejected: tuple[Rejection, ...]
     able: tuple[Offer, ...]
-    """The winner, those that it outranked, and those that wait to be forced."""
+    """The backends that can run it: the winner, those outranked, and those that need forcing."""
 
     verification: str | None = None
     """"tested", "verified", "pending" or "skipped". None for a reference."""
@@ -39,13 +39,16 @@ Vetoes = Mapping[tuple[str, Request, bool], str]
 @attrs.frozen
 class Candidates:
     offers: tuple[Offer, ...]
-    """Best first."""
+    """Sorted by priority, the highest first."""
 
     forced: Mapping[str, str]
     """Operation -> a plugin's or a backend's name."""
 
     has_input_scales: bool
-    """Whether any layer has. Forcing rounded inputs then leaves the weight-only ones alone."""
+    """Whether any layer has an input scale.
+
+    If so, forcing a backend that quantizes its inputs does not apply to the weight-only layers.
+    """
 
     vetoes: Vetoes = attrs.field(factory=dict)
 
@@ -75,7 +78,7 @@ class Candidates:
         return cls(tuple(offers), force or {}, has_input_scales)
 
     def rejections(self, request: Request, setting: Setting, verifier: Verifier) -> list[Rejection]:
-        """For every backend of the request's operation. One that can run it has no reasons."""
+        """Judge every backend of the request's operation. One that can run it has no reasons."""
 
         def judge(offer: Offer) -> Rejection:
             reasons = objections(offer.backend, request, setting)
@@ -144,7 +147,7 @@ def _unless_forced(verdict: Rejection, device: Device) -> Rejection:
 
 
 def _against_setup(offer: Offer, request: Request, device: Device) -> list[str]:
-    """Its options must have values, its weights a size, and its sources must be installed."""
+    """Reject a backend whose options or `weight_bytes` fail, or whose sources are missing."""
     try:
         offer.options(device)
         offer.weight_bytes(request, device)

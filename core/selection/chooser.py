@@ -23,7 +23,7 @@ class Chooser:
         verifier: Verifier,
         cuda_graphs: bool | None,
     ) -> None:
-        """It serves `demand`, and the layer ops and placements that go with it."""
+        """The chooser serves `demand`, and the layer ops and placements that go with it."""
         self.device = device
         self._candidates, self._verifier, self._cuda_graphs = candidates, verifier, cuda_graphs
         self._setting = _setting(device, candidates, demand)
@@ -60,13 +60,16 @@ class Chooser:
 
 
 def _setting(device: Device, candidates: Candidates, demand: Demand) -> Setting:
-    """Looking at a toolchain can mean loading it, so only those that could be of use count."""
+    """Check the toolchains of the backends that could be of use.
+
+    The others are skipped, because checking a toolchain can mean loading it.
+    """
     placements = (placement_for(request) for request in demand if isinstance(request, MoeRequest))
     wanted = [*demand, *map(layer_ops_for, demand), *placements]
     required = {
         need
         for offer in candidates.offers
-        if device.is_here  # another machine's plan lists what it will need
+        if device.is_here  # A plan for another machine only lists what that will need.
         and reaches(offer.backend, device)
         and any(r.op == offer.op and takes_format(offer.backend, r) for r in wanted)
         for need in needs(offer.backend, device)

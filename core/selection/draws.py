@@ -1,4 +1,4 @@
-"""Holding a draw against the plugin that is installed, and installing one."""
+"""Checking a draw against the installed plugin, and installing it."""
 
 import os
 import re
@@ -23,11 +23,11 @@ from core.units import GiB
 
 @attrs.frozen
 class Draw:
-    """One that has been verified."""
+    """A draw that has passed verification."""
 
     document: Document
     offer: Offer
-    """With the draw's options."""
+    """Its backend, with the draw's options."""
 
     tactics: dict[ops.Request, Any]
 
@@ -41,7 +41,7 @@ def verify_draw(path: str | os.PathLike[str]) -> None:
 
 
 def open_draw(path: Path, device: Device | None = None) -> Draw:
-    """With a `device`, the draw must be for that too."""
+    """Read and verify a draw. If a `device` is given, the draw must have been made for it."""
     try:
         document = read_draw(path)
         offer, described = _origin(document.identity)
@@ -88,7 +88,7 @@ def _origin(identity: Identity) -> tuple[Offer, Device]:
             multiprocessors=identity["multiprocessors"],
             shared_memory=identity["shared_memory"],
             unified_memory=identity["unified_memory"],
-            total_bytes=1024 * GiB,  # which tactics do not depend on
+            total_bytes=1024 * GiB,  # Tactics do not depend on this.
         )
     except (KeyError, ValueError, AttributeError) as error:
         raise ArchfitError(f"its identity is incomplete ({summarize(error)})") from error
@@ -99,7 +99,7 @@ def _origin(identity: Identity) -> tuple[Offer, Device]:
 
 
 def _check_toolchain(identity: Identity, offer: Offer) -> None:
-    """Only the draw's machine knows these fields, but it must be possible that one has them."""
+    """Check that the toolchain's fields are well formed. Only the draw's machine can do more."""
     assert offer.backend.tactics
     names, compiler = set(offer.backend.tactics.compiler), identity.get("compiler")
     optional = set(ASSEMBLERS if "triton" in names else ())
@@ -121,7 +121,7 @@ def _is_version(value: Any) -> bool:
 
 
 def _legal(plan: Plan, offer: Offer, device: Device) -> tuple[ops.Request, Any]:
-    """Its key and its tactic."""
+    """Return the plan's key and tactic, or refuse a plan that the backend could not have made."""
     what = f"its plan for {plan.rows} row(s) of {show(plan.request)}"
     kind, tunable = OPERATIONS[offer.op].request, offer.tunable(device)
     try:

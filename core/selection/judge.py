@@ -19,12 +19,12 @@ from core.units import format_bytes, format_dtype
 
 @attrs.frozen(kw_only=True)
 class Setting:
-    """What those reasons depend on besides the backend and the request."""
+    """What the reasons against a backend depend on, besides the backend and the request."""
 
     device: Device
     cuda_graphs: bool
     shortfalls: Mapping[Requirement, tuple[str, ...]]
-    """Why the environment does not meet each requirement that it does not meet."""
+    """For each requirement that the environment does not meet, the reasons."""
 
 
 def reaches(backend: Backend, device: Device) -> bool:
@@ -44,7 +44,8 @@ def objections(backend: Backend, request: Request, setting: Setting) -> list[str
         broken = backend.limits(served, setting.device) or ()
         reasons += [broken] if isinstance(broken, str) else map(str, broken)
         if not reasons:
-            int(backend.workspace(served, setting.device))  # so that planning can count on it
+            # If this raises, it must be here and not later in planning.
+            int(backend.workspace(served, setting.device))
     except (Exception, SystemExit) as error:
         reasons.append(f"its declaration failed with {summarize(error)}")
     return reasons
@@ -67,7 +68,7 @@ def _against_device(backend: Backend, setting: Setting) -> Iterator[str]:
             f"needs {format_bytes(needed)} of shared memory, "
             f"and the device has {format_bytes(device.shared_memory)}"
         )
-    places: dict[str, str] = {}  # two requirements of one package may fall short alike
+    places: dict[str, str] = {}  # Two requirements on one package may give the same message.
     for need in needs(backend, device) if setting.shortfalls else ():
         for shortfall in setting.shortfalls.get(need, ()):
             places.setdefault(shortfall, "" if need in backend.requires else f"on {device.arch} ")

@@ -73,7 +73,7 @@ def idle_offload(
     experts: ExpertPlacement | None,
     chosen: Collection[Request],
 ) -> Iterator[str]:
-    """What the user said about an offload that does not take place."""
+    """A line for each offload setting that has no effect, because nothing is offloaded."""
     if experts and experts.is_offloaded:
         return
     cause = "the experts are resident" if experts else "there are no experts"

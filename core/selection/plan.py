@@ -30,7 +30,10 @@ class Plan:
 
     model: Model | None
     ranks: Ranks | None
-    """The ranks that agreed on it. A plan made for a number of ranks has none, and is rank 0's."""
+    """The ranks that agreed on it.
+
+    It is None if `tensor_parallel` was only a number, and the plan is then rank 0's.
+    """
 
     broken_plugins: tuple[Plugin, ...]
     notes: tuple[str, ...]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from core.discovery.toolchain import shopping_list
+from core.discovery.toolchain import required_toolchain
 from core.ops import MoeRequest
 from core.ops.placement import placement_for
 from core.planning.shortage import describe_pool
@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 
 _WIDTH = 100
 _RESIDENT = "core.resident"
-"""The placement that takes no backend, as it is listed when it was passed over."""
+"""The name under which resident experts, which need no backend, are listed as rejected."""
 
 _TRUST = {
     "tested": "tested on {arch}",
@@ -61,7 +61,9 @@ def as_dict(selection: Plan) -> dict[str, Any]:
             "host_reserve_bytes": device.host_reserve_bytes,
             "parts": dict(memory.parts),
         },
-        "toolchain": shopping_list((c.winner.backend for c in selection.choices.values()), device),
+        "toolchain": required_toolchain(
+            (c.winner.backend for c in selection.choices.values()), device
+        ),
         "choices": [_choice(choice, selection) for choice in selection.choices.values()],
         "broken_plugins": [{"name": p.name, "error": p.error} for p in selection.broken_plugins],
         "notes": list(selection.notes),
@@ -151,7 +153,7 @@ def _expert_lines(selection: Plan) -> list[str]:
 
 
 def _choice_lines(selection: Plan, entries: list[dict[str, Any]]) -> list[str]:
-    """One entry for all the requests that came to the same verdicts."""
+    """Requests with the same winner and the same rejections share one entry."""
     groups: dict[tuple[str, ...], list[str]] = {}
     for choice, entry in zip(selection.choices.values(), entries, strict=True):
         request = choice.request
@@ -172,7 +174,7 @@ def _choice_lines(selection: Plan, entries: list[dict[str, Any]]) -> list[str]:
 
 
 def _losers(choice: Choice) -> list[str]:
-    """Those with the same reasons share a line."""
+    """List the rejected backends. Those with the same reasons share a line."""
     names: dict[str, list[str]] = {}
     for rejection in choice.rejected:
         takes = takes_format(rejection.offer.backend, choice.request)
@@ -182,7 +184,7 @@ def _losers(choice: Choice) -> list[str]:
 
 
 def _listing(items: Iterable[str]) -> str:
-    """With spaces inside an item that no line breaks at."""
+    """Join items with commas. Spaces inside an item become non-breaking."""
     return ", ".join(item.replace(" ", "\xa0") for item in items)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from core import ops
 from core.checkpoint.config import Config
-from core.checkpoint.hub import open_repository, surviving_squash
+from core.checkpoint.hub import open_repository, retry_after_squash
 from core.checkpoint.quantization import autoawq
 from core.device import Device, DeviceLike, resolve_device
 from core.discovery import builtin
@@ -36,14 +36,14 @@ _log = logging.getLogger("archfit")
 _VERIFY_MODES = ("auto", "always", "never")
 
 
-class _Unasked(int):
-    """A default that can be told from the same number, given by the user."""
+class _Default(int):
+    """A default value that can be told apart from the same number passed by the user."""
 
 
-_DEFAULT_CONTEXT = _Unasked(4096)
+_DEFAULT_CONTEXT = _Default(4096)
 
 
-@surviving_squash
+@retry_after_squash
 def select_backends(
     model: str | os.PathLike[str] | None = None,
     *,
@@ -79,7 +79,7 @@ def select_backends(
         raise ArchfitError("tensor_parallel needs a model, whose layers it splits")
     if model is None and revision is not None:
         raise ArchfitError("revision needs a model on the hub")
-    is_context_asked = not isinstance(max_context, _Unasked)
+    is_context_asked = not isinstance(max_context, _Default)
     max_context = require_count("max_context", max_context)
     max_step_tokens = require_count("max_step_tokens", max_step_tokens)
     max_batch = None if max_batch is None else require_count("max_batch", max_batch)
@@ -103,14 +103,14 @@ def select_backends(
     limit = None if memory_limit is None else parse_bytes("memory_limit", memory_limit)
     if ranks:
         device, limit = agreement.least_memory(ranks, device, limit)
-    elif shard.ranks > 1 and not device.is_gpu:  # they are taken to be on this machine
+    elif shard.ranks > 1 and not device.is_gpu:  # Assume that they share this machine's memory.
         device = attrs.evolve(device, available_bytes=device.available_bytes // shard.ranks)
     if limit is not None and limit >= device.available_bytes:
         limit = None
 
     plugins = discover()
     broken = tuple(plugin for plugin in plugins if plugin.error)
-    for plugin in broken:  # at once, since it may be why the model is about to be refused
+    for plugin in broken:  # Warn at once, since it may be why the model is about to be refused.
         _log.warning("%s", printable(f"broken plugin {plugin.name}: {plugin.error}"))
     readers = readers_of(plugins)
 
@@ -209,7 +209,7 @@ def select_backends(
 
 
 def batch_ceiling(max_batch: int | None) -> int:
-    """The sequences that requests and verdicts allow for, whatever the free memory admits."""
+    """The batch size that requests and verdicts are made for. It does not depend on free memory."""
     return max(max_batch or 0, DEFAULT_MAX_BATCH)
 
 
@@ -235,8 +235,9 @@ def pick_dtype(
 def _verified(
     arranger: Arranger, chooser: Chooser, verifier: Verifier, mode: str
 ) -> tuple[Choices, Arrangement]:
-    while True:  # every turn but the last strikes a winner out
-        plan = arranger.arrange()  # first, so that nobody waits for a model that does not fit
+    while True:  # Every round but the last rules out a winner.
+        # Plan first, so that nobody waits for trials of a model that does not fit.
+        plan = arranger.arrange()
         choices, graphs = chooser.choose(plan.demand)
         choices = _verify(choices, verifier, mode, chooser.device, graphs)
         if not any(verifier.failures(c.winner, c.request, graphs) for c in choices.values()):
@@ -246,10 +247,10 @@ def _verified(
 def _verify(
     choices: Choices, verifier: Verifier, mode: str, device: Device, graphs: bool
 ) -> Choices:
-    """Try the winners that need it, and mark what each one is trusted on if it passes."""
+    """Try the winners that need it, and record why each is trusted if it passes."""
 
     def basis(choice: Choice) -> str | None:
-        if choice.winner.plugin == builtin.NAME:  # it is what the others are held to
+        if choice.winner.plugin == builtin.NAME:  # The others are verified against the references.
             return None
         if mode != "always" and device.arch in choice.winner.backend.tested_on:
             return "tested"

@@ -15,7 +15,7 @@ from core.formats import nibbles
 
 
 def _recognizes(settings: Config, repository: Repository) -> bool:
-    """Early releases wrote no `quant_method`."""
+    """Recognize the early releases of AutoAWQ, which wrote no `quant_method`."""
     return not method_of(settings) and "w_bit" in settings
 
 
@@ -34,11 +34,11 @@ def _read(settings: Config, repository: Repository) -> Quantization:
             "zeros": Stored(f"{module}.qzeros", (groups, words), torch.int32, _zeros),
         }
 
-    # AutoAWQ takes an entry as any piece of a name. So do we, unless it could be a router's or
-    # has a number, where `layers.1` does not mean `layers.11`.
+    # AutoAWQ matches an entry as a substring of a module's name. So do we, unless the entry could
+    # name a router, or has a number: `layers.1` must not match `layers.11`.
     listed = settings.items("modules_to_not_convert", str)
     pieces = [f"*{entry}*" for entry in listed if re.fullmatch(r"[a-z_.]+(?<!gate)", entry)]
-    head = [] if settings.flag("lm_head", False) else ["lm_head"]  # which only GPTQModel can set
+    head = [] if settings.flag("lm_head", False) else ["lm_head"]  # Only GPTQModel sets this.
     # The layout always has zero points. With `zero_point` false, AutoRound fills them with 8.
     return Quantization(
         default=Scheme(

@@ -31,7 +31,8 @@ def _recognizes(settings: Config, repository: Repository) -> bool:
 def _read(settings: Config, repository: Repository) -> Quantization:
     if settings.section("transform_config").values:
         raise settings.refusal("a transform_config (rotated weights) is not supported")
-    sparsity = settings.section("sparsity_config")  # if "dense", its zeros are stored as any weight
+    # A "dense" one stores its zeros like any other weight.
+    sparsity = settings.section("sparsity_config")
     if (sparse := sparsity.text("format", "dense")) != "dense":
         raise settings.refusal(f"the sparse format {sparse!r} is not supported")
     if settings.section("moe_sparsity_config").values:
@@ -41,7 +42,8 @@ def _read(settings: Config, repository: Repository) -> Quantization:
     if not groups.values and not notes and not sparsity.values:
         raise settings.refusal("config_groups is missing")
     read_scheme = functools.partial(_scheme, layout=settings.text("format", ""))
-    schemes: dict[str, Scheme | Unsupported] = {}  # by target; one in two groups is the last's
+    # The scheme of each target. If two groups list a target, the last one wins.
+    schemes: dict[str, Scheme | Unsupported] = {}
     for group in map(groups.section, groups.values):
         listed = group.items("targets", str)
         if "weights" not in group:
@@ -69,7 +71,7 @@ def _read(settings: Config, repository: Repository) -> Quantization:
 def _by_precedence(
     schemes: dict[str, Scheme | Unsupported], origin: Config
 ) -> Iterator[tuple[Modules, Scheme | Unsupported]]:
-    """As in compressed-tensors: names, and then patterns in the order of the alphabet."""
+    """Order the targets as compressed-tensors does: names first, then patterns alphabetically."""
     names: dict[Scheme | Unsupported, list[str]] = defaultdict(list)
     for target, scheme in schemes.items():
         if not target.startswith("re:"):
@@ -113,7 +115,7 @@ def _kind(values: Config) -> str:
 
 
 def _int4(group: int | None, zero_points: bool) -> Scheme:
-    """Words pack eight inputs in plain order, so their bytes are already ours."""
+    """The int4 scheme. A word packs eight inputs in order, so its bytes need no conversion."""
 
     def spell(module: str, outputs: int, inputs: int) -> dict[str, Stored]:
         groups = inputs // (group or inputs)
@@ -137,7 +139,7 @@ def _int4(group: int | None, zero_points: bool) -> Scheme:
 
 @functools.cache
 def _zeros(outputs: int) -> Callable[[Tensor], Tensor]:
-    def convert(words: Tensor) -> Tensor:  # these pack eight outputs
+    def convert(words: Tensor) -> Tensor:  # A word packs the zero points of eight outputs.
         values = torch.unflatten(nibbles(words.view(torch.uint8)), 2, (-1, 8))
         return values.mT.flatten(1, 2)[:, :outputs]
 

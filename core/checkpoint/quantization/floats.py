@@ -26,7 +26,10 @@ def fp8(quantized_inputs: bool, per_row: bool = False) -> Scheme:
 def nvfp4(
     quantized_inputs: bool, codes: str, scale: str, input_scale: str, inverted: bool
 ) -> Scheme:
-    """Takes the writer's names, and whether it stores the global scales' reciprocals."""
+    """The NVFP4 scheme under a writer's tensor names.
+
+    `inverted` says that the writer stores the reciprocals of the global scales.
+    """
 
     def spell(module: str, outputs: int, inputs: int) -> dict[str, Stored]:
         blocks = (outputs, inputs // NVFP4_BLOCK)

@@ -34,7 +34,7 @@ def _recognizes(settings: Config, repository: Repository) -> bool:
 
 
 def _read(settings: Config, repository: Repository) -> Quantization:
-    """`config_groups` is passed over: it cannot tell weight-only NVFP4 from the other."""
+    """`config_groups` is ignored, because it cannot tell weight-only NVFP4 from W4A4."""
     side_file = Config.of_file(repository, _SIDE_FILE)
     sources = [
         file.section("quantization") if "quantization" in file else file

@@ -13,14 +13,14 @@ PREFIX = re.compile(r"^((model|language_model)\.)+")
 
 _PREFIXES = ("", "model.", "model.language_model.", "language_model.model.")
 _NESTED_REPEAT = re.compile(r"\([^()*+]*[*+][^()]*\)+[*+{]")
-"""As in `(.*)*`, which takes exponential time over a name that it does not match."""
+"""Finds patterns like `(.*)*`, which take exponential time on a name that they do not match."""
 
 
 class Modules:
-    """Names, globs and "re:" patterns, under any prefix.
+    """A list of modules as names, globs and "re:" patterns, under any of the writers' prefixes.
 
-    A name matches whole parts, so "mlp.gate" is the router and not "mlp.gate_proj". It covers the
-    modules inside it too, unless names are `exact`; a layer's "experts" always do.
+    A name matches whole components, so "mlp.gate" is the router and not "mlp.gate_proj". It also
+    covers the modules inside it, unless `exact` is set. A layer's "experts" always covers them.
     """
 
     def __init__(self, entries: Iterable[str], origin: Config, exact: bool = False) -> None:
@@ -42,7 +42,11 @@ class Modules:
             self._patterns.append(re.compile("|".join(map(fnmatch.translate, globs))))
 
     def closeness(self, module: str) -> int:
-        """0 if it is not listed, 1 by a pattern, and more the more of its name an entry gives."""
+        """How specifically the list names a module.
+
+        It is 0 for no match and 1 for a pattern. For a name it grows with the components that
+        match.
+        """
         parts = module.split(".")
         for size in range(len(parts), 0, -1):
             runs = [parts[i : i + size] for i in range(len(parts) - size + 1)]
@@ -54,7 +58,7 @@ class Modules:
         return int(any(p.match(prefix + module) for p in self._patterns for prefix in prefixes))
 
     def experts_named(self, module: str) -> set[int]:
-        """Those in that module which an entry may single out."""
+        """The indices of the experts in `module` that some entry may single out."""
         return self._experts[None] | self._experts[_layer_of(module)]
 
 

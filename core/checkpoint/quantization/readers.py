@@ -23,7 +23,7 @@ class QuantizationReader:
 
     read: Callable[[Config, Repository], Quantization]
     recognizes: Callable[[Config, Repository], bool] = lambda settings, repository: False
-    """Asked about a checkpoint whose `quant_method` is missing, or is no reader's name."""
+    """Claims a checkpoint whose `quant_method` is missing, or is no reader's name."""
 
 
 def method_of(settings: Config) -> str:

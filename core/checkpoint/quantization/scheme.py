@@ -31,7 +31,7 @@ class Scheme:
     spell: Spelling = attrs.field(eq=False)
     outputs_per_word: int = attrs.field(default=1, eq=False)
     inputs_per_word: int = attrs.field(default=1, eq=False)
-    """How many the file packs into one stored value. No rank gets a part of a word."""
+    """How many values the file packs into one word. A word is never split between ranks."""
 
     @functools.cached_property
     def keywords(self) -> dict[str, Any]:
@@ -39,11 +39,14 @@ class Scheme:
 
     @property
     def inputs_per_group(self) -> int:
-        """A scale for a whole row is no group, since it serves any part of that row."""
+        """The inputs that must stay on one rank. A scale for a whole row does not restrict them."""
         return format_named(self.format).input_block(Variant(group_size=self.group_size))
 
     def stored(self, tensor: str, module: str, outputs: Extent, inputs: Extent) -> Stored:
-        """A slice of a projection is spelled as a smaller projection, which lies in the whole."""
+        """Locate one tensor of a projection, or a rank's slice of it, in the checkpoint.
+
+        A slice is spelled as a smaller projection, and then placed within the whole one.
+        """
         part = self.spell(module, size_of(outputs), size_of(inputs))[tensor]
         if isinstance(outputs, int) and isinstance(inputs, int):
             return part
@@ -59,7 +62,11 @@ DENSE = Scheme(
 
 @attrs.frozen
 class Unsupported:
-    """A scheme that we lack. It may be that of a vision tower alone, which is never loaded."""
+    """A scheme that we cannot read.
+
+    It is an error only once a layer needs it, since it may belong to a vision tower, which is never
+    loaded.
+    """
 
     reason: str
 
@@ -77,13 +84,17 @@ class Quantization:
     """The scheme of the linear layers that are in no list."""
 
     targets: tuple[tuple[Modules, Scheme | Unsupported], ...] = ()
-    """The list that names a module most closely decides, and of equals the first."""
+    """Lists of modules with their schemes. The closest match wins, and in a tie the first."""
 
     ignored: Modules | None = None
     notes: tuple[str, ...] = ()
 
     def scheme_of(self, module: str, only_if_listed: bool = False) -> Scheme:
-        """`only_if_listed` is for what writers leave alone without saying so, such as routers."""
+        """Return a module's scheme.
+
+        With `only_if_listed`, the default scheme does not apply. That is for modules such as
+        routers, which writers leave unquantized without saying so.
+        """
         if self.ignored and self.ignored.closeness(module):
             return DENSE
         closest, found = 0, DENSE if only_if_listed else self.default
@@ -94,8 +105,11 @@ class Quantization:
             raise ArchfitError(f"{found.reason} (needed for {module})")
         return found
 
-    def telling_experts(self, module: str, count: int) -> list[int]:
-        """The experts whose schemes speak for all, as matching thousands of names is slow."""
+    def representative_experts(self, module: str, count: int) -> list[int]:
+        """The experts whose schemes are checked: the first, the last, and any that a list names.
+
+        They stand for all the others, as matching thousands of names would be slow.
+        """
         lists = [modules for modules, _ in self.targets] + ([self.ignored] if self.ignored else [])
         named = {expert for modules in lists for expert in modules.experts_named(module)}
         return sorted(expert for expert in {0, count - 1} | named if expert < count)

@@ -1,9 +1,10 @@
 """Decode steps with a mask on an attention backend, through transformers' registry.
 
-Given a mask, as padded batches and static caches are, SDPA reads every place of the cache once for
-each query head. Ours reads the places that are allowed, once. Without one SDPA does as well.
+Padded batches and static caches come with a mask. SDPA then reads every position of the cache once
+for each query head, where ours reads only the allowed positions, once. Without a mask SDPA is as
+good.
 
-transformers' cache [sequences, kv_heads, places, head_dim] is read where it lies: each place is a
+transformers' cache [sequences, kv_heads, places, head_dim] is read in place: each position is a
 page of one token, and each KV head of a sequence is a sequence of ours.
 """
 
@@ -26,12 +27,15 @@ from core.integrations.transformers.site import Matrices, Place, Site, Unsuitabl
 from core.selection.selection import Selection
 
 LEAST_PLACES = {"compiled": 2**10, "eager": 2**17}
-"""In all sequences together. With fewer, making the page table takes as long as SDPA does."""
+"""The fewest cache positions, summed over the batch, for which our backend is used.
+
+With fewer, making the page table takes as long as SDPA does.
+"""
 
 _IMPLEMENTATION = "archfit"
 _SDPA = AttentionInterface()["sdpa"]
 _EXTRAS = ("dropout", "softcap", "s_aux", "position_bias", "indices", "cache")
-"""What some families pass, and plain attention has no place for."""
+"""Arguments that some families pass, and that plain attention does not support."""
 
 
 def site_of(module: Any, place: Place) -> Site | None:
@@ -60,7 +64,10 @@ def site_of(module: Any, place: Place) -> Site | None:
 
 @functools.cache
 def _uses_registry_alone(family: str) -> bool:
-    """Under another name than "sdpa", some families would leave their sparse mask out."""
+    """Whether the family's code calls the registry without testing the implementation's name.
+
+    Some families would leave their sparse mask out under any name but "sdpa".
+    """
     try:
         source = inspect.getsource(sys.modules[family])
     except (OSError, TypeError):
@@ -108,7 +115,7 @@ def _is_unset(value: object) -> bool:
 
 
 def _page_table(allowed: Tensor, kv_heads: int) -> tuple[Tensor, Tensor]:
-    """`Batch.pages` and `Batch.positions` for a mask [sequences, places], without the host."""
+    """Turn a mask [sequences, places] into `Batch.pages` and `Batch.positions`, on the device."""
     sequences, places = allowed.shape
     allowed = allowed | ~allowed.any(1, keepdim=True)  # a row of padding may see anything
     seen = allowed.cumsum(1, dtype=torch.int32)
@@ -126,8 +133,8 @@ def _install(module: Any, request: ops.AttentionRequest, selection: Selection, _
     def run(q: Tensor, keys: Tensor, values: Tensor, pages: Tensor, positions: Tensor) -> Tensor:
         pools = [pool.contiguous().view(-1, 1, 1, dim) for pool in (keys, values)]
         pages, positions = pages.contiguous(), positions.contiguous()
-        # The backend appends a token, so it gets the last one to write again. These launches also
-        # come between the table's and its own, which may read a batch early.
+        # The backend always appends a token, so give it the last one to write again. These launches
+        # also separate the page table's kernels from the backend's, which may read its batch early.
         last = pages.gather(1, positions[:, None].long())[:, 0]
         k, v = (pool.index_select(0, last)[:, 0] for pool in pools)
         batch = attrs.evolve(decodes[len(q)], pages=pages, positions=positions, starts=positions)

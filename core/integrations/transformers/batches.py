@@ -8,13 +8,13 @@ import torch
 from core.ops import Batch, Span
 
 
-@functools.lru_cache(maxsize=16)  # every layer of a pass asks for the same
+@functools.lru_cache(maxsize=16)  # Every layer of a forward pass asks for the same batch.
 def rectangle(sequences: int, count: int, start: int, device: torch.device) -> Batch:
     return Batch.pack([Span(start=start, count=count, slot=i) for i in range(sequences)], device)
 
 
 class Decodes:
-    """Batches of one token a sequence, as views of one upload, so that a graph can hold them."""
+    """Decode batches of every size, as views of one upload, so that a CUDA graph can hold them."""
 
     def __init__(self, most: int, start: int, device: torch.device) -> None:
         self._whole = rectangle(most, 1, start, device)

@@ -1,6 +1,7 @@
-"""Gated DeltaNet between its projections on a recurrence backend. transformers has no registry.
+"""Gated DeltaNet, between its projections, on a recurrence backend.
 
-The cache keeps transformers' own shapes, so beams, copies and rollbacks work on it as ever.
+transformers has no registry for it, so the module's forward is replaced. The cache keeps
+transformers' own shapes, so beam search, copies and rollbacks still work on it.
 """
 
 from typing import Any
@@ -19,7 +20,7 @@ from core.selection.selection import Selection
 
 _FAMILIES = ("Qwen3_5", "Qwen3_5Moe", "Qwen3Next", "Qwen4Text", "Qwen4MoeText", "Qwen4ExpText")
 CLASSES = tuple(f"{family}GatedDeltaNet" for family in _FAMILIES)
-"""By name: running one to see what it computes could compile other kernels for minutes."""
+"""The supported classes. They go by name, as probing one could compile kernels for minutes."""
 
 
 def site_of(module: Any, place: Place) -> Site | None:
@@ -72,7 +73,7 @@ class _DeltaNet(Replaced):
 
 
 def _project(module: Any, x: Tensor) -> tuple[Tensor, ...]:
-    """To qkv, z, b and a, each [sequences, tokens, width]."""
+    """Project x to qkv, z, b and a, each [sequences, tokens, width]."""
     if hasattr(module, "in_proj_qkv"):
         return module.in_proj_qkv(x), module.in_proj_z(x), module.in_proj_b(x), module.in_proj_a(x)
     by_head = module.fix_query_key_value_ordering(module.in_proj_qkvz(x), module.in_proj_ba(x))
@@ -90,14 +91,14 @@ def _recur(module: Any, cache: Any, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor
 
     if goes_on:
         memory = layer.recurrent_states[0] if in_place else layer.recurrent_states[0].clone()
-    else:  # with our strides, which the cache adopts
+    else:  # The new state has our strides, which the cache adopts.
         shape = (sequences, request.value_heads, request.value_dim, request.key_dim)
         memory = qkv.new_zeros(shape, dtype=torch.float32).mT
-    inputs = qkv.mT  # of the convolution, and with a cache those before them too
+    inputs = qkv.mT  # These are the convolution's inputs. A cache prepends the earlier ones.
     if layer is not None:
         inputs = cache.update_conv_state(inputs, index, conv_kernel_size=request.conv_width)
 
-    # Assisted generation takes tokens back, and asks for the state before each that it may.
+    # Assisted generation may undo the last tokens, so it needs the state before each of them.
     undoable = getattr(layer, "recurrent_states_to_keep", 0) if records else 0
     states: list[Tensor] = []
     outs, first = [], 0
@@ -115,7 +116,10 @@ def _recur(module: Any, cache: Any, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor
 
 
 class _Runner:
-    """The convolution's ring is made anew for each call, as if `conv_width` tokens had passed."""
+    """Runs the backend on transformers' tensors.
+
+    The convolution's ring is rebuilt for each call, as if `conv_width` tokens had passed.
+    """
 
     def __init__(
         self, recur: ops.Recurrence, request: ops.RecurrenceRequest, device: torch.device
@@ -126,10 +130,11 @@ class _Runner:
     def __call__(
         self, z: Tensor, qkv: Tensor, b: Tensor, a: Tensor, past: Tensor, stored: Tensor
     ) -> Tensor:
-        if (missing := self._width - past.shape[2]) != 0:  # a negative pad cuts
+        if (missing := self._width - past.shape[2]) != 0:  # A negative pad truncates.
             past = F.pad(past, (missing, 0))
         ring = past.mT.clone(memory_format=torch.contiguous_format)
-        memory = stored.mT.contiguous()  # a copy only if beams were reordered, or others wrote it
+        # This copies only if beams were reordered, or other code wrote the state.
+        memory = stored.mT.contiguous()
         sequences, tokens, _ = z.shape
         if sequences * tokens <= self._most:
             out = self._step((qkv, z, b, a), ops.RecurrentState(ring, memory), done=0)

@@ -26,11 +26,11 @@ from core.ops.layer_ops import ReferenceLayerOps
 from core.selection.selection import Selection
 
 BANKS = {"gate_up": "gate_up_proj", "down": "down_proj"}
-"""Our name for each, and transformers'."""
+"""Our name for each bank -> transformers' name."""
 
 _IMPLEMENTATION = "archfit"
 _POOLS = threading.Lock()
-"""Offloaded layers share slots, which another thread's call would refill under this one."""
+"""Offloaded layers share slots. Without this lock another thread could refill them mid-call."""
 
 
 def has_plain_banks(module: Any) -> bool:
@@ -43,7 +43,7 @@ def has_plain_banks(module: Any) -> bool:
 
 
 def site_of(module: Any, place: Place) -> Site | None:
-    if not hasattr(module, "is_concatenated"):  # which the registry's decorator sets
+    if not hasattr(module, "is_concatenated"):  # The registry's decorator sets this attribute.
         return None
     if not has_plain_banks(module) or getattr(module, "has_post_expert_norm", False):
         raise Unsuitable("its experts have a bias, a norm, no gate or another layout")
@@ -92,7 +92,8 @@ def _install(
 
     for name in BANKS.values():  # the backend keeps them in a layout of its own
         module._parameters.pop(name, None)
-    # A config of its own, since no other implementation could be switched to any more.
+    # Copy the config, so that switching the model's implementation leaves these experts alone: no
+    # other implementation can run them any more.
     module.config = copy.copy(module.config)
     module.config._experts_implementation_internal = _IMPLEMENTATION
     become(module, Packed, Operation(run, request.hidden, request, selection))

@@ -9,7 +9,7 @@ from torch import nn
 
 from core import ops
 from core.checkpoint.config import Config
-from core.checkpoint.hub import open_repository, surviving_squash
+from core.checkpoint.hub import open_repository, retry_after_squash
 from core.checkpoint.parameters import Parameter, Read
 from core.checkpoint.quantization.readers import read_quantization
 from core.checkpoint.tensors import CheckpointTensors
@@ -30,7 +30,7 @@ from core.units import format_bytes
 _log = logging.getLogger("archfit")
 
 
-@surviving_squash
+@retry_after_squash
 def load(
     model: str | os.PathLike[str],
     *,
@@ -65,16 +65,21 @@ def load(
         try:
             for each in plain:
                 _fill(network, each, read)
-            install(network.to(device.torch_device), found, selection, read)  # the buffers move
+            # `to` moves the buffers.
+            install(network.to(device.torch_device), found, selection, read)
         except BaseException:
-            for module in list(network.modules()):  # the traceback holds them
+            # The traceback holds the modules, and would keep their weights alive.
+            for module in list(network.modules()):
                 vars(module).clear()
             raise
     return network
 
 
 def _require_room(name: str, all: list[Parameter], found: Survey, selection: Selection) -> None:
-    """For the weights alone: how much cache transformers will take is up to the caller."""
+    """Refuse a model whose weights do not fit.
+
+    The size of transformers' cache is up to the caller.
+    """
     memory = selection.memory
     experts = [site for site in found.sites.values() if isinstance(site.request, ops.MoeRequest)]
     offloaded = {p for site in experts if site.request in memory.slots for p in site.parameters}

@@ -14,7 +14,10 @@ from core.integrations.transformers.experts import BANKS
 
 
 class Names:
-    """By the family's own renamings. A name that is not stored stays, for an error to show."""
+    """Maps a model's names to the checkpoint's, by the family's own renaming rules.
+
+    A name that is not stored maps to itself, so that an error can show it.
+    """
 
     def __init__(self, model: Any, tensors: CheckpointTensors) -> None:
         """Tensors that the family ignores are dropped from `tensors`."""
@@ -42,11 +45,11 @@ class Names:
         return self._bare(tensor) in self._tensors
 
     def module(self, name: str) -> str | None:
-        """None if no weight of its own is stored, as that of a tied head is not."""
+        """The module's stored name, or None if it has no stored weight, as with a tied head."""
         return self._modules.get(self._bare(name))
 
     def is_quantized(self, module: str) -> bool:
-        """Writers leave routers and the like alone without saying so, so the tensors decide."""
+        """Judge by the stored tensors, as writers leave routers unquantized without saying so."""
         weight = self._entries.get(self.tensor(f"{module}.weight"))
         return self.module(module) is not None and (weight is None or weight.dtype not in FLOATS)
 

@@ -36,13 +36,16 @@ def site_of(module: nn.Module, place: Place) -> Site | None:
 
 
 def _formula(module: nn.Module, weight: Tensor) -> ops.Norm:
-    """Families differ in whether they add 1 to the weight, and a few in more than that."""
+    """Find which norm the module computes, by running it on test values.
+
+    Families differ in whether they add 1 to the weight, and a few in more than that.
+    """
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if isinstance(eps, float) and weight.dim() == 1:
         x = probe(len(weight))
         gain, stand_in = x[4].flip(0), copy.copy(module)
         vars(stand_in)["_parameters"] = {"weight": gain}
-        found = type(module).forward(stand_in, x)  # past the caller's hooks
+        found = type(module).forward(stand_in, x)  # This bypasses the caller's hooks.
         for norm in (ops.Norm(eps), ops.Norm(eps, offset=1.0)):
             if agree(found, ReferenceLayerOps().norm(x, gain, norm)):
                 return norm
@@ -51,7 +54,8 @@ def _formula(module: nn.Module, weight: Tensor) -> ops.Norm:
 
 class _Norm(Replaced):
     def forward(self, hidden_states: Tensor) -> Tensor:
-        if hidden_states.dtype != self.operation.dtype:  # the result's dtype is the family's affair
+        # The family's own code decides the result's dtype.
+        if hidden_states.dtype != self.operation.dtype:
             out: Tensor = super().forward(hidden_states)
             return out
         self.require_unchanged()

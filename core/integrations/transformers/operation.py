@@ -13,14 +13,17 @@ from core.selection.selection import Selection
 
 _KEYS = itertools.count()
 _OPERATIONS: "WeakValueDictionary[int, Operation]" = WeakValueDictionary()
-"""A graph can hold a number, but no Python object."""
+"""Operations by key. A compiled graph can hold a number, but no Python object."""
 
 
 class Operation:
     def __init__(
         self, run: Callable[..., Tensor], width: int, request: Request, selection: Selection
     ) -> None:
-        """`run` takes the inputs and any state. It gives the first's shape, `width` wide."""
+        """`run` takes the inputs and any state.
+
+        Its result has the first input's shape, except that the last axis is `width`.
+        """
         winner = selection.choices[request].winner
         self.backend, self.dtype = winner.name, request.dtype
         self._run, self._width, self._device = run, width, selection.device.torch_device
@@ -30,7 +33,7 @@ class Operation:
         _OPERATIONS[self._key] = self
 
     def accept(self, x: Tensor) -> Tensor:
-        """Activations as a kernel can read them."""
+        """Refuse activations that the backend cannot take. Under autocast they are cast first."""
         self.require_no_gradient(x)
         if x.dtype != self.dtype and torch.is_autocast_enabled(self._device.type):
             x = x.to(self.dtype)
@@ -48,7 +51,8 @@ class Operation:
             )
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():  # only then, as a custom op costs more than a launch
+        # A custom op costs more than a launch, so eager calls bypass it.
+        if torch.compiler.is_compiling():
             return _CALLS[self._is_capturable](self._key, self._width, list(inputs))
         return self._launch(*inputs)
 
@@ -74,13 +78,13 @@ class Operation:
 
 
 def rows_of(x: Tensor, *row: int) -> Tensor:
-    """[rows, *row], with a last stride of 1."""
+    """Reshape to [rows, *row], with a last stride of 1."""
     x = x.reshape(-1, *row)
     return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
 def by_rows(run: Callable[..., Tensor], most: int, *tensors: Tensor) -> Tensor:
-    """A backend was chosen for a number of rows, and a model's batch has no limit."""
+    """Run in chunks of at most `most` rows: a backend has a limit, and a model's batch has none."""
     if tensors[0].shape[0] <= most:
         return run(*tensors)
     return torch.cat([run(*some) for some in zip(*(t.split(most) for t in tensors), strict=True)])
@@ -99,7 +103,10 @@ def _update(key: int, width: int, inputs: list[Tensor], state: Tensor) -> Tensor
 
 
 def _nodes(function: Callable[..., Tensor], *changed: str) -> dict[bool, Callable[..., Tensor]]:
-    """By whether a call can be captured. Inductor cuts its CUDA graphs around the others."""
+    """Register a capturable custom op (True) and an eager one (False).
+
+    Inductor splits its CUDA graphs around the eager one.
+    """
 
     def register(suffix: str, *tags: torch.Tag) -> Callable[..., Tensor]:
         name = f"archfit::{function.__name__.lstrip('_')}{suffix}"

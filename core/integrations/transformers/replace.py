@@ -26,7 +26,7 @@ from core.selection.select import select_backends
 from core.selection.selection import Selection
 
 _KEYWORDS = ("force", "max_step_tokens", "moe_backend", "moe_pool", "options", "tuning", "verify")
-"""Those of `select_backends` that transformers does not decide."""
+"""The keywords of `select_backends` that the caller may pass. transformers decides the rest."""
 
 
 def apply(model: nn.Module, **keywords: Any) -> Report:
@@ -54,7 +54,7 @@ def step_tokens(keywords: Mapping[str, Any]) -> int:
 def select_for(
     found: Survey, device: DeviceLike, keywords: Mapping[str, Any], *others: ops.Request
 ) -> tuple[Survey, Selection]:
-    """Without the sites where transformers would do better than the winner."""
+    """Select backends, and drop the sites where transformers would do better than the winner."""
 
     def select(sites: Mapping[str, Site]) -> Selection:
         requests = [*others, *(site.request for site in sites.values())]
@@ -63,7 +63,7 @@ def select_for(
             raise ArchfitError(f"{selection.device} is only described, so no model can run on it")
         return selection
 
-    with _without_notes():  # which would tell of references that are not going to run
+    with _without_notes():  # The notes would warn of references that are not going to run.
         trial = select(found.sites)
     reasons = {name: _against(site, trial) for name, site in found.sites.items()}
     sites = {name: site for name, site in found.sites.items() if not reasons[name]}
@@ -76,7 +76,7 @@ def select_for(
 def install(
     model: nn.Module, found: Survey, selection: Selection, read: Read | None = None
 ) -> Report:
-    """`read` gives the matrices that are still stored."""
+    """Install each site's winner. `read` loads the matrices that are still in the checkpoint."""
     model.requires_grad_(False).eval()
     replaced, left = dict[str, str](), dict(found.left)
     report = Report(replaced=replaced, left=left, selection=selection)
@@ -90,12 +90,13 @@ def install(
             if matrices or isinstance(site.request, ops.MoeRequest):
                 del matrices
                 _return_freed_memory(selection)
-    finally:  # after a failure the model works too, with what has been replaced
+    finally:  # After a failure the model still works, with what has been replaced so far.
         left |= dict.fromkeys(found.sites.keys() - replaced, "a failure stopped before it")
         if replaced:
             dtypes = {found.sites[name].request.dtype for name in replaced}
             seal.Seal(report, dtypes).put_on(model)
-    if selection.device.is_gpu:  # a kernel may read weights before the one ahead has ended
+    # A kernel may read its weights before the previous kernel has ended, so wait for them here.
+    if selection.device.is_gpu:
         torch.cuda.current_stream(selection.device.torch_device).synchronize()
     return report
 
@@ -122,7 +123,7 @@ def _against(site: Site, selection: Selection) -> str | None:
 
 
 def _return_freed_memory(selection: Selection) -> None:
-    """Or torch would cut the next layer out of a freed record, and could not give the rest back."""
+    """Empty torch's cache, or the next layer would split a freed block and keep all of it held."""
     if selection.device.is_gpu:
         with CAPTURE_LOCK:
             torch.cuda.empty_cache()

@@ -25,7 +25,7 @@ class Replaced(nn.Module):
     _taken: list[_Taken]
 
     def require_unchanged(self) -> None:
-        """The backend would go on with the old parameters, and give them no gradients."""
+        """Refuse new parameters, which the backend would not see, and any need for gradients."""
         if torch.compiler.is_compiling():
             return
         for holder, name, address in self._taken:
@@ -43,7 +43,7 @@ class Replaced(nn.Module):
 
 
 class Packed(Replaced):
-    """One whose weights exist only in its backend's layout."""
+    """A replaced module whose weights exist only in its backend's layout."""
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight":
@@ -61,14 +61,14 @@ class Packed(Replaced):
 
 
 class _NoWeightError(ArchfitError, AttributeError):
-    """So that `hasattr` still answers."""
+    """It is an AttributeError too, so that `hasattr` still works."""
 
 
 R = TypeVar("R", bound=Replaced)
 
 
 def become(module: nn.Module, mixin: type[R], operation: Operation, *taken: str) -> R:
-    """`taken` names the parameters that the operation was built from."""
+    """Mix `mixin` into the module's class. `taken` names the parameters that `operation` uses."""
     vars(module).update(operation=operation, _taken=[_find(module, name) for name in taken])
     bases: tuple[type, ...] = (mixin, type(module))
     module.__class__ = _mixed(bases)

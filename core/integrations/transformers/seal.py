@@ -14,14 +14,14 @@ NAME = "archfit"
 
 
 class Seal(nn.Module):
-    """A model's first child, so torch comes here before it touches a weight."""
+    """A model's first child module, so that torch visits it before it touches any weight."""
 
     def __init__(self, report: Report, dtypes: set[torch.dtype]) -> None:
         super().__init__()
         self.report, self._dtypes = report, dtypes
 
     def put_on(self, model: nn.Module) -> None:
-        """And on the models within it, such as its backbone."""
+        """Seal the model, and the models within it, such as its backbone."""
         for each in [module for module in model.modules() if isinstance(module, PreTrainedModel)]:
             others = dict(each._modules)
             each._modules.clear()

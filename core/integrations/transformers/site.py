@@ -15,7 +15,7 @@ from core.selection.selection import Selection
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 Matrices = Mapping[str, Weight]
-"""By their field in the operation's weights record."""
+"""Weight records, by their field in the operation's weights record."""
 
 
 class Unsuitable(Exception):
@@ -24,7 +24,7 @@ class Unsuitable(Exception):
 
 @attrs.frozen(kw_only=True)
 class Place:
-    """What a module does not know about itself."""
+    """A module's context, which the module itself does not know."""
 
     parent: nn.Module
     max_rows: int
@@ -38,7 +38,7 @@ class Site:
     """(module, request, selection, matrices). Without matrices, the module's own are taken."""
 
     stored: Mapping[str, Matrix] = attrs.field(factory=dict)
-    """Matrices that are still in a checkpoint. The module cannot run without us then."""
+    """Matrices that are still in a checkpoint. If there are any, only we can run the module."""
 
     parts: tuple[str, ...] = ()
     """Children whose work the operation does too."""
@@ -49,7 +49,7 @@ class Site:
 
 
 def dtype_of(*tensors: Tensor) -> torch.dtype:
-    """The one that they share, if a kernel can read them as they are."""
+    """Return the dtype that the tensors share. Raise Unsuitable if a kernel cannot read them."""
     for tensor in tensors:
         if type(tensor) not in (nn.Parameter, Tensor):
             raise Unsuitable(f"it holds a {type(tensor).__name__}, not a plain tensor")
@@ -61,7 +61,7 @@ def dtype_of(*tensors: Tensor) -> torch.dtype:
 
 
 def probe(width: int) -> Tensor:
-    """Rows from tiny to huge, to see what a module computes: its name does not tell."""
+    """Make test rows from tiny to huge, to find out what a module computes."""
     draws = torch.randn(7, width, generator=torch.Generator().manual_seed(0), device="cpu")
     return (draws.float() + 0.5) * torch.logspace(-4, 2, 7, device="cpu")[:, None]
 

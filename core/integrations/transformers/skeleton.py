@@ -28,7 +28,7 @@ _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
 
 def skeleton(repository: Repository, config: Config, dtype: torch.dtype) -> Any:
-    """The language model alone. Its buffers, which no checkpoint holds, are real."""
+    """Build the language model alone. Its buffers, which no checkpoint holds, are real tensors."""
     if (family := config.text("model_type")) not in CONFIG_MAPPING:
         raise config.refusal(f"transformers has no family {family!r}, and remote code is never run")
     config.count("num_hidden_layers", 1, most=MAX_LAYERS)
@@ -38,7 +38,7 @@ def skeleton(repository: Repository, config: Config, dtype: torch.dtype) -> Any:
         text = _text_config(settings)
         if type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise config.refusal(f"the family {family!r} has no causal language model")
-        if "tie_word_embeddings" in config:  # the outer one counts
+        if "tie_word_embeddings" in config:  # The top-level value overrides the text config's.
             text.tie_word_embeddings = config.flag("tie_word_embeddings", False)
         text.name_or_path = repository.name
         with _parameters_on_meta():
@@ -55,7 +55,7 @@ def skeleton(repository: Repository, config: Config, dtype: torch.dtype) -> Any:
 
 
 def _without_quantization(settings: dict[str, Any]) -> dict[str, Any]:
-    """transformers would ask for another library, or refuse."""
+    """Remove the quantization settings, which transformers would refuse or need a library for."""
     return {
         key: _without_quantization(value) if isinstance(value, dict) else value
         for key, value in settings.items()
@@ -64,7 +64,8 @@ def _without_quantization(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _text_config(settings: dict[str, Any]) -> Any:
-    with tempfile.TemporaryDirectory() as folder:  # only from a file are old spellings updated
+    # transformers updates old keys only when it reads a file.
+    with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(settings))
         return AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
 
@@ -74,7 +75,8 @@ def _parameters_on_meta() -> Iterator[None]:
     thread = threading.get_ident()
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta or threading.get_ident() != thread:  # a tie registers one again
+        # Tying weights registers a parameter again, which must stay the same object.
+        if parameter.is_meta or threading.get_ident() != thread:
             return None
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
@@ -86,7 +88,7 @@ def _parameters_on_meta() -> Iterator[None]:
 
 
 def _widen_sensitive(model: Any, dtype: torch.dtype) -> None:
-    """Those that the family keeps in float32."""
+    """Convert to float32 the tensors that the family keeps in float32."""
     patterns = [*(model._keep_in_fp32_modules_strict or ())]
     patterns += model._keep_in_fp32_modules or () if dtype == torch.float16 else ()
     for name, tensor in model.state_dict(keep_vars=True).items():

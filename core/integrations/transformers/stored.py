@@ -27,10 +27,10 @@ class Plain(NamedTuple):
     """A tensor that the model holds itself."""
 
     names: list[str]
-    """More than one if it is tied."""
+    """Its names in the model. A tied tensor has more than one."""
 
     copies: dict[str, Parameter]
-    """By the names under which it is stored. All must be equal."""
+    """Its stored copies by name, which must all be equal."""
 
 
 @attrs.frozen
@@ -39,7 +39,7 @@ class Layout:
     quantization: Quantization
 
     def assign(self, model: nn.Module, found: Survey) -> list[Plain]:
-        """Gives sites their stored matrices, which leave the model, and lists what remains."""
+        """Move the sites' matrices out of the model and into `found`. Return the other tensors."""
         stacked: dict[str, Parameter] = {}
         for name, module in model.named_modules():
             if isinstance(module, nn.Linear) and self.names.is_quantized(name):
@@ -58,7 +58,10 @@ class Layout:
         del module.weight
 
     def _experts(self, name: str, module: Any, found: Survey) -> dict[str, Parameter]:
-        """Gives the banks of experts that transformers will run."""
+        """Give the banks to their site.
+
+        If transformers will run these experts, return them instead.
+        """
         spellings = (p for p in _EXPERT_PARTS if self.names.module(f"{name}.0.{p['down'][0]}"))
         parts = next(spellings, _EXPERT_PARTS[0])
         first = f"{name}.0.{parts['down'][0]}"

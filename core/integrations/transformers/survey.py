@@ -12,7 +12,7 @@ _HEAD_ROWS = 256  # verifying and tuning a whole step's logits would take gigaby
 
 @attrs.frozen
 class Survey:
-    """Both are by the module's name."""
+    """The replaceable modules, and the reasons why the others are left, both by module name."""
 
     sites: dict[str, Site] = attrs.field(factory=dict)
     left: dict[str, str] = attrs.field(factory=dict)
