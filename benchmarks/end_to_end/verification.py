@@ -27,8 +27,8 @@ def time_select(model: str) -> tuple[float, str]:
 def time_check(model: str) -> tuple[float, str]:
     resolve_device(None)
     with wall_clock() as elapsed:
-        checkup = check(model)
-    return elapsed.seconds, f"{len(checkup.verdicts)} trials, passed: {checkup.passed}"
+        result = check(model)
+    return elapsed.seconds, f"{len(result.verdicts)} trials, passed: {result.passed}"
 
 
 STEPS = {

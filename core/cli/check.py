@@ -24,7 +24,7 @@ Reasons = dict[tuple[str, str], tuple[str, ...]]
 
 
 @attrs.frozen(kw_only=True)
-class Checkup:
+class CheckResult:
     device: Device
     verdicts: dict[Job, Verdict]
     cached: int
@@ -38,8 +38,11 @@ class Checkup:
         return not self.broken_plugins and not any(v.failure for v in self.verdicts.values())
 
 
-def check(model: str | None = None, fresh: bool = False, **keywords: Any) -> Checkup:
-    """Takes `select_backends`' keywords. Claims of capture are tried unless graphs are off."""
+def check(model: str | None = None, fresh: bool = False, **keywords: Any) -> CheckResult:
+    """Verify every backend that could serve a layer. The keywords are `select_backends`'.
+
+    Capturable backends are also tried in CUDA graphs, unless graphs are off.
+    """
     device, _ = resolve_device(keywords.get("device"))
     if not device.is_here:
         raise ArchfitError(f"{device} is only a description: it can be planned for, not checked")
@@ -60,11 +63,11 @@ def check(model: str | None = None, fresh: bool = False, **keywords: Any) -> Che
 
     tasks = [task for offer, request in able for task in verifier.tasks(offer, request, graphs)]
     if fresh:
-        verifier.start_over()
+        verifier.clear_cache()
     verifier.recall(tasks)
     cached = len(verifier.verdicts)
     verifier.settle(tasks)
-    return Checkup(
+    return CheckResult(
         device=device,
         verdicts={job: verifier.verdicts[job] for _, job in tasks},
         cached=cached,
@@ -74,7 +77,7 @@ def check(model: str | None = None, fresh: bool = False, **keywords: Any) -> Che
 
 
 def _beyond_typical(typical: Selection, keywords: dict[str, Any]) -> list[tuple[Offer, Request]]:
-    """A request for each feature and each format that a plugin adds, with its backends."""
+    """Pair a request for each feature, and for each plugin's format, with the able backends."""
     plugins = discover()
     added = [each for plugin in plugins[1:] for each in plugin.formats]
     first = next(iter(typical.choices))
@@ -82,7 +85,7 @@ def _beyond_typical(typical: Selection, keywords: dict[str, Any]) -> list[tuple[
     for request in typical.choices:
         features = OPERATIONS[request.op].features.values()
         requests += [attrs.evolve(request, **fields) for fields in features]
-    # A forced backend need not have them all, so the others are left out only afterwards.
+    # A forced backend may not take all of these, so select without `force` and filter afterwards.
     changes: dict[str, Any] = {"requests": requests, "force": None, "moe_backend": "fused"}
     unforced = select_backends(**keywords | changes)
     forced = Candidates.among(plugins, keywords.get("force"), requests).forced

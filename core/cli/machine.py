@@ -25,9 +25,9 @@ def check(
     # Warnings would concern a plan that is not shown.
     logging.getLogger("archfit").setLevel(logging.ERROR)
     start = time.perf_counter()
-    checkup = checking.check(model, fresh, **keywords)
+    result = checking.check(model, fresh, **keywords)
     groups: dict[tuple[str, str], list[Any]] = {}
-    for job, verdict in checkup.verdicts.items():
+    for job, verdict in result.verdicts.items():
         groups.setdefault((job.request.op, job.backend), []).append((job, verdict))
     for (op, backend), results in groups.items():
         failures = [(job, verdict) for job, verdict in results if verdict.failure]
@@ -37,15 +37,15 @@ def check(
         print(f"{op:<11}{backend:<23} {outcome}: {requests} request(s), {modes}")
         for job, verdict in failures:
             print(f"  {job.request}\n    {describe(verdict)}")
-    for (op, backend), reasons in checkup.untried.items():
+    for (op, backend), reasons in result.untried.items():
         print(f"{op:<11}{backend:<23} not tried: {'; '.join(reasons)}")
-    for plugin in checkup.broken_plugins:
+    for plugin in result.broken_plugins:
         print(f"broken plugin {plugin.name}: {plugin.error}")
     print(
-        f"{len(checkup.verdicts)} trials on {checkup.device}, {checkup.cached} of them cached, "
+        f"{len(result.verdicts)} trials on {result.device}, {result.cached} of them cached, "
         f"in {time.perf_counter() - start:.2f} s"
     )
-    raise typer.Exit(0 if checkup.passed else 1)
+    raise typer.Exit(0 if result.passed else 1)
 
 
 def devices(

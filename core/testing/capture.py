@@ -1,4 +1,4 @@
-"""Trying a claim of capture: replays with other inputs, before and after a larger eager call."""
+"""Checking a capturable backend: replays with new inputs, before and after a larger eager call."""
 
 from typing import Any
 
@@ -14,11 +14,17 @@ _CANARY = 0xFF  # NaN in every float type
 
 
 def check_capture(trial: Trial) -> None:
-    """Needs a stream other than the default one. A failure can leave CUDA unusable."""
+    """Capture and replay the trial's steps.
+
+    It must run on a stream other than the default one. A failure can leave CUDA unusable.
+    """
     canaries: list[Tensor] = []
 
     def run_eagerly(call: Call) -> tuple[Any, ...]:
-        """Gives its arguments. If the call outgrows a workspace, canaries move into the old one."""
+        """Run the call, and return its arguments.
+
+        If it outgrows a workspace and frees it, canaries fill that memory.
+        """
         arguments = call.draw()
         torch.cuda.empty_cache()
         trial.attempt(f"running {call.label}", lambda: call.apply(trial.op, *arguments))
@@ -64,7 +70,7 @@ class _Graph:
 
 
 def _fill_freed_memory() -> list[Tensor]:
-    """Take every block that torch's allocator has at hand, as a workspace that was let go is."""
+    """Fill every free block of torch's allocator with canaries. A freed workspace is among them."""
     stream = torch.cuda.current_stream()
     sizes = [
         block["size"]

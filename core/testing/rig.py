@@ -28,7 +28,7 @@ _INTERPRETED_MULTIPROCESSORS = 4
 
 
 def refusals(offer: Offer, request: Request, device: Device, installed: bool = True) -> list[str]:
-    """The declaration's reasons, and with `installed` those of this environment too."""
+    """The reasons against a backend: its declaration's, and with `installed` the environment's."""
     required = needs(offer.backend, device) if installed else ()
     unmet = {need: tuple(shortfalls(need, device)) for need in required}
     setting = Setting(device=device, cuda_graphs=False, shortfalls=unmet)
@@ -48,7 +48,7 @@ def _requirements(offer: Offer) -> Iterable[Requirement]:
 
 
 def prepare_interpreter() -> None:
-    """Triton decides whether to interpret when it is imported."""
+    """Turn on Triton's interpreter if there is no GPU. That must happen before its import."""
     if _here().is_gpu or os.environ.get("TRITON_INTERPRET") == "1":
         return
     if "triton" in sys.modules:
@@ -67,15 +67,17 @@ class Rig:
 
     @classmethod
     def at_hand(cls, offer: Offer, request: Request) -> Self:
-        """Raises SkipTest, which pytest honours too, if there is none."""
+        """Find a device here that can run the backend, or raise SkipTest, which pytest honours."""
         served = as_served(offer.backend, request)
         for device in (_here(), detect_cpu()):
             if not refusals(offer, request, device):
                 return cls(offer, served, device)
         if uses_triton(offer) and not uses_nvrtc(offer) and not _here().is_gpu:
-            # The interpreter's products of bfloat16 are wrong. Those of float32 are the sharpest.
+            # The interpreter multiplies bfloat16 wrongly, so use float32, which is the strictest
+            # test.
             wide = attrs.evolve(served, dtype=torch.float32)
-            # Older cards have no tensor cores for Triton, so their paths are the exception.
+            # Prefer newer cards: Triton uses no tensor cores on older ones, which take unusual
+            # paths.
             for profile in sorted(PROFILES.values(), key=lambda card: not card.has_bfloat16):
                 device = attrs.evolve(profile, multiprocessors=_INTERPRETED_MULTIPROCESSORS)
                 if not refusals(offer, request, device):

@@ -13,7 +13,7 @@ from core.testing.exercises import Variation, exercise_class
 
 
 def samples(offer: Offer, rows: int) -> Iterator[Request]:
-    """Small requests in every dtype and format that it declares. Its limits may rule some out."""
+    """Small requests in every dtype and format that a backend declares, whatever its limits."""
     backend, spec = offer.backend, OPERATIONS[offer.op]
     in_formats: list[Keywords] = [{}]
     if spec.has_matrices:
@@ -58,7 +58,7 @@ def _needing(offer: Offer, feature: str) -> Variation:
 def _cover(
     variation: Variation, requests: Sequence[Request], admits: Callable[[Request], bool]
 ) -> Request | None:
-    """One of the requests if it is of that kind, or else one that was changed into it."""
+    """Return an admitted request of that kind: one of `requests`, or else a changed copy of one."""
     changed = (attrs.evolve(r, **change) for change in variation.changes for r in requests)
     fitting = (r for r in (*requests, *changed) if variation.is_covered_by(r) and admits(r))
     return next(fitting, None)

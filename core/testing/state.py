@@ -30,13 +30,13 @@ def require_state(
 
 
 def _by_place(state: State, name: str) -> Tensor:
-    """As [page, token, ...] or [slot, 1, ...]."""
+    """View a state tensor as [page, token, ...] or [slot, 1, ...]."""
     pool: Tensor = getattr(state, name)
     return pool.transpose(1, 2) if isinstance(state, KVCache) else pool[:, None]
 
 
 def _places(state: State, batch: Batch) -> list[tuple[Tensor, Tensor]]:
-    """What each sequence writes."""
+    """The indices into `_by_place` that each sequence writes."""
     places = []
     for span, _ in batch.real_spans():
         if isinstance(state, KVCache):

@@ -17,7 +17,7 @@ from core.tuning.tuner import attempt, specialize_each
 
 
 def check_tactics(trial: Trial, tunable: Tunable, request: Request) -> None:
-    """Each at the most rows that it is a candidate for."""
+    """Try each tactic at the largest row count for which it is a candidate."""
     listed = ((t, key.max_rows) for key in tunable.keys(request) for t in tunable.candidates(key))
     cases = {repr(tactic): (tactic, min(rows, request.max_rows)) for tactic, rows in listed}
     tactics = [tactic for tactic, _ in cases.values()]
@@ -35,7 +35,7 @@ def check_tactics(trial: Trial, tunable: Tunable, request: Request) -> None:
         def fault(tactic: Tactic, rows: int) -> str | None:
             if isinstance(op := by_tactic[repr(tactic)], str):
                 return op
-            # Once by itself, so that a fault or a hang on the device ends the trial as its own.
+            # Run it once alone first, so that a device fault or a hang is blamed on this tactic.
             trial.attempt(f"running {tactic}", lambda: attempt(lambda: work.run(op, rows)))
             return attempt(lambda: work.check(op, rows))
 

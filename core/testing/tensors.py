@@ -1,4 +1,4 @@
-"""Drawing, widening and comparing the tensors of a call."""
+"""Generating, widening and comparing the tensors of a call."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -14,11 +14,11 @@ from core.ops import Batch, MoeRequest, MoeWeights
 from core.ops.matrix import MatrixRequest
 
 _ROW_SLACK, _VALUE_SLACK = 4, 16
-"""How much further than the whole a single row may be off, and a single value."""
+"""A single row, and a single value, may be off by this many times the tolerance of the whole."""
 
 
 class Draw:
-    """Seeded randomness that leaves torch's own alone."""
+    """A seeded source of random tensors, which leaves torch's global generator alone."""
 
     def __init__(self, where: torch.device) -> None:
         self.where = where
@@ -72,18 +72,18 @@ def widen(value: Any) -> Any:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """A contiguous tensor's, as [first axis, the rest]."""
+    """View a contiguous tensor as bytes, in the shape [first axis, the rest]."""
     return tensor.view(-1).view(torch.uint8).view(len(tensor), -1)
 
 
 def poison(tensor: Tensor) -> Tensor:
-    """Fills a contiguous one with bits that are NaN in every float type, and returns it."""
+    """Fill a contiguous tensor with bits that are NaN in every float type, and return it."""
     tensor.view(-1).view(torch.uint8).fill_(0xFF)
     return tensor
 
 
 def same_bits(left: Any, right: Any) -> bool:
-    """Of tensors, or tuples or records of them. Unlike torch.equal, true of equal NaNs."""
+    """Compare tensors, or tuples or records of them, bit for bit. Identical NaNs are equal."""
 
     def bits(tensor: Tensor) -> Tensor:
         kinds = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -94,7 +94,10 @@ def same_bits(left: Any, right: Any) -> bool:
 
 
 def distances(found: Tensor, expected: Tensor) -> list[float]:
-    """Relative errors: of the whole, of its scale, and shares of the worst row's and value's."""
+    """Four relative errors: of the whole, of its scale, of the worst row and of the worst value.
+
+    The last two are divided by their slack, so that one tolerance serves all four.
+    """
     expected = expected.flatten(1)
     error = found.flatten(1).float() - expected
     errors, sizes = error.norm(dim=1), expected.norm(dim=1)
@@ -113,7 +116,10 @@ def require_close(
     tolerance: float,
     allowances: Iterable[list[float]] = (),
 ) -> None:
-    """`allowances` raise the tolerance for each distance. They are drawn only while needed."""
+    """Raise a Finding unless all four `distances` are within the tolerance.
+
+    Each of `allowances` may raise their limits. They are consumed only while a limit is exceeded.
+    """
     errors = distances(found, expected)
     if not all(map(math.isfinite, errors)):
         raise Finding(f"{what} is not finite")

@@ -1,4 +1,4 @@
-"""One backend, built for one request, held against the reference in float32."""
+"""One backend, built for one request and compared with the reference in float32."""
 
 import copy
 import functools
@@ -25,21 +25,26 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 """Relative L2 errors: a few roundings in the 16-bit types, and long sums in float32."""
 
 SLACK = 2.0
-"""Over the kit's tolerance, so that a backend which passes that is not lost to an unlucky draw."""
+"""Verification's factor on the kit's tolerance.
+
+A backend that passes the kit should not fail verification through unlucky random values.
+"""
 
 _REPEATS = 4
 _NUDGES, _NUDGE_FACTOR = 16, 3
-"""Some results hang on the last bit of their inputs: a norm of values that nearly cancel, or an
-activation at the midpoint of two 4-bit steps. A result beyond the tolerance therefore passes if it
-is within this factor of how far the reference moves in any of this many runs on nudged inputs.
+"""Some results depend on the last bit of their inputs.
+
+Examples are a norm of values that nearly cancel, and an activation midway between two 4-bit steps.
+So the reference is run up to `_NUDGES` times on slightly perturbed inputs, and a result beyond the
+tolerance passes if it is within `_NUDGE_FACTOR` times how far the reference moved.
 """
 
 _SWEEP_SECONDS = 30
-"""Which only a backend reaches that compiles or tunes for every row count."""
+"""The time limit on optional row counts. Only a backend that compiles or tunes for each hits it."""
 
 
-class Standard:
-    """Random weights for a request, and how close to the reference a result must be."""
+class Oracle:
+    """Random weights for a request, its reference, and the comparison of a result with that."""
 
     def __init__(
         self, request: Request, device: Device, reach: Reach, rounds: bool, slack: float
@@ -49,7 +54,7 @@ class Standard:
         self._dtype = request.dtype
         precision = torch.bfloat16 if rounds else request.dtype
         self._tolerance = slack * TOLERANCE[precision]
-        # Quantizing an argument as it is leaves no room for another rounding before it.
+        # Without a norm the input is quantized as given, so no earlier rounding needs allowing for.
         is_direct = rounds and isinstance(request, GemmRequest) and request.norm is None
         self._nudge = 0 if is_direct else torch.finfo(precision).eps / 4
 
@@ -94,14 +99,14 @@ class Standard:
             raise Finding(f"{what} is not zero in padded rows")
 
     def _nudged(self, argument: Any) -> Any:
-        """In float32, and if it is an activation, off by about one rounding."""
+        """Widen an argument to float32, and perturb an activation by about one rounding error."""
         if not isinstance(argument, Tensor) or argument.dtype != self._dtype:
             return widen(argument)
         noise = self.exercise.draw.normal(*argument.shape, dtype=torch.float32, scale=self._nudge)
         return argument * (1 + noise)
 
 
-class Trial(Standard):
+class Trial(Oracle):
     def __init__(
         self,
         offer: Offer,
@@ -119,7 +124,7 @@ class Trial(Standard):
         self.op = self.attempt(
             "being built", lambda: self.exercise.prepare(offer.build(request, theirs, device))
         )
-        if not same_bits(theirs, self.weights):  # a tied head's are the embedding too
+        if not same_bits(theirs, self.weights):  # A tied head's weight is the embedding too.
             raise Finding("building changed the weights that it was given")
 
     def attempt(self, step: str, function: Any) -> Any:
@@ -137,7 +142,7 @@ class Trial(Standard):
             self.check_call(call, call.draw())
 
     def check_call(self, call: Call, arguments: tuple[Any, ...], roundings: int = 1) -> None:
-        """The result and the state are right, and the same a second time."""
+        """Check that the result and the state are right, and that a second run gives the same."""
         step, after, again = f"running {call.label}", *map(copy.deepcopy, [arguments] * 2)
         found = self.attempt(step, lambda: call.apply(self.op, *after))
         self.compare(f"for {call.label}", call, arguments, after, found, roundings)
@@ -149,7 +154,7 @@ class Trial(Standard):
             raise Finding(f"its result for {call.label} differs from run to run")
 
     def check_row_counts(self) -> None:
-        """Many more sizes against one expected result, where rows do not affect each other."""
+        """Check many row counts against one expected result, if rows do not affect each other."""
         required, further = self.exercise.row_counts()
         if not required:
             return
@@ -171,7 +176,10 @@ class Trial(Standard):
         found: Any,
         roundings: int = 1,
     ) -> None:
-        """`after` is what became of the arguments `before` in a call that gave `found`."""
+        """Compare with the reference.
+
+        A call turned the arguments `before` into `after`, and gave `found`.
+        """
         wide = widen(before)
         expected = call.apply(self._reference, *wide)
         self._compare_result(when, call, before, found, expected, roundings)
@@ -186,7 +194,7 @@ class Trial(Standard):
             torch.cuda.synchronize(self._where)
 
 
-class Workload(Standard):
+class Workload(Oracle):
     """What the tuner tries tactics on. One run of the reference serves every count of rows."""
 
     def __init__(self, request: Request, device: Device, rounds: bool) -> None:
@@ -206,13 +214,13 @@ class Workload(Standard):
             self._compare_result(when, self._call, tail, results[0], self._expected[-rows:], 1)
             if not all(same_bits(results[0], again) for again in results[1:]):
                 raise Finding(f"its result {when} differs from run to run")
-        finally:  # or a tactic that writes nothing would find the right result in this memory
+        finally:  # Otherwise a tactic that writes nothing would find the right result here.
             for result in leaves(tuple(results)):
                 result.fill_(torch.nan)
 
 
 def _tail(arguments: tuple[Any, ...], rows: int) -> tuple[Any, ...]:
-    """From the end, so that memory left over from the last call holds other rows."""
+    """Take the last rows, so that memory left over from the previous call holds different ones."""
     return tuple(None if tensor is None else tensor[-rows:] for tensor in arguments)
 
 

@@ -1,4 +1,4 @@
-"""Telling whether code has changed, with as few system calls as will do."""
+"""Detecting whether code has changed, with as few system calls as possible."""
 
 import functools
 import hashlib
@@ -12,7 +12,7 @@ _LARGEST_READ = 2**20
 
 
 class Fingerprints:
-    """Each is taken once, so an instance must not outlive the selection that it serves."""
+    """Caches versions and hashes, so an instance must not outlive the selection that it serves."""
 
     def __init__(self) -> None:
         self.version = functools.cache(installed_version)
@@ -20,11 +20,14 @@ class Fingerprints:
         self._stamp = functools.cache(self._take_stamp)
 
     def stamps(self, files: Iterable[str]) -> dict[str, str]:
-        """Of packages, each given by its main file."""
+        """Return a stamp for each package, which is given by its main file."""
         return {file: self._stamp(file) for file in sorted(files)}
 
     def _take_stamp(self, file: str) -> str:
-        """An installed package has all its files rewritten at once. Others are edited in place."""
+        """Stamp an installed package by its main file's time, and any other by its contents.
+
+        An installer rewrites all of a package's files at once, but a checkout is edited in place.
+        """
         if "site-packages" not in file and "dist-packages" not in file:
             return self.digest(file.removesuffix(f"{os.sep}__init__.py"))
         try:
@@ -57,7 +60,7 @@ def _files(top: str) -> Iterator[str]:
 
 
 def _contents(path: str) -> str:
-    """Their hash; or for a large binary its times, of which no installer can set ctime."""
+    """Hash a file. For a large one, use its size and times instead: no installer can set ctime."""
     try:
         with open(path, "rb", buffering=0) as file:
             if (stat := os.fstat(file.fileno())).st_size > _LARGEST_READ:

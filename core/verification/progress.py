@@ -1,4 +1,4 @@
-"""Showing how verification or tuning gets on."""
+"""Showing the progress of verification or tuning."""
 
 from typing import Self
 

@@ -36,15 +36,15 @@ class Job:
 
     backend: str
     request: Request
-    """As the backend gets to see it."""
+    """The request as the backend sees it, which is the plain one unless the backend is fused."""
 
     max_batch: int
     captured: bool
-    """Whether it tries CUDA graphs, or else eager calls."""
+    """True to try the backend in CUDA graphs, False to try eager calls."""
 
     options: tuple[tuple[str, OptionValue], ...] = ()
     default_tactics: bool = False
-    """Or else those of the plans that there are."""
+    """True to use the default tactics, False to use those of the existing plans."""
 
 
 @attrs.frozen
@@ -55,19 +55,22 @@ class Verdict:
 
 
 class VerdictCache:
-    """Files are replaced whole, so processes need no lock. One that cannot be read is a miss."""
+    """One device's verdicts on disk.
+
+    Files are replaced atomically, so processes need no lock. An unreadable file is a miss.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
         card = re.sub(r"\W+", "-", f"{device.name} {device.arch}")
         self._folder = cache_folder() / "verdicts" / f"v{FORMAT_VERSION}" / card
-        self._circumstances: dict[tuple[str, str], str] = {}
+        self._environments: dict[tuple[str, str], str] = {}
         self._prints = Fingerprints()
         self._has_warned = False
 
     def get(self, offer: Offer, job: Job) -> Verdict | None:
         if not (self._folder / offer.name).is_dir():
-            return None  # without hashing the backend's code
+            return None  # This miss saves hashing the backend's code.
         path = self._path(offer, job)
         with contextlib.suppress(OSError, ValueError, RecursionError):
             match json.loads(path.read_bytes()):
@@ -77,13 +80,13 @@ class VerdictCache:
         return None
 
     def put(self, offer: Offer, job: Job, verdict: Verdict, imported: Iterable[str]) -> None:
-        """`imported` has the main file of each package that the trial came to use."""
+        """Store a verdict. `imported` has the main file of each package that the trial imported."""
         trial = attrs.asdict(job, recurse=False)
         trial |= {"request": repr(job.request), "options": dict(job.options)}
         record = {
             "format_version": FORMAT_VERSION,
             "failure": verdict.failure,
-            "identity": json.loads(self._circumstances_of(offer)) | trial,
+            "identity": json.loads(self._environment_of(offer)) | trial,
             "imported": self._prints.stamps(imported),
         }
         try:
@@ -94,23 +97,23 @@ class VerdictCache:
             self._has_warned = True
 
     def clear(self) -> None:
-        """Other devices keep theirs."""
+        """Delete this device's verdicts. Those of other devices stay."""
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _path(self, offer: Offer, job: Job) -> Path:
-        name = sha(f"{self._circumstances_of(offer)} {job!r}".encode())
+        name = sha(f"{self._environment_of(offer)} {job!r}".encode())
         return self._folder / offer.name / f"{name}.json"
 
-    def _circumstances_of(self, offer: Offer) -> str:
-        """As JSON."""
-        if (key := (offer.op, offer.name)) not in self._circumstances:
-            self._circumstances[key] = json.dumps(self._describe(offer))
-        return self._circumstances[key]
+    def _environment_of(self, offer: Offer) -> str:
+        """The device, toolchain and code that the backend's verdicts depend on, as JSON."""
+        if (key := (offer.op, offer.name)) not in self._environments:
+            self._environments[key] = json.dumps(self._describe(offer))
+        return self._environments[key]
 
     def _describe(self, offer: Offer) -> dict[str, Any]:
         device, entry, prints = self._device, offer.entry_point, self._prints
         required = needs(offer.backend, device)
-        # The references and the trials decide a verdict too, and so do the kernels that core lends.
+        # A verdict also depends on the references, the trials and core's shared CUDA code.
         ours = ["ops", "formats", "testing", *(["cuda"] if any(map(is_nvrtc, required)) else [])]
         code = [*(f"{_CORE}/{name}" for name in ours), *(roots(entry.module) if entry else ())]
         return {

@@ -1,4 +1,4 @@
-"""Trying backends in child processes, unless the cache knows how that ends."""
+"""Trying backends in child processes, unless their verdicts are cached."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ from core.verification.progress import Progress
 from core.verification.verdicts import Job, Verdict, VerdictCache
 
 TRIAL = "core.testing.jobs:run_job"
-"""By name, as only children import it."""
+"""The function that a child runs. It is given by name, as only children import it."""
 
 _MOST_CHILDREN, _CHILD_BYTES = 4, 3 * GiB
 
@@ -34,7 +34,7 @@ class Verifier:
         self._cache = VerdictCache(device)
 
     def tasks(self, offer: Offer, request: Request, cuda_graphs: bool) -> list[Task]:
-        """What it takes to trust the backend with the request."""
+        """The trials that the backend must pass before it may serve the request."""
         served = as_served(offer.backend, request)
         batch = min(self._max_batch, request.max_rows)
         graphs = cuda_graphs and offer.backend.capturable and OPERATIONS[request.op].runs_in_steps
@@ -49,22 +49,26 @@ class Verifier:
         return [(offer, job(captured=captured)) for captured in (False, True)[: 1 + graphs]]
 
     def failures(self, offer: Offer, request: Request, cuda_graphs: bool) -> list[str]:
-        """As far as they are known."""
+        """The first failure among the verdicts known so far, if any. This runs no trial."""
         if not self.verdicts:
             return []
         known = (self.verdicts.get(job) for _, job in self.tasks(offer, request, cuda_graphs))
         return [describe(verdict) for verdict in known if verdict and verdict.failure][:1]
 
     def recall(self, tasks: Sequence[Task]) -> None:
+        """Load the tasks' cached verdicts."""
         for offer, job in tasks:
             if job not in self.verdicts and (verdict := self._cache.get(offer, job)):
                 self.verdicts[job] = verdict
 
-    def start_over(self) -> None:
+    def clear_cache(self) -> None:
         self._cache.clear()
 
     def settle(self, tasks: Sequence[Task]) -> None:
-        """Get a verdict for each. Backends do not share a child, so that none can spoil another."""
+        """Get a verdict for each task.
+
+        Each backend has its own child, so none can spoil another.
+        """
         self.recall(tasks)
         queues: dict[str, dict[Job, Offer]] = {}
         # Graphs go first, while any workspace that a backend's module keeps is still small.
@@ -88,7 +92,7 @@ class Verifier:
 
     @property
     def _room(self) -> int | None:
-        """What the user's limit leaves to all the children, beside this process's context."""
+        """The memory that the user's limit leaves the children, after this process's context."""
         if self.memory_limit is None:
             return None
         return max(0, self.memory_limit - CONTEXT_BYTES * self._device.is_gpu)
@@ -96,7 +100,11 @@ class Verifier:
     def _work(
         self, child: Child, queue: dict[Job, Offer], progress: Progress, workers: int
     ) -> None:
-        """In company it stops at a failure, which may be for want of the others' memory."""
+        """Run one backend's trials in a child.
+
+        With other workers running, it stops at a failure without recording it, since they may have
+        taken the memory that it needed. `settle` then repeats the trial alone.
+        """
         share = None if self._room is None else self._room // workers
         with child:
             for job, offer in queue.items():
@@ -107,7 +115,7 @@ class Verifier:
                 try:
                     child.call(TRIAL, job, self._device, share, on_step=show)
                     verdict = Verdict(None)
-                except Hang as hang:  # nobody wants to sit through one for every request
+                except Hang as hang:  # Fail the other trials too, rather than wait for each.
                     for other in queue:
                         self.verdicts.setdefault(other, Verdict(str(hang), lasting=False))
                     return

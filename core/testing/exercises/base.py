@@ -19,24 +19,24 @@ R = TypeVar("R", bound=Request)
 
 @attrs.frozen(kw_only=True)
 class Reach:
-    """How large calls get."""
+    """Upper bounds on the size of a trial's calls."""
 
     rows: int
     sequences: int
     context: int = 32768
-    """At most. The reference's scores would outgrow a small card."""
+    """The longest context. With more, the reference's scores would outgrow a small card."""
 
 
 @attrs.frozen
 class Call:
     label: str
     draw: Callable[[], tuple[Any, ...]]
-    """Gives arguments of the same shapes and other values each time."""
+    """Each call of it makes new random arguments of the same shapes."""
 
     apply: Callable[..., Any] = lambda op, *arguments: op(*arguments)
 
     def laid_out(self, strided: bool) -> "Call":
-        """With gaps between the rows of its matrices, or without any."""
+        """The same call, with gaps between the rows of its matrices only if `strided`."""
 
         def lay_out(value: Any) -> Any:
             if not isinstance(value, Tensor) or value.dim() < 2:
@@ -74,11 +74,11 @@ class Exercise(abc.ABC, Generic[R]):
         return None
 
     def prepare(self, built: Any) -> Any:
-        """From what a backend builds to what the calls are applied to."""
+        """Turn what a backend builds into the object that the calls are applied to."""
         return built
 
     def reference(self) -> Any:
-        """What the calls are applied to for the right results, if no reference backend has it."""
+        """What gives the expected results, for an operation with no reference backend."""
         return None
 
     @abc.abstractmethod
@@ -89,7 +89,7 @@ class Exercise(abc.ABC, Generic[R]):
         return self.step(self.reach.rows)
 
     def calls(self) -> Iterator[Call]:
-        """What verification runs."""
+        """The calls that verification runs."""
         for rows in (1, 2, 3, 17, 33, 64, 65):
             yield from self.step(rows) if rows < self.reach.rows else ()
         yield from self.largest()
@@ -97,15 +97,15 @@ class Exercise(abc.ABC, Generic[R]):
             yield from (call.laid_out(strided=True) for call in self.step(rows))
 
     def edge_calls(self) -> Iterator[Call]:
-        """What the kit adds: faults that do not depend on the card."""
+        """Further calls that only the kit runs. They find faults that do not depend on the card."""
         yield from ()
 
     def row_counts(self) -> tuple[list[int], list[int]]:
-        """Sizes of `step` that must be tried and that may be, if its rows are independent."""
+        """The required and the optional sizes of `step`, for an operation with independent rows."""
         return [], []
 
     def batch_sizes(self) -> list[int]:
-        """The engine's up to 32, an odd one, and then powers of two up to the largest."""
+        """The engine's batch sizes up to 32, an odd one, powers of two, and the largest."""
         most = min(self.reach.sequences, self.reach.rows)
         sizes = {7, 24, most, *(1 << bit for bit in range(most.bit_length()))}
         return sorted(size for size in sizes if size <= most)

@@ -9,7 +9,7 @@ from torch import Tensor
 from core import ops
 from core.isolation import Finding
 from core.testing.exercises.base import Call, Exercise
-from core.testing.exercises.rows import landmarks
+from core.testing.exercises.rows import boundary_row_counts
 from core.testing.tensors import poison, same_bits
 
 _WAVES = 3
@@ -28,7 +28,7 @@ class MoeExercise(Exercise[ops.MoeRequest]):
         request, draw = self.request, self.draw
 
         def arguments() -> tuple[Tensor, Tensor]:
-            # Ranks as logits: the leading ones are exact in every dtype, so that none tie.
+            # The logits are ranks, whose leading values are exact in every dtype, so none tie.
             noise = draw.normal(rows, request.experts, dtype=torch.float32)
             logits = (noise.argsort(1) / -4).to(request.dtype)
             return draw.normal(rows, request.hidden, dtype=request.dtype), logits
@@ -70,7 +70,7 @@ class MoeExercise(Exercise[ops.MoeRequest]):
             yield Call(f"{sized.label} on banks that are being filled", sized.draw, _while_filling)
 
     def row_counts(self) -> tuple[list[int], list[int]]:
-        return sorted(landmarks(self.reach.rows)), []
+        return sorted(boundary_row_counts(self.reach.rows)), []
 
 
 def _beside_padding(moe: ops.Moe, x: Tensor, logits: Tensor) -> Tensor:
@@ -101,7 +101,8 @@ def _while_filling(moe: ops.Moe, x: Tensor, logits: Tensor) -> Tensor:
     banks = tuple(poison(bank.new_empty(bank.shape)) for bank in moe.banks)
 
     def waves() -> Iterator[Tensor]:
-        yield torch.full_like(ids, -1)  # as when no expert was there already
+        # An empty first wave is what a pool gives when it has no hits.
+        yield torch.full_like(ids, -1)
         for nth in range(_WAVES):
             for ours, theirs in zip(banks, moe.banks, strict=True):
                 ours[nth::_WAVES] = theirs[nth::_WAVES]

@@ -1,4 +1,4 @@
-"""A placement: layers in pools that are too small for them give the bits of resident ones."""
+"""A placement: layers in a pool too small for them must match resident ones bit for bit."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -19,7 +19,7 @@ _FORMS = [
     (torch.float8_e4m3fn, (3, 50)),
     (torch.int32, (256,)),
 ]
-"""Of an expert in each bank: large and aligned ones, a scalar, and odd ones."""
+"""The dtype and shape of an expert in each bank: large and aligned ones, a scalar, and odd ones."""
 
 _LAYERS, _VISITS = 3, (0, 1, 1, 2, 0)
 _HIDDEN = 4
@@ -80,7 +80,10 @@ class PlacementExercise(Exercise[ops.PlacementRequest]):
             return draw.normal(rows, _HIDDEN, dtype=dtype), logits
 
         def apply(placed: list[_Placed], x: Tensor, logits: Tensor) -> Tensor:
-            """The reference gets its arguments in float32. Integers are compared exactly."""
+            """Return the results' bits as integers, which are compared exactly.
+
+            x is cast back, because the reference gets its arguments in float32.
+            """
             x = x.to(dtype)
             results = [run(layers[n], x, logits[:, n]) for _, layers in placed for n in _VISITS]
             return torch.cat(results, dim=1).float().view(torch.int32)
@@ -94,12 +97,13 @@ class PlacementExercise(Exercise[ops.PlacementRequest]):
         placed = []
         for layer in self._layers():
             placed.append(pool.place(layer))
-            for bank in layer.banks:  # which the caller is free to drop
+            # The caller may free these, so the pool must not read them again.
+            for bank in layer.banks:
                 poison(bank)
         return _Placed(pool, placed)
 
     def _layers(self) -> list[ops.Moe]:
-        """The same ones every time. The last cannot run in waves."""
+        """Make the same layers every time. The last one cannot run in waves."""
         draw = Draw(self.draw.where)
 
         def bank(dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
@@ -130,7 +134,7 @@ def weigh_digests(
     shares: Tensor,
     waves: Iterable[Tensor] | None = None,
 ) -> Tensor:
-    """A capturable stand-in for a MoE kernel, whose result hangs on every byte of its experts."""
+    """A capturable stand-in for a MoE kernel, whose result depends on every byte of its experts."""
     digests = torch.zeros_like(ids, dtype=torch.int64)
     for wave in [ids] if waves is None else waves:
         experts = torch.cat([as_bytes(bank) for bank in banks], dim=1)

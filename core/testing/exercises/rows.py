@@ -13,8 +13,8 @@ _SWEEP_FLOPS = {"cuda": 2e14, "cpu": 1e11}
 """What a sweep over row counts may cost: a few seconds on a small card, or on two cores."""
 
 
-def landmarks(most: int) -> set[int]:
-    """Every decode batch, and the sizes at which kernels change their tiles."""
+def boundary_row_counts(most: int) -> set[int]:
+    """The row counts to try: every decode batch, and the sizes at which kernels change tiles."""
     powers = [1 << bit for bit in range(6, most.bit_length())]
     near = {size for power in powers for size in (power - 1, power, power + 1, power * 3 // 2)}
     return {size for size in (*range(1, 64), *near, most - 1, most) if 0 < size <= most}
@@ -47,17 +47,17 @@ class GemmExercise(Exercise[ops.GemmRequest]):
         return [Call(f"{rows} row(s)", arguments)]
 
     def edge_calls(self) -> Iterator[Call]:
-        if self.request.residual:  # which calls may pass, and need not
+        if self.request.residual:  # A call may omit the residual even so.
             for rows in (1, min(5, self.reach.rows), self.reach.rows):
                 (call,) = self.step(rows)
                 yield Call(f"{call.label} without a residual", call.draw, lambda op, x, _: op(x))
 
     def row_counts(self) -> tuple[list[int], list[int]]:
-        """Every one that a step can have, or evenly spaced ones where that costs too much."""
+        """Try every row count of a step, or evenly spaced ones if that costs too much."""
         most = self.reach.rows
         flops = self.request.in_features * self.request.out_features * most**2
         stride = 1 << int(flops / _SWEEP_FLOPS[self.draw.where.type]).bit_length()
-        required = landmarks(most)
+        required = boundary_row_counts(most)
         return sorted(required), sorted(set(range(stride, most, stride)) - required)
 
 

@@ -11,11 +11,11 @@ from core import ops
 from core.cuda.sizes import divide_up
 from core.testing.exercises.base import Call, Exercise, R, Variation
 
-Share = tuple[int, int] | None
-"""A sequence's tokens so far and in this step, or None for padding."""
+Chunk = tuple[int, int] | None
+"""A sequence's (cached tokens, tokens in this step), or None for padding."""
 
 _DECODE_CONTEXT = 300
-_MIXED: list[Share] = [(0, 1), None, (16, 1), (299, 1), (0, 70), (5, 0), (63, 1), (100, 133)]
+_MIXED: list[Chunk] = [(0, 1), None, (16, 1), (299, 1), (0, 70), (5, 0), (63, 1), (100, 133)]
 
 
 class SequenceExercise(Exercise[R]):
@@ -24,33 +24,36 @@ class SequenceExercise(Exercise[R]):
         return self.reach.context
 
     @abc.abstractmethod
-    def arguments(self, shares: Sequence[Share], room: Sequence[int] = ()) -> tuple[Any, ...]:
-        """With state that is NaN wherever no token has been, and fit for contexts of `room`."""
+    def arguments(self, chunks: Sequence[Chunk], room: Sequence[int] = ()) -> tuple[Any, ...]:
+        """Make a step's arguments, with state that is NaN wherever no token has been.
 
-    def call(self, label: str, shares: Sequence[Share]) -> Call:
-        """The shares are cut down to the rows and the context that there are."""
-        fitted: list[Share] = []
+        `room`, if given, has the context lengths that the cache is sized for.
+        """
+
+    def call(self, label: str, chunks: Sequence[Chunk]) -> Call:
+        """Make a call, with the chunks cut down to fit the limits on rows and context."""
+        fitted: list[Chunk] = []
         left = self.reach.rows
-        for share in shares:
-            start, count = share or (0, 1)
+        for chunk in chunks:
+            start, count = chunk or (0, 1)
             if left:
                 count = min(count, left, self.context)
-                fitted.append(share and (min(start, self.context - count), count))
+                fitted.append(chunk and (min(start, self.context - count), count))
                 left -= count
         return Call(label, lambda: self.arguments(fitted))
 
     def step(self, rows: int) -> list[Call]:
-        """Contexts are short in the first draw, and one is as long as can be in the others."""
+        """Contexts are short in the first arguments. In later ones, one has the greatest length."""
         short, draws = min(_DECODE_CONTEXT, self.context), itertools.count()
 
         def arguments() -> tuple[Any, ...]:
-            shares: list[Share] = [(self.draw.below(short), 1) for _ in range(rows)]
+            chunks: list[Chunk] = [(self.draw.below(short), 1) for _ in range(rows)]
             order = self.draw.permutation(rows)
             if next(draws):
-                shares[order[0]] = (self.context - 1, 1)
+                chunks[order[0]] = (self.context - 1, 1)
             if rows > 2:
-                shares[order[1]] = None
-            return self.arguments(shares, [self.context, *[short] * (rows - 1)])
+                chunks[order[1]] = None
+            return self.arguments(chunks, [self.context, *[short] * (rows - 1)])
 
         return [Call(f"a decode of {rows} sequence(s)", arguments)]
 
@@ -95,7 +98,7 @@ class AttentionExercise(SequenceExercise[ops.AttentionRequest]):
 
     @property
     def context(self) -> int:
-        """It reaches past any window, which would otherwise go untried."""
+        """The context reaches past any sliding window, which would otherwise go untested."""
         past_window = (self.request.window or 0) + _DECODE_CONTEXT
         return min(self.request.max_context, max(self.reach.context, past_window))
 
@@ -110,21 +113,21 @@ class AttentionExercise(SequenceExercise[ops.AttentionRequest]):
             frequencies=1e4 ** -(steps / pairs) if pairs else None,
         )
 
-    def arguments(self, shares: Sequence[Share], room: Sequence[int] = ()) -> tuple[Any, ...]:
+    def arguments(self, chunks: Sequence[Chunk], room: Sequence[int] = ()) -> tuple[Any, ...]:
         request, draw, size = self.request, self.draw, self.request.page_size
         needs = [
-            divide_up(length, size) for length in room or [sum(share or ()) for share in shares]
+            divide_up(length, size) for length in room or [sum(chunk or ()) for chunk in chunks]
         ]
         free = draw.permutation(sum(needs) + 2)
         shape = (2, len(free), request.kv_heads, size, request.head_dim)
         filled = torch.zeros((len(free), size), dtype=torch.bool, device="cpu")
         spans = []
-        for slot, share in enumerate(shares):
-            if share is None:
+        for slot, chunk in enumerate(chunks):
+            if chunk is None:
                 spans.append(ops.PADDING)
                 continue
-            pages = [free.pop() for _ in range(divide_up(sum(share), size))]
-            start, count = share
+            pages = [free.pop() for _ in range(divide_up(sum(chunk), size))]
+            start, count = chunk
             oldest = max(0, start + 1 - (request.window or start + 1))
             places = torch.arange(len(pages) * size)
             filled[pages] = ((oldest <= places) & (places < start)).view(-1, size)
@@ -159,20 +162,20 @@ class RecurrenceExercise(SequenceExercise[ops.RecurrenceRequest]):
             norm=draw.normal(request.value_dim, dtype=dtype),
         )
 
-    def arguments(self, shares: Sequence[Share], room: Sequence[int] = ()) -> tuple[Any, ...]:
+    def arguments(self, chunks: Sequence[Chunk], room: Sequence[int] = ()) -> tuple[Any, ...]:
         request, draw, heads = self.request, self.draw, self.request.value_heads
-        # Slot 0 is real, and the last slot, which an index of -1 would reach, is nobody's.
-        slots = len(shares) + 1
-        free = sorted(draw.permutation(len(shares)), key=lambda slot: slot == 0)
+        # Slot 0 is in use. The last slot, which an index of -1 would reach, is not.
+        slots = len(chunks) + 1
+        free = sorted(draw.permutation(len(chunks)), key=lambda slot: slot == 0)
         conv = draw.normal(slots, request.conv_width, request.channels, dtype=request.dtype)
         shape = (slots, heads, request.value_dim, request.key_dim)
         memory = draw.normal(*shape, dtype=torch.float32, scale=0.2)
         spans = []
-        for share in shares:
-            if share is None:
+        for chunk in chunks:
+            if chunk is None:
                 spans.append(ops.PADDING)
                 continue
-            spans.append(span := ops.Span(start=share[0], count=share[1], slot=free.pop()))
+            spans.append(span := ops.Span(start=chunk[0], count=chunk[1], slot=free.pop()))
             conv[span.slot, span.start :] = torch.nan
             if span.start == 0:
                 memory[span.slot] = torch.nan
