@@ -212,7 +212,7 @@ def hold_the_lock(shared):
     is_held = FORK.Event()
 
     def hold():
-        shared.merge({}, stays=lambda stored: (is_held.set(), signal.pause()))
+        shared.merge({}, keep_stored=lambda stored: (is_held.set(), signal.pause()))
 
     holder = start(hold)
     assert is_held.wait(PATIENCE)

@@ -157,7 +157,7 @@ class Child:
             return ChildError(f"stopped answering while {step}", False)
         names = {number.value: number.name for number in signal.Signals}
         cause = f"exit status {status}" if status >= 0 else names.get(-status, f"signal {-status}")
-        output = f": {self._last_output[:_MAX_MESSAGE_LENGTH]}" if self._last_words else ""
+        output = f": {self._last_output[:_MAX_MESSAGE_LENGTH]}" if self._last_output else ""
         # Other signals come from outside, such as the kernel's when memory runs out.
         lasting = phase != Phase.OURS and (status >= 0 or cause in _FAULTS)
         return ChildError(f"ended the process ({cause}{output}) while {step}", lasting)
