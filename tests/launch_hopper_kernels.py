@@ -4,7 +4,7 @@ import attrs
 
 from core.ops import AttentionRequest, GemmRequest, Norm, RecurrenceRequest
 from core.testing.exercises import Reach, exercise_for
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 from core.testing.trial import offer_for
 from support.hopper import cluster_sizes
 from support.rig import WHERE, here
@@ -12,12 +12,12 @@ from support.rig import WHERE, here
 
 def layer(backend, request, device):
     """Its exercise, and a function that runs it and gives the largest cluster."""
-    exercise = exercise_for(request, Draw(WHERE), Reach(rows=request.max_rows, sequences=8))
+    exercise = exercise_for(request, Rng(WHERE), Reach(rows=request.max_rows, sequences=8))
     op = offer_for(backend, request).build(request, exercise.weights(), device)
 
     def run(call):
         with cluster_sizes() as sizes:
-            assert op(*call.draw()).cpu().isfinite().all()
+            assert op(*call.make_arguments()).cpu().isfinite().all()
         return max(sizes)
 
     return exercise, run

@@ -97,17 +97,17 @@ def neighbours(value):
     return ODD
 
 
-def mutate(config, name, draw):
+def mutate(config, name, rng):
     """Changes one key of `config` or of a section in it, and says which."""
     inner = list(sections(config, name))
-    name, section = draw.choice(inner) if draw.random() < 0.5 else inner[0]
-    kind = draw.choice(["delete", "odd", "near", "near", "add", "add"])
+    name, section = rng.choice(inner) if rng.random() < 0.5 else inner[0]
+    kind = rng.choice(["delete", "odd", "near", "near", "add", "add"])
     if kind == "add" or not section:
-        key, values = draw.choice(list(ADDED.get(name, ADDED[""]).items()))
+        key, values = rng.choice(list(ADDED.get(name, ADDED[""]).items()))
     else:
-        key = draw.choice(list(section))
+        key = rng.choice(list(section))
         values = ODD if kind == "odd" else neighbours(section[key])
-    section[key] = copy.deepcopy(draw.choice(values))
+    section[key] = copy.deepcopy(rng.choice(values))
     if kind == "delete":
         del section[key]
     return name, key, section.get(key, "deleted")
@@ -153,10 +153,10 @@ def test_a_mutated_config_means_what_it_does_to_transformers(tiny, tmp_path, fam
     source, oracle = tiny(family)
     folder = shutil.copytree(source, tmp_path / "model")
     agreed, expected = read_config(folder), oracle_logits(oracle, TOKENS)
-    draw, refused = random.Random(family), 0
+    rng, refused = random.Random(family), 0
     for _ in range(MUTATIONS):
         config = copy.deepcopy(agreed)
-        change = mutate(config, "", draw)
+        change = mutate(config, "", rng)
         if (found := our_logits(write_config(folder, config))) is None:
             refused += 1
             continue
@@ -171,10 +171,10 @@ def test_a_mutated_config_means_what_it_does_to_transformers(tiny, tmp_path, fam
 def test_mutated_quantization_settings_cannot_change_what_the_tensors_mean(tmp_path, writer):
     oracle = quantize_checkpoint("qwen3", tmp_path, writer, ["layers.0.self_attn.k_proj"])
     original, expected = read_config(tmp_path), oracle_logits(oracle, TOKENS)
-    draw, refused = random.Random(writer), 0
+    rng, refused = random.Random(writer), 0
     for _ in range(MUTATIONS):
         config = copy.deepcopy(original)
-        change = mutate(config["quantization_config"], "quantization_config", draw)
+        change = mutate(config["quantization_config"], "quantization_config", rng)
         if (found := our_logits(write_config(tmp_path, config))) is None:
             refused += 1
         else:

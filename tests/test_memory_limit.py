@@ -17,7 +17,7 @@ from core.engine.engine import Engine
 from core.errors import warn_once
 from core.isolation import Child, ChildError
 from core.selection import ahead
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 from support.fake_plugins import offering
 from support.models import write_config
 from support.trials import GEMM, running
@@ -160,7 +160,7 @@ def test_a_built_layer_tunes_in_what_its_weights_leave_of_the_limit(cache, caplo
     warn_once.cache_clear()
     selection = core.select_backends(requests=[request], memory_limit=room + CONTEXT_BYTES)
     before, where = torch.cuda.memory_allocated(), selection.device.torch_device
-    weights = ops.GemmWeights(Draw(where).weight(request, 16384, 8192))
+    weights = ops.GemmWeights(Rng(where).weight(request, 16384, 8192))
     gemm = selection.build(request, weights)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

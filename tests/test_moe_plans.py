@@ -60,5 +60,5 @@ def test_the_experts_kernels_compile_for_those_cards(name):
         for profile in dict.fromkeys(["rtx5070", *repeats(*PLACEMENTS[name])]):
             for request, choice in plan(name, profile).choices.items():
                 if request.op in ("moe", "placement"):
-                    few = attrs.evolve(request, experts=2 * request.top_k)  # weights are drawn
+                    few = attrs.evolve(request, experts=2 * request.top_k)  # smaller weights
                     assert compiler.fault(choice.winner.name, [few], profile) is None

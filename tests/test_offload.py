@@ -13,7 +13,7 @@ import core
 from core import ops
 from core.checkpoint.random import random_weights
 from core.engine.engine import Engine
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 from support import needs_shared, relative_error
 from support.acceptance import acceptance, require_twice_the_floor
 from support.models import (
@@ -63,13 +63,13 @@ def offloaded(folder, layers=1, **keywords):
 
 def mixed_load(llm, rounds):
     """The logits of ragged prompts that join as others decode, and greedy tokens in between."""
-    draw, vocabulary, results = random.Random(0), llm.selection.model.vocabulary, []
+    rng, vocabulary, results = random.Random(0), llm.selection.model.vocabulary, []
     for _ in range(rounds):
-        prefilled = draw.choice([1, 2, 9, 60, 140, 200])
-        lengths = [prefilled + draw.randrange(12) for _ in range(draw.randint(1, 7))]
-        prompts = [random_tokens(n, draw.randrange(10**6), vocabulary) for n in lengths]
+        prefilled = rng.choice([1, 2, 9, 60, 140, 200])
+        lengths = [prefilled + rng.randrange(12) for _ in range(rng.randint(1, 7))]
+        prompts = [random_tokens(n, rng.randrange(10**6), vocabulary) for n in lengths]
         results += stepwise_logits(llm, prompts, prefilled)
-        replies = llm.generate([p[: draw.randint(1, len(p))] for p in prompts], 6, ignore_eos=True)
+        replies = llm.generate([p[: rng.randint(1, len(p))] for p in prompts], 6, ignore_eos=True)
         results.append(torch.tensor([reply.token_ids for reply in replies]))
     return results
 
@@ -214,9 +214,9 @@ def test_hand_made_layers_are_placed_and_unlike_ones_get_a_pool_each(device):
     )
     assert selection.memory.slots == {narrow: 4, wide: 4}
     where = selection.device.torch_device
-    draw, pairs = Draw(where), []
+    rng, pairs = Rng(where), []
     for request in (narrow, wide, narrow):
-        experts = draw.experts(request)
+        experts = rng.experts(request)
         pairs.append([s.build(request, experts) for s in (resident, selection)])
     x, logits = (torch.randn(1, n, dtype=torch.bfloat16, device=where) for n in (128, 4))
     for kept, placed in pairs:

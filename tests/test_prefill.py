@@ -82,10 +82,10 @@ def test_a_failed_capture_frees_the_weights_while_the_error_is_held(
 ):
     selection = core.select_backends(hybrid, device="cpu", max_step_tokens=2)
     memory = attrs.evolve(selection.memory, graph_sizes=(1,), prefill_graph_bytes=1)
-    passes, run, draw, weights = itertools.count(1), Network.run, random_weights(CPU), []
+    passes, run, source, weights = itertools.count(1), Network.run, random_weights(CPU), []
 
     def read(parameter):
-        weights.append(weakref.ref(tensor := draw(parameter)))
+        weights.append(weakref.ref(tensor := source(parameter)))
         return tensor
 
     def fail_in_a_block(*_):

@@ -5,7 +5,7 @@ import torch
 
 import core
 from core import ops
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 from support import relative_error
 from support.models import (
     edit_json,
@@ -125,7 +125,7 @@ def test_f3_e6_float16_products_are_summed_in_float32(weights):
     request = ops.GemmRequest(dtype="float16", in_features=8192, out_features=8, **weights)
     selection = core.select_backends(requests=[request], force="reference")
     where = selection.device.torch_device
-    weight = Draw(where).weight(request, 8, 8192)
+    weight = Rng(where).weight(request, 8, 8192)
     weight.codes.fill_(0x77)  # all of one sign, so that the raw sum passes 65,504
     x = torch.full((2, 8192), 30.0, dtype=torch.float16, device=where)
     found = selection.build(request, ops.GemmWeights(weight))(x)

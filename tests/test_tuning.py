@@ -241,8 +241,8 @@ def test_a_model_runs_what_was_tuned(tunable, hybrid):
 
 
 def noisy(medians, noise, seed=0):
-    draw = random.Random(seed)
-    return [lambda middle=middle: middle * draw.gauss(1, noise) for middle in medians]
+    rng = random.Random(seed)
+    return [lambda middle=middle: middle * rng.gauss(1, noise) for middle in medians]
 
 
 @pytest.mark.parametrize(

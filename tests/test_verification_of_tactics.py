@@ -5,7 +5,7 @@ import torch
 
 import core
 from core import ops
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 
 SOURCE = """
 import os
@@ -61,7 +61,7 @@ def test_a_candidate_that_is_not_the_default(plug, cache, fault, reason):
     assert choice["backend"] == ("reference.torch" if reason else "risky.gemm")
     assert not reason or reason in reasons["risky.gemm"]
 
-    weight = Draw(torch.device("cpu")).weight(REQUEST, 8, 32)
+    weight = Rng(torch.device("cpu")).weight(REQUEST, 8, 32)
     x, residual = torch.randn(4, 32), torch.randn(4, 8)
     found = selection.build(REQUEST, ops.GemmWeights(weight))(x, residual)
     torch.testing.assert_close(found, x @ weight.values.T + residual)

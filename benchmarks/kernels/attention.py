@@ -27,7 +27,7 @@ from benchmarks.common.peers import (
     select,
 )
 from core.ops import AttentionRequest, AttentionWeights, Batch, KVCache, Span
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 
 LAYERS = [
     AttentionRequest(dtype="bfloat16", heads=16, kv_heads=4, head_dim=256, max_context=8192),
@@ -51,7 +51,7 @@ class Case:
         self, layer: AttentionRequest, sequences: int, context: int, device: core.Device
     ) -> None:
         self._layer, self._context, self._where = layer, context, device.torch_device
-        rng = Draw(self._where)
+        rng = Rng(self._where)
         self._q = rng.normal(sequences, layer.heads, layer.head_dim, dtype=layer.dtype)
         self._folded = self._q.view(sequences, layer.kv_heads, -1, layer.head_dim)
         shape = (2, sequences, layer.kv_heads, context, layer.head_dim)

@@ -22,7 +22,7 @@ from benchmarks.common.peers import (
 )
 from core.ops import Batch, RecurrenceRequest, RecurrenceWeights, RecurrentState, Span
 from core.ops.recurrence import ReferenceRecurrence
-from core.testing.tensors import Draw, widen
+from core.testing.tensors import Rng, widen
 
 LAYER = RecurrenceRequest(
     dtype="bfloat16", key_heads=16, value_heads=32, key_dim=128, value_dim=128, max_rows=8192
@@ -59,7 +59,7 @@ class Case:
     def __init__(self, device: core.Device, sequences: int, tokens: int) -> None:
         self._device, self._sequences, self._tokens = device, sequences, tokens
         self._is_decode = tokens == 1
-        rng, heads, dtype = Draw(device.torch_device), LAYER.value_heads, LAYER.dtype
+        rng, heads, dtype = Rng(device.torch_device), LAYER.value_heads, LAYER.dtype
         self._weights = RecurrenceWeights(
             conv=rng.normal(LAYER.channels, LAYER.conv_width, dtype=dtype, scale=0.5),
             a_log=torch.linspace(-5, 1, heads, device=rng.where),  # long memories to short ones

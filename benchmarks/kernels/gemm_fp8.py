@@ -15,7 +15,7 @@ from benchmarks.common.timing import (
     time_calls,
 )
 from core.ops import GemmRequest, GemmWeights, Norm
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 
 Layer = tuple[int, int, Norm | None]
 """Outputs, inputs, and the norm that comes first."""
@@ -35,7 +35,7 @@ def measure(device: core.Device, backend: str, layer: Layer, rows: Sequence[int]
         format="fp8" if is_fp8 else "dense", quantized_inputs=is_fp8,
     )  # fmt: skip
     selection = core.select_backends(requests=[request], device=device, force=backend)
-    rng = Draw(device.torch_device)
+    rng = Rng(device.torch_device)
     gain = rng.normal(inputs, dtype=request.dtype) if norm else None
     gemms = [
         selection.build(request, GemmWeights(rng.weight(request, outputs, inputs), gain))

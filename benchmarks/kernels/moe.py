@@ -26,7 +26,7 @@ from benchmarks.common.timing import (
 )
 from core.ops import MoeRequest, MoeWeights
 from core.ops.moe import reference_moe
-from core.testing.tensors import Draw, widen
+from core.testing.tensors import Rng, widen
 
 REQUEST = MoeRequest(
     dtype="bfloat16", hidden=2048, intermediate=768, experts=128, top_k=8, max_rows=4096
@@ -122,7 +122,7 @@ def print_ratios(name: str, slower: Sequence[float], faster: Sequence[float]) ->
 def main(device: core.Device, formats: Sequence[str], tokens: Sequence[int], peers: bool) -> None:
     print(f"microseconds on {device}")
     print_row("tokens", tokens, digits=0)
-    rng, dense = Draw(device.torch_device), list[float]()
+    rng, dense = Rng(device.torch_device), list[float]()
     for format in formats:
         request = attrs.evolve(REQUEST, format=format, **FORMATS[format])
         weights = rng.experts(request)

@@ -17,7 +17,7 @@ from benchmarks.common.timing import (
     time_calls,
 )
 from core.ops import Moe, MoeRequest
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 from core.tuning.timing import Burst
 
 REQUEST = MoeRequest(
@@ -40,13 +40,13 @@ def build(device: core.Device, options: dict[str, str | int]) -> Moe:
         force={"moe": "awq_qpn.qpn"},
         options={"awq_qpn": options},
     )
-    moe: Moe = selection.build(REQUEST, Draw(device.torch_device).experts(REQUEST))
+    moe: Moe = selection.build(REQUEST, Rng(device.torch_device).experts(REQUEST))
     return moe
 
 
 def sweep(moe: Moe, tokens: int) -> Burst:
     """Calls that go through the banks once."""
-    rng, top_k = Draw(moe.banks[0].device), REQUEST.top_k
+    rng, top_k = Rng(moe.banks[0].device), REQUEST.top_k
     x = rng.normal(tokens, REQUEST.hidden, dtype=REQUEST.dtype)
     shares = torch.full((tokens, top_k), 1 / top_k, device=x.device)
     order = rng.permutation(REQUEST.experts)[REQUEST.experts % (tokens * top_k) :]

@@ -116,20 +116,20 @@ def _require_writable(folder: Path) -> None:
 def _run_once(selection: core.Selection, request: Any) -> None:
     """Run a layer on random weights, with its fused ops, at every size that may have a kernel."""
     from core.testing.exercises import Reach, exercise_for
-    from core.testing.tensors import Draw
+    from core.testing.tensors import Rng
 
     assert selection.model
     winner, most = selection.choices[request].winner, request.max_rows
     sequences, context = selection.memory.max_batch, selection.model.max_context
     reach = Reach(rows=most, sequences=sequences, context=context)
     try:
-        exercise = exercise_for(request, Draw(selection.device.torch_device), reach)
+        exercise = exercise_for(request, Rng(selection.device.torch_device), reach)
         op = exercise.prepare(selection.build(request, exercise.weights()))
         calls = list(exercise.calls())
         for rows in buckets_up_to(most) if OPERATIONS[request.op].tunable else ():
             calls += exercise.step(min(rows, most))
         for call in calls:
-            call.apply(op, *call.draw())
+            call.apply(op, *call.make_arguments())
     except ArchfitError:
         raise
     except Exception as error:

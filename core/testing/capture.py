@@ -25,7 +25,7 @@ def check_capture(trial: Trial) -> None:
 
         If it outgrows a workspace and frees it, canaries fill that memory.
         """
-        arguments = call.draw()
+        arguments = call.make_arguments()
         torch.cuda.empty_cache()
         trial.attempt(f"running {call.label}", lambda: call.apply(trial.op, *arguments))
         canaries.extend(_fill_freed_memory())
@@ -51,7 +51,7 @@ class _Graph:
 
     def replay(self, circumstance: str = "") -> None:
         trial, call = self._trial, self._call
-        fresh = call.draw()
+        fresh = call.make_arguments()
         for ours, theirs in zip(leaves(self._arguments), leaves(fresh), strict=True):
             ours.copy_(theirs)
         trial.attempt(f"being replayed with {call.label}{circumstance}", self._graph.replay)

@@ -16,7 +16,7 @@ from core.isolation import Child, ChildError, Phase, Report
 from core.ops import Request
 from core.testing.exercises import Call, Exercise, Reach, exercise_for
 from core.testing.rig import uses_triton
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 from core.testing.trial import offer_for
 
 _LONGEST_CONTEXT = 4096
@@ -52,7 +52,7 @@ def _compile(report: Report, backend: str, requests: Sequence[Request], profile:
     Kernel.launch = lambda self, *_, **__: launched.append(self)  # type: ignore[method-assign]
     for request in requests:
         offer = offer_for(backend, request)
-        exercise, weights, calls = _drawn(request)
+        exercise, weights, calls = _random_inputs(request)
         report(f"compiling {request}", Phase.THEIRS)
         try:
             op = exercise.prepare(offer.build(request, weights, device))
@@ -73,11 +73,17 @@ def _compile(report: Report, backend: str, requests: Sequence[Request], profile:
 
 
 @functools.cache
-def _drawn(request: Request) -> tuple[Exercise[Any], Any, list[tuple[Call, tuple[Any, ...]]]]:
+def _random_inputs(
+    request: Request,
+) -> tuple[Exercise[Any], Any, list[tuple[Call, tuple[Any, ...]]]]:
     """Weights, and calls with their arguments. No kernel runs, so they serve every profile."""
     reach = Reach(rows=request.max_rows, sequences=32, context=_LONGEST_CONTEXT)
-    exercise = exercise_for(request, Draw(torch.device("cpu")), reach)
-    return exercise, exercise.weights(), [(call, call.draw()) for call in exercise.calls()]
+    exercise = exercise_for(request, Rng(torch.device("cpu")), reach)
+    return (
+        exercise,
+        exercise.weights(),
+        [(call, call.make_arguments()) for call in exercise.calls()],
+    )
 
 
 def compile_instead_of_launching(device: Device) -> list[Any]:

@@ -24,7 +24,7 @@ def check_tactics(trial: Trial, tunable: Tunable, request: Request) -> None:
 
     @functools.cache
     def examiner(request: Request) -> Callable[[Tactic, int], str | None]:
-        trial.report("drawing weights", Phase.OURS)
+        trial.report("making random weights", Phase.OURS)
         work = Workload(request, tunable.device, tunable.quantizes_inputs)
         weights = copy.deepcopy(work.weights)
         specialize = trial.attempt("being built", lambda: tunable.pack(request, weights))

@@ -17,7 +17,7 @@ _ROW_SLACK, _VALUE_SLACK = 4, 16
 """A single row, and a single value, may be off by this many times the tolerance of the whole."""
 
 
-class Draw:
+class Rng:
     """A seeded source of random tensors, which leaves torch's global generator alone."""
 
     def __init__(self, where: torch.device) -> None:

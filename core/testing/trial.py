@@ -19,7 +19,7 @@ from core.ops import Batch, GemmRequest, Request
 from core.ops.table import OPERATIONS
 from core.testing.exercises import Call, Reach, exercise_for
 from core.testing.state import State, require_state
-from core.testing.tensors import Draw, distances, leaves, require_close, same_bits, widen
+from core.testing.tensors import Rng, distances, leaves, require_close, same_bits, widen
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 """Relative L2 errors: a few roundings in the 16-bit types, and long sums in float32."""
@@ -58,7 +58,7 @@ class Oracle:
         is_direct = rounds and isinstance(request, GemmRequest) and request.norm is None
         self._nudge = 0 if is_direct else torch.finfo(precision).eps / 4
 
-        self.exercise = exercise_for(request, Draw(self._where), reach)
+        self.exercise = exercise_for(request, Rng(self._where), reach)
         self.weights = self.exercise.weights()
         if reference := OPERATIONS[request.op].reference:
             rounding = {"round_inputs": True} if rounds and request.weight_format else {}
@@ -102,7 +102,7 @@ class Oracle:
         """Widen an argument to float32, and perturb an activation by about one rounding error."""
         if not isinstance(argument, Tensor) or argument.dtype != self._dtype:
             return widen(argument)
-        noise = self.exercise.draw.normal(*argument.shape, dtype=torch.float32, scale=self._nudge)
+        noise = self.exercise.rng.normal(*argument.shape, dtype=torch.float32, scale=self._nudge)
         return argument * (1 + noise)
 
 
@@ -118,7 +118,7 @@ class Trial(Oracle):
     ) -> None:
         self.report = report
         self._previous: tuple[Tensor, Tensor] | None = None
-        report("drawing weights", Phase.OURS)
+        report("making random weights", Phase.OURS)
         super().__init__(request, device, reach, offer.backend.quantizes_inputs, slack)
         theirs = copy.deepcopy(self.weights)
         self.op = self.attempt(
@@ -139,7 +139,7 @@ class Trial(Oracle):
 
     def check(self, calls: Iterable[Call]) -> None:
         for call in calls:
-            self.check_call(call, call.draw())
+            self.check_call(call, call.make_arguments())
 
     def check_call(self, call: Call, arguments: tuple[Any, ...], roundings: int = 1) -> None:
         """Check that the result and the state are right, and that a second run gives the same."""
@@ -159,7 +159,7 @@ class Trial(Oracle):
         if not required:
             return
         (call,) = self.exercise.step(max(required))
-        arguments = call.draw()
+        arguments = call.make_arguments()
         expected = call.apply(self._reference, *widen(arguments))
         for rows in itertools.chain(required, _for_a_while(further)):
             tail = _tail(arguments, rows)
@@ -201,7 +201,7 @@ class Workload(Oracle):
         super().__init__(request, device, Reach(rows=request.max_rows, sequences=1), rounds, SLACK)
         self.weight_bytes = sum(tensor.nbytes for tensor in leaves(self.weights))
         (self._call,) = self.exercise.largest()
-        self._arguments = self._call.draw()
+        self._arguments = self._call.make_arguments()
         self._expected = self._call.apply(self._reference, *widen(self._arguments))
 
     def run(self, op: Any, rows: int) -> Any:

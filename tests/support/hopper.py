@@ -15,7 +15,7 @@ from core.cuda import Kernel, kernel
 from core.device import PROFILES
 from core.ops import Batch, DenseWeight, GemmWeights
 from core.testing.exercises import Call, Reach, exercise_for
-from core.testing.tensors import Draw, leaves, same_bits
+from core.testing.tensors import Rng, leaves, same_bits
 from core.testing.trial import offer_for
 from support.rig import WHERE
 
@@ -50,7 +50,7 @@ def unaligned(call):
         after = 2 + value.shape[-1] % 2
         return F.pad(value, (1, after), value=torch.nan)[..., 1:-after]
 
-    return Call(f"{call.label}, unaligned", lambda: tuple(map(shift, call.draw())))
+    return Call(f"{call.label}, unaligned", lambda: tuple(map(shift, call.make_arguments())))
 
 
 @contextlib.contextmanager
@@ -79,7 +79,7 @@ def dry_run():
 
 def decode_on_paper(backend, request, row_counts):
     """For a `dry_run` on an H200. Past one row, a projection's norm is Triton's, and left out."""
-    exercise = exercise_for(request, Draw(torch.device("cpu")), Reach(rows=64, sequences=64))
+    exercise = exercise_for(request, Rng(torch.device("cpu")), Reach(rows=64, sequences=64))
     if request.op == "gemm":
         norm = request.norm if max(row_counts) == 1 else None
         request = attrs.evolve(request, norm=norm, bias=False)
@@ -90,13 +90,13 @@ def decode_on_paper(backend, request, row_counts):
         weights, steps = exercise.weights(), [exercise.call("", [(1, 1)] * n) for n in row_counts]
     op = offer_for(backend, request).build(request, weights, PROFILES["h200"])
     for step in steps:
-        op(*step.draw())
+        op(*step.make_arguments())
 
 
 def check_consecutive_decodes(trial, starts, steps):
     """In one graph, a step's kernels start while the step before is still writing the state."""
     whole = batch_of(trial, [(start, steps) for start in starts])
-    *inputs, before, batch = arguments = whole.draw()
+    *inputs, before, batch = arguments = whole.make_arguments()
     batches = [
         Batch.pack([attrs.evolve(s, start=s.start + step, count=1) for s in batch.spans], WHERE)
         for step in range(steps)

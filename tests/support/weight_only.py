@@ -12,7 +12,7 @@ from core.cuda import kernel
 from core.cuda.weight_only.tactic import CUBLAS, Tactic
 from core.ops import GemmWeights
 from core.testing.exercises import Reach, exercise_for
-from core.testing.tensors import Draw, require_close, widen
+from core.testing.tensors import Rng, require_close, widen
 from core.testing.trial import TOLERANCE, offer_for
 from support.rig import WHERE, here, randn
 
@@ -47,20 +47,20 @@ class Bench:
 
     def launch_each_kind(self, request, tool):
         """For compute-sanitizer, whose other tools find fault with cuBLAS itself."""
-        exercise = exercise_for(request, Draw(WHERE), Reach(rows=256, sequences=1))
+        exercise = exercise_for(request, Rng(WHERE), Reach(rows=256, sequences=1))
         specialize = self.specializer(request, exercise.weights())
         for tactic, rows in ROWS.items():
             if tactic != CUBLAS or tool == "memcheck":
-                assert specialize(tactic)(*exercise.step(rows)[0].draw()).isfinite().all()
+                assert specialize(tactic)(*exercise.step(rows)[0].make_arguments()).isfinite().all()
 
     def check_tactics(self, request, device, bucket, tactics):
-        exercise = exercise_for(request, Draw(WHERE), Reach(rows=bucket, sequences=1))
+        exercise = exercise_for(request, Rng(WHERE), Reach(rows=bucket, sequences=1))
         weights = exercise.weights()
         with ThreadPoolExecutor() as pool:
             ops = list(pool.map(self.specializer(request, weights, device), tactics))
         exact = offer_for("reference.torch", request).build(widen(request), weights, here())
         for rows in {bucket, bucket // 2 + 1}:
-            arguments = exercise.step(rows)[0].laid_out(strided=True).draw()
+            arguments = exercise.step(rows)[0].laid_out(strided=True).make_arguments()
             expected = exact(*widen(arguments))
             for tactic, op in zip(tactics, ops, strict=True):
                 found = op(*arguments)
@@ -74,7 +74,7 @@ class Bench:
 
     def check_nan_stays_outside(self, request, rows):
         inputs = request.in_features
-        weight = Draw(WHERE).weight(request, request.out_features, inputs)
+        weight = Rng(WHERE).weight(request, request.out_features, inputs)
         x = randn(rows, inputs, dtype=request.dtype)
         clean = [op(x) for op in self.each_kind(request, weight)]
         padded = torch.full((256, 256), torch.nan, dtype=request.dtype, device=WHERE)
@@ -103,7 +103,7 @@ class Bench:
 
         tactics = self.backend.tactics.candidates(request, device, rows)
         narrow, reach = attrs.evolve(request, out_features=16), Reach(rows=1, sequences=1)
-        weights = exercise_for(narrow, Draw(torch.device("cpu")), reach).weights()
+        weights = exercise_for(narrow, Rng(torch.device("cpu")), reach).weights()
         with mock.patch.object(kernel, "_cubin", compile_anew):
             with mock.patch.object(cuda.Kernel, "launch"):
                 specialize = self.specializer(narrow, weights, device)

@@ -62,8 +62,8 @@ def dtype_of(*tensors: Tensor) -> torch.dtype:
 
 def probe(width: int) -> Tensor:
     """Make test rows from tiny to huge, to find out what a module computes."""
-    draws = torch.randn(7, width, generator=torch.Generator().manual_seed(0), device="cpu")
-    return (draws.float() + 0.5) * torch.logspace(-4, 2, 7, device="cpu")[:, None]
+    noise = torch.randn(7, width, generator=torch.Generator().manual_seed(0), device="cpu")
+    return (noise.float() + 0.5) * torch.logspace(-4, 2, 7, device="cpu")[:, None]
 
 
 def agree(found: object, expected: Tensor) -> bool:

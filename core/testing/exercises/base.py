@@ -12,7 +12,7 @@ from torch import Tensor
 
 from core.ops import Request
 from core.ops.table import OPERATIONS, Keywords
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 
 R = TypeVar("R", bound=Request)
 
@@ -30,8 +30,8 @@ class Reach:
 @attrs.frozen
 class Call:
     label: str
-    draw: Callable[[], tuple[Any, ...]]
-    """Each call of it makes new random arguments of the same shapes."""
+    make_arguments: Callable[[], tuple[Any, ...]]
+    """Makes new random arguments, of the same shapes each time."""
 
     apply: Callable[..., Any] = lambda op, *arguments: op(*arguments)
 
@@ -47,7 +47,7 @@ class Call:
             return wide[tuple(map(slice, value.shape))]
 
         label = f"{self.label}, {'strided' if strided else 'contiguous'}"
-        return Call(label, lambda: tuple(map(lay_out, self.draw())), self.apply)
+        return Call(label, lambda: tuple(map(lay_out, self.make_arguments())), self.apply)
 
 
 @attrs.frozen
@@ -67,7 +67,7 @@ class Exercise(abc.ABC, Generic[R]):
     variations: ClassVar[Sequence[Variation]] = ()
 
     request: R
-    draw: Draw
+    rng: Rng
     reach: Reach
 
     def weights(self) -> Any:
@@ -119,5 +119,5 @@ def exercise_class(op: str) -> type[Exercise[Any]]:
     return found
 
 
-def exercise_for(request: Request, draw: Draw, reach: Reach) -> Exercise[Any]:
-    return exercise_class(request.op)(request, draw, reach)
+def exercise_for(request: Request, rng: Rng, reach: Reach) -> Exercise[Any]:
+    return exercise_class(request.op)(request, rng, reach)

@@ -61,5 +61,5 @@ class LoadExercise(Exercise[ops.LoadRequest]):
                 return torch.cat([into.view(torch.uint8) for _, into in transfers])
 
         return Call(
-            label, lambda: (self.draw.normal(count, dtype=torch.float32, scale=20).abs(),), apply
+            label, lambda: (self.rng.normal(count, dtype=torch.float32, scale=20).abs(),), apply
         )

@@ -22,16 +22,16 @@ class MoeExercise(Exercise[ops.MoeRequest]):
     )
 
     def weights(self) -> Any:
-        return self.draw.experts(self.request)
+        return self.rng.experts(self.request)
 
     def step(self, rows: int) -> list[Call]:
-        request, draw = self.request, self.draw
+        request, rng = self.request, self.rng
 
         def arguments() -> tuple[Tensor, Tensor]:
             # The logits are ranks, whose leading values are exact in every dtype, so none tie.
-            noise = draw.normal(rows, request.experts, dtype=torch.float32)
+            noise = rng.normal(rows, request.experts, dtype=torch.float32)
             logits = (noise.argsort(1) / -4).to(request.dtype)
-            return draw.normal(rows, request.hidden, dtype=request.dtype), logits
+            return rng.normal(rows, request.hidden, dtype=request.dtype), logits
 
         return [Call(f"{rows} row(s)", arguments)]
 
@@ -40,11 +40,11 @@ class MoeExercise(Exercise[ops.MoeRequest]):
         (call,) = self.largest()
 
         def lopsided() -> tuple[Tensor, Tensor]:
-            x, logits = call.draw()
+            x, logits = call.make_arguments()
             return x, logits[:1].repeat(len(x), 1)
 
         yield Call(f"{call.label} that all pick the same experts", lopsided)
-        yield Call(f"{call.label} in waves", call.draw, _in_waves)
+        yield Call(f"{call.label} in waves", call.make_arguments, _in_waves)
 
     def edge_calls(self) -> Iterator[Call]:
         last = self.request.experts - 1
@@ -61,13 +61,21 @@ class MoeExercise(Exercise[ops.MoeRequest]):
             return moe.run(banks, x, last - ids, shares)
 
         (call,) = self.step(min(9, self.reach.rows))
-        yield Call("ids outside the banks", call.draw, with_strays)
-        yield Call("banks in another order", call.draw, reversed_banks)
+        yield Call("ids outside the banks", call.make_arguments, with_strays)
+        yield Call("banks in another order", call.make_arguments, reversed_banks)
         if self.reach.rows > 2:
-            yield Call("the rows beside a NaN one and a repetitive one", call.draw, _beside_padding)
+            yield Call(
+                "the rows beside a NaN one and a repetitive one",
+                call.make_arguments,
+                _beside_padding,
+            )
         yield from self.step(0)
         for sized in (call, *self.largest()):
-            yield Call(f"{sized.label} on banks that are being filled", sized.draw, _while_filling)
+            yield Call(
+                f"{sized.label} on banks that are being filled",
+                sized.make_arguments,
+                _while_filling,
+            )
 
     def row_counts(self) -> tuple[list[int], list[int]]:
         return sorted(boundary_row_counts(self.reach.rows)), []

@@ -10,7 +10,7 @@ from torch import Tensor
 from core import ops
 from core.isolation import Finding
 from core.testing.exercises.base import Call, Exercise
-from core.testing.tensors import Draw, as_bytes, poison
+from core.testing.tensors import Rng, as_bytes, poison
 
 _FORMS = [
     (torch.float16, (24, 40)),
@@ -70,14 +70,14 @@ class PlacementExercise(Exercise[ops.PlacementRequest]):
                     raise Finding(f"its traffic has {uses} hits and misses for {routed} experts")
             return result
 
-        yield Call(f"{call.label} whose traffic is counted", call.draw, counted)
+        yield Call(f"{call.label} whose traffic is counted", call.make_arguments, counted)
 
     def _call(self, label: str, rows: int, run: Callable[..., Tensor]) -> Call:
-        draw, dtype = self.draw, self.request.dtype
+        rng, dtype = self.rng, self.request.dtype
 
         def arguments() -> tuple[Tensor, Tensor]:
-            logits = draw.normal(rows, _LAYERS, self.request.experts, dtype=dtype)
-            return draw.normal(rows, _HIDDEN, dtype=dtype), logits
+            logits = rng.normal(rows, _LAYERS, self.request.experts, dtype=dtype)
+            return rng.normal(rows, _HIDDEN, dtype=dtype), logits
 
         def apply(placed: list[_Placed], x: Tensor, logits: Tensor) -> Tensor:
             """Return the results' bits as integers, which are compared exactly.
@@ -104,10 +104,10 @@ class PlacementExercise(Exercise[ops.PlacementRequest]):
 
     def _layers(self) -> list[ops.Moe]:
         """Make the same layers every time. The last one cannot run in waves."""
-        draw = Draw(self.draw.where)
+        rng = Rng(self.rng.where)
 
         def bank(dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-            values = draw.normal(self.request.experts, *shape, dtype=torch.float32, scale=30)
+            values = rng.normal(self.request.experts, *shape, dtype=torch.float32, scale=30)
             return values.abs().to(dtype)
 
         layers = [

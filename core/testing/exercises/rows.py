@@ -27,22 +27,22 @@ class GemmExercise(Exercise[ops.GemmRequest]):
     )
 
     def weights(self) -> Any:
-        request, draw = self.request, self.draw
+        request, rng = self.request, self.rng
         inputs, outputs, dtype = request.in_features, request.out_features, request.dtype
         return ops.GemmWeights(
-            draw.weight(request, outputs, inputs),
-            norm=draw.normal(inputs, dtype=dtype, scale=0.5) if request.norm else None,
-            bias=draw.normal(outputs, dtype=dtype) if request.bias else None,
+            rng.weight(request, outputs, inputs),
+            norm=rng.normal(inputs, dtype=dtype, scale=0.5) if request.norm else None,
+            bias=rng.normal(outputs, dtype=dtype) if request.bias else None,
         )
 
     def step(self, rows: int) -> list[Call]:
-        request, draw = self.request, self.draw
+        request, rng = self.request, self.rng
 
         def arguments() -> tuple[Tensor, Tensor | None]:
-            x = draw.normal(rows, request.in_features, dtype=request.dtype, scale=2)
+            x = rng.normal(rows, request.in_features, dtype=request.dtype, scale=2)
             if not request.residual:
                 return x, None
-            return x, draw.normal(rows, request.out_features, dtype=request.dtype)
+            return x, rng.normal(rows, request.out_features, dtype=request.dtype)
 
         return [Call(f"{rows} row(s)", arguments)]
 
@@ -50,34 +50,36 @@ class GemmExercise(Exercise[ops.GemmRequest]):
         if self.request.residual:  # A call may omit the residual even so.
             for rows in (1, min(5, self.reach.rows), self.reach.rows):
                 (call,) = self.step(rows)
-                yield Call(f"{call.label} without a residual", call.draw, lambda op, x, _: op(x))
+                yield Call(
+                    f"{call.label} without a residual", call.make_arguments, lambda op, x, _: op(x)
+                )
 
     def row_counts(self) -> tuple[list[int], list[int]]:
         """Try every row count of a step, or evenly spaced ones if that costs too much."""
         most = self.reach.rows
         flops = self.request.in_features * self.request.out_features * most**2
-        stride = 1 << int(flops / _SWEEP_FLOPS[self.draw.where.type]).bit_length()
+        stride = 1 << int(flops / _SWEEP_FLOPS[self.rng.where.type]).bit_length()
         required = boundary_row_counts(most)
         return sorted(required), sorted(set(range(stride, most, stride)) - required)
 
 
 class LayerOpsExercise(Exercise[ops.LayerOpsRequest]):
     def step(self, rows: int) -> list[Call]:
-        draw, dtype = self.draw, self.request.dtype
+        rng, dtype = self.rng, self.request.dtype
 
         def flat() -> Tensor:
-            return draw.normal(rows, 600, dtype=dtype)
+            return rng.normal(rows, 600, dtype=dtype)
 
         def heads() -> Tensor:
-            return draw.normal(rows, 3, 48, dtype=dtype)
+            return rng.normal(rows, 3, 48, dtype=dtype)
 
         def vector(size: int) -> Tensor:
-            return draw.normal(size, dtype=dtype)
+            return rng.normal(size, dtype=dtype)
 
         def turns(pairs: int) -> tuple[Tensor, Tensor]:
-            positions = draw.normal(rows, dtype=torch.float32, scale=2000).abs().int()
+            positions = rng.normal(rows, dtype=torch.float32, scale=2000).abs().int()
             positions[2::3] = -1
-            return positions, draw.normal(pairs, dtype=torch.float32).sigmoid()
+            return positions, rng.normal(pairs, dtype=torch.float32).sigmoid()
 
         def call(method: str, arguments: Callable[[], tuple[Any, ...]]) -> Call:
             label = f"{method} of {rows} row(s)"
@@ -92,7 +94,7 @@ class LayerOpsExercise(Exercise[ops.LayerOpsRequest]):
             call("rotary", lambda: (heads(), *turns(24))),
             call("rotary", lambda: (heads(), *turns(6))),
             call("gate", lambda: (heads(), heads())),
-            call("gate", lambda: (flat(), draw.normal(rows, 1, dtype=dtype))),
+            call("gate", lambda: (flat(), rng.normal(rows, 1, dtype=dtype))),
         ]
 
     def calls(self) -> Iterator[Call]:

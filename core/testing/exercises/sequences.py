@@ -44,12 +44,12 @@ class SequenceExercise(Exercise[R]):
 
     def step(self, rows: int) -> list[Call]:
         """Contexts are short in the first arguments. In later ones, one has the greatest length."""
-        short, draws = min(_DECODE_CONTEXT, self.context), itertools.count()
+        short, counter = min(_DECODE_CONTEXT, self.context), itertools.count()
 
         def arguments() -> tuple[Any, ...]:
-            chunks: list[Chunk] = [(self.draw.below(short), 1) for _ in range(rows)]
-            order = self.draw.permutation(rows)
-            if next(draws):
+            chunks: list[Chunk] = [(self.rng.below(short), 1) for _ in range(rows)]
+            order = self.rng.permutation(rows)
+            if next(counter):
                 chunks[order[0]] = (self.context - 1, 1)
             if rows > 2:
                 chunks[order[1]] = None
@@ -103,10 +103,10 @@ class AttentionExercise(SequenceExercise[ops.AttentionRequest]):
         return min(self.request.max_context, max(self.reach.context, past_window))
 
     def weights(self) -> Any:
-        request, draw = self.request, self.draw
-        gains = [draw.normal(request.head_dim, dtype=request.dtype) for _ in "qk"]
+        request, rng = self.request, self.rng
+        gains = [rng.normal(request.head_dim, dtype=request.dtype) for _ in "qk"]
         pairs = request.rotary_dim // 2
-        steps = torch.arange(pairs, dtype=torch.float32, device=draw.where)
+        steps = torch.arange(pairs, dtype=torch.float32, device=rng.where)
         return ops.AttentionWeights(
             q_norm=gains[0] if request.qk_norm else None,
             k_norm=gains[1] if request.qk_norm else None,
@@ -114,11 +114,11 @@ class AttentionExercise(SequenceExercise[ops.AttentionRequest]):
         )
 
     def arguments(self, chunks: Sequence[Chunk], room: Sequence[int] = ()) -> tuple[Any, ...]:
-        request, draw, size = self.request, self.draw, self.request.page_size
+        request, rng, size = self.request, self.rng, self.request.page_size
         needs = [
             divide_up(length, size) for length in room or [sum(chunk or ()) for chunk in chunks]
         ]
-        free = draw.permutation(sum(needs) + 2)
+        free = rng.permutation(sum(needs) + 2)
         shape = (2, len(free), request.kv_heads, size, request.head_dim)
         filled = torch.zeros((len(free), size), dtype=torch.bool, device="cpu")
         spans = []
@@ -133,13 +133,13 @@ class AttentionExercise(SequenceExercise[ops.AttentionRequest]):
             filled[pages] = ((oldest <= places) & (places < start)).view(-1, size)
             pages[: oldest // size] = [-1] * min(len(pages), oldest // size)
             spans.append(ops.Span(start=start, count=count, slot=slot, pages=pages))
-        pools = draw.normal(*shape, dtype=request.dtype)
-        pools.masked_fill_(~filled.to(draw.where)[:, None, :, None], torch.nan)
-        batch = ops.Batch.pack(spans, draw.where, divide_up(request.max_context, size))
+        pools = rng.normal(*shape, dtype=request.dtype)
+        pools.masked_fill_(~filled.to(rng.where)[:, None, :, None], torch.nan)
+        batch = ops.Batch.pack(spans, rng.where, divide_up(request.max_context, size))
 
         heads = [(1 + request.gated) * request.heads, request.kv_heads, request.kv_heads]
         rows = len(batch.positions)
-        q, k, v = draw.normal(rows, sum(heads), request.head_dim, dtype=request.dtype).split(
+        q, k, v = rng.normal(rows, sum(heads), request.head_dim, dtype=request.dtype).split(
             heads, 1
         )
         q, gate = (q[:, 0::2], q[:, 1::2]) if request.gated else (q, None)
@@ -153,23 +153,23 @@ class RecurrenceExercise(SequenceExercise[ops.RecurrenceRequest]):
     )
 
     def weights(self) -> Any:
-        request, draw = self.request, self.draw
+        request, rng = self.request, self.rng
         heads, dtype = request.value_heads, request.dtype
         return ops.RecurrenceWeights(
-            conv=draw.normal(request.channels, request.conv_width, dtype=dtype, scale=0.5),
-            a_log=torch.linspace(-5, 1, heads, device=draw.where),  # long memories to short ones
-            dt_bias=draw.normal(heads, dtype=torch.float32),
-            norm=draw.normal(request.value_dim, dtype=dtype),
+            conv=rng.normal(request.channels, request.conv_width, dtype=dtype, scale=0.5),
+            a_log=torch.linspace(-5, 1, heads, device=rng.where),  # long memories to short ones
+            dt_bias=rng.normal(heads, dtype=torch.float32),
+            norm=rng.normal(request.value_dim, dtype=dtype),
         )
 
     def arguments(self, chunks: Sequence[Chunk], room: Sequence[int] = ()) -> tuple[Any, ...]:
-        request, draw, heads = self.request, self.draw, self.request.value_heads
+        request, rng, heads = self.request, self.rng, self.request.value_heads
         # Slot 0 is in use. The last slot, which an index of -1 would reach, is not.
         slots = len(chunks) + 1
-        free = sorted(draw.permutation(len(chunks)), key=lambda slot: slot == 0)
-        conv = draw.normal(slots, request.conv_width, request.channels, dtype=request.dtype)
+        free = sorted(rng.permutation(len(chunks)), key=lambda slot: slot == 0)
+        conv = rng.normal(slots, request.conv_width, request.channels, dtype=request.dtype)
         shape = (slots, heads, request.value_dim, request.key_dim)
-        memory = draw.normal(*shape, dtype=torch.float32, scale=0.2)
+        memory = rng.normal(*shape, dtype=torch.float32, scale=0.2)
         spans = []
         for chunk in chunks:
             if chunk is None:
@@ -179,9 +179,9 @@ class RecurrenceExercise(SequenceExercise[ops.RecurrenceRequest]):
             conv[span.slot, span.start :] = torch.nan
             if span.start == 0:
                 memory[span.slot] = torch.nan
-        batch = ops.Batch.pack(spans, draw.where)
+        batch = ops.Batch.pack(spans, rng.where)
         widths = [request.channels, heads * request.value_dim, heads, heads]
-        projection = draw.normal(len(batch.positions), sum(widths), dtype=request.dtype)
+        projection = rng.normal(len(batch.positions), sum(widths), dtype=request.dtype)
         return *projection.split(widths, 1), ops.RecurrentState(conv, memory), batch
 
     def edge_calls(self) -> Iterator[Call]:
@@ -190,8 +190,8 @@ class RecurrenceExercise(SequenceExercise[ops.RecurrenceRequest]):
         for label, threshold in (("no", torch.inf), ("some", 0), ("total", -torch.inf)):
 
             def arguments(threshold: float = threshold) -> tuple[Any, ...]:
-                *_, a, _, _ = drawn = call.draw()
+                *_, a, _, _ = values = call.make_arguments()
                 a.copy_(torch.where(a > threshold, 100, -200))
-                return drawn
+                return values
 
             yield Call(f"steps with {label} forgetting", arguments)

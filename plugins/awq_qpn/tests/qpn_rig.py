@@ -7,7 +7,7 @@ from archfit_awq_qpn.qpn.gemm import QpnGemm
 from archfit_awq_qpn.qpn.packing import pad_to_steps
 from archfit_awq_qpn.qpn.sizes import padded
 from core.ops import GemmRequest, GemmWeights, MoeRequest
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 from support.rig import WHERE, here, randn
 
 VARIANTS = [(4, "scalar"), (3, "scalar"), (3, "cooperative")]
@@ -28,10 +28,10 @@ def mixture(hidden, inner, group_size, *, experts, top_k, **more):
 
 
 def weights_of(request, where=WHERE):
-    draw = Draw(torch.device(where))
+    rng = Rng(torch.device(where))
     if isinstance(request, GemmRequest):
-        return GemmWeights(draw.weight(request, request.out_features, request.in_features))
-    return draw.experts(request)
+        return GemmWeights(rng.weight(request, request.out_features, request.in_features))
+    return rng.experts(request)
 
 
 def each_layout(request, weights, device=None):

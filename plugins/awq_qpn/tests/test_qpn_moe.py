@@ -41,7 +41,7 @@ def partition(weights, rank):
 @each_shape
 @pytest.mark.parametrize("tokens", [1, 2, 3, 5, 8, 9, 16, 33])
 def test_readers_and_layouts_agree_bit_for_bit_eagerly_and_replayed(request_, tokens):
-    """With 4 shapes, 8 batch sizes and 8 draws, that is 256 cases."""
+    """With 4 shapes, 8 batch sizes and 8 random inputs, that is 256 cases."""
     weights = weights_of(request_)
     layers = [Layer(request_, weights, variant) for variant in VARIANTS]
     replays = [captured(layer, *routed(request_, tokens)) for layer in layers]

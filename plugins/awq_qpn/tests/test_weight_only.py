@@ -13,7 +13,7 @@ from core import testing
 from core.cuda.weight_only.tactic import Tactic
 from core.device import PROFILES
 from core.ops import GemmRequest, GemmWeights, Int4Weight, Norm
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 from support import relative_error
 from support.architectures import compiled_on
 from support.rig import WHERE, ampere_here, here, needs_nvrtc
@@ -108,11 +108,11 @@ def test_the_code_for_ampere_on_this_gpu():
 def test_every_weight_is_rounded_just_once(dtype, group, zero_points):
     """Under scales of either sign, from float16's subnormals to the largest that it can take."""
     request = int4(384, 200, group, dtype, zero_points)
-    drawn = Draw(WHERE).weight(request, 200, 384)
-    scales = torch.empty_like(drawn.scales).uniform_(-24, 12).exp2()
+    original = Rng(WHERE).weight(request, 200, 384)
+    scales = torch.empty_like(original.scales).uniform_(-24, 12).exp2()
     scales[::3] *= -1
     scales[5] = 0
-    weight = attrs.evolve(drawn, scales=scales)
+    weight = attrs.evolve(original, scales=scales)
     for op in BENCH.each_kind(request, weight):
         found = op(torch.eye(384, dtype=dtype, device=WHERE))
         assert torch.equal(found.T, weight.dequantize().to(dtype))
@@ -149,7 +149,7 @@ def test_weights_take_what_the_plan_counts():
     declared = BENCH.backend.weight_bytes(request, here(), target=None)
     gc.collect()
     before = torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
-    specialize = BENCH.specializer(request, GemmWeights(Draw(WHERE).weight(request, 4090, 4000)))
+    specialize = BENCH.specializer(request, GemmWeights(Rng(WHERE).weight(request, 4090, 4000)))
     specialize(next(iter(ROWS)))
     kept = torch.cuda.memory_stats()["requested_bytes.all.current"] - before
     assert kept == declared

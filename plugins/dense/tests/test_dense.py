@@ -55,7 +55,10 @@ def test_contract(case):
 def test_no_rows_give_no_rows(request_):
     fused = trial("dense.fused", request_)
     (call,) = fused.exercise.step(0)
-    assert fused.op(*call.draw()).shape == (0, request_.out_features // (1 + request_.swiglu))
+    assert fused.op(*call.make_arguments()).shape == (
+        0,
+        request_.out_features // (1 + request_.swiglu),
+    )
 
 
 @pytest.mark.parametrize("rows", [1, 3])

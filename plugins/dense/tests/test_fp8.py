@@ -15,7 +15,7 @@ from core import testing
 from core.ops import Fp8Weight, GemmRequest, GemmWeights, Norm
 from core.testing.exercises import Reach
 from core.testing.rig import Rig
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 from core.testing.trial import Trial, offer_for
 from support import described_gpu, relative_error
 from support.architectures import compiled_on
@@ -194,7 +194,7 @@ def test_the_path_of_cards_below_sm_89_on_this_one(dtype):
 def test_weights_stay_in_place_and_calls_within_their_workspace(backend, rows):
     request = fp8(HALF, max_rows=rows, **LONG)
     rig = Rig.at_hand(offer_for(backend, request), request)
-    weight = Draw(WHERE).weight(request, request.out_features, request.in_features)
+    weight = Rng(WHERE).weight(request, request.out_features, request.in_features)
     x = randn(rows, request.in_features, dtype=HALF)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]

@@ -65,19 +65,19 @@ def test_it_is_chosen_on_every_card(profile):
 
 def random_transfers(seed, files):
     """Parts of one tensor, some with a hole between them, and that tensor."""
-    draw = random.Random(seed)
-    stored, wanted = draw.choice(KINDS)
+    rng = random.Random(seed)
+    stored, wanted = rng.choice(KINDS)
     tensor = torch.zeros(SIZE, dtype=torch.uint8, device=WHERE).view(wanted)
     transfers, start = [], 0
-    for _ in range(draw.randint(1, 12)):
-        if wanted in FLOATS and draw.random() < 0.2:
-            stored = draw.choice(FLOATS)
-        rows, columns = draw.randint(0, 9), int(2000 ** draw.random())
-        pitch = draw.choice([None, None, columns, columns + 3, columns + 20_000])
+    for _ in range(rng.randint(1, 12)):
+        if wanted in FLOATS and rng.random() < 0.2:
+            stored = rng.choice(FLOATS)
+        rows, columns = rng.randint(0, 9), int(2000 ** rng.random())
+        pitch = rng.choice([None, None, columns, columns + 3, columns + 20_000])
         into = tensor[start : start + rows * columns].view(rows, columns)
-        file, offset = draw.choice(files), draw.randrange(999)
+        file, offset = rng.choice(files), rng.randrange(999)
         transfers.append(Transfer(file=file, offset=offset, dtype=stored, into=into, pitch=pitch))
-        start += rows * columns + draw.choice([0, 0, 0, 5])
+        start += rows * columns + rng.choice([0, 0, 0, 5])
     return transfers, tensor.view(torch.uint8)
 
 
@@ -85,13 +85,13 @@ def random_transfers(seed, files):
 def test_any_transfers_give_the_references_bits(files, capacity, monkeypatch):
     monkeypatch.setattr(load_module, "BUFFER_BYTES", capacity)
     with direct_load() as load, torch.inference_mode():
-        drawn = [random_transfers(seed, files) for seed in range(40)]
-        waits = [load.start(transfers) for transfers, _ in drawn]
+        started = [random_transfers(seed, files) for seed in range(40)]
+        waits = [load.start(transfers) for transfers, _ in started]
         for seed in reversed(range(40)):
             transfers, expected = random_transfers(seed, files)
             ReferenceLoad().start(transfers)()
             waits[seed]()
-            assert torch.equal(drawn[seed][1], expected), seed
+            assert torch.equal(started[seed][1], expected), seed
 
 
 def test_small_neighbours_share_a_copy_unless_they_are_tensors_of_their_own(files):

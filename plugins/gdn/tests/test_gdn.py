@@ -64,7 +64,7 @@ def test_decode_with_the_tiles_for_few_and_for_many(dtype, sequences):
 def test_repeated_keys_do_not_upset_the_triangular_solve(backend, shape, dtype):
     layer = trial(backend, request(shape, dtype))
     call = layer.exercise.call("repeated keys", [(0, 128)])
-    qkv, _, b, a, *_ = arguments = call.draw()
+    qkv, _, b, a, *_ = arguments = call.make_arguments()
     width = 2 * SHAPES[shape]["key_dim"]
     qkv[:, :width] = qkv[0, :width].clone()  # one q and one k throughout
     b.fill_(4)  # beta near 1

@@ -7,7 +7,7 @@ import torch
 from archfit_moe_fused import moe, tiles
 from core.ops import MoeRequest
 from core.ops.moe import reference_moe
-from core.testing.tensors import Draw, widen
+from core.testing.tensors import Rng, widen
 from support import relative_error
 from support.rig import WHERE, here, randn
 
@@ -29,7 +29,7 @@ RAGGED = [
 
 
 def weights_for(request, where=WHERE):
-    return Draw(torch.device(where)).experts(request)
+    return Rng(torch.device(where)).experts(request)
 
 
 class Layer:

@@ -13,7 +13,7 @@ from core.device import PROFILES
 from core.discovery.plugins import find_offers
 from core.formats.registry import BUILT_IN
 from core.ops import Moe, MoeRequest, PlacementRequest
-from core.testing.tensors import Draw, same_bits
+from core.testing.tensors import Rng, same_bits
 from core.testing.trial import offer_for
 from support import described_gpu
 from support.architectures import compiled_on
@@ -65,9 +65,9 @@ def test_offloaded_layers_give_the_bits_of_resident_ones(kernel, format):
     weights = {"format": format.name, **attrs.asdict(format.variants[0])}
     request = MoeRequest(dtype="float16", max_rows=300, **shape, **weights)
     selection = core.select_backends(requests=[request], force={"moe": kernel}, verify="never")
-    draw, choose = Draw(WHERE), random.Random(0).choice
+    rng, choose = Rng(WHERE), random.Random(0).choice
 
-    resident = [selection.build(request, draw.experts(request)) for _ in range(3)]
+    resident = [selection.build(request, rng.experts(request)) for _ in range(3)]
     pools = [placement(12)(n) for n in (12, 29)]
     placed = [[pool.place(layer) for pool in pools] for layer in resident]
     for _ in range(30):

@@ -15,7 +15,7 @@ from archfit_nvfp4.native.gemm import build
 from core.device import PROFILES
 from core.ops import GemmRequest, GemmWeights, Norm
 from core.testing.compiling import compile_instead_of_launching
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 from core.tuning.tactics import buckets_up_to
 
 CARDS = {
@@ -37,7 +37,7 @@ def hungriest(tactics, target):
 
 
 def main(everything):
-    weight = Draw(torch.device("cpu")).weight(REQUEST, 2048, 5120)
+    weight = Rng(torch.device("cpu")).weight(REQUEST, 2048, 5120)
     weights = GemmWeights(weight, norm=torch.ones(5120))
     x = torch.zeros(1, 5120, dtype=REQUEST.dtype)
     for wanted, card in CARDS.items():

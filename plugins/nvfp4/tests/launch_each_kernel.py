@@ -6,7 +6,7 @@ import core
 from archfit_nvfp4 import weight_only
 from core.ops import GemmRequest, Norm
 from core.testing.exercises import Reach, exercise_for
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 from support.rig import WHERE
 from support.weight_only import Bench
 
@@ -24,11 +24,11 @@ def main(tool):
         Bench(weight_only.backend()).launch_each_kind(request, tool)
     for backend, format in OTHERS.items():
         request = GemmRequest(dtype="bfloat16", format=format, quantized_inputs=True, **LAYERS[0])
-        exercise = exercise_for(request, Draw(WHERE), Reach(rows=256, sequences=1))
+        exercise = exercise_for(request, Rng(WHERE), Reach(rows=256, sequences=1))
         keywords = {"force": {"gemm": backend}, "verify": "never", "tuning": "off"}
         op = core.select_backends(requests=[request], **keywords).build(request, exercise.weights())
         for rows in (1, 7, 129):
-            assert op(*exercise.step(rows)[0].draw()).isfinite().all()
+            assert op(*exercise.step(rows)[0].make_arguments()).isfinite().all()
 
 
 if __name__ == "__main__":

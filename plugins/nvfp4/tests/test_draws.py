@@ -21,17 +21,17 @@ START = """
 import hashlib, json, sys, torch, core
 from core.cuda import compiler
 from core.testing.exercises import Reach, exercise_for
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 from core.tuning.tactics import buckets_up_to
 
 compiled, compile = [], compiler.compile
 compiler.compile = lambda *arguments: compiled.append(1) or compile(*arguments)
 selection, bits = core.select_backends(sys.argv[1]), hashlib.sha256()
 for request in (request for request in selection.choices if request.weight_format == "nvfp4"):
-    exercise = exercise_for(request, Draw(torch.device("cuda", 0)), Reach(rows=2048, sequences=1))
+    exercise = exercise_for(request, Rng(torch.device("cuda", 0)), Reach(rows=2048, sequences=1))
     linear = selection.build(request, exercise.weights())
     for rows in buckets_up_to(2048):
-        bits.update(linear(*exercise.step(rows)[0].draw()).view(torch.uint8).cpu().numpy())
+        bits.update(linear(*exercise.step(rows)[0].make_arguments()).view(torch.uint8).cpu().numpy())
 print(json.dumps({"bits": bits.hexdigest(), "compiled": len(compiled)}))
 """
 

@@ -21,7 +21,7 @@ from core.cuda.sizes import round_up
 from core.device import PROFILES, resolve_device
 from core.ops import GemmRequest, GemmWeights, Norm, Nvfp4Weight
 from core.testing.rig import Rig, refusals
-from core.testing.tensors import Draw, same_bits, widen
+from core.testing.tensors import Rng, same_bits, widen
 from core.testing.trial import offer_for
 from core.tuning.tactics import buckets_up_to
 from support import SHARED, needs_shared, relative_error
@@ -44,8 +44,8 @@ def w4a4(inputs, outputs, dtype=HALF, **more):
     return GemmRequest(dtype=dtype, format="nvfp4", quantized_inputs=True, **shape, **more)
 
 
-def draw(request, **fields):
-    weight = Draw(WHERE).weight(request, request.out_features, request.in_features)
+def random_weight(request, **fields):
+    weight = Rng(WHERE).weight(request, request.out_features, request.in_features)
     return attrs.evolve(weight, **fields)
 
 
@@ -100,7 +100,7 @@ def test_contract(case):
 
 def test_no_rows_give_no_rows():
     request = w4a4(16, 6, swiglu=True)
-    assert specialized(request, draw(request))(randn(0, 16, dtype=HALF)).shape == (0, 3)
+    assert specialized(request, random_weight(request))(randn(0, 16, dtype=HALF)).shape == (0, 3)
 
 
 def blackwell_tactics():
@@ -118,7 +118,7 @@ def blackwell_tactics():
 @pytest.mark.parametrize("tactic", blackwell_tactics(), ids=str)
 def test_every_tactic_matches_the_reference(tactic):
     request = w4a4(1744 if ON_GPU else 272, 130)  # steps that the parts do not divide
-    weight = draw(request)
+    weight = random_weight(request)
     op = specialized(request, weight, tactic)
     for rows in (1, 2 * tactic.tokens + 1) if ON_GPU else [tactic.tokens // 2 + 1]:
         x = randn(rows, request.in_features, dtype=HALF, scale=2)
@@ -135,7 +135,7 @@ def test_the_instruction_gets_its_operands_as_triton_defines_them(monkeypatch):
         pytest.skip("this interpreter has no dot_scaled")
     monkeypatch.setattr(interpreter, "_e8m0_to_f32", e4m3)  # it takes all scales for MXFP4's
     request = w4a4(272, 130)
-    weight, x = draw(request), randn(33, 272, dtype=HALF)
+    weight, x = random_weight(request), randn(33, 272, dtype=HALF)
     op = attrs.evolve(specialized(request, weight, rows=len(x)), target="sm_120a")
     assert relative_error(op(x), product(x, weight)) < ROUNDING[HALF]
 
@@ -143,7 +143,7 @@ def test_the_instruction_gets_its_operands_as_triton_defines_them(monkeypatch):
 @pytest.mark.gpu
 def test_the_parts_of_a_split_add_up_to_the_same_bits_every_time():
     request = w4a4(8192, 8192)
-    weight, x = draw(request), randn(2, 32, 8192, dtype=HALF)
+    weight, x = random_weight(request), randn(2, 32, 8192, dtype=HALF)
     op = specialized(request, weight, tactics.Tactic(32, 256, parts=8, stages=3))
     results = [op(x[turn % 2]) for turn in range(200)]  # so that stale sums are wrong ones
     assert relative_error(results[0], weight.round_inputs(x[0]) @ weight.dequantize().T) < 1e-2
@@ -153,7 +153,7 @@ def test_the_parts_of_a_split_add_up_to_the_same_bits_every_time():
 @pytest.mark.gpu
 def test_it_is_tuned_once_and_then_starts_from_that_plan(caplog):
     request = w4a4(1024, 256, max_rows=1)
-    weight, x = draw(request), randn(1, 1024, dtype=HALF)
+    weight, x = random_weight(request), randn(1, 1024, dtype=HALF)
     settings = {"requests": [request], "force": BACKEND, "verify": "never"}
     tuned, frozen = (
         core.select_backends(**settings, tuning=mode).build(request, GemmWeights(weight))(x)
@@ -180,14 +180,14 @@ def hard_inputs(dtype):
 def test_the_quantizer_rounds_as_the_reference_does_to_the_bit(dtype, input_scale):
     x = hard_inputs(dtype)
     request = w4a4(x.shape[1], 1)
-    weight = draw(request, input_scale=torch.tensor(input_scale, device=WHERE))
+    weight = random_weight(request, input_scale=torch.tensor(input_scale, device=WHERE))
     found = quantized(specialized(request, weight), x.to(WHERE))
     assert same_bits(found[: len(x)], moved(weight, CPU).round_inputs(x))
 
 
 def test_e4_zeros_give_exact_zeros_and_a_nan_spoils_only_its_row():
     request = w4a4(48, 4)
-    weight, x = draw(request), randn(4, 48, dtype=HALF)
+    weight, x = random_weight(request), randn(4, 48, dtype=HALF)
     x[0], x[1, 16:32], x[2, 5] = 0, 0, torch.nan
     weight.block_scales.view(torch.uint8)[3] = 0
     y = specialized(request, weight)(x)
@@ -207,7 +207,7 @@ def test_e5_no_padding_is_left_as_it_was_found(rows, monkeypatch):
         return tensor
 
     request = w4a4(272, 3)
-    weight = draw(request)
+    weight = random_weight(request)
     op = specialized(request, weight, tactics.Tactic(32 if rows < 32 else 128, 256, 2, 3))
     around = torch.full((rows + 128, 512), torch.nan, dtype=HALF, device=WHERE)
     x = around[:rows, :272].normal_()
@@ -221,7 +221,7 @@ def test_e5_no_padding_is_left_as_it_was_found(rows, monkeypatch):
 
 def test_e6_float16_sums_may_pass_its_range_before_the_global_scale():
     request = w4a4(8192 if ON_GPU else 512, 2, torch.float16)
-    weight = draw(request, scales=torch.tensor([1e-6, 3e-6], device=WHERE))
+    weight = random_weight(request, scales=torch.tensor([1e-6, 3e-6], device=WHERE))
     weight.codes.fill_(0x77)
     x = randn(1, request.in_features, dtype=torch.float16).abs()
     expected = product(x, weight)
@@ -231,7 +231,7 @@ def test_e6_float16_sums_may_pass_its_range_before_the_global_scale():
 
 def test_negative_block_scales_keep_their_sign():
     request = w4a4(64, 8)
-    weight, x = draw(request), randn(8, 64, dtype=HALF)
+    weight, x = random_weight(request), randn(8, 64, dtype=HALF)
     weight.block_scales.view(torch.uint8)[::2, 1::2] |= 0x80
     assert relative_error(specialized(request, weight)(x), product(x, weight)) < ROUNDING[HALF]
 
@@ -302,7 +302,7 @@ def test_tcgen05_takes_a_triton_that_fences_its_operands(monkeypatch, version, c
 @pytest.mark.gpu
 def test_a_binary_that_was_assembled_for_another_target_runs():
     request = w4a4(64, 1)
-    op, x = specialized(request, draw(request)), randn(3, 64, dtype=HALF)
+    op, x = specialized(request, random_weight(request)), randn(3, 64, dtype=HALF)
     plain = attrs.evolve(op, target=op.device.arch)  # which suffices for the quantizer
     assert same_bits(quantized(plain, x), quantized(op, x))
 

@@ -11,7 +11,7 @@ from core.cuda.weight_only.tactic import CUBLAS
 from core.device import PROFILES
 from core.ops import GemmRequest, GemmWeights, Norm, Nvfp4Weight
 from core.testing.exercises import Reach, exercise_for
-from core.testing.tensors import Draw
+from core.testing.tensors import Rng
 from support import relative_error
 from support.architectures import compiled_on
 from support.rig import WHERE, ampere_here, here, needs_nvrtc, randn
@@ -118,7 +118,7 @@ def test_every_code_under_every_scale_is_exact(dtype):
 @pytest.mark.gpu
 def test_e1_e4_each_row_keeps_its_global_scale_even_a_zero():
     request = nvfp4(32, 48)
-    half = Draw(WHERE).weight(request, 16, 32)
+    half = Rng(WHERE).weight(request, 16, 32)
     weight = Nvfp4Weight(
         codes=half.codes.repeat(3, 1),
         block_scales=half.block_scales.view(torch.uint8).repeat(3, 1).view(torch.float8_e4m3fn),
@@ -140,7 +140,7 @@ def test_e5_nan_in_scratch_and_padding_stays_there(rows):
 @pytest.mark.gpu
 def test_e6_float16_sums_may_pass_its_range_before_the_global_scale():
     request = nvfp4(8192, 40, torch.float16)
-    weight = Draw(WHERE).weight(request, 40, 8192)
+    weight = Rng(WHERE).weight(request, 40, 8192)
     weight.codes.fill_(0x77)
     x = torch.full((3, 8192), 30.0, dtype=torch.float16, device=WHERE)
     for op in BENCH.each_kind(request, weight):
@@ -153,7 +153,7 @@ def test_dependent_launches_wait_for_the_result_before_them(rows):
     requests = [nvfp4(2048, 4096, norm=NORM, swiglu=True), nvfp4(2048, 2048, residual=True)]
     selection = core.select_backends(requests=requests, tuning="off")
     reach = Reach(rows=rows, sequences=1)
-    up, down = (selection.build(r, exercise_for(r, Draw(WHERE), reach).weights()) for r in requests)
+    up, down = (selection.build(r, exercise_for(r, Rng(WHERE), reach).weights()) for r in requests)
 
     def chain(x, between):
         for _ in range(16):
@@ -176,7 +176,7 @@ def test_dependent_launches_wait_for_the_result_before_them(rows):
 @pytest.mark.gpu
 def test_autocast_and_autograd_change_nothing():
     request = nvfp4(64, 32, alpha=0.5)
-    weight, x = Draw(WHERE).weight(request, 32, 64), randn(4, 64, dtype=request.dtype)
+    weight, x = Rng(WHERE).weight(request, 32, 64), randn(4, 64, dtype=request.dtype)
     for op in BENCH.each_kind(request, weight):
         expected = op(x)
         with torch.autocast("cuda"):
@@ -186,7 +186,7 @@ def test_autocast_and_autograd_change_nothing():
 @pytest.mark.gpu
 def test_unusual_and_wrong_arguments():
     request = nvfp4(64, 32, residual=True)
-    weight, x = Draw(WHERE).weight(request, 32, 64), randn(4, 67, dtype=request.dtype)
+    weight, x = Rng(WHERE).weight(request, 32, 64), randn(4, 67, dtype=request.dtype)
     for op in BENCH.each_kind(request, weight):
         assert op(x[:0, :64]).shape == (0, 32)
         askew = (x[:, 1:65], x[:, 3:35])
@@ -205,6 +205,6 @@ def test_unusual_and_wrong_arguments():
 @pytest.mark.gpu
 def test_weights_stay_four_bit():
     request, before = nvfp4(4096, 4096), torch.cuda.memory_allocated()
-    specialize = BENCH.specializer(request, GemmWeights(Draw(WHERE).weight(request, 4096, 4096)))
+    specialize = BENCH.specializer(request, GemmWeights(Rng(WHERE).weight(request, 4096, 4096)))
     specialize(CUBLAS)
     assert 4.5 <= 8 * (torch.cuda.memory_allocated() - before) / 4096**2 < 5.1  # blocks of 2 MiB

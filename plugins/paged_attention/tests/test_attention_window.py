@@ -88,18 +88,18 @@ def test_a_graph_is_replayed_with_other_lengths(backend, shape, window, sequence
     ours = trial(backend, request(shape, window))
     (call,) = ours.exercise.step(sequences)
 
-    def draw(start):
+    def make_arguments(start):
         shares = [(start // (1 + nth), 1) for nth in range(sequences)]
         return ours.exercise.arguments(
             shares, room=[CONTEXT // (1 + n) + 1 for n in range(sequences)]
         )
 
-    captured = draw(3)
+    captured = make_arguments(3)
     ours.op(*captured)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         found = ours.op(*captured)
     for start in (CONTEXT - 1, 0, window - 1, window, 2 * window + 21):
-        fresh = draw(start)
+        fresh = make_arguments(start)
         for old, new in zip(leaves(captured), leaves(fresh), strict=True):
             old.copy_(new)
         graph.replay()
