@@ -137,7 +137,7 @@ def change(field, tunable, monkeypatch):
             os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
             return "sources"
         case "compiler":
-            monkeypatch.setattr("core.discovery.plugins.installed_version", lambda name: "0.1")
+            monkeypatch.setattr("core.discovery.offer.installed_version", lambda name: "0.1")
         case "tactic_set":
             tunable.tactic_set = {"version": 2}
         case "timing_recipe":
@@ -185,7 +185,7 @@ def test_d4_an_assembler_in_place_of_tritons_counts_by_its_version(
         tunable.tactic_set = {"compiler": declared}
         return planner().identity["compiler"]
 
-    monkeypatch.setattr("core.discovery.plugins.installed_version", lambda name: "1.0")
+    monkeypatch.setattr("core.discovery.offer.installed_version", lambda name: "1.0")
     for other in identities.ASSEMBLERS.values():
         monkeypatch.delenv(other, raising=False)
     assert compiler("triton") == {"triton": "1.0"}

@@ -1,4 +1,4 @@
-"""The GEMM of two NVFP4 operands, laid out as `layout` describes, and its epilogue.
+"""The product of two NVFP4 operands, as `layout` describes them, and what follows it.
 
 The weight is the left operand: sm_100's instruction wants 128 rows there, and takes few columns.
 """
@@ -15,7 +15,7 @@ def _load(
     codes: Ptr, scales: Ptr, tile: Int, step: Int, inside: Tile,
     ROWS: tl.constexpr, K: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tuple[Tile, Tile]:  # fmt: skip
-    """Load one step of a tile: codes [ROWS, DEPTH / 2] and scales [ROWS, DEPTH / 16]."""
+    """One step of an operand's tile: codes [ROWS, DEPTH / 2] and scales [ROWS, DEPTH / 16]."""
     first = tile.to(tl.int64) * ROWS
     pair = tl.arange(0, ROWS)[:, None] * (K // 2) + tl.arange(0, DEPTH // 2)[None, :]
     pairs = tl.load(codes + first * (K // 2) + step * (DEPTH // 2) + pair, inside, 0)
@@ -27,22 +27,21 @@ def _load(
 
 @triton.jit
 def _decode(pairs: Tile, scales: Tile) -> Tile:
-    """Dequantize as the instruction does, to float16 [rows, DEPTH], which is exact."""
+    """What the instruction multiplies, as float16 [rows, DEPTH], which holds it exactly."""
     codes = tl.interleave(pairs & 15, pairs >> 4).to(tl.uint16)
     values = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.float16, bitcast=True) * 2.0**14
-    # The instruction's scales have no sign.
-    bits = scales.to(tl.uint8, bitcast=True).to(tl.uint16) & 0x7F
+    bits = scales.to(tl.uint8, bitcast=True).to(tl.uint16) & 0x7F  # its scales have no sign
     factors = tl.where(bits == 0x7F, 0x7E00, bits << 7).to(tl.float16, bitcast=True) * 2.0**8
     blocks = values.reshape(scales.shape[0], scales.shape[1], 16) * factors[:, :, None]
     return blocks.reshape(values.shape)
 
 
 @triton.jit
-def _epilogue(
+def _finish(
     out: Ptr, sums: Tile, rows: Int, scales: Ptr, bias: Ptr, alpha: Float,
     residual: Ptr, residual_stride: Int, WIDTH: tl.constexpr, SWIGLU: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Apply the epilogue to sums [weight rows, tokens], in float32 up to the store."""
+    """From sums [weight rows, tokens], in float32 up to the store."""
     n = tl.program_id(1) * sums.shape[0] + tl.arange(0, sums.shape[0])[None, :]
     y = sums.T * tl.load(scales + n)
     if bias is not None:
@@ -68,7 +67,7 @@ def gemm_kernel(
     OUTPUTS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr,
     EMULATED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Grid: (token tiles, weight tiles, PARTS of the padded K).
+    """On a grid of (token tiles, weight tiles, PARTS of the padded K).
 
     The last of a tile's parts to arrive adds them all up, in an order that never changes.
     """
@@ -90,17 +89,15 @@ def gemm_kernel(
             sums = tl.dot_scaled(w, w_blocks, "e2m1", x.T, x_blocks, "e2m1", sums)
 
     if PARTS == 1:
-        _epilogue(out, sums, rows, scales, bias, alpha, residual, residual_stride, WIDTH, SWIGLU)
+        _finish(out, sums, rows, scales, bias, alpha, residual, residual_stride, WIDTH, SWIGLU)
     else:
         tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
         cell = tl.arange(0, OUTPUTS)[:, None] + tl.arange(0, TOKENS)[None, :] * OUTPUTS
         cells = partial + tile * PARTS * OUTPUTS * TOKENS + cell
         tl.store(cells + tl.program_id(2) * OUTPUTS * TOKENS, sums)
-        tl.debug_barrier()  # All stores must be done before one thread counts the arrival.
+        tl.debug_barrier()  # one thread announces the stores of all
         if tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == PARTS - 1:
-            total = tl.zeros_like(sums)
+            whole = tl.zeros_like(sums)
             for part in tl.static_range(PARTS):
-                total += tl.load(cells + part * OUTPUTS * TOKENS, cache_modifier=".cg")
-            _epilogue(
-                out, total, rows, scales, bias, alpha, residual, residual_stride, WIDTH, SWIGLU
-            )
+                whole += tl.load(cells + part * OUTPUTS * TOKENS, cache_modifier=".cg")
+            _finish(out, whole, rows, scales, bias, alpha, residual, residual_stride, WIDTH, SWIGLU)

@@ -1,4 +1,4 @@
-"""Quantizes activations to NVFP4, rounding exactly as `Nvfp4Weight.round_inputs` does."""
+"""Activations to NVFP4, with the very roundings of `Nvfp4Weight.round_inputs`."""
 
 from typing import TypeAlias
 
@@ -13,14 +13,14 @@ Tile: TypeAlias = tl.tensor
 
 
 @triton.jit
-def _round(x: Tile, MANTISSA: tl.constexpr, MIN_EXPONENT: tl.constexpr) -> tuple[Tile, Tile]:
-    """Return the code and the value of the nearest small float, for x from 0 to its maximum.
+def _round(x: Tile, MANTISSA: tl.constexpr, LEAST_EXPONENT: tl.constexpr) -> tuple[Tile, Tile]:
+    """The code and the value of the nearest small float, for an x from 0 to the largest one.
 
     Adding a power of two whose last bit is worth one step leaves the rounding to float32's own,
     which takes ties to even on every GPU alike.
     """
-    binade = tl.maximum((x.to(tl.int32, bitcast=True) >> 23) - 127 - MIN_EXPONENT, 0)
-    power = (binade + 127 + MIN_EXPONENT + 23 - MANTISSA) << 23
+    binade = tl.maximum((x.to(tl.int32, bitcast=True) >> 23) - 127 - LEAST_EXPONENT, 0)
+    power = (binade + 127 + LEAST_EXPONENT + 23 - MANTISSA) << 23
     total = x + power.to(tl.float32, bitcast=True)
     steps = total.to(tl.int32, bitcast=True) - power
     return (binade << MANTISSA) + steps, total - power.to(tl.float32, bitcast=True)
@@ -34,9 +34,9 @@ def _divide(x: Tile, scale: Tile) -> Tile:
 @triton.jit
 def _encode(blocks: Tile, input_scale: Float) -> tuple[Tile, Tile]:
     """float32 [rows, blocks, 16] to E2M1 codes of that shape and E4M3 codes [rows, blocks]."""
-    # Compared as integers, a NaN is the maximum of its block, and so reaches the result.
-    amax = tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2).to(tl.float32, bitcast=True)
-    wanted = _divide(tl.div_rn(amax, 6.0), input_scale)
+    # Compared as integers, a NaN is the peak of its block, and so reaches the result.
+    peaks = tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2).to(tl.float32, bitcast=True)
+    wanted = _divide(tl.div_rn(peaks, 6.0), input_scale)
     scale_codes, scales = _round(tl.minimum(wanted, 448.0), 3, -6)
     values = _divide(blocks, scales[:, :, None] * input_scale)
     codes, _ = _round(tl.minimum(tl.abs(values), 6.0), 1, 0)
@@ -68,7 +68,7 @@ def quantize_kernel(
     K: tl.constexpr, PADDED_K: tl.constexpr, TOKENS: tl.constexpr,
     ROWS: tl.constexpr, STEP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Grid: (padded rows / ROWS, splits of K). All padding is written, as zeros.
+    """On a grid of (padded rows / ROWS, shares of K). All padding is written, as zeros.
 
     It also clears the `arrivals` that a split GEMM counts, which would otherwise take a launch.
     """
