@@ -40,6 +40,7 @@ def attention():
     for shape in (
         {"heads": 4, "kv_heads": 2, "head_dim": 256, "rotary_dim": 64, **fused},
         {"heads": 9, "kv_heads": 1, "head_dim": 64, "rotary_dim": 22},
+        {"heads": 4, "kv_heads": 1, "head_dim": 128, "window": 19},
     ):
         request = AttentionRequest(dtype="bfloat16", **shape)
         for device in (here(), attrs.evolve(here(), multiprocessors=4)):

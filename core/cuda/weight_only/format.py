@@ -11,14 +11,11 @@ from torch import Tensor
 
 from core.cuda import compiler
 from core.cuda.kernel import Argument
-from core.cuda.sizes import divide_up
-from core.cuda.weight_only.slabs import Slab
+from core.cuda.weight_only.slabs import NORM, Slab
 from core.cuda.weight_only.tactic import MAX_STAGE_CHUNKS, TILE_ROWS, Tactic, may_expand
 from core.device import Device
 from core.formats import Weight
 from core.ops import Gemm, GemmRequest, GemmWeights
-
-NORM = Path(__file__).with_name("norm.cu")
 
 
 @attrs.frozen(kw_only=True)
@@ -38,10 +35,6 @@ class Format:
     slab: Slab = attrs.field(hash=False)
 
     @property
-    def chunk_bytes(self) -> int:
-        return self.slab.nbytes // self.slab.chunks
-
-    @property
     def sources(self) -> list[Path]:
         return [self.gemm, self.passes, NORM]
 
@@ -53,7 +46,7 @@ class Format:
         from core.cuda.weight_only import ranking
 
         shape = (request.out_features, request.in_features)
-        return ranking.candidates(*shape, rows, device, self.chunk_bytes, self.slab.chunks)
+        return ranking.candidates(*shape, rows, device, self.slab.chunk_bytes, self.slab.chunks)
 
     def build(
         self,
@@ -68,7 +61,9 @@ class Format:
         """Packs `tensors` once. `row_scales` multiply the rows of the matrix."""
         from core.cuda.weight_only.gemm import WeightOnlyGemm
 
-        return WeightOnlyGemm(self, request, weights, device, tensors, row_scales, target)
+        return WeightOnlyGemm(
+            self.slab, self.gemm, self.passes, request, weights, device, tensors, row_scales, target
+        )
 
     def workspace(self, request: GemmRequest, device: Device) -> int:
         """Count the larger of a call's temporaries and, for packing, a second copy of the weight.
@@ -76,7 +71,7 @@ class Format:
         A call holds the normed x and, for the cuBLAS tactic, the 16-bit weight and the product.
         """
         rows, inputs = request.max_rows, request.in_features
-        tiles, _ = self.grid(request)
+        tiles, _ = self.slab.grid(request)
         values = rows * inputs
         if may_expand(request.out_features, inputs, 2 * rows):  # its bucket may be larger
             values += tiles * TILE_ROWS * (inputs + rows)
@@ -84,11 +79,6 @@ class Format:
 
     def weight_bytes(self, request: GemmRequest) -> int:
         """Count the slabs, the zeros after them, and a scale for each row."""
-        tiles, slabs = self.grid(request)
-        tail = MAX_STAGE_CHUNKS * self.chunk_bytes
+        tiles, slabs = self.slab.grid(request)
+        tail = MAX_STAGE_CHUNKS * self.slab.chunk_bytes
         return tiles * (slabs * self.slab.nbytes + 4 * TILE_ROWS) + tail
-
-    def grid(self, request: GemmRequest) -> tuple[int, int]:
-        """Return the matrix's number of tiles, and the number of slabs in each."""
-        slabs = divide_up(request.in_features, self.slab.inputs)
-        return divide_up(request.out_features, TILE_ROWS), slabs

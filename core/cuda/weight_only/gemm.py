@@ -12,7 +12,7 @@ from core.cuda.arguments import PIECE_VALUES, in_whole_pieces, row_stride
 from core.cuda.compiler import macros_of
 from core.cuda.kernel import Argument, Kernel
 from core.cuda.sizes import WARP, divide_up, round_up
-from core.cuda.weight_only.format import NORM, Format
+from core.cuda.weight_only.slabs import NORM, Slab
 from core.cuda.weight_only.tactic import CHUNK_INPUTS, CUBLAS, MAX_STAGE_CHUNKS, TILE_ROWS, Tactic
 from core.device import Device
 from core.errors import ArchfitError
@@ -27,7 +27,9 @@ class WeightOnlyGemm:
 
     def __init__(
         self,
-        format: Format,
+        slab: Slab,
+        gemm_source: Path,
+        passes_source: Path,
         request: GemmRequest,
         weights: GemmWeights[Weight],
         device: Device,
@@ -35,11 +37,12 @@ class WeightOnlyGemm:
         row_scales: Tensor,
         target: str | None,
     ) -> None:
-        self._request, self._device, self._format, self._target = request, device, format, target
-        self._tiles, _ = format.grid(request)
+        self._request, self._device, self._slab, self._target = request, device, slab, target
+        self._gemm_source, self._passes_source = gemm_source, passes_source
+        self._tiles, _ = slab.grid(request)
         self._inputs = round_up(request.in_features, PIECE_VALUES)
         self._width = request.out_features // 2 if request.swiglu else request.out_features
-        self._scales = self._in_packed_order(row_scales / format.slab.decoded[request.dtype])
+        self._scales = self._in_packed_order(row_scales / slab.decoded[request.dtype])
         self._bias = None if weights.bias is None else self._in_packed_order(weights.bias)
         self._gains, self._eps = None, 0.0
         if request.norm is not None and weights.norm is not None:
@@ -55,14 +58,14 @@ class WeightOnlyGemm:
         return self._through_cublas() if tactic == CUBLAS else self._in_one_kernel(tactic)
 
     def _in_one_kernel(self, tactic: Tactic) -> Gemm:
-        device, chunk_bytes = self._device, self._format.chunk_bytes
+        device, chunk_bytes = self._device, self._slab.chunk_bytes
         inputs, outputs = self._inputs, self._request.out_features
         norms = self._gains is not None and tactic.can_norm(device, chunk_bytes, inputs)
         shared = tactic.shared_bytes(device, chunk_bytes, inputs * norms)
         macros = macros_of(tactic)
         macros["WGMMA"] = macros.pop("PRODUCT") == "wgmma"
         macros |= {"NORMED_INPUTS": inputs * norms, "SHARED": shared}
-        kernel = self._kernel(self._format.gemm, "gemm", shared, **macros)
+        kernel = self._kernel(self._gemm_source, "gemm", shared, **macros)
         prepare = in_whole_pieces if norms else self._norm()
 
         def gemm(x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -136,18 +139,18 @@ class WeightOnlyGemm:
         return out, self._width, request.swiglu, self._bias, float(request.alpha), residual, stride
 
     def _kernel(self, source: Path, name: str, shared: int = 0, **macros: Any) -> Kernel:
-        macros |= self._format.slab.macros(self._request.dtype)
+        macros |= self._slab.macros(self._request.dtype)
         return Kernel(
             source, name, self._device, target=self._target, defines=macros, shared=shared
         )
 
     def _pass(self, name: str) -> Kernel:
-        return self._kernel(self._format.passes, name, PASS_THREADS=_PASS_THREADS)
+        return self._kernel(self._passes_source, name, PASS_THREADS=_PASS_THREADS)
 
     def _pack(self, tensors: tuple[Argument, ...]) -> Tensor:
-        request, format = self._request, self._format
-        grid, spare = format.grid(request), MAX_STAGE_CHUNKS // format.slab.chunks
-        shape = (grid[0] * grid[1] + spare, format.slab.nbytes)
+        request, slab = self._request, self._slab
+        grid, spare = slab.grid(request), MAX_STAGE_CHUNKS // slab.chunks
+        shape = (grid[0] * grid[1] + spare, slab.nbytes)
         slabs = self._scales.new_empty(shape, dtype=torch.uint8)
         slabs[-spare:] = 0
         sizes = (request.out_features, request.in_features, request.swiglu)

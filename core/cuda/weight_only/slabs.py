@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -9,8 +10,12 @@ import torch
 
 from core.cuda.compiler import VALUES, Defines
 from core.cuda.kernel import Argument
+from core.cuda.sizes import divide_up
 from core.cuda.weight_only.tactic import CHUNK_INPUTS, TILE_ROWS
 from core.ops import GemmRequest, Int4Weight, MoeRequest, Nvfp4Weight
+
+NORM = Path(__file__).with_name("norm.cu")
+"""The one kernel of the GEMM that is the same for every slab."""
 
 _SMALLEST_GROUP = 32
 
@@ -27,6 +32,15 @@ class Slab(NamedTuple):
     @property
     def inputs(self) -> int:
         return self.chunks * CHUNK_INPUTS
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.nbytes // self.chunks
+
+    def grid(self, request: GemmRequest) -> tuple[int, int]:
+        """Return how many tiles of 16 rows the matrix has, and how many slabs each tile."""
+        slabs = divide_up(request.in_features, self.inputs)
+        return divide_up(request.out_features, TILE_ROWS), slabs
 
     def macros(self, dtype: torch.dtype) -> Defines:
         """Return the macros that the slab's header needs."""
