@@ -35,7 +35,8 @@ TOKENS = random_tokens(40)
 IMPORTS = f"""{HEADER}
 import attrs, torch
 from archfit_int8 import GRANITE, INT8, READER
-from core.checkpoint import Quantization, Scheme, Stored
+from core.checkpoint import Modules, Quantization, Scheme, Stored
+from core.models import Attention, Decoder, Moe
 from core.formats import Field
 """
 
@@ -267,6 +268,77 @@ def test_a_spelling_that_does_not_fit_the_format_is_refused(
     edit_json(editable / "config.json", quantization_config={"quant_method": "bad"})
     with pytest.raises(core.ArchfitError, match=message):
         core.select_backends(editable, device="cpu")
+
+
+def respelled(plug, folder, codes, scales="Stored(f'{m}.weight_scale', (n,))"):
+    """Makes the checkpoint one of a reader that spells the int8 format so."""
+    spelling = f"lambda m, n, k: {{'codes': {codes}, 'scales': {scales}}}"
+    scheme = f"Scheme(format='int8', spell={spelling})"
+    read = f"lambda c, _: Quantization(default={scheme}, ignored=Modules(['lm_head'], c))"
+    plug("other", hook("quantization_readers", f"attrs.evolve(READER, name='other', read={read})"))
+    edit_json(folder / "config.json", quantization_config={"quant_method": "other"})
+
+
+CODES = "Stored(f'{m}.weight', (n, k), torch.int8%s)"
+
+
+@pytest.mark.parametrize(
+    ("convert", "message"),
+    [
+        ("lambda stack: stack.mT", "does not convert .*_proj.weight to the layout"),
+        ("lambda stack: stack[:, 1:]", "does not convert .*_proj.weight to the layout"),
+        ("lambda stack: 1 / 0", "converting .*_proj.weight failed with ZeroDivisionError"),
+    ],
+)
+def test_a_wrong_conversion_is_refused(example, plug, tmp_path, convert, message):
+    folder, _ = quantized("granite", tmp_path)
+    respelled(plug, folder, CODES % f", {convert}")
+    with pytest.raises(core.ArchfitError, match=message):
+        core.LLM(folder, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("codes", "rows_of_a_scale", "sizes"),
+    [
+        (CODES % "", 16, "1, 2, 4"),
+        (CODES % "", 32, "1, 2"),  # a quarter of the MLP's 192 rows ends inside a block
+        (CODES % "", 48, "1"),  # half of the 128 rows of q does, in two of its three blocks
+        ("Stored(f'{m}.weight', (n * k,), torch.int8, torch.clone)", 1, "1"),
+    ],
+)
+def test_a_split_that_is_no_slice_of_the_stored_tensors_is_refused(
+    example, plug, tmp_path, codes, rows_of_a_scale, sizes
+):
+    write_checkpoint("granite", tmp_path)
+    scales = f"Stored(f'{{m}}.weight_scale', (-(-n // {rows_of_a_scale}),), None, torch.clone)"
+    respelled(plug, tmp_path, codes, scales)
+    with pytest.raises(core.ArchfitError, match=f"tensor_parallel: {sizes}$"):
+        core.select_backends(tmp_path, device="h100", tensor_parallel=8)
+
+
+def test_a_format_of_large_blocks_gets_requests_that_it_can_hold(plug, cache, trials):
+    plug("large", hook("weight_formats", "attrs.evolve(INT8, input_multiple=768)"))
+    check(device="cpu")
+    assert {job.request.intermediate for job in trials if job.request.op == "moe"} == {256, 768}
+    assert any("in_features=768" in case.name for case in testing.cases("reference.torch"))
+
+
+def test_an_unquantized_checkpoint_is_shown_to_no_reader(plug, editable):
+    plug("eager", hook("quantization_readers", "attrs.evolve(READER, recognizes=lambda s: 1 / 0)"))
+    assert core.select_backends(editable, device="cpu").model.head.request.format == "dense"
+
+
+def test_a_family_that_does_not_read_norm_topk_prob_must_agree_with_it(plug, tmp_path):
+    describe = "lambda c: Decoder.read(c, [[Attention.read(c), Moe.read(c)]])"
+    plug(
+        "mine",
+        hook("model_families", f"attrs.evolve(GRANITE, name='qwen3_moe', describe={describe})"),
+    )
+    write_checkpoint("qwen3_moe", tmp_path)
+    with pytest.raises(core.ArchfitError, match="norm_topk_prob False is not supported"):
+        core.select_backends(tmp_path, device="cpu")
+    edit_json(tmp_path / "config.json", norm_topk_prob=True)
+    assert core.select_backends(tmp_path, device="cpu").experts
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)

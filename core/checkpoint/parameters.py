@@ -122,6 +122,9 @@ class Parameter:
     is_converted: bool = False
     """Whether it is stored in another layout, and so is held twice while it is loaded."""
 
+    row_values: int = 1
+    """For a tensor of a weight record: how many values it has for each output."""
+
     @classmethod
     def stored_as(cls, dtype: torch.dtype, *parts: Stored) -> "Parameter":
         """The parts joined along their first axis."""

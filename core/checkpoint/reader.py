@@ -4,15 +4,17 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from operator import mul
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from core.checkpoint.header import DTYPES
-from core.checkpoint.parameters import Parameter
+from core.checkpoint.parameters import Parameter, Stored
 from core.checkpoint.tensors import CheckpointTensors, Part
-from core.errors import ArchfitError
+from core.device.allocation import explaining_shortage
+from core.errors import ArchfitError, blaming
 from core.ops import Load, Transfer
 from core.units import MiB
 
@@ -87,12 +89,17 @@ class Reader:
         tensor = self._empty(parameter.field.shape, parameter.field.dtype)
         rest = tensor.view(-1)
         for run, stack in zip(_runs(parts), stacks, strict=True):
-            convert = run[0].stored.convert or _unchanged
+            stored = run[0].stored
             for some in stack.split(max(1, _AT_ONCE_BYTES // stack[0].nbytes)):
-                values = convert(some)
+                with blaming(f"converting {stored.name}"), explaining_shortage(self._device):
+                    values = stored.convert(some) if stored.convert else some
+                    fits = values.numel() <= rest.numel() and _has_rows(values, parameter)
+                if not fits:
+                    raise _misconverted(stored, parameter)
                 view, rest = rest.tensor_split([values.numel()])
                 view.view(values.shape).copy_(values)
-        assert not rest.numel()
+        if rest.numel():
+            raise _misconverted(parts[0].stored, parameter)
         return tensor
 
     def _require_equal(self, embedding: Tensor, tied_copy: Part) -> None:
@@ -116,8 +123,16 @@ def _is_converted(parts: list[Part]) -> bool:
     return any(stored.convert for stored, _ in parts)
 
 
-def _unchanged(stack: Tensor) -> Tensor:
-    return stack
+def _has_rows(values: Tensor, parameter: Parameter) -> bool:
+    """Whether the last axes make one row of the record, which a transposed layout's do not."""
+    return parameter.row_values in itertools.accumulate(values.shape[:0:-1], mul, initial=1)
+
+
+def _misconverted(stored: Stored, parameter: Parameter) -> ArchfitError:
+    return ArchfitError(
+        f"the quantization reader does not convert {stored.name} to the layout of its format, "
+        f"where it is a part of {list(parameter.field.shape)}"
+    )
 
 
 def _runs(parts: list[Part]) -> list[list[Part]]:

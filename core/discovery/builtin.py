@@ -59,7 +59,7 @@ def _references(spec: OpSpec, formats: Sequence[WeightFormat]) -> list[Backend]:
         fused=True,
         workspace=lambda request, device: reference.workspace(request),
     )
-    if not spec.has_matrices:
+    if not spec.matrix_inputs:
         return [exact]
     # It rounds activations as FP8 and FP4 tensor cores would, and wins only when it is forced.
     emulated = attrs.evolve(

@@ -11,7 +11,7 @@ from core.checkpoint.parameters import Matrix, Parameter
 from core.checkpoint.quantization.readers import read_quantization
 from core.checkpoint.quantization.scheme import DENSE
 from core.formats import DenseWeight
-from core.models.blocks import Attention, GatedDeltaNet
+from core.models.blocks import Attention, GatedDeltaNet, Moe
 from core.models.builder import PAGE_SIZE, Builder
 from core.models.family import Decoder, Family, read_decoder
 from core.models.layers import Model
@@ -44,6 +44,9 @@ class Description:
         decoder = read_decoder(config, families)
         max_context = capped_context(config, max_context)
         refuse_unsupported(config, max_context)
+        if "norm_topk_prob" not in config.consulted:  # it must then agree with the family
+            for renormalize in {b.renormalize for b in decoder.blocks if isinstance(b, Moe)}:
+                config.require("norm_topk_prob", renormalize)
         quantization = read_quantization(repository, config, readers)
         if quantization.scheme_of("embed_tokens", only_if_listed=True) != DENSE:
             raise config.refusal("a quantized embedding is not supported")

@@ -76,9 +76,7 @@ def _attention_spans(config: Config) -> dict[str, int]:
     spans = {}
     if "sliding_window" not in config.consulted and _asks_for_window(config):
         unread = attrs.evolve(config)  # a copy, so that the key does not count as consulted
-        spans["a sliding window that transformers does not apply"] = unread.count(
-            "sliding_window", 4096
-        )
+        spans["this way of setting a sliding window"] = unread.count("sliding_window", 4096)
     if "attention_chunk_size" in config:
         spans["an attention_chunk_size"] = config.count("attention_chunk_size")
     if (dual := config.section("dual_chunk_attention_config")).values:

@@ -1,5 +1,6 @@
 """The weight matrices of projections and experts, in the schemes that a checkpoint gives them."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -66,7 +67,8 @@ def _matrix(
         if field.merge:  # each fused projection has its own value, until the matrix is read
             field = attrs.evolve(field, shape=(*field.shape, fused))
         is_converted = _checked(request, first, inputs, name).convert is not None
-        return Parameter(field, parts, request.format != "dense", is_converted)
+        row_values = math.prod(fields[name].shape[len(shape) - 1 :])
+        return Parameter(field, parts, request.format != "dense", is_converted, row_values)
 
     fields = request.fields(*shape)
     return Matrix(request.record, {name: parameter(name) for name in fields})

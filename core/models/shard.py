@@ -4,9 +4,9 @@ from itertools import accumulate
 
 import attrs
 
-from core.checkpoint.parameters import Extent, Slice
+from core.checkpoint.parameters import Extent, Slice, size_of
 from core.checkpoint.quantization.scheme import Scheme
-from core.errors import ArchfitError
+from core.errors import ArchfitError, blaming
 
 # A multiple of 8 tokens fills whole words of packed outputs, and aligns logits to 16 bytes.
 _VOCABULARY_GRAIN = 8
@@ -79,3 +79,9 @@ def require_clean_cuts(layer: str, scheme: Scheme, outputs: Extent, inputs: Exte
                 f"{layer} has {extent.whole} {what} in {scheme.format} {units} of {grain}, "
                 f"and a rank would get {extent.size}"
             )
+    if isinstance(outputs, Slice) or isinstance(inputs, Slice):
+        with blaming(f"the quantization reader's spelling of {layer}"):
+            tensor = scheme.unsliceable(layer, outputs, inputs)
+        if tensor:
+            shape = f"{size_of(outputs)} x {size_of(inputs)}"
+            raise SplitError(f"{tensor} is stored so that a rank's {shape} is no slice of it")

@@ -5,8 +5,8 @@ from typing import Any
 
 import attrs
 
+from core.formats import Variant, WeightFormat
 from core.ops import attention, gemm, layer_ops, load, moe, placement, recurrence
-from core.ops.matrix import MatrixRequest
 from core.ops.request import Request
 
 Keywords = Mapping[str, Any]
@@ -32,6 +32,9 @@ class OpSpec:
     wrap: Callable[..., Any] | None = None
     """For an operation with fused steps: adds them around a backend that is not `fused`."""
 
+    matrix_inputs: tuple[str, ...] = ()
+    """If it has weight matrices: the request's fields that are their numbers of inputs."""
+
     features: Mapping[str, Keywords] = attrs.field(factory=dict)
     """Each feature that a request can need, with fields that make a request need it."""
 
@@ -56,9 +59,11 @@ class OpSpec:
         """The hook's name. A plugin's submodule could shadow the bare name, so it has a suffix."""
         return f"{self.name}_backends"
 
-    @property
-    def has_matrices(self) -> bool:
-        return issubclass(self.request, MatrixRequest)
+    def in_format(self, fields: Keywords, weights: WeightFormat, variant: Variant) -> Keywords:
+        """A request's fields with that format, and with its inputs rounded up to whole groups."""
+        block = weights.input_block(variant)
+        inputs = {name: -(-fields[name] // block) * block for name in self.matrix_inputs}
+        return {**fields, **inputs, "format": weights.name, **attrs.asdict(variant)}
 
 
 _NORM = layer_ops.Norm(1e-6)
@@ -68,6 +73,7 @@ _SPECS = (
         weights=gemm.GemmWeights,
         reference=Reference(gemm.reference_gemm, gemm.reference_gemm_workspace, capturable=True),
         wrap=gemm.wrap_gemm,
+        matrix_inputs=("in_features",),
         tunable=True,
         typical={"in_features": 1024, "out_features": 1024, "norm": _NORM, "residual": True},
         exercise="rows:GemmExercise",
@@ -94,6 +100,7 @@ _SPECS = (
         request=moe.MoeRequest,
         weights=moe.MoeWeights,
         reference=Reference(moe.reference_moe, moe.reference_moe_workspace),
+        matrix_inputs=("hidden", "intermediate"),
         typical={"hidden": 1024, "intermediate": 256, "experts": 16, "top_k": 4},
         exercise="moe:MoeExercise",
     ),

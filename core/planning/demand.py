@@ -38,11 +38,13 @@ def typical_requests(
     dtype: torch.dtype, rows: int, formats: Sequence[WeightFormat] = BUILT_IN
 ) -> list[ops.Request]:
     """A request for each operation. One with matrices gets one per format, in its usual variant."""
-    in_formats = [{"format": each.name, **attrs.asdict(each.variants[0])} for each in formats]
     requests = []
     for spec in OPERATIONS.values():
-        if spec.typical is not None:
-            sizes = {"max_rows": rows} if spec.runs_in_steps else {}
-            for weights in in_formats if spec.has_matrices else [{}]:
-                requests.append(spec.request(dtype=dtype, **spec.typical, **sizes, **weights))
+        if spec.typical is None:
+            continue
+        shapes = [spec.typical]
+        if spec.matrix_inputs:
+            shapes = [spec.in_format(spec.typical, each, each.variants[0]) for each in formats]
+        sizes = {"max_rows": rows} if spec.runs_in_steps else {}
+        requests += [spec.request(dtype=dtype, **shape, **sizes) for shape in shapes]
     return requests

@@ -10,7 +10,6 @@ import torch
 from core import ops
 from core.checkpoint.config import Config
 from core.checkpoint.hub import open_repository, retry_after_squash
-from core.checkpoint.quantization import autoawq
 from core.device import Device, DeviceLike, resolve_device
 from core.discovery import builtin
 from core.discovery.options import Options, configure
@@ -162,8 +161,8 @@ def select_backends(
     def in_awq(group: int) -> MemoryPlan | None:
         assert described is not None
         settings = Config({"group_size": group}, config.origin)
-        awq = attrs.evolve(description, quantization=autoawq.READER.read(settings, repository))
         try:
+            awq = attrs.evolve(description, quantization=readers["awq"].read(settings, repository))
             small = awq.model(described.dtype, max_step_tokens, head_rows, shard)
             needs = model_demand(small)
             chooser = Chooser(candidates, needs, device, verifier, cuda_graphs)

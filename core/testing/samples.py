@@ -8,25 +8,21 @@ from core.discovery.offer import Offer
 from core.errors import ArchfitError
 from core.formats.registry import format_named, is_known
 from core.ops import Request
-from core.ops.table import OPERATIONS, Keywords
+from core.ops.table import OPERATIONS
 from core.testing.exercises import Variation, exercise_class
 
 
 def samples(offer: Offer, rows: int) -> Iterator[Request]:
     """Small requests in every dtype and format that a backend declares, whatever its limits."""
     backend, spec = offer.backend, OPERATIONS[offer.op]
-    in_formats: list[Keywords] = [{}]
-    if spec.has_matrices:
-        in_formats = [
-            {"format": name, **attrs.asdict(variant)}
-            for name in filter(is_known, backend.formats)
-            for variant in format_named(name).variants
-        ]
+    shapes = exercise_class(offer.op).samples
+    if spec.matrix_inputs:
+        formats = [format_named(name) for name in backend.formats if is_known(name)]
+        shapes = [spec.in_format(s, f, v) for s in shapes for f in formats for v in f.variants]
     rows = min(backend.max_rows or rows, rows)
     for dtype in backend.dtypes:
-        for shape in exercise_class(offer.op).samples:
-            for weights in in_formats:
-                yield spec.request(dtype=dtype, max_rows=rows, **shape, **weights)
+        for shape in shapes:
+            yield spec.request(dtype=dtype, max_rows=rows, **shape)
 
 
 def variations(

@@ -14,7 +14,7 @@ from core.checkpoint.repository import Repository
 from core.formats import nibbles
 
 
-def _recognizes(settings: Config, repository: Repository) -> bool:
+def _recognizes(settings: Config) -> bool:
     """Recognize the early releases of AutoAWQ, which wrote no `quant_method`."""
     return not method_of(settings) and "w_bit" in settings
 

@@ -24,7 +24,7 @@ from core.checkpoint.repository import Repository
 from core.formats import NVFP4_BLOCK, nibbles
 
 
-def _recognizes(settings: Config, repository: Repository) -> bool:
+def _recognizes(settings: Config) -> bool:
     return method_of(settings) == "compressed_tensors"
 
 

@@ -25,12 +25,11 @@ _SCHEMES = {
 }
 
 
-def _recognizes(settings: Config, repository: Repository) -> bool:
+def _recognizes(settings: Config) -> bool:
     """Some releases add the algorithm to the method's name, and some write no method."""
     if method := method_of(settings):
         return method.startswith("modelopt")
-    has_keys = "quant_algo" in settings or "quantization" in settings
-    return has_keys or repository.find(_SIDE_FILE) is not None
+    return "quant_algo" in settings or "quantization" in settings
 
 
 def _read(settings: Config, repository: Repository) -> Quantization:
@@ -87,4 +86,6 @@ def _scheme(settings: Config) -> Scheme:
     return scheme
 
 
-READER = QuantizationReader(name="modelopt", read=_read, recognizes=_recognizes)
+READER = QuantizationReader(
+    name="modelopt", read=_read, recognizes=_recognizes, side_file=_SIDE_FILE
+)

@@ -22,8 +22,16 @@ class QuantizationReader:
     """The `quant_method` that it reads, in lower case."""
 
     read: Callable[[Config, Repository], Quantization]
-    recognizes: Callable[[Config, Repository], bool] = lambda settings, repository: False
-    """Claims a checkpoint whose `quant_method` is missing, or is no reader's name."""
+    recognizes: Callable[[Config], bool] = lambda settings: False
+    """Claims settings whose `quant_method` is missing, or is no reader's name."""
+
+    side_file: str | None = None
+    """A file of the quantizer's own, which claims a checkpoint that has no `quant_method`."""
+
+    def claims(self, settings: Config, repository: Repository) -> bool:
+        if settings.values and self.recognizes(settings):
+            return True
+        return bool(self.side_file and not method_of(settings) and repository.find(self.side_file))
 
 
 def method_of(settings: Config) -> str:
@@ -41,7 +49,7 @@ def read_quantization(
     method = method_of(settings)
     for reader in [readers[method]] if method in readers else readers.values():
         with blaming(f"the quantization reader {reader.name}"):
-            if reader.name == method or reader.recognizes(settings, repository):
+            if reader.name == method or reader.claims(settings, repository):
                 if not isinstance(found := reader.read(settings, repository), Quantization):
                     raise TypeError(f"it gave {found!r}, not a Quantization")
                 return found

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
+import torch
 
 from core.checkpoint.config import Config
 from core.checkpoint.parameters import Extent, Slice, Stored, size_of, whole_of
@@ -12,6 +13,8 @@ from core.checkpoint.quantization.names import Modules
 from core.errors import ArchfitError
 from core.formats import Variant
 from core.formats.registry import format_named
+
+_PROBE = 4096  # more than any block of rows or columns that share a stored value
 
 Spelling = Callable[[str, int, int], dict[str, Stored]]
 """(module, outputs, inputs) -> where a writer keeps each tensor of the weight record."""
@@ -41,6 +44,24 @@ class Scheme:
     def inputs_per_group(self) -> int:
         """The inputs that must stay on one rank. A scale for a whole row does not restrict them."""
         return format_named(self.format).input_block(Variant(group_size=self.group_size))
+
+    def unsliceable(self, module: str, outputs: Extent, inputs: Extent) -> str | None:
+        """Name a stored tensor that has no plain slice for a rank's outputs or inputs, if any.
+
+        A slice is plain if one axis grows in proportion to the side that is split, and not with
+        the other side. A much larger matrix shows it if that axis is rounded to whole blocks.
+        """
+        n, k, by_outputs = size_of(outputs), size_of(inputs), isinstance(outputs, Slice)
+        grown = [(n * _PROBE, k), (n, k * _PROBE)]
+        sizes = [(n, k), *(grown if by_outputs else reversed(grown))]
+        part, along, across = (self.spell(module, *size) for size in sizes)
+        variant = Variant(**{name: getattr(self, name) for name in attrs.fields_dict(Variant)})
+        for tensor in format_named(self.format).fields(n, k, torch.float16, variant):
+            shapes = zip(*(each[tensor].shape for each in (part, along, across)), strict=True)
+            axes = [(size, *others) for size, *others in shapes if others[0] != size]
+            if len(axes) > 1 or any(axis != (axis[0], axis[0] * _PROBE, axis[0]) for axis in axes):
+                return part[tensor].name
+        return None
 
     def stored(self, tensor: str, module: str, outputs: Extent, inputs: Extent) -> Stored:
         """Locate one tensor of a projection, or a rank's slice of it, in the checkpoint.

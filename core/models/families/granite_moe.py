@@ -5,7 +5,6 @@ from core.models import Attention, Decoder, Family, Moe, layer_types
 
 
 def _describe(config: Config) -> Decoder:
-    config.require("norm_topk_prob", True)
     attention = Attention.read(config, scale=config.number("attention_multiplier", 1.0))
     experts = Moe.read(
         config,

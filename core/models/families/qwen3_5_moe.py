@@ -13,7 +13,6 @@ def _describe(config: Config) -> Decoder:
             return Mlp.read(config)
         return Moe.read(config, shared_inner=width(config, "shared_expert_intermediate_size"))
 
-    config.require("norm_topk_prob", True)
     return hybrid_decoder(config, feed_forward, usual_kv_heads=2)
 
 
