@@ -2,7 +2,9 @@
 
 import gc
 import os
+import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -19,6 +21,8 @@ sys.modules["fla"] = None
 
 pytest.register_assert_rewrite("support")
 
+_SPAWNS_WITH = "core.isolation.spawn.subprocess"
+
 
 def pytest_collection_finish():
     """Closing an engine collects garbage, which would walk all that was imported each time."""
@@ -34,6 +38,32 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
     os.environ["ARCHFIT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def warm_children():
+    """The children for trials, compiles and tokenizers find their libraries imported already."""
+    from support import warm_python
+
+    def start(command, **keywords):
+        if "core.text.worker" in command:
+            libraries = warm_python.TOKENIZERS
+        elif keywords["env"].get("TRITON_INTERPRET") == "0":
+            libraries = warm_python.TRITON
+        else:
+            libraries = warm_python.TORCH
+        return warm_python.Popen(command, libraries, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not torch.cuda.is_available():
+            patch.setattr(_SPAWNS_WITH, types.SimpleNamespace(PIPE=subprocess.PIPE, Popen=start))
+        yield
+
+
+@pytest.fixture
+def cold_children(monkeypatch):
+    """Children start as they do for a user."""
+    monkeypatch.setattr(_SPAWNS_WITH, subprocess)
 
 
 @pytest.fixture(autouse=True)

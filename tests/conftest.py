@@ -11,6 +11,7 @@ from support import ROOT
 from support.fake_plugins import install
 from support.models import write_checkpoint
 from support.ranks import World
+from support.rig import ON_GPU
 
 
 @pytest.fixture(scope="session")
@@ -92,6 +93,8 @@ def placement(plug):
 def archfit(monkeypatch, capsys):
     """Runs the command, and gives its exit status, its output and its error output."""
     log = logging.getLogger("archfit")
+    if not ON_GPU:  # `bench` reads half a GiB forty times, for a figure that no test judges
+        monkeypatch.setattr("core.cli.bench.ceilings.GiB", 2**24)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["archfit", *map(str, arguments)])

@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import shutil
-import subprocess
 import sys
 import threading
 
@@ -27,7 +26,7 @@ from core.device import resolve_device
 from core.engine.pool import CachePool
 from core.engine.runner import Runner
 from core.units import MiB
-from support import ROOT
+from support import ROOT, warm_python
 from support.models import write_config
 from support.tunable import layer, really_timed, tunable
 
@@ -76,9 +75,8 @@ def after_each(monkeypatch, owner, method, act):
 
 def variants(folder, shape, *arguments):
     write_config(folder, json.loads((CONFIGS / shape / "config.json").read_text()) | NARROW)
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, ROOT / "tests/support/variants.py", folder, *arguments]
-    return json.loads(subprocess.check_output(command, env=environment))
+    return json.loads(warm_python.compiling(command))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,9 @@ from pathlib import Path
 import pytest
 
 import core
-from support import ROOT
+from core.device import PROFILES
+from support import ROOT, warm_python
+from support.architectures import EVERY
 from support.models import edit_json, write_tokenizer
 
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
@@ -22,6 +24,23 @@ EXAMPLE = "examples/archfit-example"
 OURS = ("archfit", "__editable__", "core", "bin")
 SMALL = ["--max-step-tokens", 16, "--max-batch", 2]  # verification tries every size
 ENV = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+LIBRARIES = (
+    *warm_python.TORCH,
+    "huggingface_hub.utils",
+    "pip._internal.commands.install",
+    "pip._internal.commands.uninstall",
+    "tokenizers",
+    "typer",
+)
+PYTEST = """
+import sys, pytest
+from core.device import PROFILES
+folder, *kept = sys.argv[1:]
+for name in PROFILES.keys() - kept:
+    del PROFILES[name]
+sys.exit(pytest.main(["-q", folder]))
+"""
+"""Runs the tests in a folder, whose kit then compiles for the profiles that follow."""
 
 
 def run(*command, cwd):
@@ -54,20 +73,14 @@ class Environment:
             for entry in place.iterdir() if any(place.glob("*.dist-info")) else ():
                 if not entry.name.startswith(OURS) and not (self.site / entry.name).exists():
                     (self.site / entry.name).symlink_to(entry)
-        command = [folder / "bin/python", "-P", ROOT / "tests/support/warm_python.py"]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self.warm = subprocess.Popen(command, cwd=folder, env=ENV, **pipes)
 
     def run(self, program, *arguments):
         return run(self.folder / "bin" / program, *arguments, cwd=self.folder)
 
     def run_warm(self, script, *arguments):
         """Without the seconds that importing libraries takes."""
-        output, errors = self.folder / "output", self.folder / "errors"
-        command = [output, errors, script, *arguments]
-        print(json.dumps(list(map(str, command))), file=self.warm.stdin, flush=True)
-        assert self.warm.stdout.readline() == "0\n", errors.read_text()[-3000:]
-        return output.read_text()
+        command = [self.folder / "bin/python", "-P", script, *arguments]
+        return warm_python.output_of(command, LIBRARIES, cwd=self.folder, env=ENV)
 
     def pip(self, command, *arguments):
         offline = ["--no-index", "--no-build-isolation"] * (command != "uninstall")
@@ -83,8 +96,8 @@ class Environment:
 @pytest.fixture
 def environment(tmp_path):
     environment = Environment(tmp_path / "venv")
-    with environment.warm:
-        yield environment
+    yield environment
+    warm_python.close(environment.folder / "bin/python")
 
 
 @pytest.fixture
@@ -135,4 +148,7 @@ def test_the_example_plugin_is_selected_and_passes_the_kit(environment, generate
     )
     choice = environment.plan(editable, "rtx4090")["choices"][0]
     assert (choice["backend"], choice["verification"]) == ("example.int4", "pending")
-    assert "passed" in environment.run("python", "-m", "pytest", "-q", clone / EXAMPLE)
+    script = environment.folder / "run_tests.py"
+    script.write_text(PYTEST)
+    profiles = PROFILES if EVERY else ["rtx4090"]
+    assert "passed" in environment.run_warm(script, clone / EXAMPLE, *profiles)

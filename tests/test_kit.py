@@ -3,12 +3,15 @@
 import re
 from unittest import SkipTest
 
+import attrs
 import pytest
+import torch
 
 import core
 from core import ops, testing
 from core.device import resolve_device
 from core.discovery.plugins import find_offers
+from core.testing.samples import samples
 from core.verification.verifier import Verifier
 from support import ROOT
 from support.architectures import compiled_on
@@ -57,6 +60,7 @@ EXPERT_FAULTS = {
     "needs_a_row": r"for 0 row\(s\) is .*\(0,\)",
 }
 
+WHOLE = ("nvfp4", torch.bfloat16)
 SQUARE = ops.GemmRequest(dtype="float16", in_features=256, out_features=256, max_rows=2)
 
 
@@ -69,8 +73,17 @@ def first(kind, backend, **keywords):
     return next(case for case in testing.cases(backend, **keywords) if f"-{kind}-" in case.name)
 
 
+def reference_cases(backend):
+    """The samples, shrunk where they are many: a product has one for each format and dtype."""
+    requests = [request for offer in find_offers(backend) for request in samples(offer, 256)]
+    for place, request in enumerate(requests):
+        if request.op in ("gemm", "moe") and (request.format, request.dtype) != WHOLE:
+            requests[place] = attrs.evolve(request, max_rows=4)
+    return testing.cases(backend, requests)
+
+
 @pytest.mark.parametrize(
-    "case", testing.cases("reference.torch") + testing.cases("reference.emulated"), ids=str
+    "case", reference_cases("reference.torch") + reference_cases("reference.emulated"), ids=str
 )
 def test_the_references_keep_their_own_contract(case):
     case.run()

@@ -123,6 +123,7 @@ def children():
     return {child.pid for child in psutil.Process().children()}
 
 
+@pytest.mark.usefixtures("cold_children")
 def test_the_process_ends_with_its_llm_or_a_failed_load(editable):
     write_tokenizer(editable)
     before = children()

@@ -55,6 +55,7 @@ def test_b1_a_pass_at_batch_1_does_not_admit_batch_2(prefer, plug):
     assert (choice["backend"], choice["verification"]) == ("next.fast", "verified")
 
 
+@pytest.mark.usefixtures("cold_children")
 def test_a_hang_is_a_rejection_that_does_not_last(prefer, cache, monkeypatch):
     prefer("sleeps")
     monkeypatch.setenv("ARCHFIT_VERIFY_TIMEOUT", "2")

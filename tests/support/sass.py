@@ -11,5 +11,6 @@ def disassemble(cubin, folder):
     triton = Path(importlib.util.find_spec("triton").origin).parent
     program = shutil.which("nvdisasm", path=triton / "backends/nvidia/bin") or "nvdisasm"
     (path := folder / "kernels.cubin").write_bytes(cubin)
-    listing = subprocess.run([program, "-c", path], capture_output=True, text=True, check=True)
+    command = [program, "--print-code", "--no-dataflow", path]
+    listing = subprocess.run(command, capture_output=True, text=True, check=True)
     return dict(section.split(":", 1) for section in listing.stdout.split("\n.text.")[1:])

@@ -1,9 +1,7 @@
 """Kernels run as `nvfp4.native` on a Blackwell, and anywhere else as `nvfp4.emulated`."""
 
 import json
-import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -24,7 +22,7 @@ from core.testing.rig import Rig, refusals
 from core.testing.tensors import Rng, same_bits, widen
 from core.testing.trial import offer_for
 from core.tuning.tactics import buckets_up_to
-from support import SHARED, needs_shared, relative_error
+from support import SHARED, needs_shared, relative_error, warm_python
 from support.models import read_matrices
 from support.rig import DTYPES, HALF, ON_GPU, WHERE, randn
 
@@ -269,7 +267,7 @@ def test_the_kernels_match_a_writers_probe(name):
 @pytest.mark.skipif(ON_GPU, reason="it takes no GPU, and shows the same without one")
 def test_each_target_gets_the_block_scaled_instruction_within_its_shared_memory():
     script = [sys.executable, Path(__file__).with_name("compile_native.py")]
-    output = subprocess.check_output(script, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
+    output = warm_python.compiling(script)
     kernels = [json.loads(line) for line in output.splitlines()]
     assert {kernel["wanted"] for kernel in kernels} == {*BLACKWELLS.values(), "sm_120f"}
     request = w4a4(256, 256)
