@@ -26,12 +26,24 @@ SMALL = ["--max-step-tokens", 16, "--max-batch", 2]  # verification tries every 
 ENV = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 LIBRARIES = (
     *warm_python.TORCH,
-    "huggingface_hub.utils",
+    "huggingface_hub.hf_api",
+    "pip._internal.cli.main",
     "pip._internal.commands.install",
     "pip._internal.commands.uninstall",
+    "pip._internal.operations.prepare",
+    "pip._internal.resolution.resolvelib.resolver",
     "tokenizers",
     "typer",
 )
+GENERATE = """
+import sys, core
+from core.discovery.plugins import discover
+with core.LLM(sys.argv[1], dtype="float32", max_step_tokens=16, max_batch=2) as llm:
+    tokens = llm.generate([[1, 2]], 3)[0].token_ids
+    print([plugin.name for plugin in discover()], llm.selection.broken_plugins, tokens)
+"""
+"""With token ids, since a tokenizer would take a process more."""
+
 PYTEST = """
 import sys, pytest
 from core.device import PROFILES
@@ -84,7 +96,12 @@ class Environment:
 
     def pip(self, command, *arguments):
         offline = ["--no-index", "--no-build-isolation"] * (command != "uninstall")
-        self.run_warm(self.site / "pip/__main__.py", command, *offline, *arguments)
+        quick = ["--no-compile"] * (command == "install")
+        self.run_warm(ROOT / "tests/support/warm_pip.py", command, *offline, *quick, *arguments)
+
+    def python(self, source, *arguments):
+        (script := self.folder / "script.py").write_text(source)
+        return self.run_warm(script, *arguments)
 
     def archfit(self, *arguments):
         return self.run_warm(self.folder / "bin/archfit", *arguments)
@@ -117,7 +134,10 @@ def generates(environment, editable):
     return check
 
 
-def test_from_wheels_core_alone_and_with_each_plugin(environment, generates, clone, tmp_path):
+def test_from_wheels_core_alone_and_with_each_plugin(environment, generates, clone, tiny, tmp_path):
+    model = tiny("qwen3")[0]
+    with core.LLM(model, device="cpu") as llm:
+        tokens = llm.generate([[1, 2]], 3)[0].token_ids
     sources = [clone, *(clone / "plugins" / name for name in PLUGINS)]
     environment.pip("wheel", "--no-deps", "-w", tmp_path, *sources)
     environment.pip("install", *tmp_path.glob("*.whl"))
@@ -126,7 +146,7 @@ def test_from_wheels_core_alone_and_with_each_plugin(environment, generates, clo
     assert generates() == ["reference"]
     for name in PLUGINS:
         environment.pip("install", "--no-deps", *tmp_path.glob(f"archfit_{name}-*.whl"))
-        assert generates() == ["reference", name]
+        assert environment.python(GENERATE, model) == f"{['reference', name]} () {tokens}\n"
         environment.pip("uninstall", "-y", f"archfit-{name}")
 
 
@@ -148,7 +168,5 @@ def test_the_example_plugin_is_selected_and_passes_the_kit(environment, generate
     )
     choice = environment.plan(editable, "rtx4090")["choices"][0]
     assert (choice["backend"], choice["verification"]) == ("example.int4", "pending")
-    script = environment.folder / "run_tests.py"
-    script.write_text(PYTEST)
     profiles = PROFILES if EVERY else ["rtx4090"]
-    assert "passed" in environment.run_warm(script, clone / EXAMPLE, *profiles)
+    assert "passed" in environment.python(PYTEST, clone / EXAMPLE, *profiles)

@@ -5,7 +5,6 @@ from unittest import SkipTest
 
 import attrs
 import pytest
-import torch
 
 import core
 from core import ops, testing
@@ -60,7 +59,6 @@ EXPERT_FAULTS = {
     "needs_a_row": r"for 0 row\(s\) is .*\(0,\)",
 }
 
-WHOLE = ("nvfp4", torch.bfloat16)
 SQUARE = ops.GemmRequest(dtype="float16", in_features=256, out_features=256, max_rows=2)
 
 
@@ -74,11 +72,11 @@ def first(kind, backend, **keywords):
 
 
 def reference_cases(backend):
-    """The samples, shrunk where they are many: a product has one for each format and dtype."""
-    requests = [request for offer in find_offers(backend) for request in samples(offer, 256)]
-    for place, request in enumerate(requests):
-        if request.op in ("gemm", "moe") and (request.format, request.dtype) != WHOLE:
-            requests[place] = attrs.evolve(request, max_rows=4)
+    """Every sample. The first and the last, which are of either shape, keep all their rows."""
+    requests = []
+    for offer in find_offers(backend):
+        regular, *others, odd = samples(offer, 256)
+        requests += [regular, *(attrs.evolve(request, max_rows=5) for request in others), odd]
     return testing.cases(backend, requests)
 
 

@@ -5,6 +5,7 @@ caller adopts, so it can be watched, killed and waited for like any other child.
 file is that server. It takes Linux, and elsewhere every process starts afresh.
 """
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -174,7 +175,17 @@ def _become(streams, arguments, folder, environment, new_session):
     else:
         sys.path.insert(0, os.path.dirname(arguments[0]))
     sys.argv = arguments
-    runpy.run_path(arguments[0], run_name="__main__")
+    try:
+        runpy.run_path(arguments[0], run_name="__main__")
+    except SystemExit as end:
+        if end.code:
+            raise
+    # This ends as Python does, but for taking the libraries apart, which copies all their pages.
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":
