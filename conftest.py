@@ -9,6 +9,8 @@ import types
 import pytest
 import torch
 
+gc.disable()  # until the tests are collected: imports make many objects, and little garbage
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -28,6 +30,7 @@ def pytest_collection_finish():
     """Closing an engine collects garbage, which would walk all that was imported each time."""
     gc.collect()
     gc.freeze()
+    gc.enable()
 
 
 def pytest_runtest_setup(item):

@@ -13,7 +13,7 @@ from support import ROOT
 from support.hopper import decode_on_paper, dry_run
 from support.rig import here, needs_nvrtc
 from support.sanitizer import run_sanitized
-from support.sass import disassemble
+from support.sass import disassemble_for_hopper
 
 MODELS = {
     "dense.hopper": ["Qwen3.5-4B"],
@@ -37,12 +37,13 @@ def test_no_kernel_of_a_real_model_spills_or_has_an_odd_descriptor(backend, tmp_
             for request in served:
                 decode_on_paper(backend, request, [1])
                 decode_on_paper(backend, request, (8, 16, 32, 64))
-    listings = []
-    for source, target, defines in recipes:
-        binary = cuda.compile(source, target, dict(defines))
-        listings += disassemble(binary.cubin, tmp_path).values()
-        which = f"{source.name} with {dict(defines)}"
-        assert not re.findall(r".*\bdesc\[UR\d*[13579]\].*", listings[-1]), which
+    binaries = {
+        f"{source.name} with {dict(defines)}": cuda.compile(source, target, dict(defines))
+        for source, target, defines in recipes
+    }
+    listings = disassemble_for_hopper([binary.cubin for binary in binaries.values()], tmp_path)
+    for (which, binary), listing in zip(binaries.items(), listings, strict=True):
+        assert not re.findall(r".*\bdesc\[UR\d*[13579]\].*", listing), which
         assert set(re.findall(r"(\d+) bytes spill", binary.log)) == {"0"}, which
         assert "serialized" not in binary.log, which
     assert any(re.search(r"LDGSTS.*\bdesc\[UR\d+\]", listing) for listing in listings)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 
+import numpy as np
 import pytest
 
 
@@ -61,3 +62,43 @@ def quick_interpreter(monkeypatch):
 
     monkeypatch.setattr(block, "__init__", block_again)
     monkeypatch.setattr(tensor, "__init__", tensor_again)
+
+    # For every operator, it works out anew what its two operands must be turned into.
+    semantic = interpreter.interpreter_semantic
+    monkeypatch.setattr(semantic, "binary_op_type_checking_impl", _remembering(interpreter))
+
+
+def _remembering(interpreter):
+    """Triton's own function decides once for each pair of types and constants.
+
+    Where it only broadcast the tensors, the same is then done without it. A cast is left to it.
+    """
+    tensor = interpreter.tl.tensor
+    convert = interpreter.interpreter_semantic.binary_op_type_checking_impl
+    outcomes = {}
+
+    def key_of(value):
+        return value.type.name if type(value) is tensor else repr(value)
+
+    def is_cast(value, result):
+        return type(value) is tensor and value.dtype != result.dtype
+
+    def like(result, value):
+        if type(value) is not tensor:  # a constant
+            return result
+        if value.type.name == result.type.name:
+            return value
+        data = np.empty_like(result.handle.data, order="C")
+        data[...] = value.handle.data
+        return tensor(interpreter.TensorHandle(data, result.handle.dtype), result.type)
+
+    def converted(left, right, *options, **keywords):
+        key = (key_of(left), key_of(right), options, *keywords.items())
+        if outcome := outcomes.get(key):
+            return like(outcome[0], left), like(outcome[1], right)
+        outcome = convert(left, right, *options, **keywords)
+        if not is_cast(left, outcome[0]) and not is_cast(right, outcome[1]):
+            outcomes[key] = outcome
+        return outcome
+
+    return converted

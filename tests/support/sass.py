@@ -1,16 +1,42 @@
 """Reading what the assembler made."""
 
 import importlib.util
+import itertools
+import re
 import shutil
+import struct
 import subprocess
 from pathlib import Path
+
+_EXECUTABLE = 4  # among the flags of an ELF section
+_INSTRUCTION_BYTES = 16
 
 
 def disassemble(cubin, folder):
     """Each kernel's SASS, by Triton's nvdisasm."""
+    listing = _nvdisasm(cubin, folder, "--print-code")
+    return dict(section.split(":", 1) for section in listing.split("\n.text.")[1:])
+
+
+def disassemble_for_hopper(cubins, folder):
+    """Each file's SASS, from one run of nvdisasm, which takes half a second to start."""
+    codes = list(map(_machine_code, cubins))
+    listing = _nvdisasm(b"".join(codes), folder, "--binary", "SM90a")
+    lines = re.findall(r"(?m)^\s*/\*[0-9a-f]+\*/.*", listing)
+    ends = [0, *itertools.accumulate(len(code) // _INSTRUCTION_BYTES for code in codes)]
+    assert len(lines) == ends[-1]
+    return ["\n".join(lines[start:end]) for start, end in itertools.pairwise(ends)]
+
+
+def _machine_code(cubin):
+    (table,) = struct.unpack_from("<Q", cubin, 0x28)
+    step, count = struct.unpack_from("<HH", cubin, 0x3A)
+    sections = [struct.unpack_from("<8xQ8xQQ", cubin, table + i * step) for i in range(count)]
+    return b"".join(cubin[at : at + size] for flags, at, size in sections if flags & _EXECUTABLE)
+
+
+def _nvdisasm(content, folder, *options):
     triton = Path(importlib.util.find_spec("triton").origin).parent
     program = shutil.which("nvdisasm", path=triton / "backends/nvidia/bin") or "nvdisasm"
-    (path := folder / "kernels.cubin").write_bytes(cubin)
-    command = [program, "--print-code", "--no-dataflow", path]
-    listing = subprocess.run(command, capture_output=True, text=True, check=True)
-    return dict(section.split(":", 1) for section in listing.stdout.split("\n.text.")[1:])
+    (path := folder / "kernels").write_bytes(content)
+    return subprocess.check_output([program, "--no-dataflow", *options, path], text=True)

@@ -19,7 +19,7 @@ from core.cuda import cache, kernel
 from core.device import PROFILES
 from core.ops import Norm
 from core.testing.tensors import leaves
-from support.architectures import compiled_on
+from support.architectures import EVERY, compiled_on
 from support.rig import here, needs_nvrtc, randn
 from support.sanitizer import TOOLS, run_sanitized
 from support.volta_compiler import FOLDER, compile_for_volta, disassemble, nvrtc_12
@@ -126,6 +126,7 @@ def test_every_kernel_for_volta_uses_its_tensor_cores_and_spills_nothing(recipes
     assert sorted(multiplying) == sorted(["gemm"] * 2 + ["w13", "w2", "w2_and_sum"] * 3)
 
 
+@pytest.mark.skipif(not EVERY and FOLDER.exists(), reason="it is the same code as for Volta")
 def test_every_kernel_for_turing_spills_nothing(recipes):
     build_each(VARIANTS)
     binaries = [cuda.compile(source, "sm_75", dict(defines)) for source, defines in recipes]

@@ -8,6 +8,7 @@ from core import testing
 from core.ops import AttentionRequest, Batch, KVCache, Norm, Span
 from core.testing.exercises import Call
 from support import described_gpu
+from support.architectures import compiled_on
 from support.rig import DTYPES, HALF, ON_GPU, WHERE, has_gpu_memory, trial
 
 FLASH = "paged_attention.flash"
@@ -29,10 +30,15 @@ REQUESTS = [
     for shape in (SHAPES.values() if ON_GPU else [SHAPES["odd"]])
     for dtype in DTYPES
 ]
-COMPILED = [
+QWEN, WINDOWED, WIDEST = [
     AttentionRequest(dtype="bfloat16", max_rows=40, **shape)
     for shape in (SHAPES["qwen3.5"], SHAPES["llama"] | {"window": 100}, LARGEST)
 ]
+COMPILED = compiled_on(
+    t4=[WINDOWED, WIDEST],  # products in FMA, by four warps and by eight
+    rtx4090=[WIDEST],  # the tiles for little shared memory
+    h100=[QWEN, WINDOWED],  # those for much, those for narrow heads, and dependent launches
+)
 
 
 @pytest.mark.parametrize("case", testing.cases(FLASH, REQUESTS, compiled=COMPILED), ids=str)
