@@ -3,8 +3,6 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
-# Their compiles are the longest tests. Started late, one would leave the other worker idle.
-SLOWEST := plugins/gdn plugins/paged_attention plugins/dense
 VOLTA_COMPILER := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(VENV)/nvrtc12)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -19,7 +17,7 @@ demo: install
 test-tools: install $(VOLTA_COMPILER)
 
 test: test-tools
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(SLOWEST) $(filter-out $(SLOWEST),$(PLUGINS)) tests
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-all: export EVERY_ARCHITECTURE := 1
 test-all: test

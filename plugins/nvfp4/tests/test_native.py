@@ -23,6 +23,7 @@ from core.testing.tensors import Rng, same_bits, widen
 from core.testing.trial import offer_for
 from core.tuning.tactics import buckets_up_to
 from support import SHARED, needs_shared, relative_error, warm_python
+from support.interpreter import quick_interpreter  # noqa: F401
 from support.models import read_matrices
 from support.rig import DTYPES, HALF, ON_GPU, WHERE, randn
 

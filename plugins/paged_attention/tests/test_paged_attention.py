@@ -1,3 +1,4 @@
+import attrs
 import pytest
 import torch
 
@@ -30,6 +31,8 @@ REQUESTS = [
     for shape in (SHAPES.values() if ON_GPU else [SHAPES["odd"]])
     for dtype in DTYPES
 ]
+# The kit would add a request with a window and another with large pages. This one is both.
+REQUESTS += [attrs.evolve(REQUESTS[-1], window=19, page_size=48)] * (not ON_GPU)
 QWEN, WINDOWED, WIDEST = [
     AttentionRequest(dtype="bfloat16", max_rows=40, **shape)
     for shape in (SHAPES["qwen3.5"], SHAPES["llama"] | {"window": 100}, LARGEST)
