@@ -76,7 +76,7 @@ def reference_cases(backend):
     requests = []
     for offer in find_offers(backend):
         regular, *others, odd = samples(offer, 256)
-        requests += [regular, *(attrs.evolve(request, max_rows=5) for request in others), odd]
+        requests += [*(attrs.evolve(request, max_rows=5) for request in others), regular, odd]
     return testing.cases(backend, requests)
 
 

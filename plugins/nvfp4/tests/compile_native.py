@@ -1,7 +1,7 @@
 """Compiles the native backend with no GPU, and prints a line of JSON for each tactic.
 
 A script, since the tests' own process has Triton's interpreter in place of its compiler.
-With --all it takes every tactic, which is minutes of work.
+Its arguments may name targets. With --all it takes every tactic, which is minutes of work.
 """
 
 import json
@@ -36,11 +36,12 @@ def hungriest(tactics, target):
     return {"sm_100a": [*tiles[:2], tiles[-1]], "sm_121a": tiles}.get(target, tiles[:1])
 
 
-def main(everything):
+def main(targets, everything):
     weight = Rng(torch.device("cpu")).weight(REQUEST, 2048, 5120)
     weights = GemmWeights(weight, norm=torch.ones(5120))
     x = torch.zeros(1, 5120, dtype=REQUEST.dtype)
-    for wanted, card in CARDS.items():
+    for wanted in targets:
+        card = CARDS[wanted]
         device, options = PROFILES[card], {"nvfp4": {"target": wanted}}
         selection = core.select_backends(requests=[REQUEST], device=card, options=options)
         offer = selection.choices[REQUEST].winner
@@ -69,4 +70,4 @@ def main(everything):
 
 
 if __name__ == "__main__":
-    main("--all" in sys.argv)
+    main([name for name in sys.argv if name in CARDS] or CARDS, "--all" in sys.argv)

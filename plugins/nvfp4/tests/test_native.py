@@ -23,6 +23,7 @@ from core.testing.tensors import Rng, same_bits, widen
 from core.testing.trial import offer_for
 from core.tuning.tactics import buckets_up_to
 from support import SHARED, needs_shared, relative_error, warm_python
+from support.architectures import repeats
 from support.interpreter import quick_interpreter  # noqa: F401
 from support.models import read_matrices
 from support.rig import DTYPES, HALF, ON_GPU, WHERE, randn
@@ -267,10 +268,11 @@ def test_the_kernels_match_a_writers_probe(name):
 
 @pytest.mark.skipif(ON_GPU, reason="it takes no GPU, and shows the same without one")
 def test_each_target_gets_the_block_scaled_instruction_within_its_shared_memory():
-    script = [sys.executable, Path(__file__).with_name("compile_native.py")]
+    targets = {"sm_100a", "sm_120f", "sm_121a", *repeats(*BLACKWELLS.values())}
+    script = [sys.executable, Path(__file__).with_name("compile_native.py"), *sorted(targets)]
     output = warm_python.compiling(script)
     kernels = [json.loads(line) for line in output.splitlines()]
-    assert {kernel["wanted"] for kernel in kernels} == {*BLACKWELLS.values(), "sm_120f"}
+    assert {kernel["wanted"] for kernel in kernels} == targets
     request = w4a4(256, 256)
     has_triton_for_sm_100 = not refusals(
         offer_for("nvfp4.native", request), request, PROFILES["b200"]
