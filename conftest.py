@@ -26,11 +26,25 @@ pytest.register_assert_rewrite("support")
 _SPAWNS_WITH = "core.isolation.spawn.subprocess"
 
 
-def pytest_collection_finish():
+def _freeze_the_heap():
     """Closing an engine collects garbage, which would walk all that was imported each time."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_collection_finish():
+    _freeze_the_heap()
     gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item, nextitem):
+    """The heap also grows with each file of tests, and when transformers imports a model."""
+    modules = len(sys.modules)
+    result = yield
+    if nextitem and (nextitem.path != item.path or len(sys.modules) > modules):
+        _freeze_the_heap()
+    return result
 
 
 def pytest_runtest_setup(item):
