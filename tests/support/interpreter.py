@@ -78,7 +78,7 @@ def _remembering(interpreter):
     outcomes = {}
 
     def key_of(value):
-        return value.type.name if type(value) is tensor else repr(value)
+        return (value.type.name, value.handle.data.dtype) if type(value) is tensor else repr(value)
 
     def is_cast(value, result):
         return type(value) is tensor and value.dtype != result.dtype

@@ -85,7 +85,8 @@ def output_of(command, libraries, **keywords):
 
 def compiling(command):
     """The output of a script of the tests, which has Triton's compiler and not its interpreter."""
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     return output_of(command, TRITON, env=environment)
 
 
