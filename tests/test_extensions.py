@@ -101,6 +101,16 @@ def test_its_checkpoints_give_the_right_logits_on_one_rank_and_two(
         assert relative_error(result["decode"], expected) < 1e-5
 
 
+def load_with_a_plugin_on_one_rank(rank, folder, places):
+    return logits_on_a_rank(rank, folder, places if rank else [])
+
+
+def test_ranks_whose_families_read_a_config_differently_are_refused(plug, two, editable):
+    site = plug("mine", hook("model_families", "attrs.evolve(GRANITE, name='qwen3')"))
+    for error in two.errors(load_with_a_plugin_on_one_rank, editable, [str(site), str(EXAMPLE)]):
+        assert "the ranks disagree in LLM(): the family's model.layers" in str(error)
+
+
 @pytest.mark.gpu
 def test_its_checkpoint_on_a_gpu(example, tmp_path):
     folder, oracle = quantized("granite", tmp_path)

@@ -17,7 +17,7 @@ import core
 from core.device import PROFILES
 from support import ROOT, warm_python
 from support.architectures import EVERY
-from support.models import edit_json, write_tokenizer
+from support.models import edit_json, write_checkpoint, write_tokenizer
 
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
 EXAMPLE = "examples/archfit-example"
@@ -170,3 +170,12 @@ def test_the_example_plugin_is_selected_and_passes_the_kit(environment, generate
     assert (choice["backend"], choice["verification"]) == ("example.int4", "pending")
     profiles = PROFILES if EVERY else ["rtx4090"]
     assert "passed" in environment.python(PYTEST, clone / EXAMPLE, *profiles)
+
+
+def test_the_example_of_a_format_installs_and_reads_its_checkpoint(environment, clone, tmp_path):
+    environment.pip("install", clone, clone / "examples/archfit-int8")
+    write_checkpoint("granite", tmp_path / "plain")
+    script = environment.site / "archfit_int8/quantize.py"
+    environment.run_warm(script, tmp_path / "plain", tmp_path / "int8")
+    choice = environment.plan(tmp_path / "int8", "cpu")["choices"][0]
+    assert (choice["format"], choice["backend"]) == ("int8", "reference.torch")

@@ -125,6 +125,8 @@ def select_backends(
         description = Description.read(
             repository, config, families_of(plugins), readers, max_context
         )
+        if ranks:  # Their plugins may differ.
+            ranks.require_same("LLM()", {"the family's model": attrs.asdict(description.decoder)})
         described = description.model(dtype, max_step_tokens, head_rows, shard)
         notes += remarks.replaced_built_ins(plugins)
         demand = model_demand(described)

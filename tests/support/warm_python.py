@@ -21,7 +21,7 @@ import tempfile
 import threading
 import time
 
-TORCH = ("torch", "attrs", "cuda.bindings.nvrtc", "pluggy", "psutil", "rich.console", "stevedore")
+TORCH = ("torch", "attrs", "cuda.bindings.nvrtc", "pluggy", "psutil", "rich.console")
 TRITON = (
     *TORCH,
     "triton.experimental.gluon",
