@@ -49,7 +49,7 @@ class LateLoad(ReferenceLoad):
 def late(monkeypatch):
     """The load that engines on the CPU get."""
     load = LateLoad()
-    monkeypatch.setattr("core.discovery.builtin.ReferenceLoad", lambda: load)
+    monkeypatch.setattr("core.ops.load.ReferenceLoad", lambda: load)
     return load
 
 
