@@ -11,7 +11,15 @@ from core.checkpoint.parameters import Matrix, Parameter
 from core.checkpoint.repository import Repository
 from core.models.rope import Rope
 from core.models.shard import Shard
-from core.ops import AttentionRequest, GemmRequest, MoeRequest, Norm, RecurrenceRequest, Request
+from core.ops import (
+    AttentionRequest,
+    GemmRequest,
+    MoeRequest,
+    Norm,
+    RecurrenceRequest,
+    Request,
+    SamplingRequest,
+)
 
 R = TypeVar("R", bound=Request, covariant=True)
 Weights = dict[str, Parameter | Matrix]
@@ -119,6 +127,11 @@ class Model:
     @property
     def has_tied_head(self) -> bool:
         return self.embedding in self.head.parameters
+
+    @property
+    def sampling(self) -> SamplingRequest:
+        rows = self.head.request.max_rows
+        return SamplingRequest(dtype=self.dtype, max_rows=rows, vocabulary=self.vocabulary)
 
     @cached_property
     def layers(self) -> tuple[Layer[Request], ...]:

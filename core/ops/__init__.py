@@ -16,9 +16,19 @@ from core.ops.recurrence import (
     RecurrentState,
 )
 from core.ops.request import Request
+from core.ops.sampling import (
+    NOT_FINITE,
+    NOTHING_ALLOWED,
+    Sampler,
+    SamplingBatch,
+    SamplingRequest,
+    SamplingRow,
+)
 
 __all__ = [
     "L2_EPS",
+    "NOTHING_ALLOWED",
+    "NOT_FINITE",
     "PADDING",
     "Attention",
     "AttentionRequest",
@@ -48,6 +58,10 @@ __all__ = [
     "RecurrenceWeights",
     "RecurrentState",
     "Request",
+    "Sampler",
+    "SamplingBatch",
+    "SamplingRequest",
+    "SamplingRow",
     "Span",
     "Traffic",
     "Transfer",

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from core.formats import Variant, WeightFormat
-from core.ops import attention, gemm, layer_ops, load, moe, placement, recurrence
+from core.ops import attention, gemm, layer_ops, load, moe, placement, recurrence, sampling
 from core.ops.request import Request
 
 Keywords = Mapping[str, Any]
@@ -41,6 +41,9 @@ class OpSpec:
     runs_in_steps: bool = True
     """Whether it runs in a forward step. If not, row limits and CUDA graphs do not apply."""
 
+    has_own_graph: bool = False
+    """Whether it is captured apart from the model, which keeps its graphs even if this has none."""
+
     tunable: bool = False
     """Whether its backends may have tactics."""
 
@@ -58,6 +61,10 @@ class OpSpec:
     def hook(self) -> str:
         """The hook's name. A plugin's submodule could shadow the bare name, so it has a suffix."""
         return f"{self.name}_backends"
+
+    @property
+    def is_in_model_graph(self) -> bool:
+        return self.runs_in_steps and not self.has_own_graph
 
     def in_format(self, fields: Keywords, weights: WeightFormat, variant: Variant) -> Keywords:
         """A request's fields with that format, and with its inputs rounded up to whole groups."""
@@ -111,6 +118,15 @@ _SPECS = (
         reference=Reference(lambda *_: layer_ops.ReferenceLayerOps(), capturable=True),
         typical={},
         exercise="rows:LayerOpsExercise",
+    ),
+    OpSpec(
+        request=sampling.SamplingRequest,
+        reference=Reference(
+            lambda *_: sampling.reference_sampler, sampling.reference_sampler_workspace
+        ),
+        has_own_graph=True,
+        typical={"vocabulary": 10_000},
+        exercise="sampling:SamplingExercise",
     ),
     OpSpec(
         request=load.LoadRequest,

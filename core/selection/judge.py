@@ -87,9 +87,9 @@ def _against_request(backend: Backend, request: Request, setting: Setting) -> It
         yield "quantizes its inputs, which these weights have no scale for"
     for feature in sorted(request.features.difference(backend.features)):
         yield f"lacks the feature {feature}"
-    if not OPERATIONS[request.op].runs_in_steps:
+    if not (spec := OPERATIONS[request.op]).runs_in_steps:
         return
     if backend.max_rows is not None and request.max_rows > backend.max_rows:
         yield f"takes a batch of at most {backend.max_rows} rows, not {request.max_rows}"
-    if setting.cuda_graphs and not backend.capturable:
+    if setting.cuda_graphs and spec.is_in_model_graph and not backend.capturable:
         yield "cannot be captured in a CUDA graph"

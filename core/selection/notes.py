@@ -29,7 +29,7 @@ def eager_backends(choices: Collection[Choice], verifier: Verifier) -> str:
     eager = {
         f"{choice.winner.name} ({choice.request.op})"
         for choice in choices
-        if OPERATIONS[choice.request.op].runs_in_steps
+        if OPERATIONS[choice.request.op].is_in_model_graph
         and (
             not choice.winner.backend.capturable
             or verifier.failures(choice.winner, choice.request, cuda_graphs=True)
