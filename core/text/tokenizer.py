@@ -12,10 +12,13 @@ from core.text.chat import Conversation
 from core.text.detokenizer import Detokenizer
 from core.text.files import plain_copies
 from core.text.process import WorkerError, WorkerProcess, WorkerTimeout
-from core.text.worker import TokenizerInfo
+from core.text.worker import Spellings, TokenizerInfo
 
 TEMPLATE_SECONDS = 5.0
 """Real templates take well under a second for the longest conversation that is admitted."""
+
+GRAMMAR_SECONDS = 5.0
+"""Ordinary schemas compile in milliseconds, and one with 3,000 properties in under a second."""
 
 
 class Tokenizer:
@@ -27,6 +30,7 @@ class Tokenizer:
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
         self.stop_tokens = _configured_stops(repository)
+        self.suppressed_tokens = _configured_suppressions(repository)
         self._info = TokenizerInfo(tokens={}, decoder=None, eos=None, has_chat_template=False)
         self._files = plain_copies(repository)
         self._lock, self._is_closed = threading.Lock(), False
@@ -66,6 +70,27 @@ class Tokenizer:
         """
         decoder = self._info.decoder
         return Detokenizer(self._info.tokens, decoder.decode if decoder else self._join, prompt)
+
+    def spellings(self) -> Spellings:
+        """Fetch the bytes of every token. The caller keeps them, as this takes a while."""
+        if self._worker is None:
+            raise self._repository.lacks(
+                "tokenizer.json or other vocabulary, which structured output needs"
+            )
+        with self._reporting_errors("the tokenizer"):
+            return Spellings(*self._call("spellings"))
+
+    def survives(self, grammar: str) -> bool:
+        """Whether llguidance gets through a grammar, valid or not, in the tokenizer's process.
+
+        A long chain of references overflows its stack, and some regexes keep it busy for minutes.
+        """
+        with self._reporting_errors("the tokenizer"):
+            try:
+                self._call("try_grammar", grammar, GRAMMAR_SECONDS)
+            except WorkerError:
+                return False
+        return True
 
     def close(self) -> None:
         with self._lock:
@@ -109,3 +134,8 @@ def _configured_stops(repository: Repository) -> frozenset[int]:
     files = (Config.of_file(repository, name) for name in ("config.json", "generation_config.json"))
     configs = [Config.read(repository), *filter(None, files)]
     return frozenset(stop for config in configs for stop in config.items("eos_token_id", int))
+
+
+def _configured_suppressions(repository: Repository) -> frozenset[int]:
+    config = Config.of_file(repository, "generation_config.json")
+    return frozenset(config.items("suppress_tokens", int) if config else ())

@@ -6,10 +6,14 @@ returns.
 """
 
 import contextlib
+import faulthandler
 import gc
 import os
 import pickle
+import re
 import sys
+import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -19,6 +23,15 @@ from core.text.control_tokens import ControlTokens
 
 READY = b"\x1earchfit tokenizer\n"
 """Precedes the answers. Whatever was printed while the interpreter started comes before it."""
+
+_TRIAL_STACK_BYTES = 2**20
+"""Less than the threads have that compile a grammar after its trial, and compute its masks."""
+
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(b for b in range(256) if b not in _VISIBLE)
+}
+"""Byte-level BPE writes a visible Latin-1 byte as itself, and numbers the others from 256."""
 
 
 class TokenizerInfo(NamedTuple):
@@ -34,6 +47,18 @@ class TokenizerInfo(NamedTuple):
     has_chat_template: bool
 
 
+class Spellings(NamedTuple):
+    """What the parent needs in order to constrain a reply. It is sent only on demand."""
+
+    texts: dict[int, bytes]
+    """The bytes that each id adds to a reply, without the special tokens."""
+
+    added: dict[int, str]
+    """The names of the added tokens, special or not."""
+
+    chat_template: str
+
+
 class Worker:
     _control: ControlTokens | None = None
 
@@ -42,9 +67,8 @@ class Worker:
         vocabulary = tokenizer.get_vocab()
         if vocabulary.keys() <= tokenizer.get_added_vocab().keys():
             raise ArchfitError(f"{type(tokenizer).__name__} finds no vocabulary in these files")
-        skipped = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         return TokenizerInfo(
-            tokens={i: token for token, i in vocabulary.items() if i not in skipped},
+            tokens=self._without_special(vocabulary),
             decoder=tokenizer.backend_tokenizer.decoder if tokenizer.is_fast else None,
             eos=tokenizer.eos_token_id,
             has_chat_template=bool(tokenizer.chat_template),
@@ -63,6 +87,56 @@ class Worker:
 
     def join(self, tokens: list[str]) -> str:
         return str(self._tokenizer.convert_tokens_to_string(tokens))
+
+    def spellings(self) -> Spellings:
+        tokenizer, spell = self._tokenizer, self._speller()
+        tokens = self._without_special(tokenizer.get_vocab())
+        return Spellings(
+            texts={i: spell(token) for i, token in tokens.items()},
+            added={i: token.content for i, token in tokenizer.added_tokens_decoder.items()},
+            chat_template=str(tokenizer.chat_template or ""),
+        )
+
+    def try_grammar(self, grammar: str, seconds: float) -> None:
+        """Compile a grammar, and end this process if that takes too long or too much stack."""
+        from llguidance import LLMatcher, LLTokenizer
+
+        threading.stack_size(_TRIAL_STACK_BYTES)
+        trial = threading.Thread(
+            target=lambda: LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
+        )
+        faulthandler.dump_traceback_later(seconds, exit=True)
+        trial.start()
+        trial.join()
+        faulthandler.cancel_dump_traceback_later()
+
+    def _without_special(self, vocabulary: dict[str, int]) -> dict[int, str]:
+        skipped = {i for i, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        return {i: token for token, i in vocabulary.items() if i not in skipped}
+
+    def _speller(self) -> Callable[[str], bytes]:
+        """Tell from what the decoder does how this vocabulary writes bytes."""
+        if self.join(["a", "\u0120", "b"]) == "a b":
+            return _byte_level
+        if self.join(["a", "\u2581", "b"]) == "a b":
+            return _byte_fallback if self.join(["<0x41>"]) == "A" else _piece
+        raise ArchfitError("structured output needs a byte-level or SentencePiece vocabulary")
+
+
+def _byte_level(token: str) -> bytes:
+    try:
+        return bytes(_BYTE_OF[character] for character in token)
+    except KeyError:  # The decoder passes on an added token that is not in its alphabet.
+        return token.encode()
+
+
+def _byte_fallback(token: str) -> bytes:
+    byte = re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", token)
+    return bytes.fromhex(byte[1]) if byte else _piece(token)
+
+
+def _piece(token: str) -> bytes:
+    return token.replace("\u2581", " ").encode()
 
 
 def _from_pretrained(folder: str) -> Any:

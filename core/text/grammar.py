@@ -1,0 +1,237 @@
+"""Structured output: the tokens that may come next in a reply, as llguidance computes them."""
+
+import functools
+import json
+import re
+import textwrap
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from core.errors import ArchfitError
+from core.text.schema import Grammar, grammar_of
+from core.text.thinking import CLOSE, GAP, OPEN, Thinking, Thought
+from core.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLExecutor, LLMatcher
+
+__all__ = ["Grammar", "Grammars", "Matcher", "grammar_of"]
+
+_KEPT_GRAMMARS = 64
+_JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,64}"}
+_GAP = rf"[ \t\r\n]{{0,{GAP}}}"
+_OPTIONS = '%llguidance {"no_forcing": true}'
+"""Forcing one spelling of fixed text would take an encoder, which only the worker has."""
+
+
+class Grammars:
+    """Makes matchers for one model and fills their masks. It loads nothing until first use."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+        """`vocabulary` is the width of the logits, which need not be the tokenizer's size."""
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self._lock = threading.Lock()
+        self._compiler: _Compiler | None = None
+        self._pool: LLExecutor | None = None
+
+    def matcher(self, grammar: Grammar, prompt: list[int]) -> "Matcher":
+        """Start a reply to `prompt`. Any thread may call this."""
+        with self._lock:
+            compiler = self._compiler or _Compiler(self._tokenizer, self._vocabulary)
+            self._compiler = compiler
+        return Matcher(compiler, grammar, prompt)
+
+    def fill_masks(self, matchers: Sequence["Matcher"], out: NDArray[np.int32]) -> None:
+        """Set bit `t % 32` of `out[row, t // 32]` where `matchers[row]` allows token `t`.
+
+        One call into a pool does all rows. Row by row, the caller would have to win the GIL back
+        after each.
+        """
+        from llguidance import LLExecutor
+        from llguidance.numpy import fill_next_token_bitmask_par
+
+        if not matchers:
+            return
+        self._pool = self._pool or LLExecutor()
+        words = -(-matchers[0]._compiler.size // 32)
+        masks = out if words == out.shape[1] else np.empty((len(out), words), np.int32)
+        parsers = [(matcher._parser, row) for row, matcher in enumerate(matchers)]
+        fill_next_token_bitmask_par(self._pool, parsers, masks)
+        bits = masks.view(np.uint32).data
+        for row, matcher in enumerate(matchers):
+            for token in matcher._vetoes():
+                bits[row, token // 32] &= ~(1 << token % 32)
+        if masks is not out:  # The invented end token took a word of its own.
+            out[:] = masks[:, :-1]
+
+    def close(self) -> None:
+        """Let the pool's threads end, which they do within moments."""
+        self._pool = self._compiler = None
+
+
+class Matcher:
+    """One reply's place in its grammar.
+
+    The end of the thinking is found here and not by the grammar. That would take a lazy regex, for
+    which llguidance tries every token of the vocabulary at every step.
+    """
+
+    def __init__(self, compiler: "_Compiler", grammar: Grammar, prompt: list[int]) -> None:
+        self._compiler, self._thinking = compiler, compiler.thinking
+        thought = self._thinking.after(prompt)
+        self._is_refused = False
+
+        # This is the reply so far, for as long as it may turn out to be the opening tag.
+        self._opening = b"" if thought is Thought.OPTIONAL else None
+        # This is as much of the closing tag as has been written, or None outside the thinking.
+        self._closing = b"" if thought is Thought.BEGUN else None
+
+        if thought is not Thought.NONE:
+            self._answer = compiler.compile(grammar, f"/{_GAP}/ @answer")
+        if thought is Thought.BEGUN:
+            first = compiler.free_text
+        else:
+            first = compiler.compile(grammar, compiler.start(grammar, prompt, thought))
+        self._parser: LLMatcher = first.deep_copy()
+
+    @property
+    def is_complete(self) -> bool:
+        return self._parser.is_stopped() and self.error is None
+
+    @property
+    def error(self) -> str | None:
+        if self._is_refused:
+            return "a token was chosen that the grammar does not allow"
+        return _cause(self._parser) if self._parser.is_error() else None
+
+    def accept(self, token: int) -> None:
+        if token in self._vetoes():
+            self._is_refused = True
+        elif not self._parser.consume_token(token):
+            return
+        elif self._closing is not None:
+            self._closing = self._thinking.closing(self._closing, token)
+            if self._closing is None:
+                self._parser = self._answer.deep_copy()
+        elif self._opening is not None:
+            text = self._opening + self._thinking.text(token)
+            if text.startswith(OPEN):
+                self._closing, self._parser = b"", self._compiler.free_text.deep_copy()
+            self._opening = text if OPEN.startswith(text) and text != OPEN else None
+
+    def _vetoes(self) -> list[int]:
+        """The tokens that are not allowed, whatever the parser says."""
+        if self._closing is None:
+            return self._compiler.invented
+        return self._compiler.ends + self._thinking.overruns[self._closing]
+
+
+class _Compiler:
+    """Compiles grammars for one vocabulary. What it returns is shared, and must be copied."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        self._tokenizer, spellings = tokenizer, tokenizer.spellings()
+        self.thinking = Thinking(spellings)
+        stops = sorted(i for i in tokenizer.stop_tokens if 0 <= i < vocabulary)
+        self.invented = [] if stops else [vocabulary]  # llguidance needs an end token.
+        self.ends, self.size = stops + self.invented, vocabulary + len(self.invented)
+
+        self._special_tags = {
+            name: f"<[{i}]>"
+            for i, name in self.thinking.tags.items()
+            if i < vocabulary and i not in spellings.texts
+        }
+
+        # To llguidance, a token without bytes does not exist, and one that starts with 0xFF, which
+        # UTF-8 never uses, is special and can only be named by its id.
+        texts = {i: text for i, text in spellings.texts.items() if b"\xff" not in text}
+        special = [*self.ends, *self.thinking.tags.keys() - texts.keys()]
+        texts |= {i: b"\xff<%d>" % i for i in special}
+        tokens = [texts.get(i, b"") for i in range(self.size)]
+        self._space = max((i for i, text in enumerate(tokens) if text == b" "), default=None)
+        wrapper = TokenizerWrapper(_Tokens(tokens, self.ends[0]))
+        self._tokens = LLTokenizer(wrapper, eos_token=self.ends)
+
+        self.free_text = self._parser(_source(f"/(?s:.*)/ {self._special_tags.get(CLOSE, '')}"))
+        self._checked = functools.lru_cache(_KEPT_GRAMMARS)(self._check)
+        self.compile = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
+
+    def start(self, grammar: Grammar, prompt: list[int], thought: Thought) -> str:
+        """Return the rule for a reply that does not begin inside the thinking."""
+        if grammar.keyword == "json_schema":
+            rule = f"/{_GAP}/ @answer"
+        elif self._drops_space(prompt):
+            rule = f"<[{self._space}]> @answer"
+        else:
+            rule = "@answer"
+        if thought is Thought.OPTIONAL:
+            rule += " | " + self._special_tags.get(OPEN, f"/{OPEN.decode()}{_GAP}/")
+        return rule
+
+    def _drops_space(self, prompt: list[int]) -> bool:
+        """SentencePiece drops a text's first space, which after an empty prompt is the reply's."""
+        if self._space is None:
+            return False
+        return self._tokenizer.detokenizer(prompt).add([self._space, self._space], True) == " "
+
+    def _check(self, grammar: Grammar) -> dict[str, Any]:
+        """Return the user's part as a grammar of its own, so that it is never read as a rule."""
+        from llguidance import regex_to_lark
+
+        answer: dict[str, Any] = {"name": "answer"}
+        if grammar.keyword == "regex":
+            answer["lark_grammar"] = f"start: /{regex_to_lark(grammar.source, 'dws')}/"
+        else:
+            answer["json_schema"] = json.loads(grammar.source) | {"x-guidance": _JSON_OPTIONS}
+        # Alone, an answer that matches nothing cannot hide behind whitespace or a tag.
+        alone = _source("@answer", answer)
+        if not self._tokenizer.survives(alone):
+            raise ArchfitError(f"{grammar.keyword} is too deep or too slow to compile")
+        if (parser := self._parser(alone)).is_error():
+            raise ArchfitError(f"{grammar.keyword} cannot be used: {_cause(parser)}")
+        return answer
+
+    def _compile(self, grammar: Grammar, start: str) -> "LLMatcher":
+        return self._parser(_source(start, self._checked(grammar)))
+
+    def _parser(self, source: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)
+        parser = LLMatcher(self._tokens, source, log_level=0, limits=limits)
+        parser.compute_bitmask()  # Only this shows that a grammar matches nothing.
+        return parser
+
+
+class _Tokens:
+    """A vocabulary in the form that llguidance's wrapper reads."""
+
+    bos_token_id = None
+
+    def __init__(self, tokens: list[bytes], end: int) -> None:
+        self.tokens, self.eos_token_id = tokens, end
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Encode nothing, as nothing is forced."""
+        return []
+
+
+def _source(start: str, *others: dict[str, Any]) -> str:
+    return json.dumps({"grammars": [{"lark_grammar": f"{_OPTIONS}\nstart: {start}"}, *others]})
+
+
+def _cause(parser: "LLMatcher") -> str:
+    """Cut llguidance's report down to a line that does not quote the grammar."""
+    report = parser.get_error()
+    if report.startswith("NoExtension"):
+        return "no text that this vocabulary can write would match"
+    found = re.search(r"^error: (.*)", report, re.MULTILINE) or re.search(
+        r"\(in regex\): ([^;\n]*)", report
+    )
+    return textwrap.shorten(found[1] if found else report.partition("\n")[0], 200)

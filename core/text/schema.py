@@ -1,0 +1,87 @@
+"""The `json_schema` and `regex` keywords, checked and turned into plain data."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from core.errors import ArchfitError, summarize
+
+MAX_CHARACTERS = 100_000
+_MAX_INTEGER = 2**53
+
+
+class Grammar(NamedTuple):
+    keyword: Literal["json_schema", "regex"]
+    source: str
+    """The regex, or the schema as compact JSON. Keys keep their order, which a reply follows."""
+
+
+def grammar_of(json_schema: object, regex: object) -> Grammar | None:
+    """Check what needs no tokenizer. Compiling the grammar finds the rest."""
+    if json_schema is not None and regex is not None:
+        raise ArchfitError("pass json_schema or regex, not both")
+    if json_schema is not None:
+        return Grammar("json_schema", _checked_schema(json_schema))
+    return None if regex is None else Grammar("regex", _checked_regex(regex))
+
+
+def _checked_regex(regex: object) -> str:
+    if not isinstance(regex, str):
+        raise ArchfitError(f"regex must be a string, not {type(regex).__name__}")
+    _require_short("regex", len(regex))
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would accept it.
+        raise ArchfitError("regex ends with a backslash that escapes nothing")
+    try:
+        return regex.encode().decode()
+    except UnicodeEncodeError as error:
+        raise ArchfitError(f"regex is not valid text: {summarize(error)}") from None
+
+
+def _checked_schema(given: Any) -> str:
+    if isinstance(given, type) and hasattr(given, "model_json_schema"):
+        try:
+            given = given.model_json_schema()
+        except Exception as error:
+            raise ArchfitError(f"{given.__name__} gives no schema: {summarize(error)}") from error
+    try:
+        text = given if isinstance(given, str) else _dumped(given)
+        _require_short("json_schema", len(text))
+        schema = json.loads(text, parse_int=_exact_integer)
+        source = _dumped({} if schema is True else schema).encode().decode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArchfitError(f"json_schema is not JSON: {summarize(error)}") from None
+    if schema is not True and not isinstance(schema, dict):
+        raise ArchfitError(f"json_schema must be an object or true, not {source:.40}")
+    if schema is not True and "x-guidance" in schema:
+        raise ArchfitError("json_schema cannot set x-guidance, which could loosen its checks")
+    return source
+
+
+def _dumped(schema: object) -> str:
+    """Write piece by piece, so that a huge schema is refused before it has been written."""
+    encoder = json.JSONEncoder(
+        ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_dict
+    )
+    pieces, length = [], 0
+    for piece in encoder.iterencode(schema):
+        _require_short("json_schema", length := length + len(piece))
+        pieces.append(piece)
+    return "".join(pieces)
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it has a value of type {type(value).__name__}")
+    return dict(value)
+
+
+def _exact_integer(digits: str) -> int:
+    """llguidance reads numbers as doubles, and would enforce a rounded bound or constant."""
+    if abs(value := int(digits)) > _MAX_INTEGER:
+        raise ArchfitError(f"json_schema has the integer {digits:.40}, and the limit is 2**53")
+    return value
+
+
+def _require_short(keyword: str, length: int) -> None:
+    if length > MAX_CHARACTERS:
+        raise ArchfitError(f"{keyword} is longer than the limit of {MAX_CHARACTERS:,} characters")
