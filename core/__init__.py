@@ -12,7 +12,8 @@ from core.errors import ArchfitError
 if TYPE_CHECKING:
     from core.backend import API_VERSION, Backend, Option, Priority
     from core.device import Device
-    from core.engine.llm import LLM, Completion
+    from core.engine.job import Completion, Job
+    from core.engine.llm import LLM
     from core.hookspecs import hookimpl
     from core.selection.draws import verify_draw
     from core.selection.select import select_backends
@@ -25,6 +26,7 @@ __all__ = [
     "Backend",
     "Completion",
     "Device",
+    "Job",
     "Option",
     "Priority",
     "Selection",
@@ -36,7 +38,8 @@ __all__ = [
 _EXPORTS = {
     "core.backend": ("API_VERSION", "Backend", "Option", "Priority"),
     "core.device": ("Device",),
-    "core.engine.llm": ("LLM", "Completion"),
+    "core.engine.job": ("Completion", "Job"),
+    "core.engine.llm": ("LLM",),
     "core.hookspecs": ("hookimpl",),
     "core.selection.draws": ("verify_draw",),
     "core.selection.select": ("select_backends",),

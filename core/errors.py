@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import re
+import traceback
 from collections.abc import Iterator
 from numbers import Integral
 
@@ -49,3 +50,15 @@ def blaming(owner: str) -> Iterator[None]:
 @functools.cache
 def warn_once(message: str) -> None:
     logging.getLogger("archfit").warning("%s", printable(message))
+
+
+def drop_tracebacks(error: BaseException | None, until: BaseException | None = None) -> None:
+    """Drop the error's tracebacks, and those of its causes, so that they keep no tensors alive.
+
+    A REPL or a notebook holds on to the last error. Even a cleared frame holds its function's
+    closure, so a traceback stays only as text.
+    """
+    while error is not None and error is not until and error.__traceback__ is not None:
+        error.add_note("Raised in:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__

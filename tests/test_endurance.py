@@ -133,7 +133,7 @@ def test_ragged_requests_compile_nothing_and_keep_memory_flat(soaked, where):
 @pytest.mark.parametrize("where", DEVICES, ids=str)
 def test_a_soak_finds_a_leak(soaked, monkeypatch, where):
     kept = []
-    after_each(monkeypatch, Runner, "launch", lambda: kept.append(torch.ones(MiB, device=where)))
+    after_each(monkeypatch, Runner, "sample", lambda: kept.append(torch.ones(MiB, device=where)))
     assert f"soak: growth of {'host' if where == CPU else 'device'} memory" in soaked(where, 20)
 
 
@@ -145,7 +145,7 @@ def test_a_soak_finds_pages_that_stay_held(soaked, monkeypatch):
 
 def test_a_soak_finds_a_kernel_that_loads_late(soaked, monkeypatch):
     load = functools.partial(knobs.runtime.kernel_load_start_hook, None, None, "late", {}, "")
-    after_each(monkeypatch, Runner, "launch", load)
+    after_each(monkeypatch, Runner, "sample", load)
     assert "soak: compiled or tuned" in soaked(CPU, 10)
 
 
@@ -287,5 +287,5 @@ def test_the_accuracy_check_finds_a_state_that_fades(monkeypatch):
         return states[-1]
 
     monkeypatch.setattr(core.ops.RecurrentState, "allocate", keep)
-    after_each(monkeypatch, Runner, "next_logits", lambda: states[0].memory.mul_(0.98))
+    after_each(monkeypatch, Runner, "forward", lambda: states[0].memory.mul_(0.98))
     assert [figure.value <= 1.5 for figure in decode_errors(CPU)] == [False, False]

@@ -1,7 +1,6 @@
-"""Batching, chunking, preemption, interruption, threads and graphs."""
+"""Batching, chunking, preemption, failures, streams and graphs."""
 
 import gc
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,11 +12,13 @@ from core.engine.engine import Engine
 from core.engine.pool import CachePool
 from core.engine.runner import Runner
 from core.engine.warm_up import warm_up
+from support.loop import assert_all_returned, held, interrupt_at_step
 from support.models import random_tokens, stepwise_logits
 
 PROMPTS = [random_tokens(length, seed) for seed, length in enumerate([1, 40, 7, 33, 2, 50, 16])]
 NEW = 30
 SAMPLED = {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "seed": 7}
+SAMPLED |= {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "logit_bias": {3: 2.5}}
 DEVICES = ["cpu", "cpu-ahead", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -34,23 +35,15 @@ def with_least_pool(folder, **keywords):
     return llm
 
 
-def assert_all_returned(llm):
-    llm._engine.run_locked(lambda runner: None)  # which tidies up only after a call was cut short
-    pool, memory = llm._engine.pool, llm.selection.memory
-    assert not pool.block_tables
-    assert sorted(pool.free_pages) == list(range(memory.kv_pages))
-    assert sorted(pool.free_slots) == list(range(memory.max_batch))
-
-
 def launched_spans(monkeypatch):
     """A list that every step's spans are added to."""
-    spans, launch = [], Runner.launch
+    spans, launch = [], Runner.forward
 
     def watch(runner, step, *arguments):
         spans.extend(step.spans)
         return launch(runner, step, *arguments)
 
-    monkeypatch.setattr(Runner, "launch", watch)
+    monkeypatch.setattr(Runner, "forward", watch)
     return spans
 
 
@@ -127,10 +120,10 @@ def test_stops_in_a_crowd(hybrid, device, alone):
 @pytest.mark.parametrize(
     ("owner", "method", "call", "error", "seen"),
     [
-        (Runner, "launch", 5, KeyboardInterrupt(), KeyboardInterrupt),
-        (CachePool, "reserve", 3, KeyboardInterrupt(), KeyboardInterrupt),
-        (CachePool, "release", 1, KeyboardInterrupt(), KeyboardInterrupt),
-        (Runner, "next_logits", 2, torch.OutOfMemoryError("no room"), core.ArchfitError),
+        (Runner, "sample", 5, ZeroDivisionError("by design"), "ZeroDivisionError: by design"),
+        (CachePool, "reserve", 3, SystemExit(), "the engine failed with SystemExit"),
+        (CachePool, "release", 1, KeyError(3), "KeyError"),
+        (Runner, "forward", 2, torch.OutOfMemoryError("no room"), "ran out of memory"),
     ],
 )
 def test_the_call_after_a_failure_is_like_a_fresh_engines(
@@ -138,9 +131,21 @@ def test_the_call_after_a_failure_is_like_a_fresh_engines(
 ):
     with with_least_pool(hybrid, **device) as llm:
         fail_at(monkeypatch, owner, method, call, error)
-        with pytest.raises(seen):
+        with pytest.raises(core.ArchfitError, match=seen) as caught:
             llm.generate(PROMPTS, NEW)
+        assert caught.value.__cause__ is error
+        assert isinstance(caught.value, torch.OutOfMemoryError) == ("memory" in seen)
         assert_all_returned(llm)
+        assert tokens_of(llm.generate(PROMPTS, NEW)) == alone[0]
+
+
+@pytest.mark.parametrize("call", ["generate", "stream"])
+def test_the_call_after_ctrl_c_is_like_a_fresh_engines(hybrid, device, alone, call):
+    with with_least_pool(hybrid, **device) as llm:
+        with interrupt_at_step(llm, 5), pytest.raises(KeyboardInterrupt):
+            list(getattr(llm, call)(PROMPTS if call == "generate" else PROMPTS[1], NEW))
+        assert_all_returned(llm)
+        assert llm.stats()["steps"] < 10
         assert tokens_of(llm.generate(PROMPTS, NEW)) == alone[0]
 
 
@@ -158,14 +163,18 @@ def test_a_paused_stream_blocks_nothing_and_goes_on(hybrid, device, alone, max_b
 
 def test_an_abandoned_stream_returns_what_it_held(hybrid, device, alone):
     with with_least_pool(hybrid, **device) as llm:
-        stream = llm.stream(PROMPTS[5], NEW)
-        next(stream)
-        del stream
+        with held(llm) as gate:
+            read, unread = llm.stream(PROMPTS[5], NEW), llm.stream(PROMPTS[0], NEW)
+            gate.release(6)
+            next(read)
+            del read
+            unread.close()
         assert_all_returned(llm)
+        assert llm.stats()["steps"] < 10
         assert tokens_of(llm.generate(PROMPTS, NEW)) == alone[0]
 
 
-def test_threads_take_turns(hybrid, device, alone):
+def test_threads_preempt_each_other_and_change_no_token(hybrid, device, alone):
     def work(index):
         if index % 2:
             return [piece.token_ids[0] for piece in llm.stream(PROMPTS[index], NEW)]
@@ -173,26 +182,6 @@ def test_threads_take_turns(hybrid, device, alone):
 
     with with_least_pool(hybrid, **device) as llm, ThreadPoolExecutor(4) as threads:
         assert list(threads.map(work, range(len(PROMPTS)))) == alone[0]
-
-
-def test_streams_without_room_wait_instead_of_preempting_each_other(hybrid, monkeypatch):
-    def read(_):
-        return [(piece.token_ids, time.sleep(0.001)) for piece in llm.stream(PROMPTS[5], NEW)]
-
-    spans = launched_spans(monkeypatch)
-    monkeypatch.setattr("core.engine.llm._STREAM_PREEMPT_AFTER", 600)
-    with core.LLM(hybrid, device="cpu", max_batch=1) as llm, ThreadPoolExecutor(3) as threads:
-        first, *others = threads.map(read, range(3))
-    assert others == [first, first]
-    assert sum(span.count for span in spans) == 3 * (len(PROMPTS[5]) + NEW - 1)
-
-
-def test_a_stream_left_unread_in_another_thread_gives_way(hybrid, monkeypatch):
-    monkeypatch.setattr("core.engine.llm._STREAM_PREEMPT_AFTER", 0.05)
-    with core.LLM(hybrid, device="cpu", max_batch=1) as llm, ThreadPoolExecutor(1) as other_thread:
-        paused = llm.stream(PROMPTS[1], 5)
-        first = other_thread.submit(next, paused).result()
-        assert list(llm.stream(PROMPTS[1], 5)) == [first, *paused]
 
 
 def test_the_callers_torch_settings_change_nothing(hybrid):
@@ -220,21 +209,22 @@ def test_the_warm_up_keeps_to_the_tightest_limits(
     spans = launched_spans(monkeypatch)
     limits = {"max_context": max_context, "max_batch": max_batch}
     with core.LLM(hybrid, device="cpu", max_step_tokens=max_step_tokens, **limits) as llm:
-        llm._engine.runs_ahead = True
-        warm_up(llm._engine, llm.selection, llm.selection.model)
+        llm._loop.engine.runs_ahead = True
+        warm_up(llm._loop.engine, llm.selection, llm.selection.model)
         assert_all_returned(llm)
     assert max(span.start + span.count for span in spans) == min(max_context, 3)
 
 
 def test_close_frees_the_weights_and_ends_the_engine(hybrid):
     llm = core.LLM(hybrid, device="cpu")
-    stream = llm.stream([1, 2], 5)
-    next(stream)
-    embedding = weakref.ref(llm._engine._runner._network._embedding)
+    with held(llm):
+        stream = llm.stream([1, 2], 200)
+        llm._loop._is_stopping = True  # as `close` says first, here before the stream can end
+    embedding = weakref.ref(llm._loop.engine._runner._network._embedding)
     llm.close()
     llm.close()
     assert embedding() is None
-    for use in (lambda: llm.generate([[1]]), lambda: llm.logits([1]), lambda: next(stream)):
+    for use in (lambda: llm.generate([[1]]), lambda: llm.logits([1]), lambda: list(stream)):
         with pytest.raises(core.ArchfitError, match="closed"):
             use()
 
@@ -262,7 +252,7 @@ def test_graph_replay_equals_eager_bit_for_bit(hybrid):
 
     def run(cuda_graphs):
         with core.LLM(hybrid, cuda_graphs=cuda_graphs) as llm:
-            assert (llm._engine._runner._graphs is not None) == cuda_graphs
+            assert (llm._loop.engine._runner._graphs is not None) == cuda_graphs
             logits = torch.cat(stepwise_logits(llm, prompts, 15))
             return logits, tokens_of(llm.generate(PROMPTS, NEW)), llm.generate(PROMPTS, **SAMPLED)
 
@@ -272,17 +262,16 @@ def test_graph_replay_equals_eager_bit_for_bit(hybrid):
 
 
 @pytest.mark.gpu
-def test_graphs_equal_eager_through_preemption_stops_and_interruptions(hybrid, monkeypatch):
+def test_graphs_equal_eager_through_preemption_stops_and_interruptions(hybrid):
     def run(cuda_graphs, disturb):
         with with_least_pool(hybrid, cuda_graphs=cuda_graphs) as llm:
             llm._tokenizer.stop_tokens = frozenset(range(0, 200, 40))
             if disturb:
                 paused = llm.stream(PROMPTS[1], NEW, ignore_eos=True)
                 next(paused), next(paused)
-                with monkeypatch.context() as patch:
-                    fail_at(patch, Runner, "launch", 5, KeyboardInterrupt())
-                    with pytest.raises(KeyboardInterrupt):
-                        llm.generate(PROMPTS, NEW)
+                with interrupt_at_step(llm, 5), pytest.raises(KeyboardInterrupt):
+                    llm.generate(PROMPTS, NEW)
+                paused.close()
             completions = llm.generate(PROMPTS, NEW, **SAMPLED)
             assert_all_returned(llm)
             return completions
@@ -323,3 +312,29 @@ def test_a_real_out_of_memory_error_leaves_graphs_usable(hybrid):
             torch.cuda.set_per_process_memory_fraction(1.0)
         assert_all_returned(llm)
         assert llm.generate(prompts, 5) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("max_batch", "prompts"), [(512, 600), (700, 700)])
+def test_a_large_batch_in_graphs_equals_eager(hybrid, max_batch, prompts):
+    def run(cuda_graphs):
+        with core.LLM(hybrid, max_batch=max_batch, max_context=64, cuda_graphs=cuda_graphs) as llm:
+            assert llm.selection.memory.graph_sizes[-1:] == (max_batch,) * cuda_graphs
+            replies = llm.generate(
+                [random_tokens(2, seed) for seed in range(prompts)], 6, **SAMPLED
+            )
+            assert llm.stats()["steps"] == 6 * -(-prompts // max_batch)
+            assert_all_returned(llm)
+            return replies
+
+    assert run(True) == run(False)
+
+
+@pytest.mark.gpu
+def test_the_reference_sampler_costs_no_graph_and_gives_the_kernels_tokens(hybrid):
+    def run(sampler):
+        with core.LLM(hybrid, cuda_graphs=True, force={"sampling": sampler}) as llm:
+            assert llm._loop.engine._runner._graphs.has_sampler == (sampler == "sampling")
+            return llm.generate(PROMPTS, NEW), llm.generate(PROMPTS, NEW, logprobs=2, **SAMPLED)
+
+    assert run("reference") == run("sampling")

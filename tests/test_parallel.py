@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -24,7 +25,7 @@ from support.models import (
     write_checkpoint,
     write_tokenizer,
 )
-from support.ranks import PROMPTS, TOKENS, load, part_of, torchrun
+from support.ranks import PROMPTS, TOKENS, load, part_of, refusal, torchrun
 from support.writers import WRITERS, mixed_checkpoint, quantize_checkpoint
 
 
@@ -153,8 +154,8 @@ def converse(rank, folder, ranks):
     keywords = {"max_batch": 2, "max_context": 64, "max_step_tokens": 16}
     with core.LLM(folder, device="cpu", tensor_parallel=ranks, **keywords) as llm:
         if ranks > 1:  # as on a GPU
-            llm._engine.runs_ahead = True
-            warm_up(llm._engine, llm.selection, llm.selection.model)
+            llm._loop.engine.runs_ahead = True
+            warm_up(llm._loop.engine, llm.selection, llm.selection.model)
         said = [llm.generate(PROMPTS, 6), llm.generate(PROMPTS, 6, temperature=0.8, seed=3)]
         kept, dropped, late = (llm.stream(prompt, 6) for prompt in PROMPTS)
         said.append([next(kept), next(dropped)])
@@ -169,6 +170,33 @@ def test_ranks_generate_what_one_process_does_and_agree_without_a_seed(two, hybr
     assert first == second
     assert first[0] == converse(0, hybrid, 1)[0]
     assert first[1][0] != first[1][1]
+
+
+def lead_or_follow(rank, folder, ranks):
+    with core.LLM(folder, device="cpu", tensor_parallel=ranks, max_batch=2) as llm:
+        llm._loop.engine.runs_ahead = True
+        if rank:
+            problems = [refusal(llm.submit, [1]), refusal(llm.follow)]
+            llm.follow()
+            return problems, llm.stats()
+        problem = refusal(llm.generate, [1]) if ranks > 1 else None
+        keywords = {"temperature": 1.0, "seed": 5, "presence_penalty": 1.0, "stop": "w17"}
+        with ThreadPoolExecutor(3) as threads:
+            jobs = list(threads.map(lambda prompt: llm.submit(prompt, 9, **keywords), PROMPTS))
+        cancelled = llm.submit([1], 200)
+        next(iter(cancelled))
+        cancelled.cancel()
+        replies = [job.result() for job in jobs], cancelled.result().finish_reason
+        return replies, problem, llm.stats()
+
+
+def test_rank_0_submits_and_cancels_while_the_others_follow(two, editable):
+    write_tokenizer(editable)
+    (replies, problem, stats), (problems, their_stats) = two.run(lead_or_follow, editable, 2)
+    assert replies == lead_or_follow(0, editable, 1)[0]
+    assert stats == their_stats
+    assert problem.endswith("rank 0 is at generate() and rank 1 at follow()")
+    assert problems == ["submit() is rank 0's: rank 1 calls follow()", problem]
 
 
 def test_the_command_under_torchrun_answers_once(editable, archfit):

@@ -5,7 +5,6 @@ D is a fault seen in other engines.
 
 import contextlib
 import os
-import re
 import sys
 from types import MappingProxyType
 from unittest import mock
@@ -22,6 +21,7 @@ from core.tuning import timing
 from core.tuning.document import Document
 from support import described_gpu, tunable
 from support.fake_plugins import install, offering
+from support.loop import held
 from support.models import (
     FOUR_B,
     edit_json,
@@ -68,16 +68,25 @@ def test_ranks_that_disagree_all_get_an_error_and_can_go_on(two, hybrid):
         assert completions == their_completions == llm.generate(PROMPTS, 4)
 
 
-def read_another_stream(rank, folder):
+def read_in_another_order(rank, folder):
     with part_of(folder, options=MappingProxyType({})) as llm:
-        streams = [llm.stream([1, 2], 3), llm.stream([1, 2], 3)]
-        return refusal(next, streams[rank]), refusal(llm.generate, [1])
+        streams = [llm.stream([1, 2], 3), llm.stream([3], 3)]
+        pieces = {index: list(streams[index]) for index in (rank, 1 - rank)}
+        with held(llm):
+            abandoned = llm.stream([1], 200)
+            if rank == 0:
+                abandoned.close()
+        return (
+            [pieces[0], pieces[1]],
+            refusal(list, abandoned) if rank else None,
+            llm.generate([1], 2),
+        )
 
 
-def test_ranks_that_read_different_streams_cannot_go_on(two, hybrid):
-    for problem, later in two.run(read_another_stream, hybrid):
-        assert re.search(r"rank 0 is at step 0 of call \d+ and rank 1 at step 0 of call", problem)
-        assert later == "this LLM has been closed"
+def test_ranks_may_read_streams_in_any_order_but_none_that_rank_0_has_dropped(two, hybrid):
+    first, second = two.run(read_in_another_order, hybrid)
+    assert (first[0], first[2]) == (second[0], second[2])
+    assert second[1] == "rank 0 has abandoned this call"
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def break_down(rank, folder, how):
 
     silence = timedelta(seconds=5 if how == "freezes" else 60)
     with mock.patch("core.ranks.watchdog.HEARTBEAT_TIMEOUT", silence), part_of(folder) as llm:
-        network = llm._engine._runner._network
+        network = llm._loop.engine._runner._network
         if rank == dist.get_world_size() - 1:
             network.run = lambda tokens, _: Network.run(network, tokens, mix)
         with pytest.raises(Exception) as caught:  # noqa: PT011 - it is the result
@@ -56,11 +56,10 @@ def break_down(rank, folder, how):
 
 def test_a_rank_that_fails_in_a_step_ends_the_others_and_tells_why(four, tiny):
     *others, (own, _) = four.run(break_down, tiny("llama")[0], "raises")
-    assert isinstance(own, ZeroDivisionError)
+    assert str(own) == "the engine failed with ZeroDivisionError: by design"
     for error, later in others:
         assert isinstance(error, core.ArchfitError)
-        assert str(error) == "rank 3 failed: ZeroDivisionError: by design"
-        assert later == "this LLM has been closed"
+        assert str(error) == later == "rank 3 failed: ZeroDivisionError: by design"
 
 
 @pytest.mark.parametrize(("how", "size"), [("dies", 4), ("freezes", 2)])

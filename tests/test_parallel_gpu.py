@@ -106,7 +106,7 @@ def run_in_a_group_of_one(rank, folder, device):
         assert torch.equal(logits, alone[0])
         assert said == alone[1]
         model, memory = llm.selection.model, llm.selection.memory
-        has_graphs = isinstance(llm._engine._runner._prefill, PiecewiseGraphs)
+        has_graphs = isinstance(llm._loop.engine._runner._prefill, PiecewiseGraphs)
         graphs = len(memory.graph_sizes), len(prefill_sizes(model)) * has_graphs
     return at_load, counts - at_load, graphs, len(model.blocks)
 

@@ -12,6 +12,7 @@ from core.checkpoint.reader import Reader
 from core.checkpoint.tensors import CheckpointTensors
 from core.discovery.plugins import discover, families_of, readers_of
 from core.engine.engine import Engine
+from core.engine.loop import Loop
 from core.models.describe import Description
 from core.models.shard import Shard
 from core.ops.load import ReferenceLoad
@@ -171,7 +172,7 @@ def test_bad_requests_for_ranks(hybrid, monkeypatch):
 def test_one_rank_needs_no_group(hybrid):
     with core.LLM(hybrid, device="cpu", tensor_parallel=1) as llm:
         assert llm.selection.ranks is None
-        assert type(llm._engine) is Engine
+        assert type(llm._loop) is Loop
 
 
 def test_a_plan_divides_the_memory_that_ranks_will_share(tmp_path):

@@ -52,7 +52,7 @@ def test_padding_adds_less_than_a_tile_and_keeps_the_bucket(plan, most):
 @pytest.mark.parametrize("sizes", [(16, 64, 100), (32, 80)], ids=["all", "not the largest"])
 def test_padding_changes_only_rounding_and_graphs_nothing(tiny, family, sizes):
     with core.LLM(tiny(family)[0], device="cpu", max_step_tokens=100) as llm:
-        runner = llm._engine._runner
+        runner = llm._loop.engine._runner
         plain = ragged_logits(llm)
         runner._prefill = EagerPrefill(runner._network, sizes)
         padded = ragged_logits(llm)
@@ -67,7 +67,7 @@ def test_padding_changes_only_rounding_and_graphs_nothing(tiny, family, sizes):
 
 def test_padded_rows_keep_nothing_of_an_earlier_step(hybrid):
     with core.LLM(hybrid, device="cpu") as llm, torch.inference_mode():
-        runner = llm._engine._runner
+        runner = llm._loop.engine._runner
         with without_cuda():
             runner._prefill = PiecewiseGraphs(runner._network, (16,), CPU)
         llm.generate([random_tokens(16)], 1)
@@ -167,7 +167,7 @@ def test_eager_and_offloaded_models_get_none(plan, tiny):
 def require_replay_to_equal_eager(folder, **keywords):
     def run(cuda_graphs):
         with core.LLM(folder, cuda_graphs=cuda_graphs, **keywords) as llm:
-            assert isinstance(llm._engine._runner._prefill, PiecewiseGraphs) == cuda_graphs
+            assert isinstance(llm._loop.engine._runner._prefill, PiecewiseGraphs) == cuda_graphs
             logits = [ragged_logits(llm)]
             for rows in (n - less for n in prefill_sizes(llm.selection.model) for less in (0, 1)):
                 count = -(-rows // 120)

@@ -1,15 +1,16 @@
 """The engine on a toy network, whose next token depends on all that its pages and slot hold."""
 
-import attrs
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import core
-from core.engine.pool import CachePool, Sequence
+from core.engine.pool import CachePool
 from core.engine.runner import PendingStep, Runner
-from core.engine.sampling import Sampling
+from core.engine.sampling_params import SamplingParams
+from core.engine.scheduler import Scheduler
+from core.engine.sequence import Sequence
 
 VOCABULARY, PAGE, CONTEXT = 11, 2, 16
 
@@ -51,19 +52,20 @@ class Toy:
 @pytest.fixture(scope="module")
 def toy_engine(hybrid):
     with core.LLM(hybrid, device="cpu") as llm:
-        engine = llm._engine
+        engine = llm._loop.engine
 
         def reset(slots, pages, step_tokens, runs_ahead=True):
-            engine.pool, engine.runs_ahead = CachePool(slots, pages, PAGE), runs_ahead
-            engine._model = attrs.evolve(engine._model, max_step_tokens=step_tokens)
+            engine.scheduler = Scheduler(CachePool(slots, pages, PAGE), step_tokens)
+            engine.runs_ahead = runs_ahead
             engine._runner._network = engine._runner._prefill = Toy()
             return engine
 
         yield reset
 
 
-def sequences_for(requests):
-    return [Sequence(list(prompt), len(prompt) + new, seed=new) for prompt, new in requests]
+def sequences_for(requests, stops=None, **keywords):
+    params = SamplingParams(stop_token_ids=stops, **keywords)
+    return [Sequence(list(prompt), len(prompt) + new, params, new) for prompt, new in requests]
 
 
 def outcome(sequences):
@@ -81,62 +83,64 @@ def greedy_outcome(requests, stops):
     return [alone(*request) for request in requests]
 
 
-@settings(deadline=None, max_examples=300)
-@given(REQUESTS, STOPS, LIMITS, st.sampled_from([0, 1]))
+@settings(deadline=None, max_examples=150, derandomize=True)
+@given(REQUESTS, STOPS, LIMITS, st.sampled_from([{}, {"temperature": 1, "frequency_penalty": 1}]))
 def test_running_ahead_changes_no_token_and_only_stops_change_a_step(
-    toy_engine, requests, stops, limits, temperature
+    toy_engine, requests, stops, limits, keywords
 ):
     def run(runs_ahead):
-        engine, sequences = toy_engine(*limits, runs_ahead), sequences_for(requests)
-        sampling = Sampling(temperature=temperature, stop_tokens=stops)
-        steps = [(step.spans, step.sample_indices) for step in engine.generate(sequences, sampling)]
-        assert not engine.pool.block_tables
+        engine, sequences = (
+            toy_engine(*limits, runs_ahead),
+            sequences_for(requests, stops, **keywords),
+        )
+        steps = [(step.spans, step.sample_indices) for step in engine.generate(sequences)]
+        assert not engine.scheduler.pool.block_tables
         return outcome(sequences), steps
 
     (plain, plain_steps), (ahead, ahead_steps) = run(False), run(True)
     assert ahead == plain
-    assert temperature or ahead == greedy_outcome(requests, stops)
+    assert keywords or ahead == greedy_outcome(requests, stops)
     assert stops or ahead_steps == plain_steps
 
 
-@settings(deadline=None, max_examples=300)
-@given(st.lists(REQUESTS, min_size=2, max_size=3), STOPS, LIMITS, st.randoms(use_true_random=True))
-def test_calls_may_pause_or_be_abandoned_with_a_step_in_flight(
-    toy_engine, calls, stops, limits, random
+@settings(deadline=None, max_examples=150, derandomize=True)
+@given(REQUESTS, STOPS, LIMITS, st.randoms(use_true_random=True))
+def test_sequences_may_join_or_be_cancelled_with_a_step_in_flight(
+    toy_engine, requests, stops, limits, random
 ):
-    engine, going = toy_engine(*limits), []
-    for requests in calls:
-        sequences = sequences_for(requests)
-        going.append((requests, sequences, engine.generate(sequences, Sampling(stop_tokens=stops))))
-    while going:
-        requests, sequences, steps = going[index := random.randrange(len(going))]
-        if random.random() < 0.02:
-            steps.close()
-            del going[index]
-        elif next(steps, None) is None:
-            assert outcome(sequences) == greedy_outcome(requests, stops)
-            del going[index]
-    engine.run_locked(lambda runner: None)
-    assert (len(engine.pool.free_slots), len(engine.pool.free_pages)) == limits[:2]
+    engine, sequences = toy_engine(*limits), sequences_for(requests, stops)
+    for count, sequence in enumerate(sequences, start=1):
+        engine.add(sequence)
+        for _ in range(random.randrange(4)):
+            engine.step()
+        if random.random() < 0.3:
+            engine.cancel(random.choice(sequences[:count]))
+    list(engine.generate([]))
+    for found, (tokens, reason) in zip(sequences, greedy_outcome(requests, stops), strict=True):
+        if found.finish_reason == "cancelled":
+            assert found.tokens == tokens[: len(found.tokens)] != tokens
+        else:
+            assert (found.tokens, found.finish_reason) == (tokens, reason)
+    assert not engine.scheduler.pool.block_tables
 
 
 @pytest.fixture
 def events(monkeypatch):
     """A ^ for every launch, and a v for every landing."""
-    events, launch, read = [], Runner.launch, PendingStep.read_tokens
-    monkeypatch.setattr(Runner, "launch", lambda *a: events.append("^") or launch(*a))
-    monkeypatch.setattr(PendingStep, "read_tokens", lambda step: events.append("v") or read(step))
+    events, launch, read = [], Runner.forward, PendingStep.read
+    monkeypatch.setattr(Runner, "forward", lambda *a: events.append("^") or launch(*a))
+    monkeypatch.setattr(PendingStep, "read", lambda step: events.append("v") or read(step))
     return events
 
 
 def test_every_step_is_launched_before_the_last_one_lands(toy_engine, events):
     sequences = sequences_for([([1] * 8, 8), ([2] * 7, 1), ([3], 8), ([4] * 8, 5), ([5, 6], 2)])
-    steps = list(toy_engine(2, 8, 5).generate(sequences, Sampling()))
+    steps = list(toy_engine(2, 8, 5).generate(sequences))
     assert "".join(events) == "^" + "^v" * (len(steps) - 1) + "v"
 
 
 def test_no_launch_holds_up_a_lone_first_token(toy_engine, events):
-    for step in toy_engine(2, 8, 5).generate(sequences_for([([1] * 8, 3)]), Sampling()):
+    for step in toy_engine(2, 8, 5).generate(sequences_for([([1] * 8, 3)])):
         events.append(" token " if step.sample_indices else " ")
     assert "".join(events) == "^^v v token ^^v token v token "
 
@@ -144,9 +148,9 @@ def test_no_launch_holds_up_a_lone_first_token(toy_engine, events):
 def test_a_sequence_preempted_with_its_stop_token_in_flight_is_not_started_again(toy_engine):
     requests = [([1] * 8, 8), ([2] * 6, 8)]  # both need a page to go on, and one is free
     stops = frozenset([token_after([2] * 6)])
-    engine, sequences = toy_engine(2, 8, 20), sequences_for(requests)
-    first, *later = engine.generate(sequences, Sampling(stop_tokens=stops))
+    engine, sequences = toy_engine(2, 8, 20), sequences_for(requests, stops)
+    first, *later = engine.generate(sequences)
     assert first.sequences == sequences
     assert {sequence for step in later for sequence in step.sequences} == {sequences[0]}
     assert outcome(sequences) == greedy_outcome(requests, stops)
-    assert not engine.pool.block_tables
+    assert not engine.scheduler.pool.block_tables

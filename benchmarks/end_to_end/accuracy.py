@@ -20,9 +20,8 @@ from benchmarks.common.figure import Figure
 from benchmarks.common.settings import shape
 from core.checkpoint.parameters import Parameter, Read
 from core.engine.engine import Engine
-from core.engine.pool import Sequence
-from core.engine.runner import Runner
 from core.engine.scheduler import Scheduler
+from core.engine.sequence import Sequence
 
 CASES = ((1, 1024, 256), (32, 64, 64))
 """Sequences, the tokens of each that are prefilled, and those that are then decoded."""
@@ -110,22 +109,24 @@ def _decoded_logits(engine: Engine, tokens: Tensor, decoded: int) -> Tensor:
     """[sequences, decoded, vocabulary], from steps that each take the next token of every text."""
     prompts = tokens[:, :-decoded]
     sequences = [Sequence(prompt, limit=tokens.shape[1] + 1) for prompt in prompts.tolist()]
-    scheduler = Scheduler(engine.pool, sequences, prompts.numel())
+    scheduler = Scheduler(engine.scheduler.pool, prompts.numel())
+    for sequence in sequences:
+        scheduler.add(sequence)
 
-    def step(runner: Runner) -> Tensor:
+    def step() -> Tensor:
         planned = scheduler.next_step()
-        if planned is None or [planned.sequences[i] for i in planned.sample_indices] != sequences:
+        if planned is None or planned.sampled != sequences:
             raise core.ArchfitError(f"the engine has no room for {len(sequences)} such sequences")
-        return runner.next_logits(planned).clone()
+        with engine.running() as runner:
+            return runner.forward(planned).logits.clone()
 
-    engine.run_locked(step)  # the prefill
+    step()  # the prefill
     logits = []
     for column in tokens[:, -decoded:].T.tolist():
         for sequence, token in zip(sequences, column, strict=True):
             sequence.tokens.append(token)
-        logits.append(engine.run_locked(step))
-    for sequence in sequences:
-        engine.pool.release(sequence)
+        logits.append(step())
+    scheduler.clear()
     return torch.stack(logits, dim=1)
 
 

@@ -12,8 +12,8 @@ from benchmarks.common.script import new_parser, run_script
 from core.checkpoint.random import random_weights
 from core.cli.bench.measure import peak_memory
 from core.engine.engine import Engine
-from core.engine.pool import Sequence
-from core.engine.sampling import Sampling
+from core.engine.sampling_params import SamplingParams
+from core.engine.sequence import Sequence
 from core.units import format_bytes
 
 REQUESTS = 96
@@ -25,12 +25,12 @@ def main(folder: str, limit: str) -> None:
     assert model is not None
     engine = Engine(selection, model, random_weights(device))
     lengths = random.Random(0)
-    for sampling in (Sampling(), Sampling(temperature=1.0, top_p=0.9)):
-        sequences = [Sequence([1] * (model.max_context - 8), model.max_context)]
+    for params in (SamplingParams(), SamplingParams(temperature=1.0, top_p=0.9, logprobs=5)):
+        sequences = [Sequence([1] * (model.max_context - 8), model.max_context, params)]
         for _ in range(REQUESTS):
             prompt = lengths.choices(range(model.vocabulary), k=int(3000 ** lengths.random()))
-            sequences.append(Sequence(prompt, len(prompt) + lengths.randint(1, 128)))
-        for _ in engine.generate(sequences, sampling):
+            sequences.append(Sequence(prompt, len(prompt) + lengths.randint(1, 128), params))
+        for _ in engine.generate(sequences):
             pass
     peak = peak_memory(device)
     print(

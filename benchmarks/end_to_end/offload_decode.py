@@ -23,9 +23,8 @@ from benchmarks.common.timing import (
 from core.checkpoint.random import random_weights
 from core.cli.bench.measure import peak_memory
 from core.engine.engine import Engine
-from core.engine.pool import Sequence
 from core.engine.runner import Runner
-from core.engine.scheduler import Scheduler
+from core.engine.sequence import Sequence
 from core.ops import Traffic
 from core.units import format_bytes, parse_bytes
 
@@ -56,15 +55,15 @@ def run(selection: core.Selection) -> tuple[list[Timing], int]:
         lambda p: read(p).mul_(EMBEDDING_GAIN) if p is model.embedding else read(p),
     )
     rng, sequence = random.Random(0), Sequence([0], model.max_context)
-    scheduler = Scheduler(engine.pool, [sequence], model.max_step_tokens)
+    engine.add(sequence)
 
     def decode(runner: Runner, steps: int, period: int) -> torch.Tensor:
         """One step ahead of the device, as the engine runs."""
         done = torch.cuda.current_stream().record_event()
         for index in range(steps):
-            step = scheduler.next_step()
+            step = engine.scheduler.next_step()
             assert step is not None
-            logits = runner.next_logits(step)
+            logits = runner.forward(step).logits
             before, done = done, torch.cuda.current_stream().record_event()
             before.synchronize()
             tokens = sequence.tokens
@@ -78,7 +77,8 @@ def run(selection: core.Selection) -> tuple[list[Timing], int]:
             logits = decode(runner, STEPS, period)
         return Timing(elapsed.seconds / STEPS, selection.pools.traffic(), logits)
 
-    timings = engine.run_locked(lambda runner: [measure(runner, n) for n in ROUTINGS.values()])
+    with engine.running() as runner:
+        timings = [measure(runner, period) for period in ROUTINGS.values()]
     peak = peak_memory(device)
     engine.close()
     return timings, peak

@@ -17,15 +17,19 @@ import core
 from benchmarks.common.context import TINY
 from core.checkpoint.random import random_weights
 from core.engine.engine import Engine
-from core.engine.pool import Sequence
-from core.engine.sampling import Sampling
+from core.engine.sampling_params import SamplingParams
 from core.engine.scheduler import Step
+from core.engine.sequence import Sequence
 
 KINDS = ("decode", "padded decode", "mixed", "chunk", "several prompts", "preempted")
 
 _REQUESTS = ((31, 8), (144, 8), (1, 9), (17, 3), (2, 7), (65, 5), (15, 6), (189, 3))
 """Tokens in and out. The first two outgrow the pool, and the last fills the context."""
 
+_SAMPLINGS = (
+    SamplingParams(),
+    SamplingParams(temperature=0.8, top_k=40, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}),
+)
 _MAX_BATCH, _MAX_CONTEXT = 4, 192
 _TIMEOUT_SECONDS = 300
 
@@ -47,12 +51,12 @@ def exercise(device: str, step_tokens: int, graphs: bool) -> Counter[str]:
     selection = attrs.evolve(selection, memory=memory)
     weights, kinds = random_weights(selection.device.torch_device), Counter[str]()
     with contextlib.closing(Engine(selection, model, weights)) as engine:
-        for sampling in (Sampling(), Sampling(temperature=0.8, top_k=40, top_p=0.9)):
+        for params in _SAMPLINGS:
             sequences = [
-                Sequence(rng.choices(range(model.vocabulary), k=old), limit=old + new)
+                Sequence(rng.choices(range(model.vocabulary), k=old), old + new, params)
                 for old, new in _REQUESTS
             ]
-            kinds += _count_kinds(engine.generate(sequences, sampling))
+            kinds += _count_kinds(engine.generate(sequences))
         if not engine.logits(sequences[0].tokens).isfinite().all():
             raise core.ArchfitError("the logits are not finite")
     if missing := [kind for kind in KINDS if not kinds[kind]]:

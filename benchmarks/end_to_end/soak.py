@@ -10,16 +10,16 @@ from benchmarks.common.resources import first_uses, resource_usage, series
 from benchmarks.common.settings import shape
 from core import ArchfitError
 from core.cli.bench.loaded import Loaded
-from core.engine.pool import Sequence
-from core.engine.sampling import Sampling
+from core.engine.sampling_params import SamplingParams
+from core.engine.sequence import Sequence
 from core.units import MiB
 
 REQUESTS = 5000
 SAMPLINGS = (
-    Sampling(),
-    Sampling(temperature=0.8),
-    Sampling(),
-    Sampling(temperature=0.8, top_k=40, top_p=0.9),
+    SamplingParams(),
+    SamplingParams(temperature=0.8),
+    SamplingParams(temperature=0.8, top_k=40, top_p=0.9, presence_penalty=1.5),
+    SamplingParams(logit_bias={0: -1.0}, logprobs=2),
 )
 
 _ROUNDS = 10
@@ -76,9 +76,10 @@ def _serve(loaded: Loaded, requests: int, rng: random.Random) -> int:
     while requests:
         count = min(requests, round(_MOST_AT_ONCE ** rng.random()))
         sequences = [_request(loaded, rng) for _ in range(count)]
-        for _ in loaded.engine.generate(sequences, rng.choice(SAMPLINGS)):
+        for _ in loaded.engine.generate(sequences):
             pass
-        if loaded.engine.pool.block_tables or any(len(s.tokens) != s.limit for s in sequences):
+        is_held = loaded.engine.scheduler.pool.block_tables
+        if is_held or any(len(s.tokens) != s.limit for s in sequences):
             raise ArchfitError("a call ended with a request unfinished, or with its pages held")
         requests -= count
         tokens += sum(sequence.limit for sequence in sequences)
@@ -89,7 +90,8 @@ def _request(loaded: Loaded, rng: random.Random) -> Sequence:
     model = loaded.model
     length = _mostly_short(model.max_context - 1, rng)
     limit = min(length + _mostly_short(_MOST_NEW_TOKENS, rng), model.max_context)
-    return Sequence(rng.choices(range(model.vocabulary), k=length), limit, rng.getrandbits(32))
+    prompt = rng.choices(range(model.vocabulary), k=length)
+    return Sequence(prompt, limit, rng.choice(SAMPLINGS), rng.getrandbits(32))
 
 
 def _mostly_short(most: int, rng: random.Random) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 from weakref import WeakSet
 
 import torch
+from torch import Tensor
 
 from core.cuda.capture import CAPTURE_LOCK, capture, new_stream
 
@@ -55,6 +56,19 @@ def capture_sizes(
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()  # The graphs' pool and other streams cannot use it.
         return {size: record(size, into_pool) for size in largest_first}
+
+
+def weak_ref_tensor(tensor: Tensor) -> Tensor:
+    """Alias a tensor without owning it, so that later layers and sizes can reuse its memory.
+
+    This is safe because the graphs keep their memory pool alive, and no graph runs between the one
+    that writes the tensor and its reader.
+    """
+    storage = tensor.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), storage.device, storage.nbytes()
+    )
+    return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _unused_stream(device: torch.device) -> _CaptureStream:

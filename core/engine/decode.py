@@ -1,30 +1,42 @@
-"""Decode steps as CUDA graphs, one per batch size."""
+"""Decode steps as CUDA graphs: for each batch size, one of the model and one of the sampler.
+
+They are apart so that the host can compute a step's masks while the device runs its forward pass.
+"""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 import torch
 from torch import Tensor
 
-from core.engine.capture import Capture, capture_sizes
+from core.engine.capture import Capture, capture_sizes, weak_ref_tensor
 from core.engine.network import Network
 from core.ops import PADDING, Batch, Span
 
 
 @attrs.frozen
-class _Graph:
-    graph: torch.cuda.CUDAGraph
+class _Graphs:
     tokens: Tensor
     batch: Batch
+    forward: torch.cuda.CUDAGraph
     logits: Tensor
+    sampling: tuple[torch.cuda.CUDAGraph, Tensor] | None
+    """The sampler's graph and its result, unless the sampler cannot be captured."""
 
 
 class DecodeGraphs:
+    """Every result is in a buffer that the next forward pass, at any size, may overwrite."""
+
     def __init__(
-        self, network: Network, sizes: Sequence[int], context_pages: int, device: torch.device
+        self,
+        network: Network,
+        sample: Callable[[Tensor], Tensor] | None,
+        sizes: Sequence[int],
+        context_pages: int,
+        device: torch.device,
     ) -> None:
-        self._sizes = sizes
+        self._sizes, self.has_sampler = sizes, sample is not None
         tokens = torch.zeros(sizes[-1], dtype=torch.int64, device=device)
         batches = {size: Batch.pack([PADDING] * size, device, context_pages) for size in sizes}
 
@@ -32,21 +44,41 @@ class DecodeGraphs:
             """Run one decode step. Its rows are all padding here, so it writes no state."""
             return network.head(network(tokens[:size], batches[size]))
 
-        def record(size: int, capture: Capture) -> _Graph:
-            with capture() as graph:
-                return _Graph(graph, tokens[:size], batches[size], decode(size))
+        def warm_up(size: int) -> None:
+            logits = decode(size)
+            if sample:
+                sample(logits)
 
-        self._graphs = capture_sizes(sizes, decode, record, device)
+        def record(size: int, capture: Capture) -> _Graphs:
+            with capture() as forward:
+                logits = decode(size)
+            sampling = None
+            if sample:
+                with capture() as graph:
+                    sampling = (graph, weak_ref_tensor(sample(logits)))
+            return _Graphs(tokens[:size], batches[size], forward, weak_ref_tensor(logits), sampling)
 
-    def __call__(self, tokens: Tensor, spans: Sequence[Span]) -> Tensor:
-        """Return the logits, in a buffer that the next replay overwrites."""
-        rows = len(spans)
-        size = self._sizes[bisect.bisect_left(self._sizes, rows)]
+        self._graphs = capture_sizes(sizes, warm_up, record, device)
+
+    def size_for(self, rows: int) -> int:
+        return self._sizes[bisect.bisect_left(self._sizes, rows)]
+
+    def forward(self, tokens: Tensor, spans: Sequence[Span]) -> Tensor:
+        """Return the logits."""
+        rows, size = len(spans), self.size_for(len(spans))
         captured = self._graphs[size]
         captured.tokens[:rows].copy_(tokens)
         # Padding rows are routed too. Equal ones all go to the same experts.
         if rows < size:
             captured.tokens[rows:].zero_()
         captured.batch.refill([*spans, *[PADDING] * (size - rows)])
-        captured.graph.replay()
+        captured.forward.replay()
         return captured.logits[:rows]
+
+    def sample(self, rows: int) -> Tensor:
+        """Sample from the last forward pass, with the inputs that have been uploaded since."""
+        sampling = self._graphs[self.size_for(rows)].sampling
+        assert sampling is not None
+        graph, tokens = sampling
+        graph.replay()
+        return tokens[:rows]

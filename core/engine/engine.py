@@ -1,57 +1,57 @@
-"""The generation loop. Concurrent callers share it by taking a lock for each step."""
+"""A loaded model and its scheduler: add sequences, and step. One thread uses it at a time."""
 
 import contextlib
 import sys
-import threading
-import time
-import traceback
-from collections.abc import Callable, Generator, Iterator
-from typing import TypeVar
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from core.checkpoint.parameters import Read
 from core.device.allocation import explaining_shortage
-from core.engine.pool import CachePool, Sequence
-from core.engine.runner import PendingStep, Runner, release_memory
-from core.engine.sampling import Sampling
+from core.engine.logprobs import LogprobsCopy
+from core.engine.pool import CachePool
+from core.engine.runner import ForwardPass, PendingStep, Runner, release_memory
 from core.engine.scheduler import Scheduler, Step
+from core.engine.sequence import Sequence, for_logits
+from core.engine.upload import upload
 from core.engine.warm_up import warm_up
-from core.errors import ArchfitError, summarize
+from core.errors import ArchfitError, drop_tracebacks, summarize
 from core.models.layers import Model
+from core.ops import NOT_FINITE, NOTHING_ALLOWED
 from core.selection.ahead import tune_ahead
 from core.selection.selection import Selection
-
-T = TypeVar("T")
-
-_POLL_SECONDS = 0.005
+from core.units import format_dtype
 
 
 class Engine:
     def __init__(self, selection: Selection, model: Model, read: Read) -> None:
-        self.lock = threading.RLock()
-        """Held during each step. A caller that holds it for longer has the engine to itself."""
-
-        self.pool = CachePool(
-            selection.memory.max_batch, selection.memory.kv_pages, model.page_size
-        )
+        pool = CachePool(selection.memory.max_batch, selection.memory.kv_pages, model.page_size)
+        self.scheduler = Scheduler(pool, model.max_step_tokens)
         self.runs_ahead = selection.device.is_gpu
-        """Whether a step is launched before the last one's tokens are read."""
+        """Whether a forward pass is launched before the last step's tokens are read."""
+
+        self.counts: Counter[str] = Counter()
+        """The steps, prompt_tokens and generated_tokens since loading."""
 
         self._model, self._device = model, selection.device.torch_device
         self._stream = torch.cuda.default_stream(self._device) if selection.device.is_gpu else None
-        self._needs_reclaim = False
+        self._pending: PendingStep | None = None
         self._runner: Runner | None = None
         callers_error = sys.exception()
         try:
             tune_ahead(selection)
-            self._runner = self._on_device(Runner, selection, model, read)
+            with self._on_device():
+                self._runner = Runner(selection, model, read)
             if selection.device.is_gpu:
                 warm_up(self, selection, model)
                 selection.pools.restart_count()
+                self.counts.clear()
+                self.scheduler.preemptions = 0
         except BaseException as error:
-            _drop_tracebacks(error, callers_error)
+            drop_tracebacks(error, until=callers_error)
             with contextlib.suppress(Exception):  # a broken device must not hide what broke it
                 self.close()
                 release_memory(selection)
@@ -62,123 +62,153 @@ class Engine:
                 'which they are, and force="reference" does without them'
             ) from error
 
-    def checking_arguments(
-        self, method: str
-    ) -> contextlib.AbstractContextManager[dict[str, object]]:
-        """Wrap the validation of a call's arguments.
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._pending or self.scheduler.running or self.scheduler.waiting)
 
-        The caller fills the dict with the values that must be equal on all ranks. An engine with
-        one rank ignores them.
+    def add(self, sequence: Sequence) -> None:
+        self.scheduler.add(sequence)
+        self.counts["prompt_tokens"] += sequence.prompt_length
+
+    def cancel(self, sequence: Sequence) -> None:
+        sequence.finish_reason = sequence.finish_reason or "cancelled"
+        self.scheduler.remove(sequence)
+
+    def clear(self) -> None:
+        """Forget every sequence. After an exception, this makes the engine as good as new."""
+        self._pending = None
+        self.scheduler.clear()
+
+    def step(self) -> Step | None:
+        """Launch a step, read the one before it, or both. Return the step that was read.
+
+        When it does both, it reads between the new step's forward pass and its sampling. So the
+        device stays busy, and yet masks and penalties can depend on the tokens just read.
         """
-        return contextlib.nullcontext({})
+        with self.running() as runner:
+            last, self._pending, forward = self._pending, None, None
+            if last is None or (self.runs_ahead and not self._is_lone_first_token(last.step)):
+                step = self.scheduler.next_step(last.step if last else None)
+                forward = runner.forward(step, last) if step else None
+            if last:
+                self._append_tokens(last)
+            if forward:
+                self._score_prompts(forward, runner)
+                self._pending = runner.sample(forward)
+                self.counts["steps"] += 1
+        return last.step if last else None
 
-    def generate(
-        self, sequences: list[Sequence], sampling: Sampling, preempt_after: float = 0
-    ) -> Generator[Step]:
-        """Extend the sequences until all have finished, and yield each step once it is read."""
-        scheduler = Scheduler(self.pool, sequences, self._model.max_step_tokens, preempt_after)
-        pending: PendingStep | None = None
-        # A lone sequence's first token is returned before the next step is launched, to keep the
-        # time to first token low.
-        awaits_first_token = len(sequences) == 1
-
-        def launch(runner: Runner, last: PendingStep | None) -> PendingStep | None:
-            step = scheduler.next_step(last.step if last else None)
-            return runner.launch(step, sampling, last) if step else None
-
-        def advance(runner: Runner) -> Step | None:
-            nonlocal pending, awaits_first_token
-            current, pending = pending or launch(runner, None), None
-            if current is None:
-                return None
-            if awaits_first_token and current.step.sample_indices:
-                awaits_first_token = False
-            elif self.runs_ahead:
-                pending = launch(runner, current)
-            self._append_tokens(current, sampling)
-            return current.step
-
-        with self._aborting_on_error(sequences):
-            while (step := self.run_locked(advance)) or scheduler.is_waiting:
-                if step:
-                    yield step
-                else:
-                    time.sleep(_POLL_SECONDS)
-
-    def logits(self, tokens: list[int]) -> Tensor:
-        """Return the logits after every token, as float32 [tokens, vocabulary] on the CPU."""
-        shape = (len(tokens), self._model.vocabulary)
-        with explaining_shortage(self._device):
-            out = torch.empty(shape, dtype=torch.float32, device="cpu")
-        sequence = Sequence(tokens, limit=len(tokens))
-        scheduler = Scheduler(self.pool, [sequence], self._model.max_step_tokens)
-
-        def fill(runner: Runner) -> None:
-            done = 0
-            while done < len(tokens) and (step := scheduler.next_step()):
-                for logits in runner.all_logits(step):
-                    out[done : done + len(logits)] = logits
-                    done += len(logits)
-            self.pool.release(sequence)
-
-        with self._aborting_on_error([sequence]):
-            self.run_locked(fill)
-        return out
-
-    def run_locked(self, work: Callable[[Runner], T]) -> T:
-        with self.lock:
-            runner = self._require_open()
-            if self._needs_reclaim:
-                self._needs_reclaim = False
-                self.pool.reclaim()
-            return self._on_device(work, runner)
-
-    def close(self) -> None:
-        with self.lock:
-            runner, self._runner = self._runner, None
-            if runner is not None:
-                runner.close()
-
-    def _require_open(self) -> Runner:
-        if self._runner is None:
-            raise ArchfitError("this LLM has been closed")
-        return self._runner
-
-    def _append_tokens(self, pending: PendingStep, sampling: Sampling) -> None:
-        for index, token in zip(pending.step.sample_indices, pending.read_tokens(), strict=True):
-            sequence = pending.step.sequences[index]
-            if sequence.finish_reason:  # It had stopped, but this step was already launched.
-                continue
-            sequence.tokens.append(token)
-            if token in sampling.stop_tokens:
-                sequence.finish_reason = "stop"
-            elif len(sequence.tokens) == sequence.limit:
-                sequence.finish_reason = "length"
-            if sequence.finish_reason:
-                self.pool.release(sequence)
-
-    @contextlib.contextmanager
-    def _aborting_on_error(self, sequences: list[Sequence]) -> Iterator[None]:
-        """Abort the sequences if the call raises or its generator is closed."""
+    def generate(self, sequences: Iterable[Sequence]) -> Iterator[Step]:
+        """Run the sequences to their end in this thread, and yield each step once it is read."""
+        for sequence in sequences:
+            self.add(sequence)
         try:
-            yield
+            while self.is_busy:
+                if step := self.step():
+                    yield step
         except BaseException:
-            self._abort(sequences)
+            self.clear()
             raise
 
-    def _abort(self, sequences: list[Sequence]) -> None:
-        # The garbage collector may get here in any thread, in the middle of another call's step. So
-        # this only marks the sequences, and the next `run_locked` frees their pages.
-        for sequence in sequences:
-            sequence.finish_reason = sequence.finish_reason or "abandoned"
-        self._needs_reclaim = True
+    def logits(self, tokens: list[int]) -> Tensor:
+        """Return the logits after every token, computed in this thread."""
+        sequence = for_logits(tokens, self._model.vocabulary)
+        list(self.generate([sequence]))
+        assert sequence.logits is not None
+        return sequence.logits
 
-    def _on_device(self, work: Callable[..., T], *arguments: object) -> T:
-        """Run `work` on the stream that all callers share, so that reuses of a page are ordered."""
+    def adopt_thread(self) -> None:
+        """Set up what torch keeps for each thread, so that no request has to wait for that."""
+        if self._stream is not None:
+            with self._on_device():
+                torch.cuda.current_blas_handle()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Runner]:
+        """Give the runner, with the device, the stream and the modes that it needs."""
+        if self._runner is None:
+            raise ArchfitError("this LLM has been closed")
+        with self._on_device():
+            yield self._runner
+
+    def close(self) -> None:
+        self.clear()
+        runner, self._runner = self._runner, None
+        if runner is not None:
+            runner.close()
+
+    def _is_lone_first_token(self, step: Step) -> bool:
+        """Such a token is read before anything more is launched, so that it arrives sooner."""
+        is_lone = len(step.sequences) == 1 and not self.scheduler.waiting
+        return is_lone and bool(step.sample_indices) and not step.sequences[0].generated
+
+    def _append_tokens(self, pending: PendingStep) -> None:
+        results = zip(pending.step.sampled, pending.read(), strict=True)
+        for row, (sequence, token) in enumerate(results):
+            if sequence.finish_reason:  # It had ended, but this step was already launched.
+                continue
+            if token == NOT_FINITE:
+                sequence.fail(_not_finite(self._model.dtype))
+            elif sequence.matcher and sequence.matcher.error:
+                sequence.fail(f"its grammar failed: {sequence.matcher.error}")
+            elif token == NOTHING_ALLOWED:
+                sequence.fail("logit_bias, suppress_tokens and its grammar together allow no token")
+            else:
+                if (likeliest := sequence.params.logprobs) is not None:
+                    sequence.logprobs.append(pending.logprobs(row, likeliest))
+                sequence.append(token)
+                self.counts["generated_tokens"] += 1
+            if sequence.finish_reason:
+                self.scheduler.remove(sequence)
+
+    def _score_prompts(self, forward: ForwardPass, runner: Runner) -> None:
+        """Give prompts their logits or logprobs, if they want them. That waits for the device."""
+        if forward.hidden is None:
+            return
+        step = forward.step
+        ends = accumulate(span.count for span in step.spans)
+        for sequence, span, end in zip(step.sequences, step.spans, ends, strict=True):
+            wanted = sequence.unscored(range(span.start, span.start + span.count))
+            if not wanted:
+                continue
+            first = end - span.count + wanted.start - span.start
+            position = wanted.start
+            for logits in runner.logits_of(forward.hidden[first : first + len(wanted)]):
+                self._score(sequence, position, logits)
+                position += len(logits)
+            if sequence.finish_reason:
+                self.scheduler.remove(sequence)
+
+    def _score(self, sequence: Sequence, start: int, logits: Tensor) -> None:
+        """Take the logits after some tokens of a prompt."""
+        stop, likeliest = start + len(logits), sequence.params.prompt_logprobs or 0
+        if sequence.logits is not None:
+            sequence.logits[start:stop] = logits
+            sequence.finish_reason = "length" if stop == sequence.limit else None
+            return
+        following = upload(sequence.tokens[start + 1 : stop + 1], self._device)
+        copy = LogprobsCopy.start(logits, following, likeliest)
+        if not logits.isfinite().all():  # This also waits for the copy.
+            sequence.fail(_not_finite(self._model.dtype))
+        sequence.prompt_logprobs += [copy.read(row, likeliest) for row in range(len(logits))]
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """Use the default stream, which orders the reuses of a page whichever thread steps."""
         place = contextlib.nullcontext() if self._stream is None else _on_stream(self._stream)
         no_autocast = torch.autocast(self._device.type, enabled=False)
         with explaining_shortage(self._device), place, torch.inference_mode(), no_autocast:
-            return work(*arguments)
+            yield
+
+
+def _not_finite(dtype: torch.dtype) -> str:
+    cause = "The checkpoint's weights may be damaged"
+    if dtype == torch.float16:
+        cause = (
+            "An activation has probably passed 65,504, the largest float16: "
+            'use dtype="bfloat16" if the card has it, or else "float32"'
+        )
+    return f"the model's {format_dtype(dtype)} logits are not finite. {cause}"
 
 
 @contextlib.contextmanager
@@ -186,16 +216,3 @@ def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
     """Set the device before the stream, or restoring the stream would open a context on GPU 0."""
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         yield
-
-
-def _drop_tracebacks(error: BaseException | None, callers_error: BaseException | None) -> None:
-    """Drop the error's tracebacks, so that they do not keep a half-loaded model alive.
-
-    A REPL or a notebook holds on to the last error.
-
-    Even a cleared frame holds its function's closure, so a traceback stays only as text.
-    """
-    while error is not None and error is not callers_error and error.__traceback__ is not None:
-        error.add_note("Raised in:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
-        error.__traceback__ = None
-        error = error.__cause__ or error.__context__

@@ -2,56 +2,42 @@
 
 import atexit
 import contextlib
+import functools
 import inspect
 import os
-import secrets
-from collections.abc import Generator, Iterable, Mapping
-from typing import Any, Self
+import weakref
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any, Self, cast
 
 import attrs
 from torch import Tensor
 
 from core.checkpoint.hub import retry_after_squash
+from core.engine.feed import Feed
+from core.engine.job import Completion, Job
 from core.engine.loading import load_engine
-from core.engine.pool import Sequence
+from core.engine.lockstep import LockstepLoop
+from core.engine.loop import Loop
+from core.engine.progress import wait_with_progress
 from core.engine.prompts import Prompt, PromptReader, as_list, only_one
-from core.engine.sampling import Sampling
+from core.engine.sampling_params import SamplingParams
+from core.engine.submission import SequenceFactory, Submission
 from core.errors import ArchfitError, require_count
 from core.ranks import Ranks, needs_process_group
 from core.selection.select import select_backends
 from core.text.conversation import Tools
-from core.text.detokenizer import Detokenizer
+from core.text.grammar import grammar_of
 from core.text.tokenizer import Tokenizer
 
-_STREAM_PREEMPT_AFTER = 2.0
-"""Seconds that another thread's stream must sit unread before a new stream may preempt it.
-
-Without the delay, two streams that do not fit together would preempt each other, and recompute
-their prompts for every token.
-"""
-
 _PER_RANK_ARGUMENTS = ("device", "memory_limit")
-
-
-@attrs.frozen
-class Completion:
-    """What was generated after a prompt or, from `LLM.stream`, one token of it."""
-
-    text: str
-    """The text, without special tokens. It is empty if the checkpoint has no tokenizer."""
-
-    token_ids: list[int]
-    """The generated ids, including the stop token."""
-
-    finish_reason: str | None
-    """"stop" or "length"; None in every piece of a stream but its last."""
+_LONE = "the prompt"
 
 
 class LLM:
     """A checkpoint running on the backends that `select_backends(model, **keywords)` chooses.
 
-    With `tensor_parallel`, it is one rank's part: every rank makes the same calls, and gets the
-    same results.
+    Any thread may call it, and all their prompts share one batch. With `tensor_parallel`, it is one
+    rank's part: every rank makes the same calls, and gets the same results.
     """
 
     def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
@@ -73,10 +59,14 @@ class LLM:
         with contextlib.ExitStack() as on_failure:
             self._tokenizer = Tokenizer(self._model.repository)
             on_failure.callback(self._tokenizer.close)
-            self._engine = load_engine(self.selection, self._model)
-            on_failure.callback(self._engine.close)
+            engine = load_engine(self.selection, self._model)
+            on_failure.callback(engine.close)
             self._tokenizer.wait()
+            self._sequences = SequenceFactory(self._model, self._tokenizer)
+            ranks = self.selection.ranks
+            self._loop = LockstepLoop(engine, ranks, self._sequences) if ranks else Loop(engine)
             on_failure.pop_all()
+        weakref.finalize(self, self._loop.stop)  # This also runs when the interpreter exits.
 
     @property
     def has_chat_template(self) -> bool:
@@ -84,70 +74,50 @@ class LLM:
         return self._tokenizer.has_chat_template
 
     def generate(
-        self,
-        prompts: Iterable[Prompt] | Prompt,
-        max_new_tokens: int = 128,
-        *,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        ignore_eos: bool = False,
-        tools: Tools | None = None,
-        template_args: Mapping[str, Any] | None = None,
+        self, prompts: Iterable[Prompt] | Prompt, max_new_tokens: int = 128, **keywords: Any
     ) -> list[Completion]:
-        """A completion for each prompt, in order. Nothing runs unless every prompt is valid."""
-        with self._engine.checking_arguments("generate") as must_match:
-            sampling = self._sampling(temperature, top_k, top_p, ignore_eos)
-            reader = PromptReader(self._tokenizer, self._model, tools, template_args)
-            sequences = [
-                self._sequence(reader, prompt, max_new_tokens, seed, f"prompt {index}")
-                for index, prompt in enumerate(as_list(prompts))
-            ]
-            must_match["prompts"] = [sequence.tokens for sequence in sequences]
-            must_match |= _settings(sampling, max_new_tokens, seed)
-            steps = self._engine.generate(sequences, sampling)
-        starts = [len(sequence.tokens) for sequence in sequences]
-        with self._engine.lock, contextlib.closing(steps):
-            for _ in steps:
-                pass
-        return [
-            _completion(sequence, start, self._tokenizer.detokenizer(sequence.tokens[:start]))
-            for sequence, start in zip(sequences, starts, strict=True)
-        ]
+        """A completion for each prompt, in order. Nothing runs unless every prompt is valid.
+
+        docs/generation.md explains the keywords.
+        """
+        with contextlib.ExitStack() as on_exit:
+            with self._loop.collective("generate") as (feeds, must_match):
+                on_exit.callback(self._cancel, feeds)
+                named = {f"prompt {i}": prompt for i, prompt in enumerate(as_list(prompts))}
+                feeds += self._feeds(named, max_new_tokens=max_new_tokens, **keywords)
+                must_match["prompts"] = [feed.submission.tokens for feed in feeds]
+                must_match |= _settings(feeds[0].submission) if feeds else {}
+            ranks = self.selection.ranks
+            wait_with_progress(feeds, is_shown=ranks is None or ranks.rank == 0)
+        return [_whole(self._job(feed).result()) for feed in feeds]
 
     def stream(
-        self,
-        prompt: Prompt,
-        max_new_tokens: int = 128,
-        *,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        ignore_eos: bool = False,
-        tools: Tools | None = None,
-        template_args: Mapping[str, Any] | None = None,
+        self, prompt: Prompt, max_new_tokens: int = 128, **keywords: Any
     ) -> Generator[Completion]:
-        """One prompt's completion, token by token. It may be left unfinished at any point."""
-        with self._engine.checking_arguments("stream") as must_match:
-            sampling = self._sampling(temperature, top_k, top_p, ignore_eos)
-            reader = PromptReader(self._tokenizer, self._model, tools, template_args)
-            sequence = self._sequence(reader, only_one(prompt), max_new_tokens, seed, "the prompt")
-            must_match["prompt"] = sequence.tokens
-            must_match |= _settings(sampling, max_new_tokens, seed)
-            steps = self._engine.generate([sequence], sampling, _STREAM_PREEMPT_AFTER)
+        """One prompt's completion, token by token. Closing or dropping it cancels the rest."""
 
-        # An inner generator, so that bad input is refused at the call and not at the first token.
-        def pieces() -> Generator[Completion]:
-            text, shown = self._tokenizer.detokenizer(sequence.tokens), len(sequence.tokens)
-            with contextlib.closing(steps):
-                for _ in steps:
-                    if len(sequence.tokens) > shown:
-                        yield _completion(sequence, shown, text)
-                        shown += 1
+        def pieces() -> Generator[Completion | None]:
+            with contextlib.ExitStack() as on_exit:
+                with self._loop.collective("stream") as (feeds, must_match):
+                    on_exit.callback(self._cancel, feeds)
+                    named = {_LONE: only_one(prompt)}
+                    feeds += self._feeds(named, max_new_tokens=max_new_tokens, **keywords)
+                    must_match["prompt"] = feeds[0].submission.tokens
+                    must_match |= _settings(feeds[0].submission)
+                yield None
+                yield from map(_whole, self._job(feeds[0]))
 
-        return pieces()
+        # Run it to its first yield, so that bad input is refused now, and closing it cancels.
+        next(stream := pieces())
+        return cast(Generator[Completion], stream)
+
+    def submit(self, prompt: Prompt, max_new_tokens: int = 128, **keywords: Any) -> Job:
+        """Start on one prompt, with the keywords of `generate`, and return at once."""
+        self._loop.require_running()
+        named = {_LONE: only_one(prompt)}
+        (feed,) = self._feeds(named, max_new_tokens=max_new_tokens, **keywords)
+        self._loop.submit(feed)
+        return self._job(feed)
 
     def logits(
         self,
@@ -157,17 +127,46 @@ class LLM:
         template_args: Mapping[str, Any] | None = None,
     ) -> Tensor:
         """The logits after each of the prompt's tokens: float32 [tokens, vocabulary] on the CPU."""
-        with self._engine.checking_arguments("logits") as must_match:
-            reader = PromptReader(self._tokenizer, self._model, tools, template_args)
-            tokens = reader.tokens(only_one(prompt), 0, "the prompt")
-            must_match["prompt"] = tokens
-        return self._engine.logits(tokens)
+        with contextlib.ExitStack() as on_exit:
+            with self._loop.collective("logits") as (feeds, must_match):
+                on_exit.callback(self._cancel, feeds)
+                tokens = self.tokenize(prompt, tools=tools, template_args=template_args)
+                submission, must_match["prompt"] = Submission(_LONE, tokens), tokens
+                feeds.append(feed := Feed(submission, self._sequences(submission)))
+            feed.wait()
+        feed.raise_if_failed()
+        _require_uncancelled(feed.progress.finish_reason)
+        return cast(Tensor, feed.sequence.logits)
+
+    def tokenize(
+        self,
+        prompt: Prompt,
+        *,
+        tools: Tools | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The token ids that `generate` would use for the prompt."""
+        self._loop.require_running()
+        reader = PromptReader(self._tokenizer, self._model, tools, template_args)
+        return reader.tokens(only_one(prompt), 0, _LONE)
+
+    def stats(self) -> dict[str, int]:
+        """The sequences that are running and waiting now, and the totals since loading."""
+        return self._loop.stats()
+
+    def follow(self) -> None:
+        """On a rank after the first: take part in rank 0's jobs, until that closes its LLM."""
+        self._loop.follow()
 
     def close(self) -> None:
-        """Give the weights' and the caches' memory back, on the host too."""
+        """Fail unfinished jobs, and give the memory of weights and caches back, on the host too."""
+        if self._loop.is_forked:  # All of it is the parent's.
+            return
         try:
-            self._engine.close()
+            self._loop.stop()
+            self._loop.engine.close()
         finally:
+            self._sequences.close()
             self._tokenizer.close()
             if self.selection.ranks:
                 atexit.unregister(self.close)
@@ -179,20 +178,31 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _sampling(
-        self, temperature: float, top_k: int | None, top_p: float, ignore_eos: bool
-    ) -> Sampling:
-        stops = frozenset() if ignore_eos else self._tokenizer.stop_tokens
-        return Sampling(temperature=temperature, top_k=top_k or 0, top_p=top_p, stop_tokens=stops)
+    def _feeds(
+        self,
+        prompts: Mapping[str, Prompt],
+        *,
+        tools: Tools | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        json_schema: Any = None,
+        regex: str | None = None,
+        **keywords: Any,
+    ) -> Iterator[Feed]:
+        """Check prompts, which are keyed by what errors call them, and their keywords."""
+        grammar = grammar_of(json_schema, regex)
+        params = self._sequences.complete(SamplingParams(**keywords), grammar)
+        reader = PromptReader(self._tokenizer, self._model, tools, template_args)
+        for name, prompt in prompts.items():
+            submission = Submission(name, reader.tokens(prompt, 1, name), params, grammar)
+            yield Feed(submission, self._sequences(submission))
 
-    def _sequence(
-        self, reader: PromptReader, prompt: Prompt, new_tokens: int, seed: int | None, name: str
-    ) -> Sequence:
-        new_tokens = require_count("max_new_tokens", new_tokens)
-        seed = secrets.randbits(64) if seed is None else require_count("seed", seed, least=0)
-        tokens = reader.tokens(prompt, 1, name)
-        limit = min(len(tokens) + new_tokens, self._model.max_context)
-        return Sequence(tokens, limit, seed)
+    def _job(self, feed: Feed) -> Job:
+        new_text = functools.partial(self._sequences.reply_text, feed.submission)
+        return Job(feed, self._loop, new_text, owner=self)
+
+    def _cancel(self, feeds: list[Feed]) -> None:
+        for feed in feeds:
+            self._loop.cancel(feed)
 
 
 def _common_arguments(model: object, keywords: dict[str, Any]) -> dict[str, object]:
@@ -211,12 +221,17 @@ def _plain(value: object) -> object:
     return {k: _plain(v) for k, v in value.items()} if isinstance(value, Mapping) else value
 
 
-def _settings(sampling: Sampling, max_new_tokens: int, seed: int | None) -> dict[str, object]:
-    return {**attrs.asdict(sampling, recurse=False), "max_new_tokens": max_new_tokens, "seed": seed}
+def _settings(submission: Submission) -> dict[str, object]:
+    assert submission.params is not None
+    return {**attrs.asdict(submission.params, recurse=False), "grammar": submission.grammar}
 
 
-def _completion(sequence: Sequence, start: int, text: Detokenizer) -> Completion:
-    """Make a completion of the sequence's tokens from `start` on."""
-    tokens, reason = sequence.tokens[start:], sequence.finish_reason
-    text_tokens = tokens[:-1] if reason == "stop" else tokens
-    return Completion(text.add(text_tokens, last=reason is not None), tokens, reason)
+def _whole(completion: Completion) -> Completion:
+    _require_uncancelled(completion.finish_reason)
+    return completion
+
+
+def _require_uncancelled(finish_reason: str | None) -> None:
+    """A caller that still waits for a collective call cannot be the one that cancelled it."""
+    if finish_reason == "cancelled":
+        raise ArchfitError("rank 0 has abandoned this call")

@@ -9,7 +9,6 @@ from core.checkpoint.parameters import Parameter, Read
 from core.checkpoint.reader import Reader
 from core.checkpoint.tensors import CheckpointTensors
 from core.engine.engine import Engine
-from core.engine.lockstep import LockstepEngine
 from core.engine.progress import LoadProgress
 from core.engine.runner import release_memory
 from core.models.layers import Model
@@ -22,8 +21,6 @@ _AHEAD_BYTES = 256 * MiB
 
 def load_engine(selection: Selection, model: Model) -> Engine:
     with reading(selection, model) as read:
-        if selection.ranks:
-            return LockstepEngine(selection, model, read, selection.ranks)
         return Engine(selection, model, read)
 
 

@@ -1,81 +1,146 @@
-"""The engine of one rank among several, which must all take the same steps."""
+"""The loop of one rank among several, which must all take the same steps."""
 
 import contextlib
-import itertools
-from collections.abc import Generator, Iterator
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from torch import Tensor
-
-from core.checkpoint.parameters import Read
 from core.engine.engine import Engine
-from core.engine.pool import Sequence
-from core.engine.sampling import Sampling
-from core.engine.scheduler import Step
-from core.models.layers import Model
+from core.engine.feed import Feed
+from core.engine.loop import CLOSED, Add, Cancel, Loop, Order
+from core.engine.sequence import Sequence
+from core.engine.submission import Submission
+from core.errors import ArchfitError
 from core.ranks import Ranks
-from core.selection.selection import Selection
+
+_IDLE_SECONDS = 0.05
+"""Idle loops meet this often too, since a meeting is where a rank says that it is closing."""
 
 
-class LockstepEngine(Engine):
-    """An engine whose scheduler makes the same decisions as those of the other ranks.
+class _Added(NamedTuple):
+    ids: list[int]
+    submissions: list[Submission] | None
+    """None for a collective call, whose feeds each rank has made for itself."""
 
-    Neither a clock nor the garbage collector affects a decision, and the ranks compare every call
-    and every step before they run it.
+
+class _Cancelled(NamedTuple):
+    id: int
+
+
+class LockstepLoop(Loop):
+    """Before every step the loops meet, and rank 0 tells the others its orders.
+
+    Schedulers that get the same orders before the same step make the same decisions.
     """
 
-    def __init__(self, selection: Selection, model: Model, read: Read, ranks: Ranks) -> None:
-        self._ranks = ranks
-        super().__init__(selection, model, read)
+    def __init__(
+        self, engine: Engine, ranks: Ranks, make_sequence: Callable[[Submission], Sequence]
+    ) -> None:
+        self._ranks, self._make_sequence = ranks, make_sequence
+        self._calling = threading.Lock()
+        self._by_id: weakref.WeakValueDictionary[int, Feed] = weakref.WeakValueDictionary()
+        """On the other ranks: their feeds, by the ids of rank 0's."""
+
+        super().__init__(engine)
 
     @contextlib.contextmanager
-    def checking_arguments(self, method: str) -> Iterator[dict[str, object]]:
+    def collective(self, method: str) -> Iterator[tuple[list[Feed], dict[str, object]]]:
+        feeds: list[Feed] = []
         must_match: dict[str, object] = {}
-        with self.lock:
-            self._require_open()
+        with self._meeting_callers():
             try:
-                yield must_match
+                yield feeds, must_match
             except Exception as error:
                 self._ranks.refuse(f"{method}()", error)
                 raise
-            self._ranks.require_same(f"{method}()", must_match)
-
-    def generate(
-        self, sequences: list[Sequence], sampling: Sampling, preempt_after: float = 0
-    ) -> Generator[Step]:
-        """Ignore `preempt_after`, since the ranks' clocks differ and would make them diverge."""
-        return self._in_lockstep(super().generate(sequences, sampling), self._ranks.exchanges)
-
-    def logits(self, tokens: list[int]) -> Tensor:
-        with self._collective(f"the logits of tokens with the hash {hash(tuple(tokens))}"):
-            return super().logits(tokens)
-
-    def _in_lockstep(self, steps: Generator[Step], call: int) -> Generator[Step]:
-        with contextlib.closing(steps):
-            for number in itertools.count():
-                with self._collective(f"step {number} of call {call}"):
-                    step = next(steps, None)
-                if step is None:
-                    return
-                yield step
-
-    @contextlib.contextmanager
-    def _collective(self, doing: str) -> Iterator[None]:
-        """Check that all ranks are `doing` the same, and close the engine if one fails or differs.
-
-        Ranks that advance different streams count as a failure, since one stream's step may preempt
-        another stream.
-        """
-        with self.lock:
-            self._require_open()
             try:
-                self._ranks.exchange(doing, None)
-                yield
-                self._ranks.require_intact()
-            except BaseException as error:
-                self._ranks.fail(error)
-                with contextlib.suppress(Exception):  # a broken device must not hide the cause
-                    self.close()
+                self._ranks.require_same(f"{method}()", must_match)
+                self._add(Add(feeds, is_collective=True))
+            except KeyboardInterrupt as interrupt:  # The others may be about to run this call.
+                self._ranks.fail(interrupt)
                 raise
 
-    def _abort(self, sequences: list[Sequence]) -> None:
-        """Do nothing. Ranks may drop a stream at different times, so it stays until preempted."""
+    def submit(self, feed: Feed) -> None:
+        if self._ranks.rank:
+            raise ArchfitError(f"submit() is rank 0's: rank {self._ranks.rank} calls follow()")
+        super().submit(feed)
+
+    def cancel(self, feed: Feed) -> None:
+        """Only rank 0 cancels, since the ranks may drop a stream at different times."""
+        if self._ranks.rank == 0:
+            super().cancel(feed)
+
+    def follow(self) -> None:
+        """The loop follows in any case. This only waits for its end, or for a misplaced call."""
+        if self._ranks.rank == 0:
+            super().follow()
+        self.require_own_process()
+        try:
+            with self._meeting_callers():
+                self._ranks.exchange("follow()", None)
+        except ArchfitError:
+            self._ranks.require_intact()
+            if not (self._end or self._ranks.has_shut_down):
+                raise
+
+    @contextlib.contextmanager
+    def _meeting_callers(self) -> Iterator[None]:
+        self.require_running()
+        with self._calling:
+            try:
+                yield
+            except ArchfitError:
+                self.require_running()  # If the loop has ended meanwhile, it knows the first cause.
+                raise
+
+    def _serve(self) -> None:
+        try:
+            while (closing := self._meet_and_turn()) is None:
+                pass
+        except BaseException as error:
+            self._ranks.fail(error)
+            with contextlib.suppress(Exception):  # a broken device must not hide the cause
+                self.engine.close()  # An aborted NCCL waits until its graphs have been freed.
+            raise
+        if not self._is_stopping:
+            raise ArchfitError(f"rank {closing} has closed its LLM")
+
+    def _meet_and_turn(self) -> int | None:
+        """Return the first rank that is closing, if any is."""
+        is_first = self._ranks.rank == 0
+        orders = self._take_orders(_IDLE_SECONDS) if is_first else []
+        messages, closing = zip(
+            *self._ranks.meet(([_message(order) for order in orders], self._is_stopping)),
+            strict=True,
+        )
+        if any(closing):
+            return closing.index(True)
+        self._turn(orders if is_first else [o for m in messages[0] if (o := self._order_of(m))])
+        return None
+
+    def _order_of(self, message: _Added | _Cancelled) -> Order | None:
+        if isinstance(message, _Cancelled):
+            feed = self._by_id.get(message.id)
+            return Cancel(feed) if feed else None
+        if message.submissions is not None:
+            order = Add([Feed(each, self._make_sequence(each)) for each in message.submissions])
+        # This rank's caller has agreed to the call with rank 0's, so its feeds are on their way.
+        elif isinstance(own := self._inbox.get(), Add):
+            order = own
+        else:
+            raise ArchfitError(CLOSED)
+        self._by_id.update(zip(message.ids, order.feeds, strict=True))
+        return order
+
+    def _step(self) -> list[Sequence]:
+        changed = super()._step()
+        self._ranks.require_intact()
+        return changed
+
+
+def _message(order: Order) -> _Added | _Cancelled:
+    if isinstance(order, Cancel):
+        return _Cancelled(order.feed.id)
+    submissions = None if order.is_collective else [feed.submission for feed in order.feeds]
+    return _Added([feed.id for feed in order.feeds], submissions)

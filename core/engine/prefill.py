@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from core.engine.capture import Capture, capture_sizes
+from core.engine.capture import Capture, capture_sizes, weak_ref_tensor
 from core.engine.network import Mixer, Network
 from core.ops import Batch
 
@@ -98,24 +98,11 @@ class PiecewiseGraphs(EagerPrefill):
         def split(mixer: Mixer, *inputs: Tensor) -> Tensor:
             nonlocal graph
             capturing.close()
-            pieces.append(_Piece(graph, mixer, [_weak_ref_tensor(x) for x in inputs]))
+            pieces.append(_Piece(graph, mixer, [weak_ref_tensor(x) for x in inputs]))
             graph = capturing.enter_context(capture())
             return self._mixer_outputs[mixer.width][:size]
 
         with contextlib.ExitStack() as capturing:
             graph = capturing.enter_context(capture())
             hidden = self._network.run(self._tokens[:size], split)
-        return _PiecewiseGraph(pieces, graph, _weak_ref_tensor(hidden))
-
-
-def _weak_ref_tensor(tensor: Tensor) -> Tensor:
-    """Alias a tensor without owning it, so that later layers and sizes can reuse its memory.
-
-    This is safe because the graphs keep their memory pool alive, and no graph runs between the one
-    that writes the tensor and its reader.
-    """
-    storage = tensor.untyped_storage()
-    alias = torch._C._construct_storage_from_data_pointer(
-        storage.data_ptr(), storage.device, storage.nbytes()
-    )
-    return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+        return _PiecewiseGraph(pieces, graph, weak_ref_tensor(hidden))

@@ -1,4 +1,4 @@
-"""A load's progress: a bar if standard error is a terminal, and one line in the log."""
+"""Progress bars for loading and generating, which show if standard error is a terminal."""
 
 import contextlib
 import logging
@@ -9,25 +9,20 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
+from core.engine.feed import Feed
 from core.units import format_bytes
 
 _log = logging.getLogger("archfit")
 
+_QUIET_SECONDS, _REFRESH_SECONDS = 2.0, 0.25
+
 
 class LoadProgress:
+    """It also writes one line to the log."""
+
     def __init__(self, total: int, is_shown: bool = True) -> None:
         self._total, self._done, self._began = total, 0, 0.0
-        console = Console(stderr=True)
-        self._bar = progress.Progress(
-            "{task.description}",
-            progress.BarColumn(),
-            "{task.fields[figures]}",
-            progress.TimeElapsedColumn(),
-            console=console,
-            transient=True,
-            redirect_stdout=False,
-            disable=not (is_shown and console.is_terminal),
-        )
+        self._bar = _bar(is_shown)
         self._task = self._bar.add_task("tuning", total=total, figures="")
 
     def __enter__(self) -> Self:
@@ -52,3 +47,43 @@ class LoadProgress:
         if self._done == self._total:
             self._bar.update(self._task, description="compiling kernels")
             _log.info("loaded %s in %.2f s, at %s", total, seconds, rate)
+
+
+def wait_with_progress(feeds: list[Feed], is_shown: bool) -> None:
+    """Wait for all to finish, or for one to fail. A bar appears if that takes a while."""
+    bar, began = _bar(is_shown), time.monotonic()
+    total = sum(map(_most_tokens, feeds))
+    task = bar.add_task("generating", total=total, figures="")
+    try:
+        for feed in feeds:
+            while not feed.wait(None if bar.disable else _REFRESH_SECONDS):
+                if (seconds := time.monotonic() - began) < _QUIET_SECONDS:
+                    continue
+                finished = [each for each in feeds if each.progress.finish_reason]
+                tokens = sum(each.progress.generated for each in feeds)
+                spared = sum(_most_tokens(each) - each.progress.generated for each in finished)
+                figures = f"{len(finished)} of {len(feeds)} done, {tokens / seconds:,.0f} tokens/s"
+                bar.update(task, completed=tokens + spared, figures=figures)
+                bar.start()
+            feed.raise_if_failed()
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def _most_tokens(feed: Feed) -> int:
+    return feed.sequence.limit - feed.sequence.prompt_length
+
+
+def _bar(is_shown: bool) -> progress.Progress:
+    console = Console(stderr=True)
+    return progress.Progress(
+        "{task.description}",
+        progress.BarColumn(),
+        "{task.fields[figures]}",
+        progress.TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not (is_shown and console.is_terminal),
+    )

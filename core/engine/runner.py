@@ -1,4 +1,4 @@
-"""Running one step on the device, without waiting for it."""
+"""Running one step on the device, without waiting for it: a forward pass, and then sampling."""
 
 import gc
 from collections.abc import Iterator
@@ -11,14 +11,28 @@ from torch import Tensor
 from core.checkpoint.parameters import Read
 from core.cuda import CAPTURE_LOCK
 from core.engine.decode import DecodeGraphs
+from core.engine.logprobs import Logprobs, LogprobsCopy
 from core.engine.network import Network
 from core.engine.prefill import EagerPrefill, PiecewiseGraphs
-from core.engine.sampling import Sampling, seeded_uniform
+from core.engine.sampling_inputs import SamplingInputs
 from core.engine.scheduler import Step
+from core.engine.upload import upload
 from core.models.layers import Model
 from core.ops import Batch
 from core.planning.graphs import prefill_sizes
 from core.selection.selection import Selection
+
+
+@attrs.frozen
+class ForwardPass:
+    """A step whose forward pass has been launched. The next one may overwrite its tensors."""
+
+    step: Step
+    logits: Tensor
+    """[sampled sequences, vocabulary]"""
+
+    hidden: Tensor | None
+    """Every row's final residual stream, or None after a decode graph."""
 
 
 @attrs.frozen
@@ -27,13 +41,21 @@ class PendingStep:
 
     step: Step
     tokens: Tensor
-    _on_host: Tensor
+    """The next step's inputs. A row that could not be sampled has token 0 here."""
+
+    _results: Tensor
+    _logprobs: LogprobsCopy | None
     _copied: torch.cuda.Event | None
 
-    def read_tokens(self) -> list[int]:
+    def read(self) -> list[int]:
+        """Wait for the sampler's result of each sampled sequence."""
         if self._copied is not None:
             self._copied.synchronize()
-        return self._on_host.tolist()
+        return self._results.tolist()
+
+    def logprobs(self, row: int, likeliest: int) -> Logprobs:
+        assert self._logprobs is not None
+        return self._logprobs.read(row, likeliest)
 
 
 class Runner:
@@ -42,6 +64,8 @@ class Runner:
         self._head_rows = model.head.request.max_rows
         self._selection, self._ranks = selection, selection.ranks
         self._network = Network(selection, model, read)
+        self._sampler = selection.build(model.sampling)
+        self._inputs = SamplingInputs(model, selection.memory.max_batch, self._device)
         # Wait for all ranks here, since loading can outlast an all-reduce's timeout.
         if self._ranks:
             self._ranks.exchange("loading", None)
@@ -50,43 +74,37 @@ class Runner:
             self._prefill = PiecewiseGraphs(self._network, prefill_sizes(model), self._device)
         self._graphs = None
         if sizes := selection.memory.graph_sizes:
-            self._graphs = DecodeGraphs(self._network, sizes, model.context_pages, self._device)
+            is_capturable = selection.choices[model.sampling].winner.backend.capturable
+            sample = self._sample_padding if is_capturable else None
+            pages = model.context_pages
+            self._graphs = DecodeGraphs(self._network, sample, sizes, pages, self._device)
 
-    def launch(
-        self, step: Step, sampling: Sampling, last: PendingStep | None = None
-    ) -> PendingStep:
-        """Launch a step. Its placeholders are filled from `last`, which may still be running."""
-        logits = self.next_logits(step, last)
-        if sampling.temperature == 0 or not step.sample_indices:
-            sampled = logits.argmax(1)
-        else:
-            spans, sequences = step.spans, step.sequences
-            uniforms = [
-                seeded_uniform(sequences[i].seed, spans[i].start + spans[i].count)
-                for i in step.sample_indices
-            ]
-            sampled = sampling.sample(logits, self._upload(uniforms, torch.float64))
-            if self._ranks:  # Use rank 0's tokens, since another GPU may round differently.
-                sampled = self._ranks.all_gather(sampled)[0]
-        on_host = sampled.to("cpu", non_blocking=True)
-        copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
-        return PendingStep(step, sampled, on_host, copied)
-
-    def next_logits(self, step: Step, last: PendingStep | None = None) -> Tensor:
-        """Run the step, and return logits [sampled sequences, vocabulary]."""
+    def forward(self, step: Step, last: PendingStep | None = None) -> ForwardPass:
+        """Launch the model. Placeholders are filled from `last`, which may still be running."""
         tokens = self._tokens(step, last)
         if self._graphs and step.is_decode:
-            return self._graphs(tokens, step.spans)
-        hidden = self._hidden(step, tokens)
+            return ForwardPass(step, self._graphs.forward(tokens, step.spans), None)
+        forward = self._network if step.is_decode else self._prefill
+        sampled = hidden = forward(tokens, Batch.pack(step.spans, self._device))
         if not step.is_decode:
             ends = list(accumulate(span.count for span in step.spans))
-            hidden = hidden[self._upload([ends[i] - 1 for i in step.sample_indices])]
+            sampled = hidden[upload([ends[i] - 1 for i in step.sample_indices], self._device)]
         # A step in the middle of a prompt has no logits, and backends need not take zero rows.
-        return self._network.head(hidden) if step.sample_indices else hidden
+        return ForwardPass(step, self._network.head(sampled) if len(sampled) else sampled, hidden)
 
-    def all_logits(self, step: Step) -> Iterator[Tensor]:
-        """Yield the logits of every row, a few rows at a time. Read them before the next step."""
-        hidden = self._hidden(step, self._tokens(step))
+    def sample(self, forward: ForwardPass) -> PendingStep:
+        """Launch the sampler. The step before this one must have been read."""
+        step, logprobs = forward.step, None
+        results = self._sample(forward) if step.sample_indices else upload([], self._device)
+        tokens = results.clamp(min=0)
+        if counts := [s.params.logprobs for s in step.sampled if s.params.logprobs is not None]:
+            logprobs = LogprobsCopy.start(forward.logits, tokens, max(counts))
+        on_host = results.to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
+        return PendingStep(step, tokens, on_host, logprobs, copied)
+
+    def logits_of(self, hidden: Tensor) -> Iterator[Tensor]:
+        """Yield the logits of any rows of a forward pass, a few at a time."""
         return map(self._network.head, hidden.split(self._head_rows))
 
     def close(self) -> None:
@@ -95,25 +113,36 @@ class Runner:
             if self._on_gpu:
                 torch.cuda.synchronize(self._device)
             self._graphs = None
-            vars(self._prefill).clear()
-            vars(self._network).clear()
+            for part in (self._inputs, self._prefill, self._network):
+                vars(part).clear()
+            del self._sampler
             release_memory(self._selection)
 
-    def _hidden(self, step: Step, tokens: Tensor) -> Tensor:
-        forward = self._network if step.is_decode else self._prefill
-        return forward(tokens, Batch.pack(step.spans, self._device))
+    def _sample(self, forward: ForwardPass) -> Tensor:
+        rows = len(forward.logits)
+        if forward.hidden is None and self._graphs and self._graphs.has_sampler:
+            batch = self._inputs.prepare(forward.step, self._graphs.size_for(rows))
+            results = self._graphs.sample(rows)
+        else:
+            batch = self._inputs.prepare(forward.step, rows)
+            results = self._sampler(forward.logits, batch)
+        if self._ranks and any(row.temperature for row in batch.rows):
+            # Use rank 0's tokens: it may have another seed, and another GPU may round differently.
+            return self._ranks.all_gather(results)[0]
+        return results
 
-    def _tokens(self, step: Step, last: PendingStep | None = None) -> Tensor:
+    def _sample_padding(self, logits: Tensor) -> Tensor:
+        return self._sampler(logits, self._inputs.padding(len(logits)))
+
+    def _tokens(self, step: Step, last: PendingStep | None) -> Tensor:
         if last is None or not step.placeholders:
-            return self._upload(step.tokens())
+            return upload(step.tokens(), self._device)
         if step.is_decode and step.placeholders == {row: row for row in range(len(step.spans))}:
             return last.tokens[: len(step.spans)]
-        rows, places = self._upload([*step.placeholders, *step.placeholders.values()]).chunk(2)
-        return self._upload(step.tokens()).index_copy_(0, rows, last.tokens.index_select(0, places))
-
-    def _upload(self, values: list[int] | list[float], dtype: torch.dtype = torch.int64) -> Tensor:
-        host = torch.tensor(values, dtype=dtype, device="cpu")
-        return host.pin_memory().to(self._device, non_blocking=True) if self._on_gpu else host
+        both = upload([*step.placeholders, *step.placeholders.values()], self._device)
+        rows, places = both.chunk(2)
+        known = upload(step.tokens(), self._device)
+        return known.index_copy_(0, rows, last.tokens.index_select(0, places))
 
 
 def release_memory(selection: Selection) -> None:

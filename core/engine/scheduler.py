@@ -1,13 +1,15 @@
-"""Continuous batching for one call: which sequences run in the next step, with how many tokens."""
+"""Continuous batching: which sequences run in the next step, and with how many tokens.
 
-import threading
-import time
-from collections import deque
-from collections.abc import Iterable
+The scheduler has no thread, lock or clock. The same calls always give the same steps, which is what
+keeps several ranks together.
+"""
+
+from collections import OrderedDict
 
 import attrs
 
-from core.engine.pool import CachePool, Sequence
+from core.engine.pool import CachePool
+from core.engine.sequence import Sequence
 from core.ops import Span
 
 
@@ -26,6 +28,10 @@ class Step:
         all_sampled = len(self.sample_indices) == len(self.spans)
         return all_sampled and all(span.count == 1 for span in self.spans)
 
+    @property
+    def sampled(self) -> list[Sequence]:
+        return [self.sequences[index] for index in self.sample_indices]
+
     def tokens(self) -> list[int]:
         """Return the input token of each row, with 0 for a placeholder."""
         tokens: list[int] = []
@@ -38,51 +44,53 @@ class Step:
 class Scheduler:
     """First come, first served. The pool holds a full context, so the oldest always advances."""
 
-    def __init__(
-        self,
-        pool: CachePool,
-        sequences: Iterable[Sequence],
-        max_step_tokens: int,
-        preempt_after: float = 0,
-    ) -> None:
-        """A sequence that another thread ran in the last `preempt_after` seconds stays running."""
-        self._pool, self._max_step_tokens = pool, max_step_tokens
-        self._preempt_after = preempt_after
-        self._waiting = deque(sequences)
-        self._running: list[Sequence] = []  # oldest first
+    def __init__(self, pool: CachePool, max_step_tokens: int) -> None:
+        self.pool, self._max_step_tokens = pool, max_step_tokens
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: list[Sequence] = []
+        """The sequences that hold a slot and pages, the oldest first."""
+
+        self.preemptions = 0
         # Maps each sequence with a pending token to its index in the pending step's samples.
         self._pending: dict[Sequence, int] = {}
 
-    @property
-    def is_waiting(self) -> bool:
-        return bool(self._waiting)
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        """Forget a sequence that has finished or been cancelled, if it is still here.
+
+        Its pages are free at once, even if a pending step uses them: steps run in order.
+        """
+        self.waiting.pop(sequence, None)
+        if sequence in self.pool.block_tables:
+            self.running.remove(sequence)
+            self.pool.release(sequence)
+
+    def clear(self) -> None:
+        """Forget every sequence, whatever state an exception has left things in."""
+        self.waiting, self.running, self._pending = OrderedDict(), [], {}
+        self.pool.clear()
 
     def next_step(self, pending: Step | None = None) -> Step | None:
-        """Plan the next step, or return None if all have finished or wait for another thread.
+        """Plan the next step, or return None if there is nothing to run.
 
         The tokens of the `pending` step are counted without being known. If one of them turns out
         to stop its sequence, that sequence's share of this step is wasted.
         """
-        sampled = [pending.sequences[index] for index in pending.sample_indices] if pending else []
-        self._pending = {sequence: place for place, sequence in enumerate(sampled)}
-        # This is safe because the device runs steps in order.
-        for sequence in filter(self._is_finished, sampled):
-            self._pool.release(sequence)
-        self._running = [sequence for sequence in self._running if not self._is_finished(sequence)]
-
-        for sequence in self._running:  # The oldest go first, and preempt the youngest.
+        self._pending = {s: place for place, s in enumerate(pending.sampled if pending else ())}
+        for sequence in self._pending:
+            if self._length(sequence) >= sequence.limit:
+                self.remove(sequence)
+        for sequence in self.running:  # The oldest go first, and preempt from the list's end.
             self._grow(sequence)
-        self._waiting.extendleft(
-            s for s in reversed(self._running) if s not in self._pool.block_tables
-        )
-        self._running = [s for s in self._running if s in self._pool.block_tables]
 
         # Only the youngest can be part-way through its prompt, so every decode finds room.
         scheduled: list[tuple[Sequence, int]] = []
         budget = self._max_step_tokens
-        while budget and (len(scheduled) < len(self._running) or self._admit()):
-            sequence = self._running[len(scheduled)]
-            computed = self._pool.block_tables[sequence].computed_tokens
+        while budget and (len(scheduled) < len(self.running) or self._admit()):
+            sequence = self.running[len(scheduled)]
+            computed = self.pool.block_tables[sequence].computed_tokens
             count = min(self._length(sequence) - computed, budget)
             scheduled.append((sequence, count))
             budget -= count
@@ -92,59 +100,44 @@ class Scheduler:
     def _length(self, sequence: Sequence) -> int:
         return len(sequence.tokens) + (sequence in self._pending)
 
-    def _is_finished(self, sequence: Sequence) -> bool:
-        """Whether the sequence has finished, or will have once its pending token is read."""
-        ends_next = sequence in self._pending and self._length(sequence) == sequence.limit
-        return ends_next or sequence.finish_reason is not None
-
     def _step(self, scheduled: list[tuple[Sequence, int]]) -> Step:
         step, rows = Step(sequences=[], spans=[], sample_indices=[], placeholders={}), 0
         for index, (sequence, count) in enumerate(scheduled):
             step.sequences.append(sequence)
             step.spans.append(span := self._advance(sequence, count))
             rows += count
-            if span.start + count == self._length(sequence):
+            if span.start + count == sequence.limit:  # Only its prompt's logits were wanted.
+                self.remove(sequence)
+            elif span.start + count == self._length(sequence):
                 step.sample_indices.append(index)
                 if sequence in self._pending:
                     step.placeholders[rows - 1] = self._pending[sequence]
         return step
 
     def _advance(self, sequence: Sequence, count: int) -> Span:
-        table = self._pool.block_tables[sequence]
+        table = self.pool.block_tables[sequence]
         span = Span(
             start=table.computed_tokens, count=count, slot=table.slot, pages=tuple(table.pages)
         )
         table.computed_tokens += count
-        table.last_use = (threading.get_ident(), time.monotonic())
         return span
 
     def _grow(self, sequence: Sequence) -> None:
-        """Make room for the newest token, preempting others or at last the sequence itself."""
-        pool = self._pool
-        while sequence in pool.block_tables and not pool.reserve(sequence, self._length(sequence)):
-            if not self._preempt_idle_stream():
-                pool.release(next(s for s in reversed(self._running) if s in pool.block_tables))
+        """Make room for the newest token, preempting younger sequences or at last this one."""
+        while not self.pool.reserve(sequence, self._length(sequence)):
+            self.pool.release(youngest := self.running.pop())
+            self.add(youngest)
+            self.waiting.move_to_end(youngest, last=False)
+            self.preemptions += 1
+            if youngest is sequence:
+                return
 
     def _admit(self) -> bool:
         """Start the next waiting sequence, if its whole prompt fits and the others can grow."""
-        while self._waiting:
-            sequence = self._waiting[0]
-            if sequence.finish_reason:  # It was preempted while its stop token was pending.
-                self._waiting.popleft()
-            elif self._pool.reserve(sequence, self._length(sequence), leave=len(self._running)):
-                self._running.append(self._waiting.popleft())
-                return True
-            elif not self._preempt_idle_stream():
-                break
-        return False
-
-    def _preempt_idle_stream(self) -> bool:
-        """Preempt a sequence of another call, which is a stream that is not being read now."""
-        ours = set(self._running)
-        for sequence, table in self._pool.block_tables.items():
-            thread, when = table.last_use
-            idle = thread == threading.get_ident() or time.monotonic() - when >= self._preempt_after
-            if idle and sequence not in ours:
-                self._pool.release(sequence)
-                return True
-        return False
+        if (sequence := next(iter(self.waiting), None)) is None:
+            return False
+        if not self.pool.reserve(sequence, self._length(sequence), leave=len(self.running)):
+            return False
+        del self.waiting[sequence]
+        self.running.append(sequence)
+        return True

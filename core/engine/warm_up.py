@@ -7,26 +7,27 @@ bucket to the next. So one step in each bucket reaches them all, and its smalles
 from collections.abc import Iterable
 from typing import Protocol
 
-from core.engine.pool import Sequence
-from core.engine.sampling import Sampling
+from core.engine.sampling_params import SamplingParams
+from core.engine.sequence import Sequence
 from core.models.layers import Model
 from core.selection.selection import Selection
 from core.tuning.tactics import buckets_up_to
 
-_GREEDY = Sampling()
-_SAMPLED = (Sampling(temperature=1.0), Sampling(temperature=1.0, top_p=0.5))
+_EVERY_FEATURE = SamplingParams(
+    temperature=1.0, top_p=0.5, presence_penalty=1.0, logit_bias={0: 1.0}, logprobs=1
+)
 
 
 class _Engine(Protocol):
-    def generate(self, sequences: list[Sequence], sampling: Sampling) -> Iterable[object]: ...
+    def generate(self, sequences: list[Sequence]) -> Iterable[object]: ...
     def logits(self, tokens: list[int]) -> object: ...
 
 
 def warm_up(engine: _Engine, selection: Selection, model: Model) -> None:
     max_batch, graph_sizes = selection.memory.max_batch, selection.memory.graph_sizes
 
-    def run(sequences: list[Sequence], sampling: Sampling = _GREEDY) -> None:
-        for _ in engine.generate(sequences, sampling):
+    def run(sequences: list[Sequence]) -> None:
+        for _ in engine.generate(sequences):
             pass
 
     # The largest comes first, so that all later steps reuse its memory.
@@ -42,11 +43,10 @@ def warm_up(engine: _Engine, selection: Selection, model: Model) -> None:
             run(_prompts(rows, model.max_context))
     for decodes in graph_sizes or _bucket_starts(max_batch, is_tuned):
         run(_prompts(decodes, 1))
-    for sampling in _SAMPLED:
-        sequences = _prompts(max_batch, 1)
-        # One sequence takes a second step, which warms up the filling of placeholders.
-        sequences[-1].limit += model.max_context > 1
-        run(sequences, sampling)
+    sequences = [Sequence([0], limit=2, params=_EVERY_FEATURE) for _ in range(max_batch)]
+    # One sequence takes a second step, which warms up the filling of placeholders.
+    sequences[-1].limit += model.max_context > 1
+    run(sequences)
 
 
 def _bucket_starts(most: int, is_tuned: bool) -> list[int]:

@@ -4,13 +4,16 @@ from core.checkpoint.parameters import Matrix
 from core.device import Device
 from core.discovery.offer import Winners, as_served
 from core.models.layers import Layer, Model, layers_of
-from core.ops import GemmRequest, LoadRequest, MoeRequest, PlacementRequest, Request
+from core.ops import (
+    GemmRequest,
+    LoadRequest,
+    MoeRequest,
+    PlacementRequest,
+    Request,
+    SamplingRequest,
+)
 from core.units import MiB
 
-SAMPLING_ROWS = 8
-"""Rows that the sampler sorts at a time."""
-
-_SAMPLING_BYTES_PER_LOGIT = 48
 _SEGMENT_BYTES = 2 * MiB  # the unit in which torch takes memory from the driver
 
 
@@ -62,12 +65,17 @@ def rounding_bytes(model: Model, winners: Winners, device: Device) -> int:
 
 
 def activation_bytes(model: Model, winners: Winners, device: Device) -> int:
-    """The memory for a full step, its logits and sampling."""
+    """The memory for a full step, its logits and their logprobs, and the sampler's workspace."""
     step = step_bytes(model, winners, device, model.max_step_tokens)
     # With several ranks, logits exist as the rank's own, as sent, as gathered and as joined.
     copies = 1 if model.shard.ranks == 1 else 4
     logits = model.head.request.max_rows * model.vocabulary * (copies * model.dtype.itemsize + 4)
-    return step + logits + SAMPLING_ROWS * model.vocabulary * _SAMPLING_BYTES_PER_LOGIT
+    return step + logits + workspace_bytes(model.sampling, winners, device)
+
+
+def sampling_bytes(model: Model) -> int:
+    """What the sampler reads for one sequence: its tokens, its bias and its mask."""
+    return 4 * (model.max_context + model.vocabulary + model.sampling.mask_words)
 
 
 def step_bytes(model: Model, winners: Winners, device: Device, rows: int) -> int:
@@ -82,7 +90,7 @@ def step_bytes(model: Model, winners: Winners, device: Device, rows: int) -> int
     )
     # Doubled, since torch's allocator keeps freed blocks and steps come in all sizes.
     tensors = 2 * rows * widest * model.dtype.itemsize
-    kernels = (request for request in winners if not isinstance(request, PlacementRequest))
+    kernels = (r for r in winners if not isinstance(r, PlacementRequest | SamplingRequest))
     # Only one workspace is in use at a time.
     return tensors + max(workspace_bytes(r, winners, device) for r in kernels)
 

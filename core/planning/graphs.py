@@ -25,8 +25,12 @@ def prefill_sizes(model: Model) -> tuple[int, ...]:
     return (*(size for size in sizes if size < most), most)
 
 
-def decode_bytes(model: Model, sizes: tuple[int, ...]) -> int:
-    return sum(_DECODE_BYTES + size * model.vocabulary * model.dtype.itemsize for size in sizes)
+def decode_bytes(model: Model, sizes: tuple[int, ...], sampler_bytes: int) -> int:
+    """All sizes share the room of the largest one's logits, and of the sampler's workspace."""
+    if not sizes:
+        return 0
+    logits = max(sizes) * model.vocabulary * model.dtype.itemsize
+    return len(sizes) * _DECODE_BYTES + logits + sampler_bytes
 
 
 def prefill_bytes(model: Model, winners: Winners, device: Device) -> int:

@@ -96,6 +96,8 @@ class Budget:
         # With offloaded experts a prefill is limited by the bus, so a graph would not help.
         wants_prefill = cuda_graphs and not offload.kinds
         self._prefill_graphs = graphs.prefill_bytes(model, winners, device) if wants_prefill else 0
+        sampler = footprint.workspace_bytes(model.sampling, winners, device)
+        self._captured_sampler = sampler if winners[model.sampling].backend.capturable else 0
         self._fixed = {
             "weights": self._weights - offload.host_bytes,
             "host banks": offload.host_bytes if shares_host_memory(device) else 0,
@@ -167,11 +169,12 @@ class Budget:
 
     def _parts(self, batch: int) -> dict[str, int]:
         model, fixed = self._model, self._fixed
-        captured = graphs.decode_bytes(model, self._graph_sizes(batch))
+        captured = graphs.decode_bytes(model, self._graph_sizes(batch), self._captured_sampler)
         not_yet_taken = fixed["expert pool"] + fixed["activations"] + captured
         return {
             **fixed,
             "recurrent state": batch * model.slot_bytes,
+            "sampling": batch * footprint.sampling_bytes(model),
             "graphs": captured,
             "loading": max(0, self._loading - not_yet_taken),
             **self._overheads,

@@ -35,14 +35,12 @@ class Ranks:
             # late.
             tensors = HostCommunicator(world.TIMEOUT)
             self._control = HostCommunicator(_IDLE_TIMEOUT)
-            self._groups: list[Communicator] = [self._control, tensors]
+            self._loops = HostCommunicator(_IDLE_TIMEOUT)
+            self._groups: list[Communicator] = [self._control, self._loops, tensors]
             self._watchdog = Watchdog(self._groups)
         except (RuntimeError, ValueError) as error:
             raise ArchfitError(f"the {size} ranks did not meet: {summarize(error)}") from error
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.exchanges = 0
-        """The number of exchanges so far, which is the same on every rank."""
-
         self._tensors: Communicator = tensors
         with self.closing_on_error():
             if size != self.size:
@@ -92,6 +90,11 @@ class Ranks:
         """Report an error in place of an exchange, which then raises on the other ranks."""
         self._gather_objects(doing, _Refusal(_describe(error)))
 
+    def meet(self, value: T) -> list[T]:
+        """Return every rank's value. It is for the engines' loops, while callers use `exchange`."""
+        with self._communicating():
+            return self._loops.all_gather_object(value)
+
     def all_reduce(self, x: Tensor) -> Tensor:
         """Return the sum over the ranks. It may overwrite `x`."""
         with self._communicating():
@@ -101,6 +104,11 @@ class Ranks:
         """Return every rank's `x`, as [ranks, *x.shape]."""
         with self._communicating():
             return self._tensors.all_gather(x)
+
+    @property
+    def has_shut_down(self) -> bool:
+        """Whether a rank has closed or failed."""
+        return self._watchdog.shutdown is not None
 
     def require_intact(self) -> None:
         """Raise if a rank has failed. Aborted NCCL kernels give wrong results without an error."""
@@ -141,7 +149,6 @@ class Ranks:
             # This releases the ranks that began this exchange before they heard of the shutdown.
             self._control.abort()
             raise ArchfitError(shutdown.reason)
-        self.exchanges += 1
         with self._communicating():
             return self._control.all_gather_object((doing, value))
 

@@ -43,7 +43,7 @@ class Grammars:
         with self._lock:
             compiler = self._compiler or _Compiler(self._tokenizer, self._vocabulary)
             self._compiler = compiler
-        return Matcher(compiler, grammar, prompt)
+        return Matcher(self, compiler, grammar, prompt)
 
     def fill_masks(self, matchers: Sequence["Matcher"], out: NDArray[np.int32]) -> None:
         """Set bit `t % 32` of `out[row, t // 32]` where `matchers[row]` allows token `t`.
@@ -80,7 +80,12 @@ class Matcher:
     which llguidance tries every token of the vocabulary at every step.
     """
 
-    def __init__(self, compiler: "_Compiler", grammar: Grammar, prompt: list[int]) -> None:
+    def __init__(
+        self, owner: Grammars, compiler: "_Compiler", grammar: Grammar, prompt: list[int]
+    ) -> None:
+        self.owner = owner
+        """It fills the masks, of all its matchers together."""
+
         self._compiler, self._thinking = compiler, compiler.thinking
         thought = self._thinking.after(prompt)
         self._is_refused = False

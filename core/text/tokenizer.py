@@ -48,6 +48,10 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self._info.has_chat_template
 
+    def require_vocabulary(self, consequence: str) -> None:
+        if self._worker is None:
+            raise self._repository.lacks(f"tokenizer.json or other vocabulary, {consequence}")
+
     def encode(self, text: str) -> list[int]:
         with self._reporting_errors("the tokenizer"):
             return list(self._call("encode", text))
@@ -73,10 +77,7 @@ class Tokenizer:
 
     def spellings(self) -> Spellings:
         """Fetch the bytes of every token. The caller keeps them, as this takes a while."""
-        if self._worker is None:
-            raise self._repository.lacks(
-                "tokenizer.json or other vocabulary, which structured output needs"
-            )
+        self.require_vocabulary("which structured output needs")
         with self._reporting_errors("the tokenizer"):
             return Spellings(*self._call("spellings"))
 
@@ -106,10 +107,8 @@ class Tokenizer:
         with self._lock:
             if self._is_closed:
                 raise ArchfitError("this LLM has been closed")
-            if self._worker is None:
-                raise self._repository.lacks(
-                    "tokenizer.json or other vocabulary, so prompts must be token ids"
-                )
+            self.require_vocabulary("so prompts must be token ids")
+            assert self._worker is not None
             if not self._worker.is_running:  # after a timeout, an interrupt or a fork
                 self._worker = WorkerProcess(self._files)
                 self._worker.info()

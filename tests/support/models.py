@@ -9,8 +9,7 @@ import torch
 
 from core.checkpoint.reader import Reader
 from core.checkpoint.tensors import CheckpointTensors
-from core.engine.pool import Sequence
-from core.engine.scheduler import Scheduler
+from core.engine.sequence import Sequence
 from core.ops.load import ReferenceLoad
 
 _BASE = {
@@ -196,22 +195,17 @@ def tokens_without_ties(model, count):
 
 def stepwise_logits(llm, prompts, prefilled):
     """Each prompt's logits from position `prefilled` - 1 on, by teacher-forced decode steps."""
-    engine = llm._engine
-    sequences = [Sequence(prompt[:prefilled], limit=len(prompt) + 1) for prompt in prompts]
-    rows = {sequence: [] for sequence in sequences}
-    scheduler = Scheduler(engine.pool, sequences, llm.selection.model.max_step_tokens)
-
-    def run(runner):
-        while step := scheduler.next_step():
-            for index, logits in zip(step.sample_indices, runner.next_logits(step), strict=True):
-                sequence = step.sequences[index]
+    engine = llm._loop.engine  # Its thread is idle.
+    texts = {Sequence(prompt[:prefilled], limit=len(prompt) + 1): prompt for prompt in prompts}
+    rows = {sequence: [] for sequence in texts}
+    for sequence in texts:
+        engine.add(sequence)
+    with engine.running() as runner:
+        while step := engine.scheduler.next_step():
+            for sequence, logits in zip(step.sampled, runner.forward(step).logits, strict=True):
                 rows[sequence].append(logits.float().cpu())
-                prompt = prompts[sequences.index(sequence)]
-                if len(sequence.tokens) < len(prompt):
-                    sequence.tokens.append(prompt[len(sequence.tokens)])
+                if len(sequence.tokens) < len(texts[sequence]):
+                    sequence.tokens.append(texts[sequence][len(sequence.tokens)])
                 else:
-                    sequence.finish_reason = "length"
-                    engine.pool.release(sequence)
-
-    engine.run_locked(run)
+                    engine.cancel(sequence)
     return [torch.stack(logits) for logits in rows.values()]

@@ -44,9 +44,8 @@ def record_launches(gpu):
     Offer.build = lambda self, request, weights, _: build(self, request, weights, gpu)
     torch.mm = product
     mock.patch("core.engine.engine.tune_ahead").start()  # a described GPU takes default tactics
-    mock.patch(
-        "core.engine.prefill._weak_ref_tensor", lambda tensor: tensor
-    ).start()  # there is no pool
+    for module in ("prefill", "decode"):  # There is no pool that would keep the memory.
+        mock.patch(f"core.engine.{module}.weak_ref_tensor", lambda tensor: tensor).start()
     return seen
 
 

@@ -6,9 +6,8 @@ import time
 from core.cli.bench.loaded import Loaded
 from core.cli.bench.roofline import step_bytes
 from core.cli.bench.workload import Workload
-from core.engine.pool import Sequence
-from core.engine.sampling import Sampling
 from core.engine.scheduler import Step
+from core.engine.sequence import Sequence
 
 
 def measure_decode(
@@ -29,7 +28,7 @@ def _run(loaded: Loaded, work: Workload) -> dict[str, float]:
     first_tokens: dict[Sequence, float] = {}
     decodes: list[tuple[Step, float]] = []
     start = before = time.perf_counter()
-    for step in loaded.engine.generate(sequences, Sampling()):
+    for step in loaded.engine.generate(sequences):
         now = time.perf_counter()
         if step.is_decode and all(sequence in first_tokens for sequence in step.sequences):
             decodes.append((step, now - before))

@@ -1,6 +1,5 @@
 """The time to serve a queue of requests, against the roofline of their prefill and decode."""
 
-import contextlib
 import statistics
 import time
 from typing import Any
@@ -10,7 +9,6 @@ import attrs
 from core.cli.bench.loaded import Loaded
 from core.cli.bench.roofline import decode_bytes, prefill_flops
 from core.cli.bench.workload import Workload
-from core.engine.sampling import Sampling
 
 
 def measure_serving(
@@ -40,12 +38,10 @@ def measure_serving(
 
 
 def _seconds(loaded: Loaded, work: Workload) -> float:
-    """Time one greedy run, driving the engine as `LLM.generate` does."""
+    """Time one greedy run, stepping the engine as the loop of an `LLM` does."""
     sequences = work.sequences(loaded.model)
     loaded.selection.pools.restart_count()
     start = time.perf_counter()
-    steps = loaded.engine.generate(sequences, Sampling())
-    with loaded.engine.lock, contextlib.closing(steps):
-        for _ in steps:
-            pass
+    for _ in loaded.engine.generate(sequences):
+        pass
     return time.perf_counter() - start

@@ -4,7 +4,7 @@ import random
 
 import attrs
 
-from core.engine.pool import Sequence
+from core.engine.sequence import Sequence
 from core.errors import ArchfitError, require_count
 from core.models.layers import Model
 

@@ -1,0 +1,116 @@
+"""What a caller holds: a reply that is under way, and the completions that it gives."""
+
+import asyncio
+import contextlib
+import queue
+from collections.abc import AsyncIterator, Callable, Iterator
+
+import attrs
+
+from core.engine.feed import Feed, Progress
+from core.engine.logprobs import Logprobs
+from core.engine.loop import Loop
+from core.text.stop_strings import ReplyText
+
+
+@attrs.frozen
+class Completion:
+    """What was generated after a prompt or, in a stream, one token of it."""
+
+    text: str
+    """The text, without special tokens. It is empty if the checkpoint has no tokenizer."""
+
+    token_ids: list[int]
+    """The generated ids, including the stop token."""
+
+    finish_reason: str | None
+    """"stop", "length" or "cancelled"; None in every piece of a stream but its last."""
+
+    prompt_tokens: int = 0
+    logprobs: list[Logprobs] | None = None
+    """One for each of `token_ids`, if they were asked for."""
+
+    prompt_logprobs: list[Logprobs | None] | None = None
+    """One for each token of the prompt, but None for its first. Only a first piece has them."""
+
+
+class Job:
+    """A prompt that the engine is working on. Any thread may read it, as often as it likes."""
+
+    def __init__(
+        self, feed: Feed, loop: Loop, new_text: Callable[[], ReplyText], owner: object
+    ) -> None:
+        self._feed, self._loop, self._new_text = feed, loop, new_text
+        self._owner = owner  # An LLM stops once nothing refers to it.
+
+    def result(self, timeout: float | None = None) -> Completion:
+        """Wait for the whole reply. A TimeoutError leaves the job running."""
+        self._loop.require_own_process()
+        if not self._feed.wait(timeout):
+            raise TimeoutError(f"the reply was not finished within {timeout} s")
+        self._feed.raise_if_failed()
+        return self._completion(self._new_text(), 0, *self._feed.progress)
+
+    def cancel(self) -> None:
+        """End the reply before the next step, without waiting. What it has so far is kept."""
+        self._loop.require_own_process()
+        self._loop.cancel(self._feed)
+
+    def __iter__(self) -> Iterator[Completion]:
+        """The reply from its start, a token at a time."""
+        changes: queue.SimpleQueue[Progress] = queue.SimpleQueue()
+        with self._feed.listening(changes.put):
+            for piece in self._pieces():
+                if piece is None:
+                    changes.get()
+                else:
+                    yield piece
+
+    async def __aiter__(self) -> AsyncIterator[Completion]:
+        changed, event_loop = asyncio.Event(), asyncio.get_running_loop()
+
+        def wake(_: Progress) -> None:
+            with contextlib.suppress(RuntimeError):  # The event loop has been closed.
+                event_loop.call_soon_threadsafe(changed.set)
+
+        with self._feed.listening(wake):
+            for piece in self._pieces():
+                if piece is None:
+                    await changed.wait()
+                    changed.clear()
+                else:
+                    yield piece
+
+    def _pieces(self) -> Iterator[Completion | None]:
+        """Yield each piece, and None whenever the next has yet to be generated."""
+        text, shown = self._new_text(), 0
+        while True:
+            self._loop.require_own_process()
+            generated, reason = self._feed.progress
+            if shown < generated:
+                is_last = shown + 1 == generated and reason in ("stop", "length")
+                yield self._completion(text, shown, shown + 1, reason if is_last else None)
+                if is_last:
+                    return
+                shown += 1
+            elif reason:
+                self._feed.raise_if_failed()
+                yield self._completion(text, shown, shown, reason)
+                return
+            else:
+                yield None
+
+    def _completion(self, text: ReplyText, start: int, stop: int, reason: str | None) -> Completion:
+        """Make a completion of the reply's tokens from `start` to `stop`."""
+        sequence, params = self._feed.sequence, self._feed.sequence.params
+        tokens = sequence.tokens[sequence.prompt_length + start : sequence.prompt_length + stop]
+        has_stop_token = reason == "stop" and tokens[-1] in params.stop_token_ids
+        has_prompt = params.prompt_logprobs is not None and start == 0 < stop
+        return Completion(
+            text.add(tokens[:-1] if has_stop_token else tokens, last=reason is not None),
+            tokens,
+            reason,
+            prompt_tokens=sequence.prompt_length,
+            logprobs=None if params.logprobs is None else sequence.logprobs[start:stop],
+            prompt_logprobs=list(sequence.prompt_logprobs) if has_prompt else None,
+        )

@@ -1,0 +1,183 @@
+"""The thread that owns the engine. Other threads send it orders, and read their feeds."""
+
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from core.engine.engine import Engine
+from core.engine.feed import Feed
+from core.engine.sequence import Sequence
+from core.errors import ArchfitError, drop_tracebacks, summarize
+
+CLOSED = "this LLM has been closed"
+
+
+class Add(NamedTuple):
+    feeds: list[Feed]
+    """They join together, so that one call is always batched in the same way."""
+
+    is_collective: bool = False
+    """Whether every rank has made this call, or only rank 0."""
+
+
+class Cancel(NamedTuple):
+    feed: Feed
+
+
+Order = Add | Cancel
+
+
+class Loop:
+    """Takes the orders that have come, steps the engine, publishes, and starts over."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._pid = os.getpid()
+        # A SimpleQueue may be written to by the garbage collector, in the middle of anything.
+        self._inbox: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
+        self._arriving: set[Feed] = set()
+        self._feeds: dict[Sequence, Feed] = {}
+        self._is_stopping = False
+        self._end: str | None = None
+        """Why the loop has ended."""
+
+        self._thread = threading.Thread(target=self._run, name="archfit engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def require_own_process(self) -> None:
+        if self.is_forked:
+            raise ArchfitError(
+                "this LLM belongs to the process that loaded it, and a fork has neither its thread "
+                "nor its GPU: load an LLM in the child, and start that with the spawn method"
+            )
+
+    def require_running(self) -> None:
+        self.require_own_process()
+        if self._end:
+            raise ArchfitError(self._end)
+
+    @contextlib.contextmanager
+    def collective(self, method: str) -> Iterator[tuple[list[Feed], dict[str, object]]]:
+        """Wrap the checks of a call that every rank makes, and then add its feeds.
+
+        The caller fills the list with the feeds, and the dict with what must be equal on all ranks.
+        """
+        self.require_running()
+        feeds: list[Feed] = []
+        yield feeds, {}
+        self._add(Add(feeds, is_collective=True))
+
+    def submit(self, feed: Feed) -> None:
+        self._add(Add([feed]))
+
+    def cancel(self, feed: Feed) -> None:
+        if not feed.progress.finish_reason:
+            self._inbox.put(Cancel(feed))
+
+    def follow(self) -> None:
+        raise ArchfitError("follow() is for the ranks after the first of a tensor_parallel LLM")
+
+    def stats(self) -> dict[str, int]:
+        self.require_own_process()
+        scheduler, counts = self.engine.scheduler, self.engine.counts
+        waiting = len(scheduler.waiting)
+        return {
+            "steps": counts["steps"],
+            "running": max(0, len(self._feeds) - waiting),
+            "waiting": waiting + len(self._arriving),
+            "preemptions": scheduler.preemptions,
+            "prompt_tokens": counts["prompt_tokens"],
+            "generated_tokens": counts["generated_tokens"],
+        }
+
+    def stop(self) -> None:
+        """End the thread after its current step. Unfinished jobs fail."""
+        self._is_stopping = True
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _add(self, order: Add) -> None:
+        self._arriving.update(order.feeds)
+        self._inbox.put(order)
+        if self._end:  # The loop sets this before it fails its feeds, so it may have missed these.
+            self._arriving.difference_update(order.feeds)
+            raise ArchfitError(self._end)
+
+    def _run(self) -> None:
+        end = ArchfitError(CLOSED)
+        try:
+            self.engine.adopt_thread()
+            self._serve()
+        except BaseException as error:
+            end = _explain(error)
+        self._end = str(end)
+        while self._arriving:
+            with contextlib.suppress(KeyError):  # A caller has just taken the last one back.
+                self._arriving.pop().fail(end)
+        self._fail_running(end)
+
+    def _serve(self) -> None:
+        while not self._is_stopping:
+            try:
+                self._turn(self._take_orders(timeout=None))
+            except BaseException as error:  # A plugin may call sys.exit, and Rust may panic.
+                self._fail_running(_explain(error))
+
+    def _take_orders(self, timeout: float | None) -> list[Order]:
+        """Take all that have come. An idle loop waits for the first."""
+        orders = []
+        with contextlib.suppress(queue.Empty):
+            orders.append(self._inbox.get(block=not self.engine.is_busy, timeout=timeout))
+            orders += [self._inbox.get() for _ in range(self._inbox.qsize())]
+        return [order for order in orders if order is not None]
+
+    def _turn(self, orders: list[Order]) -> None:
+        changed = []
+        for order in orders:
+            if isinstance(order, Add):
+                for feed in order.feeds:
+                    self._feeds[feed.sequence] = feed
+                    self._arriving.discard(feed)
+                    self.engine.add(feed.sequence)
+            else:
+                self.engine.cancel(order.feed.sequence)
+                changed.append(order.feed.sequence)
+        self._publish(changed)
+        if self.engine.is_busy and (step := self._step()):
+            self._publish(step)
+
+    def _step(self) -> list[Sequence]:
+        """Step the engine, and return the sequences that may have changed."""
+        step = self.engine.step()
+        return step.sequences if step else []
+
+    def _publish(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if feed := self._feeds.get(sequence):
+                if sequence.finish_reason:
+                    del self._feeds[sequence]
+                feed.publish()
+
+    def _fail_running(self, error: ArchfitError) -> None:
+        feeds, self._feeds = self._feeds, {}
+        self.engine.clear()
+        for feed in feeds.values():
+            feed.fail(error)
+
+
+def _explain(error: BaseException) -> ArchfitError:
+    """The error for the jobs that an exception in the loop ends."""
+    drop_tracebacks(error)
+    if isinstance(error, ArchfitError):
+        return error
+    explained = ArchfitError(f"the engine failed with {summarize(error)}")
+    explained.__cause__ = error
+    return explained

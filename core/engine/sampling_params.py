@@ -1,0 +1,124 @@
+"""The keywords of `generate`, `stream` and `submit` that shape a reply, checked."""
+
+import contextlib
+import math
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+import attrs
+
+from core.errors import ArchfitError, require_count
+
+_MAX_BIAS = 1e6
+
+
+def _number(name: str, value: Any, kind: str, is_valid: Callable[[float], bool]) -> float:
+    with contextlib.suppress(OverflowError):  # an int beyond any float
+        if isinstance(value, Real) and is_valid(float(value)):
+            return float(value)
+    raise ArchfitError(f"{name} must be {kind}, not {reprlib.repr(value)}")
+
+
+def _between(name: str, least: float, most: float, *, default: float) -> Any:
+    """A field that takes the numbers of a range."""
+
+    def convert(value: Any) -> float:
+        kind = f"from {least:g} to {most:g}"
+        return _number(name, value, kind, lambda number: least <= number <= most)
+
+    return attrs.field(default=default, converter=convert)
+
+
+def _optional_count(name: str) -> Any:
+    """A field that takes None, or a whole number."""
+
+    def convert(value: Any) -> int | None:
+        return None if value is None else require_count(name, value, least=0)
+
+    return attrs.field(default=None, converter=convert)
+
+
+def _max_new_tokens(value: Any) -> int:
+    return require_count("max_new_tokens", value)
+
+
+def _temperature(value: Any) -> float:
+    return _number("temperature", value, "0 or more", lambda number: 0 <= number < math.inf)
+
+
+def _top_k(value: Any) -> int:
+    return require_count("top_k", value or 0, least=0)
+
+
+def _top_p(value: Any) -> float:
+    return _number("top_p", value, "above 0 and at most 1", lambda number: 0 < number <= 1)
+
+
+def _logit_bias(value: Any) -> dict[int, float]:
+    if not isinstance(value, Mapping | None):
+        raise ArchfitError(f"logit_bias must map token ids to numbers, not {reprlib.repr(value)}")
+    kind = f"a number up to {_MAX_BIAS:g}, or -inf"
+    return {
+        require_count("a token id in logit_bias", token, least=0): _number(
+            f"logit_bias[{token}]", bias, kind, lambda number: number <= _MAX_BIAS
+        )
+        for token, bias in (value or {}).items()
+    }
+
+
+def _listed(value: Any) -> list[Any]:
+    """None is an empty list, and a lone value a list of one."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def _stop(value: Any) -> tuple[str, ...]:
+    strings = _listed(value)
+    for string in strings:
+        if not (isinstance(string, str) and string):
+            raise ArchfitError(f"stop takes strings that are not empty, not {reprlib.repr(string)}")
+    return tuple(sorted(set(strings)))
+
+
+def _stop_token_ids(value: Any) -> frozenset[int]:
+    return frozenset(require_count("a stop token id", token, least=0) for token in _listed(value))
+
+
+@attrs.frozen(kw_only=True)
+class SamplingParams:
+    """docs/generation.md explains them. They are plain data, which other ranks can be sent."""
+
+    max_new_tokens: int = attrs.field(default=128, converter=_max_new_tokens)
+    temperature: float = attrs.field(default=0.0, converter=_temperature)
+    top_k: int = attrs.field(default=None, converter=_top_k)
+    top_p: float = attrs.field(default=1.0, converter=_top_p)
+    min_p: float = _between("min_p", 0, 1, default=0.0)
+    repetition_penalty: float = _between("repetition_penalty", 0.01, 100, default=1.0)
+    presence_penalty: float = _between("presence_penalty", -100, 100, default=0.0)
+    frequency_penalty: float = _between("frequency_penalty", -100, 100, default=0.0)
+    logit_bias: dict[int, float] = attrs.field(default=None, converter=_logit_bias)
+    seed: int | None = _optional_count("seed")
+    ignore_eos: bool = attrs.field(default=False, converter=bool)
+    stop: tuple[str, ...] = attrs.field(default=None, converter=_stop)
+    stop_token_ids: frozenset[int] = attrs.field(default=None, converter=_stop_token_ids)
+    logprobs: int | None = _optional_count("logprobs")
+    prompt_logprobs: int | None = _optional_count("prompt_logprobs")
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+    def require_within(self, vocabulary: int) -> None:
+        for name in ("logit_bias", "stop_token_ids"):
+            if (token := max(getattr(self, name), default=0)) >= vocabulary:
+                raise ArchfitError(
+                    f"{name} has the token id {token}, which is out of range: "
+                    f"the vocabulary is 0 to {vocabulary - 1}"
+                )
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(self, name) or 0) > vocabulary:
+                raise ArchfitError(f"{name} is {count}, and the vocabulary has {vocabulary} tokens")

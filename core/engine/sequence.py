@@ -1,0 +1,80 @@
+"""One prompt and its reply, as the engine extends it."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from core.device.allocation import explaining_shortage
+from core.engine.logprobs import Logprobs
+from core.engine.sampling_params import SamplingParams
+from core.text.grammar import Matcher
+from core.text.stop_strings import ReplyText
+
+
+@attrs.define(eq=False)
+class Sequence:
+    tokens: list[int]
+    """The prompt, and then what has been generated."""
+
+    limit: int
+    """The total length, prompt included, at which the sequence ends."""
+
+    params: SamplingParams = attrs.field(factory=SamplingParams)
+    """Its `stop_token_ids` and `logit_bias` include the checkpoint's own."""
+
+    seed: int = 0
+    matcher: Matcher | None = None
+    text: ReplyText | None = None
+    """It is there only to watch for stop strings."""
+
+    logits: Tensor | None = None
+    """Where the logits after each token go, for a sequence whose `limit` is its prompt's length."""
+
+    prompt_length: int = attrs.field(
+        init=False, default=attrs.Factory(lambda self: len(self.tokens), takes_self=True)
+    )
+    logprobs: list[Logprobs] = attrs.field(init=False, factory=list)
+    prompt_logprobs: list[Logprobs | None] = attrs.field(init=False, factory=lambda: [None])
+    finish_reason: str | None = attrs.field(init=False, default=None)
+    """"stop", "length", "cancelled" or "error"."""
+
+    problem: str = attrs.field(init=False, default="")
+    """The cause of an "error"."""
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def unscored(self, positions: range) -> range:
+        """Those of the positions whose logits it still needs, for `logits` or `prompt_logprobs`."""
+        if self.logits is not None:
+            return positions
+        if self.params.prompt_logprobs is None:
+            return range(0)
+        first = max(positions.start, len(self.prompt_logprobs) - 1)
+        return range(first, min(positions.stop, self.prompt_length - 1))
+
+    def append(self, token: int) -> None:
+        """Add a sampled token, and finish if it is the last."""
+        self.tokens.append(token)
+        is_stop, is_full = token in self.params.stop_token_ids, len(self.tokens) == self.limit
+        if self.matcher and not is_stop:
+            self.matcher.accept(token)
+            if self.matcher.error:
+                return self.fail(f"its grammar failed: {self.matcher.error}")
+            is_stop = self.matcher.is_complete
+        if self.text and not is_stop:
+            self.text.add([token], last=is_full)
+            is_stop = self.text.has_stopped
+        self.finish_reason = "stop" if is_stop else "length" if is_full else None
+        return None
+
+    def fail(self, problem: str) -> None:
+        self.finish_reason, self.problem = "error", problem
+
+
+def for_logits(tokens: list[int], vocabulary: int) -> Sequence:
+    """A sequence that generates nothing, and gets float32 [tokens, vocabulary] on the CPU."""
+    with explaining_shortage(torch.device("cpu")):
+        logits = torch.empty((len(tokens), vocabulary), dtype=torch.float32, device="cpu")
+    return Sequence(tokens, limit=len(tokens), logits=logits)

@@ -1,0 +1,28 @@
+"""Ending a reply's text before a stop string, even if that arrives in several pieces."""
+
+from collections.abc import Sequence
+
+from core.text.detokenizer import Detokenizer
+
+
+class ReplyText:
+    """A detokenizer whose text ends where the first stop string begins."""
+
+    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str]) -> None:
+        self._detokenizer, self._stops = detokenizer, stops
+        self._held = ""
+        self.has_stopped = False
+
+    def add(self, ids: Sequence[int], last: bool) -> str:
+        """Add tokens, and return the new text that is final.
+
+        Text that may yet become a stop string is held back, unless these tokens are the `last`.
+        """
+        text = self._held + self._detokenizer.add(ids, last)
+        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.has_stopped = True
+            return text[: min(starts)]
+        partial = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops))
+        end = next(partial, len(text)) if self._stops and not last else len(text)
+        self._held = text[end:]
+        return text[:end]

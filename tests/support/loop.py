@@ -1,0 +1,62 @@
+"""Putting an LLM's loop where a test needs it, without relying on which thread is faster."""
+
+import contextlib
+import itertools
+import signal
+import threading
+import time
+from unittest import mock
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+@contextlib.contextmanager
+def held(llm):
+    """Meanwhile, each of the engine's steps takes a permit from the semaphore that this gives."""
+    engine, permits = llm._loop.engine, threading.Semaphore(0)
+    step = engine.step
+
+    def gated():
+        permits.acquire()
+        return step()
+
+    try:
+        with mock.patch.object(engine, "step", gated):
+            yield permits
+    finally:
+        permits.release()
+
+
+@contextlib.contextmanager
+def interrupt_at_step(llm, number):
+    """Ctrl-C reaches the main thread at that step, which goes on once the block has ended."""
+    engine, calls, ended = llm._loop.engine, itertools.count(1), threading.Event()
+    step = engine.step
+
+    def interrupting():
+        if next(calls) == number:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            ended.wait()
+        return step()
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    try:
+        with mock.patch.object(engine, "step", interrupting):
+            yield
+    finally:
+        ended.set()
+        signal.signal(signal.SIGINT, handler)
+
+
+def assert_all_returned(llm):
+    engine, memory = llm._loop.engine, llm.selection.memory
+    wait_until(lambda: not (engine.is_busy or llm.stats()["running"] or llm.stats()["waiting"]))
+    pool = engine.scheduler.pool
+    assert not pool.block_tables
+    assert sorted(pool.free_pages) == list(range(memory.kv_pages))
+    assert sorted(pool.free_slots) == list(range(memory.max_batch))
