@@ -42,9 +42,9 @@ def test_check_tries_everything_and_its_findings_count(archfit, plug, tiny, tmp_
 
     broken.unlink()
     status, out, _ = archfit("check", *options)
-    assert (status, "10 trials on CPU, 10 of them cached" in out) == (1, True)
+    assert (status, "11 trials on CPU, 11 of them cached" in out) == (1, True)
     status, out, _ = archfit("check", *options, "--fresh")
-    assert (status, "10 trials on CPU, 0 of them cached" in out) == (0, True)
+    assert (status, "11 trials on CPU, 0 of them cached" in out) == (0, True)
     assert head() == "moody.fast"
 
 
@@ -67,6 +67,7 @@ def test_check_passes_our_backends_and_catches_a_host_sync(archfit, prefer):
     assert {name for name, outcome in outcomes if outcome != "passed:"} == {"wrong.syncs"}
     ours = {"dense.fused", "dense.cublas", "dense.triton", "gdn.packed", "paged_attention.flash"}
     ours |= {"awq_qpn.qpn", "awq_qpn.weight_only", "moe_fused.grouped", "moe_offload.lru"}
+    ours |= {"sampling.radix"}
     if here().arch == "sm_90":
         ours |= {"dense.hopper", "gdn.hopper", "paged_attention.hopper"}
     assert ours < {name for name, _ in outcomes}

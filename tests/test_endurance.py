@@ -1,5 +1,6 @@
 """Long runs, many loads, the sanitizer and accuracy on tiny models, and how each check fails."""
 
+import ctypes
 import functools
 import json
 import os
@@ -75,7 +76,7 @@ def after_each(monkeypatch, owner, method, act):
 
 def variants(folder, shape, *arguments):
     write_config(folder, json.loads((CONFIGS / shape / "config.json").read_text()) | NARROW)
-    command = [sys.executable, ROOT / "tests/support/variants.py", folder, *arguments]
+    command = [sys.executable, "-P", ROOT / "tests/support/variants.py", folder, *arguments]
     return json.loads(warm_python.compiling(command))
 
 
@@ -113,6 +114,12 @@ def only_our_memory(monkeypatch):
 
 
 @pytest.fixture
+def tight_heap():
+    """Otherwise a leak could settle in memory that earlier tests have freed, and not show."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+@pytest.fixture
 def soaked(hybrid):
     def run(where, requests):
         selection = core.select_backends(hybrid, device=str(where), max_context=96)
@@ -131,7 +138,7 @@ def test_ragged_requests_compile_nothing_and_keep_memory_flat(soaked, where):
 
 
 @pytest.mark.parametrize("where", DEVICES, ids=str)
-def test_a_soak_finds_a_leak(soaked, monkeypatch, where):
+def test_a_soak_finds_a_leak(tight_heap, soaked, monkeypatch, where):
     kept = []
     after_each(monkeypatch, Runner, "sample", lambda: kept.append(torch.ones(MiB, device=where)))
     assert f"soak: growth of {'host' if where == CPU else 'device'} memory" in soaked(where, 20)
@@ -174,7 +181,7 @@ def test_ten_loads_leave_nothing_behind(hybrid, where):
 
 
 @pytest.mark.parametrize("where", DEVICES, ids=str)
-def test_cycles_find_each_kind_of_leak(hybrid, monkeypatch, where):
+def test_cycles_find_each_kind_of_leak(tight_heap, hybrid, monkeypatch, where):
     descriptors, memory, done = [], [], threading.Event()
 
     def leak():

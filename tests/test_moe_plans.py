@@ -46,6 +46,7 @@ def test_the_placement_and_the_kernels(name, profile):
     data, placement = plan(name, profile).to_dict(), PLACEMENTS[name][profile]
     assert {c["placement"] for c in data["choices"] if c["op"] == "moe"} == {placement}
     expected = KERNELS[name] | {("load", None): "direct_load.ring"}
+    expected |= {("sampling", None): "sampling.radix"}
     expected |= ON_HOPPER if profile == "h100" else {}
     expected |= {("placement", None): "moe_offload.lru"} if placement == "offload" else {}
     assert {((c["op"], c["format"]), c["backend"]) for c in data["choices"]} == {*expected.items()}

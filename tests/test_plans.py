@@ -167,6 +167,7 @@ def test_a_plan_says_what_that_machine_will_need(plug, hybrid):
     assert selection.to_dict()["toolchain"] == [
         "torch>=2.14 (CUDA 13), NVIDIA driver 580 or later",
         "flash-thing>=2",
+        "nvrtc>=13.0",
         "triton>=3.8",
         "a C compiler and Python's headers",
     ]

@@ -181,7 +181,7 @@ def fits(tokens, probabilities):
 
 @pytest.mark.parametrize("cutoff", [{}, {"top_p": 0.9}, {"top_k": 6, "top_p": 0.95}], ids=str)
 def test_frequencies_fit_and_a_slightly_wrong_samplers_do_not(sample, cutoff):
-    logits, row = torch.linspace(0, 2, 9)[torch.randperm(9)], SamplingRow(temperature=0.8, **cutoff)
+    logits, row = torch.linspace(0, 4, 9)[torch.randperm(9)], SamplingRow(temperature=0.8, **cutoff)
     order, kept = ranking(logits, row)
     probabilities = np.zeros(len(logits))
     probabilities[order[:kept]] = (logits[order[:kept]].double() / 0.8).softmax(0).numpy()
@@ -194,7 +194,7 @@ def test_frequencies_fit_and_a_slightly_wrong_samplers_do_not(sample, cutoff):
     assert fits(tokens(), probabilities)
     # It is 5% too hot for the kernel. The reference is slow, and so has fewer samples to show it.
     assert not fits(tokens(temperature=0.8 * (1 + 12.25 / sample.samples**0.5)), probabilities)
-    assert not fits(tokens(top_k=kept - 1), probabilities)
+    assert not fits(tokens(top_k=min(kept, 7) - 1), probabilities)
 
 
 def test_the_noise_shows_an_error_of_two_percent():

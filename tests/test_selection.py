@@ -172,6 +172,7 @@ def test_our_plugins_serve_a_recent_card_and_stand_back_on_an_old_one(hybrid, ca
         "recurrence": "gdn.packed",
         "attention": "paged_attention.flash",
         "layer_ops": "dense.triton",
+        "sampling": "sampling.radix",
         "load": "direct_load.ring",
     }
     assert selection.cuda_graphs

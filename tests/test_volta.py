@@ -101,6 +101,7 @@ def test_a1_an_awq_model_plans_with_graphs_and_without_references(tmp_path, prof
     plan = core.select_backends(folder, device=profile)
     expected = {
         ("load", None): "direct_load.ring",
+        ("sampling", None): "sampling.radix",
         ("gemm", "int4"): "awq_qpn.qpn",
         ("gemm", "dense"): "dense.cublas",
         ("attention", None): "paged_attention.flash",

@@ -2,6 +2,8 @@
 
 The config gets random weights, and a synthetic byte-level tokenizer of its whole vocabulary. Random
 weights give nearly flat logits. For peaked ones, the gain of the final norm is multiplied.
+
+    python -m benchmarks.end_to_end.sampling benchmarks/configs/Qwen3.5-4B
 """
 
 import functools

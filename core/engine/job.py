@@ -26,7 +26,9 @@ class Completion:
     finish_reason: str | None
     """"stop", "length" or "cancelled"; None in every piece of a stream but its last."""
 
-    prompt_tokens: int = 0
+    prompt_tokens: int = attrs.field(default=0, eq=False)
+    """The prompt's length. Equal replies to different prompts are equal completions."""
+
     logprobs: list[Logprobs] | None = None
     """One for each of `token_ids`, if they were asked for."""
 

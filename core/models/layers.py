@@ -128,7 +128,7 @@ class Model:
     def has_tied_head(self) -> bool:
         return self.embedding in self.head.parameters
 
-    @property
+    @cached_property
     def sampling(self) -> SamplingRequest:
         rows = self.head.request.max_rows
         return SamplingRequest(dtype=self.dtype, max_rows=rows, vocabulary=self.vocabulary)

@@ -1,5 +1,7 @@
 """The bytes that a model takes on the chosen backends, however many sequences it serves."""
 
+import attrs
+
 from core.checkpoint.parameters import Matrix
 from core.device import Device
 from core.discovery.offer import Winners, as_served
@@ -64,16 +66,23 @@ def rounding_bytes(model: Model, winners: Winners, device: Device) -> int:
     return _SEGMENT_BYTES * sum(repacked)
 
 
-def activation_bytes(model: Model, winners: Winners, device: Device) -> int:
-    """The memory for a full step, its logits and their logprobs, and the sampler's workspace."""
+def activation_bytes(model: Model, winners: Winners, device: Device, batch: int) -> int:
+    """The memory for a full step and its logits, and for sampling from them or for logprobs."""
     step = step_bytes(model, winners, device, model.max_step_tokens)
     # With several ranks, logits exist as the rank's own, as sent, as gathered and as joined.
     copies = 1 if model.shard.ranks == 1 else 4
-    logits = model.head.request.max_rows * model.vocabulary * (copies * model.dtype.itemsize + 4)
-    return step + logits + workspace_bytes(model.sampling, winners, device)
+    logits = model.head.request.max_rows * model.vocabulary
+    after = max(4 * logits, sampler_bytes(model, winners, device, batch))
+    return step + copies * logits * model.dtype.itemsize + after
 
 
-def sampling_bytes(model: Model) -> int:
+def sampler_bytes(model: Model, winners: Winners, device: Device, batch: int) -> int:
+    """The sampler's workspace, which never has more rows than there are sequences."""
+    request = attrs.evolve(model.sampling, max_rows=batch)
+    return int(winners[model.sampling].backend.workspace(request, device))
+
+
+def sampling_input_bytes(model: Model) -> int:
     """What the sampler reads for one sequence: its tokens, its bias and its mask."""
     return 4 * (model.max_context + model.vocabulary + model.sampling.mask_words)
 

@@ -25,12 +25,14 @@ def prefill_sizes(model: Model) -> tuple[int, ...]:
     return (*(size for size in sizes if size < most), most)
 
 
-def decode_bytes(model: Model, sizes: tuple[int, ...], sampler_bytes: int) -> int:
-    """All sizes share the room of the largest one's logits, and of the sampler's workspace."""
+def decode_bytes(model: Model, winners: Winners, device: Device, sizes: tuple[int, ...]) -> int:
+    """All sizes share the room of the largest one's logits, and of its sampler's workspace."""
     if not sizes:
         return 0
-    logits = max(sizes) * model.vocabulary * model.dtype.itemsize
-    return len(sizes) * _DECODE_BYTES + logits + sampler_bytes
+    shared = max(sizes) * model.vocabulary * model.dtype.itemsize
+    if winners[model.sampling].backend.capturable:
+        shared += footprint.sampler_bytes(model, winners, device, max(sizes))
+    return len(sizes) * _DECODE_BYTES + shared
 
 
 def prefill_bytes(model: Model, winners: Winners, device: Device) -> int:

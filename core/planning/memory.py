@@ -90,20 +90,17 @@ class Budget:
         offload: Offload,
     ) -> None:
         self._model, self._available, self._cuda_graphs = model, available, cuda_graphs
-        self._offload = offload
+        self._winners, self._device, self._offload = winners, device, offload
         self._weights = footprint.weight_bytes(model, winners, device)
         self._loading = footprint.loading_bytes(model, winners, device, bool(offload.kinds))
         # With offloaded experts a prefill is limited by the bus, so a graph would not help.
         wants_prefill = cuda_graphs and not offload.kinds
         self._prefill_graphs = graphs.prefill_bytes(model, winners, device) if wants_prefill else 0
-        sampler = footprint.workspace_bytes(model.sampling, winners, device)
-        self._captured_sampler = sampler if winners[model.sampling].backend.capturable else 0
         self._fixed = {
             "weights": self._weights - offload.host_bytes,
             "host banks": offload.host_bytes if shares_host_memory(device) else 0,
             "expert pool": offload.least_bytes + offload.workspace_bytes,
             "KV cache": model.context_pages * model.page_bytes,
-            "activations": footprint.activation_bytes(model, winners, device),
         }
         self._overheads = {
             "CUDA context": CONTEXT_BYTES if device.is_gpu else 0,
@@ -168,13 +165,15 @@ class Budget:
         return self._available - sum(self._parts(batch).values())
 
     def _parts(self, batch: int) -> dict[str, int]:
-        model, fixed = self._model, self._fixed
-        captured = graphs.decode_bytes(model, self._graph_sizes(batch), self._captured_sampler)
-        not_yet_taken = fixed["expert pool"] + fixed["activations"] + captured
+        model, winners, device, fixed = self._model, self._winners, self._device, self._fixed
+        activations = footprint.activation_bytes(model, winners, device, batch)
+        captured = graphs.decode_bytes(model, winners, device, self._graph_sizes(batch))
+        not_yet_taken = fixed["expert pool"] + activations + captured
         return {
             **fixed,
+            "activations": activations,
             "recurrent state": batch * model.slot_bytes,
-            "sampling": batch * footprint.sampling_bytes(model),
+            "sampling": batch * footprint.sampling_input_bytes(model),
             "graphs": captured,
             "loading": max(0, self._loading - not_yet_taken),
             **self._overheads,

@@ -9,6 +9,7 @@ import torch
 
 from core.checkpoint.reader import Reader
 from core.checkpoint.tensors import CheckpointTensors
+from core.engine.scheduler import Scheduler
 from core.engine.sequence import Sequence
 from core.ops.load import ReferenceLoad
 
@@ -195,17 +196,19 @@ def tokens_without_ties(model, count):
 
 def stepwise_logits(llm, prompts, prefilled):
     """Each prompt's logits from position `prefilled` - 1 on, by teacher-forced decode steps."""
-    engine = llm._loop.engine  # Its thread is idle.
+    engine = llm._loop.engine
+    # The loop's own scheduler stays empty, so that its thread does nothing meanwhile.
+    scheduler = Scheduler(engine.scheduler.pool, llm.selection.model.max_step_tokens)
     texts = {Sequence(prompt[:prefilled], limit=len(prompt) + 1): prompt for prompt in prompts}
     rows = {sequence: [] for sequence in texts}
     for sequence in texts:
-        engine.add(sequence)
+        scheduler.add(sequence)
     with engine.running() as runner:
-        while step := engine.scheduler.next_step():
+        while step := scheduler.next_step():
             for sequence, logits in zip(step.sampled, runner.forward(step).logits, strict=True):
                 rows[sequence].append(logits.float().cpu())
                 if len(sequence.tokens) < len(texts[sequence]):
                     sequence.tokens.append(texts[sequence][len(sequence.tokens)])
                 else:
-                    engine.cancel(sequence)
+                    scheduler.remove(sequence)
     return [torch.stack(logits) for logits in rows.values()]
