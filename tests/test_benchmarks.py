@@ -20,16 +20,18 @@ from benchmarks import __main__ as command_line
 from benchmarks import end_to_end, kernels
 from benchmarks.common import timing
 from benchmarks.common.chart import chart, panels
-from benchmarks.common.context import Context
+from benchmarks.common.context import TINY, Context
 from benchmarks.common.figure import Figure
 from benchmarks.common.peers import OURS, Comparison, Implementation, check_and_time, copies_for
 from benchmarks.common.results import Results, Section, merge
 from benchmarks.common.runner import SECTIONS, run_sections
+from benchmarks.end_to_end import sampling
 from benchmarks.kernels import attention, gdn, gemm_4bit, gemm_fp8, moe
 from core.cli.bench.roofline import decode_bytes, prefill_flops
 from core.cli.bench.workload import Workload
 from core.device import resolve_device
 from support import ROOT
+from support.models import write_config
 
 CPU, _ = resolve_device("cpu")
 
@@ -63,6 +65,12 @@ def test_prefill_counts_only_the_experts_used():
     attending = 2048 * (2 * 4096 + 512 + 512) + 4096 * 2048 + 16 * 2 * 256
     products = 40 * experts + 30 * recurrent + 10 * attending + 2048 * 248320
     assert prefill_flops(model_of("Qwen3.5-35B-A3B"), Workload(1, 1, 2)) == 2 * products
+
+
+def test_the_sampling_benchmark_runs_every_case(tmp_path, capsys):
+    config = json.loads((TINY / "config.json").read_text()) | {"vocab_size": 600}
+    sampling.main(write_config(tmp_path, config), batches=[2], tokens=3, rounds=1)
+    assert capsys.readouterr().out.count("of greedy") == len(sampling.CASES) * len(sampling.GAINS)
 
 
 def figure(name="speed", value=0.8, **changes):

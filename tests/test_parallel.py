@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import core
 from core.checkpoint.header import read_header
+from core.engine.loading import load_engine
 from core.engine.warm_up import warm_up
 from core.ops.load import ReferenceLoad
 from support import ROOT, needs_shared
@@ -149,13 +150,19 @@ def test_a_stored_copy_of_a_tied_head_is_compared_by_the_rank_that_holds_it(two,
     assert first == f"rank 1 failed: {second}"
 
 
+def as_on_a_gpu(selection, model):
+    engine = load_engine(selection, model)
+    engine.runs_ahead = True
+    warm_up(engine, selection, model)
+    return engine
+
+
 def converse(rank, folder, ranks):
     """With room for two sequences, which then take each other's place."""
     keywords = {"max_batch": 2, "max_context": 64, "max_step_tokens": 16}
-    with core.LLM(folder, device="cpu", tensor_parallel=ranks, **keywords) as llm:
-        if ranks > 1:  # as on a GPU
-            llm._loop.engine.runs_ahead = True
-            warm_up(llm._loop.engine, llm.selection, llm.selection.model)
+    with mock.patch("core.engine.llm.load_engine", as_on_a_gpu if ranks > 1 else load_engine):
+        llm = core.LLM(folder, device="cpu", tensor_parallel=ranks, **keywords)
+    with llm:
         said = [llm.generate(PROMPTS, 6), llm.generate(PROMPTS, 6, temperature=0.8, seed=3)]
         kept, dropped, late = (llm.stream(prompt, 6) for prompt in PROMPTS)
         said.append([next(kept), next(dropped)])

@@ -15,6 +15,7 @@ import torch
 from triton import knobs
 
 import core
+from archfit_sampling.sampler import RadixSampler
 from benchmarks.end_to_end.soak import soak
 from core.cli.bench.loaded import Loaded
 from core.cuda import kernel
@@ -43,6 +44,8 @@ def record_launches(gpu):
     kernel.Kernel.launch = lambda self, *_, **__: seen.add(f"{self._name} {self._cubin}")
     Offer.build = lambda self, request, weights, _: build(self, request, weights, gpu)
     torch.mm = product
+    sample = RadixSampler.__call__
+    RadixSampler.__call__ = lambda *arguments: sample(*arguments).zero_()  # No kernel wrote them.
     mock.patch("core.engine.engine.tune_ahead").start()  # a described GPU takes default tactics
     for module in ("prefill", "decode"):  # There is no pool that would keep the memory.
         mock.patch(f"core.engine.{module}.weak_ref_tensor", lambda tensor: tensor).start()
