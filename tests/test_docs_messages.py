@@ -3,12 +3,14 @@
 import ast
 import functools
 import inspect
+import math
 import os
 from types import SimpleNamespace
 
 import attrs
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import core
 from core.device import PROFILES, detect, runtime
@@ -118,6 +120,30 @@ def chat_with_a_base_model(editable):
     load(editable).generate([{"role": "user", "content": "w1"}])
 
 
+def damaged_weights(editable):
+    file = editable / "model.safetensors"
+    save_file({name: tensor * math.nan for name, tensor in load_file(file).items()}, file)
+    load(editable).generate([1])
+
+
+def every_token_banned(editable):
+    llm = load(editable)
+    banned = dict.fromkeys(range(llm.selection.model.vocabulary), -math.inf)
+    llm.generate([1], logit_bias=banned)
+
+
+def faulty_kernel(plug, editable):
+    plug("faulty", offering("backend(build=lambda *_: lambda *_: 1 / 0)"))
+    load(editable).generate([1])
+
+
+def as_in_a_fork(editable, monkeypatch):
+    """tests/test_loop.py forks for real."""
+    with load(editable) as llm, monkeypatch.context() as patch:
+        patch.setattr("core.engine.loop.os", SimpleNamespace(getpid=os.getppid))
+        llm.generate([1])
+
+
 MISTAKES = {
     "cannot run on": old_driver,
     "running on the CPU": no_bindings,
@@ -151,6 +177,10 @@ MISTAKES = {
     "characters, and": lambda editable: load(editable).generate("a" * 10**7),
     "LoRA": adapter,
     "no chat template": chat_with_a_base_model,
+    "not finite": damaged_weights,
+    "allow no token": every_token_banned,
+    "engine failed": faulty_kernel,
+    "process that loaded": as_in_a_fork,
 }
 """By a piece of the message. Their parameters are fixtures."""
 

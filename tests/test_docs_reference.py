@@ -14,6 +14,7 @@ from core import checkpoint, formats, hookspecs, models, ops
 from core.cli.app import app
 from core.device import PROFILES
 from core.discovery.plugins import discover, families_of
+from core.engine.sampling_params import SamplingParams
 from core.models.blocks import Block
 from core.ops.placement import placement_for
 from core.ops.table import OPERATIONS
@@ -24,6 +25,7 @@ from support import ROOT
 from support.manual import PAGES, Page, spans
 
 API, CLI, SUPPORT = (Page.at(f"docs/{name}.md") for name in ("usage", "commands", "support"))
+GENERATION = Page.at("docs/generation.md")
 COMMANDS = typer.main.get_command(app).commands
 ARCHITECTURES = {device.arch for device in PROFILES.values()}
 
@@ -43,27 +45,36 @@ def require_defaults(page, column, defaults):
                 assert cell.strip('`"') == str(default).removesuffix(".0"), span
 
 
-@pytest.mark.parametrize(
-    ("title", "function"),
-    [
-        ("Selecting", core.select_backends),
-        ("Generating", core.LLM.generate),
-        ("Generating", core.LLM.stream),
-    ],
-)
-def test_keywords(title, function):
+def defaults_of(function):
     parameters = inspect.signature(function).parameters.values()
-    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-    assert listed(API.section(title), "keyword") == set(defaults)
-    require_defaults(API.section(title), "keyword", defaults)
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
+
+
+def require_keywords(section, defaults):
+    assert listed(section, "keyword") == set(defaults)
+    require_defaults(section, "keyword", defaults)
+
+
+def test_keywords_of_selecting():
+    require_keywords(API.section("Selecting"), defaults_of(core.select_backends))
+
+
+@pytest.mark.parametrize("method", [core.LLM.generate, core.LLM.stream, core.LLM.submit])
+def test_keywords_of_generating(method):
+    """Each passes its keywords to `_feeds`, which takes some and gives the rest to the params."""
+    defaults = defaults_of(SamplingParams) | defaults_of(core.LLM._feeds) | defaults_of(method)
+    require_keywords(GENERATION.section("Keywords"), defaults)
 
 
 def test_exports_and_methods(hybrid):
     code = " ".join(span for page in PAGES for span in spans(page.prose))
     assert set(core.__all__) <= set(re.findall(r"\bcore\.(\w+)", code))
-    assert set(attrs.fields_dict(core.Completion)) <= set(spans(API.prose))
+    assert listed(GENERATION, "field of `Completion`") == set(attrs.fields_dict(core.Completion))
+    of_a_job = {name for name in dir(core.Job) if not name.startswith("_")}
+    assert set(re.findall(r"\bjob\.(\w+)\(", code)) == of_a_job
     with core.LLM(hybrid, device="cpu") as llm:
         public = {name for name in dir(llm) if not name.startswith("_")}
+        assert listed(GENERATION.section("Statistics"), "key") == set(llm.stats())
     assert set(re.findall(r"\bllm\.(\w+)", code)) == public
     methods = {name for name, _ in inspect.getmembers(core.Selection, inspect.isfunction)}
     named = set(re.findall(r"(?<!\.)\bselection\.(\w+)", code))
@@ -119,6 +130,7 @@ def test_what_a_plugin_declares():
     page = Page.at("docs/plugins.md")
     assert listed(page, "hook") == set(hookspecs.HOOKS)
     assert listed(page, "field of `core.Backend`") == set(attrs.fields_dict(core.Backend))
+    assert listed(page, "field of `SamplingBatch`") == set(attrs.fields_dict(ops.SamplingBatch))
     features = {(op, name) for op, spec in OPERATIONS.items() for name in spec.features}
     assert {(r["operation"], r["feature"].strip("`")) for r in page.rows("feature")} == features
     bands = {row["band"].strip("`"): int(row["value"]) for row in page.rows("band")}

@@ -40,10 +40,6 @@ class WorkerProcess:
 
     @property
     def is_running(self) -> bool:
-        """Whether the worker runs.
-
-        It is False in a fork of the parent, which must not share pipes.
-        """
         return self._process.poll() is None
 
     def info(self) -> TokenizerInfo:

@@ -109,7 +109,7 @@ class Tokenizer:
                 raise ArchfitError("this LLM has been closed")
             self.require_vocabulary("so prompts must be token ids")
             assert self._worker is not None
-            if not self._worker.is_running:  # after a timeout, an interrupt or a fork
+            if not self._worker.is_running:  # after a timeout, an interrupt or a crash
                 self._worker = WorkerProcess(self._files)
                 self._worker.info()
             return self._worker.call(method, *arguments)
