@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import Tensor
 
 import core
@@ -81,39 +80,31 @@ def step_seconds(llm: core.LLM, batch: int, tokens: int, keywords: dict[str, Any
     return (times[-1] - times[_UNTIMED]) / (tokens - 1)
 
 
-def load(config: Path, folder: Path, max_batch: int) -> tuple[core.LLM, Tensor]:
-    """An LLM on random weights, and the weight of its final norm."""
-    norms = []
+def load(config: Path, max_batch: int, gain: int) -> core.LLM:
+    """An LLM on random weights, whose logits are multiplied by `gain`."""
 
     def load_engine(selection: Selection, model: Model) -> Engine:
-        source = random_weights(selection.device.torch_device)
+        source, norm = random_weights(selection.device.torch_device), model.head.request.norm
 
         def read(parameter: Parameter) -> Tensor:
-            tensor = source(parameter)
-            if parameter is model.head.weights["norm"]:
-                norms.append(tensor)
-            return tensor
+            if norm and parameter is model.head.weights["norm"]:
+                return (source(parameter) + norm.offset) * gain - norm.offset
+            return source(parameter)
 
         return Engine(selection, model, read)
 
     shape = core.select_backends(config).model
     assert shape is not None
-    shutil.copy(config / "config.json", folder)
-    synthetic_tokenizer.write(folder, shape.vocabulary)
-    with mock.patch("core.engine.llm.load_engine", load_engine):
-        return core.LLM(folder, max_batch=max_batch), norms[0]
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(config / "config.json", folder)
+        synthetic_tokenizer.write(Path(folder), shape.vocabulary)
+        with mock.patch("core.engine.llm.load_engine", load_engine):
+            return core.LLM(folder, max_batch=max_batch)
 
 
 def main(config: Path, batches: list[int], tokens: int, rounds: int) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        llm, norm = load(config, Path(folder), max(batches))
-    assert llm.selection.model is not None
-    final_norm, original = llm.selection.model.head.request.norm, norm.clone()
-    offset = final_norm.offset if final_norm else 0
-    with llm:
-        for kind, gain in GAINS.items():
-            with torch.inference_mode():
-                norm.copy_((original + offset) * gain - offset)
+    for kind, gain in GAINS.items():
+        with load(config, max(batches), gain) as llm:
             (sample,) = llm.generate(
                 [1, 2, 3], 64, temperature=1.0, seed=0, logprobs=1, ignore_eos=True
             )

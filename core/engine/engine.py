@@ -121,6 +121,7 @@ class Engine:
         """Set up what torch keeps for each thread, so that no request has to wait for that."""
         if self._stream is not None:
             with self._on_device():
+                self._stream.synchronize()  # A thread's first call makes the CUDA context current.
                 torch.cuda.current_blas_handle()
 
     @contextlib.contextmanager

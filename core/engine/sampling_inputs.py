@@ -1,7 +1,6 @@
 """What the sampling backend reads, in buffers that stay in place so that graphs can use them."""
 
 import attrs
-import numpy as np
 import torch
 
 from core.engine.scheduler import Step
@@ -93,9 +92,10 @@ class SamplingInputs:
         )
 
     def _upload_masks(self, matchers: list[Matcher]) -> None:
-        masks = np.empty((len(matchers), self._masks.shape[1]), np.int32)
-        matchers[0].owner.fill_masks(matchers, masks)
-        upload_into(self._masks[: len(masks)], torch.from_numpy(masks))
+        target = self._masks[: len(matchers)]
+        masks = torch.empty_like(target, device="cpu", pin_memory=target.is_cuda)
+        matchers[0].owner.fill_masks(matchers, masks.numpy())
+        upload_into(target, masks)
 
     def _update_slots(self, owners: list[tuple[Sequence, int]]) -> None:
         """Upload the bias of a sequence that is new to its slot, and what its history lacks."""
