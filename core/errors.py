@@ -17,6 +17,9 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: json.dumps(match[0]).strip('"'), text)
 
 
+CLOSED = "this LLM has been closed"
+
+
 class ArchfitError(Exception):
     """Something that the caller can mend. The message names the cause."""
 

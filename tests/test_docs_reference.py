@@ -14,7 +14,7 @@ from core import checkpoint, formats, hookspecs, models, ops
 from core.cli.app import app
 from core.device import PROFILES
 from core.discovery.plugins import discover, families_of
-from core.engine.sampling_params import SamplingParams
+from core.engine.sampling_params import Keywords, SamplingParams
 from core.models.blocks import Block
 from core.ops.placement import placement_for
 from core.ops.table import OPERATIONS
@@ -64,6 +64,7 @@ def test_keywords_of_generating(method):
     """Each passes its keywords to `_feeds`, which takes some and gives the rest to the params."""
     defaults = defaults_of(SamplingParams) | defaults_of(core.LLM._feeds) | defaults_of(method)
     require_keywords(GENERATION.section("Keywords"), defaults)
+    assert set(defaults) == {"max_new_tokens", *Keywords.__annotations__}
 
 
 def test_exports_and_methods(hybrid):

@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import core
+from core.engine.sampling_params import SamplingParams
 from core.text.detokenizer import Detokenizer
 from core.text.stop_strings import ReplyText
 from support.loop import assert_all_returned
 from support.models import random_tokens, write_checkpoint
-from support.tokenizers import byte_level, write_files
+from support.tokenizers import byte_fallback, byte_level, write_files
 
 PROMPT = random_tokens(21)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -132,6 +133,33 @@ def test_a_stream_holds_back_only_what_may_become_a_stop_string(tokens, stops):
         assert shown == so_far[: len(so_far) - (0 if is_last else max(partial, default=0))]
 
 
+@pytest.mark.parametrize("stop", ["\n", "\n中", "中"])
+def test_a_stop_string_ends_a_run_of_byte_tokens_at_once(stop):
+    """Llama 2 and Mistral spell a line break with a byte token."""
+    codec, whole = byte_fallback(), "\n中文"
+    ids = [codec.token_to_id(f"<0x{byte:02X}>") for byte in whole.encode()]
+    tokens = {i: token for token, i in codec.get_vocab().items()}
+    text, pieces = ReplyText(Detokenizer(tokens, codec.decoder.decode, []), [stop]), []
+    while not text.has_stopped:
+        pieces.append(text.add([ids[len(pieces)]], last=False))
+    before = whole.partition(stop)[0]
+    assert ("".join(pieces), len(pieces)) == (before, len((before + stop).encode()))
+
+
+def test_a_decoder_that_fails_fails_only_the_reply_with_stop_strings(llm, monkeypatch):
+    def fail(self):
+        raise core.ArchfitError("the tokenizer failed")
+
+    monkeypatch.setattr(Detokenizer, "peek", fail)
+    bystander, job = (
+        llm.submit(PROMPT, 30, ignore_eos=True),
+        llm.submit(PROMPT, regex="aa", stop="b"),
+    )
+    with pytest.raises(core.ArchfitError, match="the prompt failed: the tokenizer failed"):
+        job.result()
+    assert len(bystander.result().token_ids) == 30
+
+
 def test_a_stop_token_is_in_the_ids_and_not_in_the_text(llm):
     keywords = {"temperature": 1.0, "seed": 0, "regex": "[a-h]{30}", "ignore_eos": True}
     (whole,) = llm.generate(PROMPT, 30, **keywords)
@@ -234,7 +262,10 @@ def test_tokenize_gives_the_ids_that_generate_uses(llm):
         ({"stop_token_ids": [-1]}, "a stop token id"),
         ({"stop_token_ids": 272}, "out of range"),
         ({"logprobs": True}, "logprobs must be a whole number"),
-        ({"prompt_logprobs": 273}, "the vocabulary has 272"),
+        ({"prompt_logprobs": 21}, "prompt_logprobs must be at most 20"),
+        ({"stop": list(map(str, range(257)))}, "at most 256 strings"),
+        ({"stop": "a" * 1001}, "of 1000 characters"),
+        ({"top_k": []}, "top_k must be a whole number"),
         ({"json_schema": {"type": "thing"}}, "json_schema cannot be used"),
         ({"regex": "("}, "regex cannot be used"),
     ],
@@ -246,6 +277,16 @@ def test_a_bad_keyword_is_refused_at_the_call(llm, keywords, message):
         with pytest.raises(core.ArchfitError, match=message):
             call(PROMPT, **keywords)
     assert llm.stats()["prompt_tokens"] == before
+
+
+def test_an_unknown_keyword_is_named_with_the_known_ones(llm):
+    with pytest.raises(TypeError, match="keyword 'max_tokens'; the keywords are max_new_tokens, "):
+        llm.generate(PROMPT, max_tokens=3)
+
+
+def test_logprobs_cannot_exceed_a_small_vocabulary():
+    with pytest.raises(core.ArchfitError, match="the vocabulary has 8"):
+        SamplingParams(logprobs=9).require_within(8)
 
 
 @pytest.mark.parametrize("keywords", [{"stop": "a"}, {"regex": "a"}], ids=str)

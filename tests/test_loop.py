@@ -2,8 +2,10 @@
 
 import asyncio
 import gc
+import math
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -15,6 +17,7 @@ from rich.console import Console
 
 import core
 from core.engine.runner import Runner
+from core.engine.sequence import Sequence
 from support.loop import assert_all_returned, held, wait_until
 from support.models import random_tokens
 
@@ -151,6 +154,60 @@ def test_closing_fails_unfinished_jobs_and_keeps_finished_ones(hybrid):
     assert done.result() == whole
     with pytest.raises(core.ArchfitError, match="closed"):
         llm.submit(PROMPT)
+
+
+def test_closing_ends_a_step_at_its_next_layer_and_puts_off_a_second_interrupt(hybrid):
+    llm, ran, interrupted = core.LLM(hybrid, device="cpu"), [], threading.Event()
+    network = llm._loop.engine._runner._network
+
+    def slow_block(x, mix):
+        ran.append(x)
+        wait_until(
+            lambda: network.is_abandoned and sys._current_frames()[main].f_code.co_name == "wait"
+        )
+        signal.pthread_kill(main, signal.SIGINT)
+        interrupted.wait()
+        return x
+
+    def interrupt(*_):
+        interrupted.set()
+        raise KeyboardInterrupt
+
+    network._blocks, main = [slow_block] * 2, threading.main_thread().ident
+    job, handler = llm.submit(PROMPT), signal.signal(signal.SIGINT, interrupt)
+    try:
+        wait_until(lambda: ran)
+        with pytest.raises(KeyboardInterrupt):
+            llm.close()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert (len(ran), llm._loop._thread.is_alive()) == (1, False)
+    with pytest.raises(core.ArchfitError, match="closed"):
+        job.result()
+
+
+def test_any_number_is_a_timeout(llm):
+    with held(llm):
+        job = llm.submit(PROMPT, 9)
+        for timeout in (-1, 0, 0.001):
+            with pytest.raises(TimeoutError):
+                job.result(timeout)
+        for timeout in (math.nan, "1"):
+            with pytest.raises(core.ArchfitError, match="timeout must be"):
+                job.result(timeout)
+    assert job.result(math.inf).finish_reason == "length"
+
+
+def test_generate_reports_a_failure_without_waiting_for_earlier_prompts(llm, monkeypatch):
+    def fail_the_second(self, token):
+        self.fail("a fault") if self.prompt_length == 1 else self.tokens.append(token)
+
+    monkeypatch.setattr(Sequence, "append", fail_the_second)
+    with held(llm) as permits:
+        permits.release(2)
+        with pytest.raises(core.ArchfitError, match="prompt 1 failed: a fault"):
+            llm.generate([PROMPT, [1]], 99)
+    assert_all_returned(llm)
 
 
 def test_a_job_keeps_its_llm_alive_and_nothing_else_does(hybrid):

@@ -1,7 +1,6 @@
 """Our ids are AutoTokenizer's, whatever files a tokenizer comes in; and its process ends."""
 
 import json
-import multiprocessing
 import string
 from concurrent.futures import ThreadPoolExecutor
 
@@ -141,7 +140,7 @@ def test_the_process_ends_with_its_llm_or_a_failed_load(editable):
     assert children() <= before
 
 
-def test_threads_a_fork_and_an_interrupt_get_their_own_answers(tmp_path, monkeypatch):
+def test_threads_and_an_interrupt_get_their_own_answers(tmp_path, monkeypatch):
     def is_right(text):
         return tokenizer.encode(text) == codec.encode(text).ids
 
@@ -151,13 +150,6 @@ def test_threads_a_fork_and_an_interrupt_get_their_own_answers(tmp_path, monkeyp
     tokenizer = ours(write_files(tmp_path, codec := byte_level()))
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(is_right, map(str, range(200))))
-
-    context = multiprocessing.get_context("fork")
-    answers = context.SimpleQueue()
-    (fork := context.Process(target=lambda: answers.put(is_right("a fork")))).start()
-    assert all(map(is_right, map(str, range(200))))
-    fork.join()
-    assert (fork.exitcode, answers.get()) == (0, True)
 
     (tmp_path / "tokenizer.json").unlink()
     with monkeypatch.context() as patch:

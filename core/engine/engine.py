@@ -18,7 +18,7 @@ from core.engine.scheduler import Scheduler, Step
 from core.engine.sequence import Sequence, for_logits
 from core.engine.upload import upload
 from core.engine.warm_up import warm_up
-from core.errors import ArchfitError, drop_tracebacks, summarize
+from core.errors import CLOSED, ArchfitError, drop_tracebacks, summarize
 from core.models.layers import Model
 from core.ops import NOT_FINITE, NOTHING_ALLOWED
 from core.selection.ahead import tune_ahead
@@ -128,9 +128,14 @@ class Engine:
     def running(self) -> Iterator[Runner]:
         """Give the runner, with the device, the stream and the modes that it needs."""
         if self._runner is None:
-            raise ArchfitError("this LLM has been closed")
+            raise ArchfitError(CLOSED)
         with self._on_device():
             yield self._runner
+
+    def abandon(self) -> None:
+        """Make the step that is under way fail at its next layer. Any thread may call this."""
+        if runner := self._runner:
+            runner.abandon()
 
     def close(self) -> None:
         self.clear()
@@ -150,7 +155,7 @@ class Engine:
                 continue
             if token == NOT_FINITE:
                 sequence.fail(_not_finite(self._model.dtype))
-            elif sequence.matcher and sequence.matcher.error:
+            elif sequence.matcher and sequence.matcher.error:  # It could not make the mask.
                 sequence.fail(f"its grammar failed: {sequence.matcher.error}")
             elif token == NOTHING_ALLOWED:
                 sequence.fail("logit_bias, suppress_tokens and its grammar together allow no token")

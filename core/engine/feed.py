@@ -8,6 +8,7 @@ import contextlib
 import copy
 import itertools
 import queue
+import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from core.engine.submission import Submission
 from core.errors import ArchfitError
 
 _IDS = itertools.count()
+_LONGEST_WAIT = threading.TIMEOUT_MAX / 2  # The clock's reading is added to it.
 
 
 class Progress(NamedTuple):
@@ -54,7 +56,7 @@ class Feed:
 
         with self.listening(wake), contextlib.suppress(queue.Empty):
             if not self.progress.finish_reason:
-                ends.get(timeout=timeout)
+                ends.get(timeout=timeout and min(max(timeout, 0), _LONGEST_WAIT))
         return self.progress.finish_reason is not None
 
     def raise_if_failed(self) -> None:

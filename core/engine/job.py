@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+import math
 import queue
 from collections.abc import AsyncIterator, Callable, Iterator
+from numbers import Real
 
 import attrs
 
 from core.engine.feed import Feed, Progress
 from core.engine.logprobs import Logprobs
 from core.engine.loop import Loop
+from core.errors import ArchfitError
 from core.text.stop_strings import ReplyText
 
 
@@ -48,6 +51,8 @@ class Job:
     def result(self, timeout: float | None = None) -> Completion:
         """Wait for the whole reply. A TimeoutError leaves the job running."""
         self._loop.require_own_process()
+        if not (timeout is None or (isinstance(timeout, Real) and not math.isnan(timeout))):
+            raise ArchfitError(f"timeout must be a number of seconds or None, not {timeout!r}")
         if not self._feed.wait(timeout):
             raise TimeoutError(f"the reply was not finished within {timeout} s")
         self._feed.raise_if_failed()

@@ -7,20 +7,20 @@ import inspect
 import os
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, Unpack, cast
 
 import attrs
 from torch import Tensor
 
 from core.checkpoint.hub import retry_after_squash
-from core.engine.feed import Feed
+from core.engine.feed import Feed, Progress
 from core.engine.job import Completion, Job
 from core.engine.loading import load_engine
 from core.engine.lockstep import LockstepLoop
-from core.engine.loop import Loop
+from core.engine.loop import Loop, Prepared
 from core.engine.progress import wait_with_progress
 from core.engine.prompts import Prompt, PromptReader, as_list, only_one
-from core.engine.sampling_params import SamplingParams
+from core.engine.sampling_params import Keywords, SamplingParams, require_known
 from core.engine.submission import SequenceFactory, Submission
 from core.errors import ArchfitError, require_count
 from core.ranks import Ranks, needs_process_group
@@ -31,6 +31,7 @@ from core.text.tokenizer import Tokenizer
 
 _PER_RANK_ARGUMENTS = ("device", "memory_limit")
 _LONE = "the prompt"
+_Outcome = TypeVar("_Outcome", Completion, Progress)
 
 
 class LLM:
@@ -74,48 +75,51 @@ class LLM:
         return self._tokenizer.has_chat_template
 
     def generate(
-        self, prompts: Iterable[Prompt] | Prompt, max_new_tokens: int = 128, **keywords: Any
+        self,
+        prompts: Iterable[Prompt] | Prompt,
+        max_new_tokens: int = 128,
+        **keywords: Unpack[Keywords],
     ) -> list[Completion]:
         """A completion for each prompt, in order. Nothing runs unless every prompt is valid.
 
         docs/generation.md explains the keywords.
         """
-        with contextlib.ExitStack() as on_exit:
-            with self._loop.collective("generate") as (feeds, must_match):
-                on_exit.callback(self._cancel, feeds)
-                named = {f"prompt {i}": prompt for i, prompt in enumerate(as_list(prompts))}
-                feeds += self._feeds(named, max_new_tokens=max_new_tokens, **keywords)
-                must_match["prompts"] = [feed.submission.tokens for feed in feeds]
-                must_match |= _settings(feeds[0].submission) if feeds else {}
-            ranks = self.selection.ranks
+
+        def prepare() -> Prepared:
+            named = {f"prompt {i}": prompt for i, prompt in enumerate(as_list(prompts))}
+            feeds = list(self._feeds(named, max_new_tokens=max_new_tokens, **keywords))
+            tokens = [feed.submission.tokens for feed in feeds]
+            return feeds, {"prompts": tokens, **(_settings(feeds[0]) if feeds else {})}
+
+        ranks = self.selection.ranks
+        with self._loop.collective("generate", prepare) as feeds:
             wait_with_progress(feeds, is_shown=ranks is None or ranks.rank == 0)
-        return [_whole(self._job(feed).result()) for feed in feeds]
+        return [_uncancelled(self._job(feed).result()) for feed in feeds]
 
     def stream(
-        self, prompt: Prompt, max_new_tokens: int = 128, **keywords: Any
+        self, prompt: Prompt, max_new_tokens: int = 128, **keywords: Unpack[Keywords]
     ) -> Generator[Completion]:
         """One prompt's completion, token by token. Closing or dropping it cancels the rest."""
 
+        def prepare() -> Prepared:
+            feed = self._lone_feed(prompt, max_new_tokens, keywords)
+            return [feed], {"prompt": feed.submission.tokens, **_settings(feed)}
+
         def pieces() -> Generator[Completion | None]:
-            with contextlib.ExitStack() as on_exit:
-                with self._loop.collective("stream") as (feeds, must_match):
-                    on_exit.callback(self._cancel, feeds)
-                    named = {_LONE: only_one(prompt)}
-                    feeds += self._feeds(named, max_new_tokens=max_new_tokens, **keywords)
-                    must_match["prompt"] = feeds[0].submission.tokens
-                    must_match |= _settings(feeds[0].submission)
+            with self._loop.collective("stream", prepare) as (feed,):
                 yield None
-                yield from map(_whole, self._job(feeds[0]))
+                yield from map(_uncancelled, self._job(feed))
 
         # Run it to its first yield, so that bad input is refused now, and closing it cancels.
         next(stream := pieces())
         return cast(Generator[Completion], stream)
 
-    def submit(self, prompt: Prompt, max_new_tokens: int = 128, **keywords: Any) -> Job:
+    def submit(
+        self, prompt: Prompt, max_new_tokens: int = 128, **keywords: Unpack[Keywords]
+    ) -> Job:
         """Start on one prompt, with the keywords of `generate`, and return at once."""
         self._loop.require_running()
-        named = {_LONE: only_one(prompt)}
-        (feed,) = self._feeds(named, max_new_tokens=max_new_tokens, **keywords)
+        feed = self._lone_feed(prompt, max_new_tokens, keywords)
         self._loop.submit(feed)
         return self._job(feed)
 
@@ -127,15 +131,16 @@ class LLM:
         template_args: Mapping[str, Any] | None = None,
     ) -> Tensor:
         """The logits after each of the prompt's tokens: float32 [tokens, vocabulary] on the CPU."""
-        with contextlib.ExitStack() as on_exit:
-            with self._loop.collective("logits") as (feeds, must_match):
-                on_exit.callback(self._cancel, feeds)
-                tokens = self.tokenize(prompt, tools=tools, template_args=template_args)
-                submission, must_match["prompt"] = Submission(_LONE, tokens), tokens
-                feeds.append(feed := Feed(submission, self._sequences(submission)))
+
+        def prepare() -> Prepared:
+            tokens = self.tokenize(prompt, tools=tools, template_args=template_args)
+            submission = Submission(_LONE, tokens)
+            return [Feed(submission, self._sequences(submission))], {"prompt": tokens}
+
+        with self._loop.collective("logits", prepare) as (feed,):
             feed.wait()
         feed.raise_if_failed()
-        _require_uncancelled(feed.progress.finish_reason)
+        _uncancelled(feed.progress)
         return cast(Tensor, feed.sequence.logits)
 
     def tokenize(
@@ -189,20 +194,21 @@ class LLM:
         **keywords: Any,
     ) -> Iterator[Feed]:
         """Check prompts, which are keyed by what errors call them, and their keywords."""
+        require_known(keywords)
         grammar = grammar_of(json_schema, regex)
-        params = self._sequences.complete(SamplingParams(**keywords), grammar)
+        params = self._sequences.apply_checkpoint(SamplingParams(**keywords), grammar)
         reader = PromptReader(self._tokenizer, self._model, tools, template_args)
         for name, prompt in prompts.items():
             submission = Submission(name, reader.tokens(prompt, 1, name), params, grammar)
             yield Feed(submission, self._sequences(submission))
 
+    def _lone_feed(self, prompt: Prompt, max_new_tokens: int, keywords: Keywords) -> Feed:
+        (feed,) = self._feeds({_LONE: only_one(prompt)}, max_new_tokens=max_new_tokens, **keywords)
+        return feed
+
     def _job(self, feed: Feed) -> Job:
         new_text = functools.partial(self._sequences.reply_text, feed.submission)
         return Job(feed, self._loop, new_text, owner=self)
-
-    def _cancel(self, feeds: list[Feed]) -> None:
-        for feed in feeds:
-            self._loop.cancel(feed)
 
 
 def _common_arguments(model: object, keywords: dict[str, Any]) -> dict[str, object]:
@@ -221,17 +227,14 @@ def _plain(value: object) -> object:
     return {k: _plain(v) for k, v in value.items()} if isinstance(value, Mapping) else value
 
 
-def _settings(submission: Submission) -> dict[str, object]:
-    assert submission.params is not None
-    return {**attrs.asdict(submission.params, recurse=False), "grammar": submission.grammar}
+def _settings(feed: Feed) -> dict[str, object]:
+    params, grammar = feed.submission.params, feed.submission.grammar
+    assert params is not None
+    return {**attrs.asdict(params, recurse=False), "grammar": grammar}
 
 
-def _whole(completion: Completion) -> Completion:
-    _require_uncancelled(completion.finish_reason)
-    return completion
-
-
-def _require_uncancelled(finish_reason: str | None) -> None:
-    """A caller that still waits for a collective call cannot be the one that cancelled it."""
-    if finish_reason == "cancelled":
+def _uncancelled(outcome: _Outcome) -> _Outcome:
+    """Only rank 0 can have cancelled a call for which this caller is still waiting."""
+    if outcome.finish_reason == "cancelled":
         raise ArchfitError("rank 0 has abandoned this call")
+    return outcome

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from core.engine.engine import Engine
 from core.engine.feed import Feed
-from core.engine.loop import CLOSED, Add, Cancel, Loop, Order
+from core.engine.loop import Add, Cancel, Loop, Order, Prepare
 from core.engine.sequence import Sequence
 from core.engine.submission import Submission
-from core.errors import ArchfitError
+from core.errors import CLOSED, ArchfitError
 from core.ranks import Ranks
 
 _IDLE_SECONDS = 0.05
@@ -44,23 +44,6 @@ class LockstepLoop(Loop):
 
         super().__init__(engine)
 
-    @contextlib.contextmanager
-    def collective(self, method: str) -> Iterator[tuple[list[Feed], dict[str, object]]]:
-        feeds: list[Feed] = []
-        must_match: dict[str, object] = {}
-        with self._meeting_callers():
-            try:
-                yield feeds, must_match
-            except Exception as error:
-                self._ranks.refuse(f"{method}()", error)
-                raise
-            try:
-                self._ranks.require_same(f"{method}()", must_match)
-                self._add(Add(feeds, is_collective=True))
-            except KeyboardInterrupt as interrupt:  # The others may be about to run this call.
-                self._ranks.fail(interrupt)
-                raise
-
     def submit(self, feed: Feed) -> None:
         if self._ranks.rank:
             raise ArchfitError(f"submit() is rank 0's: rank {self._ranks.rank} calls follow()")
@@ -82,6 +65,25 @@ class LockstepLoop(Loop):
         except ArchfitError:
             self._ranks.require_intact()
             if not (self._end or self._ranks.has_shut_down):
+                raise
+
+    def _join(self) -> None:
+        """The step is not abandoned, since the other ranks would be left waiting in it."""
+        self._thread.join()
+
+    @contextlib.contextmanager
+    def _agreeing(self, method: str, prepare: Prepare) -> Iterator[list[Feed]]:
+        with self._meeting_callers():
+            try:
+                feeds, must_match = prepare()
+            except Exception as error:
+                self._ranks.refuse(f"{method}()", error)
+                raise
+            try:
+                self._ranks.require_same(f"{method}()", must_match)
+                yield feeds
+            except KeyboardInterrupt as interrupt:  # The others may be about to run this call.
+                self._ranks.fail(interrupt)
                 raise
 
     @contextlib.contextmanager

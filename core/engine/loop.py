@@ -4,15 +4,18 @@ import contextlib
 import os
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from core.engine.engine import Engine
 from core.engine.feed import Feed
 from core.engine.sequence import Sequence
-from core.errors import ArchfitError, drop_tracebacks, summarize
+from core.errors import CLOSED, ArchfitError, drop_tracebacks, summarize
 
-CLOSED = "this LLM has been closed"
+Prepared = tuple[list[Feed], dict[str, object]]
+"""A checked call's feeds, and those of its arguments that must be equal on all ranks."""
+
+Prepare = Callable[[], Prepared]
 
 
 class Add(NamedTuple):
@@ -44,6 +47,7 @@ class Loop:
         self._end: str | None = None
         """Why the loop has ended."""
 
+        self._has_ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="archfit engine", daemon=True)
         self._thread.start()
 
@@ -64,15 +68,16 @@ class Loop:
             raise ArchfitError(self._end)
 
     @contextlib.contextmanager
-    def collective(self, method: str) -> Iterator[tuple[list[Feed], dict[str, object]]]:
-        """Wrap the checks of a call that every rank makes, and then add its feeds.
-
-        The caller fills the list with the feeds, and the dict with what must be equal on all ranks.
-        """
-        self.require_running()
+    def collective(self, method: str, prepare: Prepare) -> Iterator[list[Feed]]:
+        """Start a call that every rank makes. Leaving the block cancels what is unfinished."""
         feeds: list[Feed] = []
-        yield feeds, {}
-        self._add(Add(feeds, is_collective=True))
+        try:
+            with self._agreeing(method, prepare) as feeds:
+                self._add(Add(feeds, is_collective=True))
+            yield feeds
+        finally:
+            for feed in feeds:
+                self.cancel(feed)
 
     def submit(self, feed: Feed) -> None:
         self._add(Add([feed]))
@@ -98,11 +103,29 @@ class Loop:
         }
 
     def stop(self) -> None:
-        """End the thread after its current step. Unfinished jobs fail."""
+        """End the thread. Unfinished jobs fail."""
         self._is_stopping = True
         self._inbox.put(None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        if threading.current_thread() is not self._thread and not self.is_forked:
+            self._join()
+
+    def _join(self) -> None:
+        """Ctrl-C has to wait too: Python aborts if it exits while the thread is inside torch."""
+        self.engine.abandon()
+        interrupt = None
+        while not self._has_ended.is_set():
+            try:
+                self._has_ended.wait()  # An interrupted `join` takes the thread for dead.
+            except KeyboardInterrupt as error:
+                interrupt = error
+        self._thread.join()
+        if interrupt:
+            raise interrupt
+
+    @contextlib.contextmanager
+    def _agreeing(self, method: str, prepare: Prepare) -> Iterator[list[Feed]]:
+        self.require_running()
+        yield prepare()[0]
 
     def _add(self, order: Add) -> None:
         self._arriving.update(order.feeds)
@@ -119,6 +142,7 @@ class Loop:
         except BaseException as error:
             end = _explain(error)
         self._end = str(end)
+        self._has_ended.set()
         while self._arriving:
             with contextlib.suppress(KeyError):  # A caller has just taken the last one back.
                 self._arriving.pop().fail(end)
@@ -148,6 +172,7 @@ class Loop:
                     self._arriving.discard(feed)
                     self.engine.add(feed.sequence)
             else:
+                self._arriving.discard(order.feed)  # Ctrl-C may have come before its `Add`.
                 self.engine.cancel(order.feed.sequence)
                 changed.append(order.feed.sequence)
         self._publish(changed)

@@ -10,7 +10,7 @@ from core import ops
 from core.checkpoint.parameters import Matrix, Parameter, Read
 from core.cuda import CAPTURE_LOCK
 from core.engine import vocabulary
-from core.errors import ArchfitError
+from core.errors import CLOSED, ArchfitError
 from core.models.layers import (
     AttentionBlock,
     Block,
@@ -52,6 +52,9 @@ class Network:
         )
         self._scale, self.dtype = model.embedding_scale, model.dtype
         self.mixer_widths = builder.mixer_widths
+        self.is_abandoned = False
+        """Another thread sets it to end a forward pass, which on a CPU can take minutes."""
+
         try:
             # An untied head is the largest matrix to repack, so it is built while the device is
             # empty. The embedding is never repacked, so it comes last and repacking can use its
@@ -79,6 +82,8 @@ class Network:
         if self._scale != 1:
             x *= self._scale
         for block in self._blocks:
+            if self.is_abandoned:
+                raise ArchfitError(CLOSED)
             x = block(x, mix)
         return x
 

@@ -56,10 +56,12 @@ def wait_with_progress(feeds: list[Feed], is_shown: bool) -> None:
     task = bar.add_task("generating", total=total, figures="")
     try:
         for feed in feeds:
-            while not feed.wait(None if bar.disable else _REFRESH_SECONDS):
-                if (seconds := time.monotonic() - began) < _QUIET_SECONDS:
-                    continue
+            while not feed.wait(_REFRESH_SECONDS):
                 finished = [each for each in feeds if each.progress.finish_reason]
+                for each in finished:
+                    each.raise_if_failed()
+                if bar.disable or (seconds := time.monotonic() - began) < _QUIET_SECONDS:
+                    continue
                 tokens = sum(each.progress.generated for each in feeds)
                 spared = sum(_most_tokens(each) - each.progress.generated for each in finished)
                 figures = f"{len(finished)} of {len(feeds)} done, {tokens / seconds:,.0f} tokens/s"

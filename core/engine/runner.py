@@ -107,6 +107,9 @@ class Runner:
         """Yield the logits of any rows of a forward pass, a few at a time."""
         return map(self._network.head, hidden.split(self._head_rows))
 
+    def abandon(self) -> None:
+        self._network.is_abandoned = True
+
     def close(self) -> None:
         """Let go of all device and pinned memory, even if a traceback still holds these objects."""
         with CAPTURE_LOCK:

@@ -5,13 +5,46 @@ import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, TypedDict
 
 import attrs
 
 from core.errors import ArchfitError, require_count
+from core.text.conversation import Tools
 
 _MAX_BIAS = 1e6
+
+# The loop does this work between steps, so more of it would slow every other reply.
+_MAX_LOGPROBS, _MAX_STOPS, _MAX_STOP_LENGTH = 20, 256, 1000
+
+
+class Keywords(TypedDict, total=False):
+    """The keywords as callers write them, for editors and type checkers."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    ignore_eos: bool
+    stop: str | Iterable[str] | None
+    stop_token_ids: Iterable[int] | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    json_schema: Any
+    regex: str | None
+    tools: Tools | None
+    template_args: Mapping[str, Any] | None
+
+
+def require_known(keywords: Iterable[str]) -> None:
+    known = ["max_new_tokens", *Keywords.__annotations__]
+    if unknown := [name for name in keywords if name not in known]:
+        raise TypeError(f"unexpected keyword {unknown[0]!r}; the keywords are {', '.join(known)}")
 
 
 def _number(name: str, value: Any, kind: str, is_valid: Callable[[float], bool]) -> float:
@@ -31,11 +64,14 @@ def _between(name: str, least: float, most: float, *, default: float) -> Any:
     return attrs.field(default=default, converter=convert)
 
 
-def _optional_count(name: str) -> Any:
+def _optional_count(name: str, most: float = math.inf) -> Any:
     """A field that takes None, or a whole number."""
 
     def convert(value: Any) -> int | None:
-        return None if value is None else require_count(name, value, least=0)
+        count = None if value is None else require_count(name, value, least=0)
+        if count and count > most:
+            raise ArchfitError(f"{name} must be at most {most}, not {reprlib.repr(count)}")
+        return count
 
     return attrs.field(default=None, converter=convert)
 
@@ -49,7 +85,7 @@ def _temperature(value: Any) -> float:
 
 
 def _top_k(value: Any) -> int:
-    return require_count("top_k", value or 0, least=0)
+    return require_count("top_k", 0 if value is None else value, least=0)
 
 
 def _top_p(value: Any) -> float:
@@ -81,6 +117,10 @@ def _stop(value: Any) -> tuple[str, ...]:
     for string in strings:
         if not (isinstance(string, str) and string):
             raise ArchfitError(f"stop takes strings that are not empty, not {reprlib.repr(string)}")
+    if len(strings) > _MAX_STOPS or any(len(string) > _MAX_STOP_LENGTH for string in strings):
+        raise ArchfitError(
+            f"stop takes at most {_MAX_STOPS} strings, of {_MAX_STOP_LENGTH} characters each"
+        )
     return tuple(sorted(set(strings)))
 
 
@@ -105,8 +145,8 @@ class SamplingParams:
     ignore_eos: bool = attrs.field(default=False, converter=bool)
     stop: tuple[str, ...] = attrs.field(default=None, converter=_stop)
     stop_token_ids: frozenset[int] = attrs.field(default=None, converter=_stop_token_ids)
-    logprobs: int | None = _optional_count("logprobs")
-    prompt_logprobs: int | None = _optional_count("prompt_logprobs")
+    logprobs: int | None = _optional_count("logprobs", _MAX_LOGPROBS)
+    prompt_logprobs: int | None = _optional_count("prompt_logprobs", _MAX_LOGPROBS)
 
     @property
     def has_penalties(self) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor
 from core.device.allocation import explaining_shortage
 from core.engine.logprobs import Logprobs
 from core.engine.sampling_params import SamplingParams
+from core.errors import ArchfitError
 from core.text.grammar import Matcher
 from core.text.stop_strings import ReplyText
 
@@ -64,7 +65,10 @@ class Sequence:
                 return self.fail(f"its grammar failed: {self.matcher.error}")
             is_stop = self.matcher.is_complete
         if self.text and not is_stop:
-            self.text.add([token], last=is_full)
+            try:
+                self.text.add([token], last=is_full)
+            except ArchfitError as error:  # A few tokenizers decode in their own process.
+                return self.fail(str(error))
             is_stop = self.text.has_stopped
         self.finish_reason = "stop" if is_stop else "length" if is_full else None
         return None

@@ -32,7 +32,7 @@ class SequenceFactory:
         self._model, self._tokenizer = model, tokenizer
         self._grammars = Grammars(tokenizer, model.vocabulary)
 
-    def complete(self, params: SamplingParams, grammar: Grammar | None) -> SamplingParams:
+    def apply_checkpoint(self, params: SamplingParams, grammar: Grammar | None) -> SamplingParams:
         """Check the keywords against the checkpoint, and add its stop and suppressed tokens."""
         tokenizer, vocabulary = self._tokenizer, self._model.vocabulary
         params.require_within(vocabulary)

@@ -45,13 +45,16 @@ class Detokenizer:
         self._context, self._pending = self._pending, []
         return piece
 
+    def peek(self) -> str:
+        """Return the whole characters that `add` has kept back, in case a bad byte follows."""
+        return self._pending_text().rstrip(_REPLACEMENT) if self._pending else ""
+
     def _pending_text(self) -> str:
         before, after = self._decode(self._context), self._decode(self._context + self._pending)
         if after.startswith(before):
             return after[len(before) :]
-        if not before.endswith(
-            _REPLACEMENT
-        ):  # a bad byte has spoilt a run that began in the prompt
+        if not before.endswith(_REPLACEMENT):
+            # A bad byte has spoilt a run that began in the prompt.
             return self._decode(self._pending)
         # The prompt ends inside a character, which now is whole and belongs to the reply.
         heads = [self._decode(self._context[:-cut]) for cut in range(1, _CHARACTER_BYTES)]

@@ -98,10 +98,9 @@ class Matcher:
         if thought is not Thought.NONE:
             self._answer = compiler.compile(grammar, f"/{_GAP}/ @answer")
         if thought is Thought.BEGUN:
-            first = compiler.free_text
+            self._parser = compiler.free_text()
         else:
-            first = compiler.compile(grammar, compiler.start(grammar, prompt, thought))
-        self._parser: LLMatcher = first.deep_copy()
+            self._parser = compiler.compile(grammar, compiler.start(grammar, prompt, thought))
 
     @property
     def is_complete(self) -> bool:
@@ -121,11 +120,11 @@ class Matcher:
         elif self._closing is not None:
             self._closing = self._thinking.closing(self._closing, token)
             if self._closing is None:
-                self._parser = self._answer.deep_copy()
+                self._parser = self._answer
         elif self._opening is not None:
             text = self._opening + self._thinking.text(token)
             if text.startswith(OPEN):
-                self._closing, self._parser = b"", self._compiler.free_text.deep_copy()
+                self._closing, self._parser = b"", self._compiler.free_text()
             self._opening = text if OPEN.startswith(text) and text != OPEN else None
 
     def _vetoes(self) -> list[int]:
@@ -136,7 +135,11 @@ class Matcher:
 
 
 class _Compiler:
-    """Compiles grammars for one vocabulary. What it returns is shared, and must be copied."""
+    """Compiles grammars for one vocabulary.
+
+    Each reply has a parser compiled for it, which takes about a millisecond. Copies of one parser
+    would share their lexer and its lock, so the pool could fill only one of their masks at a time.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         from llguidance import LLTokenizer, TokenizerWrapper
@@ -163,9 +166,13 @@ class _Compiler:
         wrapper = TokenizerWrapper(_Tokens(tokens, self.ends[0]))
         self._tokens = LLTokenizer(wrapper, eos_token=self.ends)
 
-        self.free_text = self._parser(_source(f"/(?s:.*)/ {self._special_tags.get(CLOSE, '')}"))
         self._checked = functools.lru_cache(_KEPT_GRAMMARS)(self._check)
-        self.compile = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
+
+    def compile(self, grammar: Grammar, start: str) -> "LLMatcher":
+        return self._parser(_source(start, self._checked(grammar)))
+
+    def free_text(self) -> "LLMatcher":
+        return self._parser(_source(f"/(?s:.*)/ {self._special_tags.get(CLOSE, '')}"))
 
     def start(self, grammar: Grammar, prompt: list[int], thought: Thought) -> str:
         """Return the rule for a reply that does not begin inside the thinking."""
@@ -201,9 +208,6 @@ class _Compiler:
         if (parser := self._parser(alone)).is_error():
             raise ArchfitError(f"{grammar.keyword} cannot be used: {_cause(parser)}")
         return answer
-
-    def _compile(self, grammar: Grammar, start: str) -> "LLMatcher":
-        return self._parser(_source(start, self._checked(grammar)))
 
     def _parser(self, source: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits

@@ -19,10 +19,13 @@ class ReplyText:
         Text that may yet become a stop string is held back, unless these tokens are the `last`.
         """
         text = self._held + self._detokenizer.add(ids, last)
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+        if not self._stops:
+            return text
+        so_far = text + self._detokenizer.peek()
+        if starts := [start for stop in self._stops if (start := so_far.find(stop)) >= 0]:
             self.has_stopped = True
-            return text[: min(starts)]
+            return so_far[: min(starts)]
         partial = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops))
-        end = next(partial, len(text)) if self._stops and not last else len(text)
+        end = len(text) if last else next(partial, len(text))
         self._held = text[end:]
         return text[:end]

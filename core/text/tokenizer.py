@@ -7,7 +7,7 @@ from typing import Any
 
 from core.checkpoint.config import Config
 from core.checkpoint.repository import Repository
-from core.errors import ArchfitError, summarize
+from core.errors import CLOSED, ArchfitError, summarize
 from core.text.chat import Conversation
 from core.text.detokenizer import Detokenizer
 from core.text.files import plain_copies
@@ -106,7 +106,7 @@ class Tokenizer:
     def _call(self, method: str, *arguments: Any) -> Any:
         with self._lock:
             if self._is_closed:
-                raise ArchfitError("this LLM has been closed")
+                raise ArchfitError(CLOSED)
             self.require_vocabulary("so prompts must be token ids")
             assert self._worker is not None
             if not self._worker.is_running:  # after a timeout, an interrupt or a crash

@@ -6,7 +6,7 @@
 //              noise at once, and those that may be kept are listed as candidates.
 //   select     finds the exact cutoff among the candidates, and writes the winner.
 //
-// A greedy row leaves the two in the middle at once, and a row without top-k or top-p the second.
+// A greedy row skips `histogram` and `split`. A row without top-k or top-p skips `histogram`.
 #include "histogram.cuh"
 #include "row.cuh"
 
