@@ -65,7 +65,7 @@ def test_two_ranks_on_one_card_run_the_kernels(two, name, plugins, record_proper
     first, second = two.run(run_on_the_card, folder, tokens, tuning)
     for result in (first, second):
         used = {choice["plugin"] for choice in result["plan"]["choices"]}
-        assert used == {"dense", "paged_attention", "direct_load", *plugins}
+        assert used == {"dense", "paged_attention", "direct_load", "sampling", *plugins}
         assert not result["plan"]["cuda_graphs"]
         assert any("ranks share a card" in note for note in result["plan"]["notes"])
         assert result["share"] < 0.6

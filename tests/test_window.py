@@ -6,6 +6,7 @@ import torch
 import core
 from core import ops, testing
 from core.cli.check import check
+from core.device.detect import detect_cpu
 from support import described_gpu, relative_error
 from support.acceptance import require_twice_the_floor
 from support.fake_plugins import offering
@@ -160,7 +161,9 @@ def test_the_kit_refuses_a_feature_that_it_cannot_try(attention_plugin):
         run_the_kit()
 
 
-def test_the_kit_fails_a_backend_that_assumes_pages_of_16(attention_plugin):
+def test_the_kit_fails_a_backend_that_assumes_pages_of_16(attention_plugin, monkeypatch):
+    """It runs on the CPU, since its index out of range would leave a GPU unusable."""
+    monkeypatch.setattr("core.testing.rig._here", detect_cpu)
     attention_plugin("build=pages_of_16")
     found = testing.cases("mine.fast", [SMALL])
     found[0].run()

@@ -74,8 +74,8 @@ def test_every_code_and_zero_point_under_every_scale_is_exact():
         assert torch.equal(torch.cat(list(map(gemm, eye.split(sizes.MAX_DIRECT_ROWS)))), expected)
 
 
-def test_several_slabs_with_a_ragged_last_one(monkeypatch):
-    monkeypatch.setattr(sizes, "_SLAB_VALUES", 2 * 32 * 192)
+def test_dequantizing_in_several_chunks_with_a_ragged_last_one(monkeypatch):
+    monkeypatch.setattr(sizes, "_DEQUANTIZED_VALUES", 2 * 32 * 192)
     request = dense(192, 141, 64)
     weights, x = weights_of(request), randn(70, 192, dtype=torch.float16)
     for gemm in each_layout(request, weights):
