@@ -45,7 +45,7 @@ _EXPORTS = {
     "core.selection.select": ("select_backends",),
     "core.selection.selection": ("Selection",),
 }
-_PACKAGES = ("checkpoint", "cuda", "formats", "models", "ops", "tuning")
+_PACKAGES = ("checkpoint", "cuda", "formats", "models", "ops", "syntax", "tuning")
 
 
 def __getattr__(name: str) -> Any:

@@ -11,6 +11,7 @@ from core.errors import blaming
 from core.models.blocks import Block, width
 from core.models.limits import MAX_LAYERS, MAX_VOCABULARY
 from core.ops import Norm
+from core.syntax import ToolSyntax
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -73,14 +74,25 @@ class Family:
     """The `model_type` of its configs."""
 
     describe: Callable[[Config], Decoder]
+    tool_syntaxes: tuple[ToolSyntax, ...] = attrs.field(
+        default=(),
+        converter=tuple[ToolSyntax, ...],
+        validator=validators.deep_iterable(validators.instance_of(ToolSyntax)),
+    )
+    """They are tried on a checkpoint's chat template before the built-in ones."""
 
 
-def read_decoder(config: Config, families: Mapping[str, Family]) -> Decoder:
+def family_of(config: Config, families: Mapping[str, Family]) -> Family:
     name = config.text("model_type")
     family = families.get(name) or families.get(name.removesuffix("_text"))
     if family is None:
         known = ", ".join(families)
         raise config.refusal(f"the model family {name!r} is not supported; these are: {known}")
+    return family
+
+
+def read_decoder(config: Config, families: Mapping[str, Family]) -> Decoder:
+    family = family_of(config, families)
     with blaming(f"the model family {family.name}"):
         if not isinstance(decoder := family.describe(config), Decoder):
             raise TypeError(f"it gave {decoder!r}, not a Decoder")

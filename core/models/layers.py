@@ -20,6 +20,7 @@ from core.ops import (
     Request,
     SamplingRequest,
 )
+from core.syntax import ToolSyntax
 
 R = TypeVar("R", bound=Request, covariant=True)
 Weights = dict[str, Parameter | Matrix]
@@ -123,6 +124,8 @@ class Model:
     head: Linear
     notes: tuple[str, ...]
     """Warnings about what the checkpoint asks for and does not get."""
+
+    tool_syntaxes: tuple[ToolSyntax, ...] = ()
 
     @property
     def has_tied_head(self) -> bool:
