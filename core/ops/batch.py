@@ -11,6 +11,9 @@ from torch import Tensor
 
 from core.errors import ArchfitError
 
+_WHOLE_TABLE_ENTRIES = 16384
+"""A block table up to this size is refilled whole, since one copy is then cheaper than three."""
+
 
 @attrs.frozen(kw_only=True)
 class Span:
@@ -30,6 +33,13 @@ class Span:
 
 
 PADDING = Span(start=0, count=1, slot=-1)
+
+
+@attrs.define
+class _Columns:
+    """How many of a block table's leading columns hold pages. All of the others are -1."""
+
+    used: int
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -63,6 +73,7 @@ class Batch:
     """The largest count."""
 
     _storage: Tensor
+    _columns: _Columns
 
     @classmethod
     def pack(cls, spans: Sequence[Span], device: torch.device | str, width: int = 0) -> Self:
@@ -70,7 +81,7 @@ class Batch:
         decodes = sum(1 for _ in takewhile(lambda span: span.count == 1, spans))
         if any(span.slot < 0 for span in spans[decodes:]):
             raise ArchfitError("padding must be among the one-token spans that lead a batch")
-        width = max(width, 1, *(len(span.pages) for span in spans))
+        width = max(width, used := _widest(spans))
         host, sections = _lay_out(spans, width, pinned=torch.device(device).type == "cuda")
         storage = host.to(device, non_blocking=True)
         offsets, starts, slots, positions, pages = (storage[section] for section in sections)
@@ -84,14 +95,26 @@ class Batch:
             decodes=decodes,
             longest=max((span.count for span in spans), default=0),
             storage=storage,
+            columns=_Columns(used),
         )
 
     def refill(self, spans: Sequence[Span]) -> None:
         """Overwrite the tensors in place, before a graph that captured them is replayed."""
         if [span.count for span in spans] != [span.count for span in self.spans]:
             raise ArchfitError("a batch can be refilled only with spans of the same counts")
-        host, _ = _lay_out(spans, self.pages.shape[1], pinned=self._storage.is_cuda)
-        self._storage.copy_(host, non_blocking=True)
+        pinned, used = self._storage.is_cuda, _widest(spans)
+        if self.pages.numel() <= _WHOLE_TABLE_ENTRIES:
+            host, _ = _lay_out(spans, self.pages.shape[1], pinned)
+            self._storage.copy_(host, non_blocking=True)
+        else:
+            # The table is as wide as the longest context, so send only the columns that change.
+            width = max(used, self._columns.used)
+            host, (*_, table) = _lay_out(spans, width, pinned)
+            columns = host[table].view(len(spans), width).to(self.pages.device, non_blocking=True)
+            self.pages[:, :width].copy_(columns)
+            # That was a kernel. This plain copy comes last, so that later kernels wait for both.
+            self._storage[: table.start].copy_(host[: table.start], non_blocking=True)
+        self._columns.used = used
 
     def real_spans(self) -> list[tuple[Span, slice]]:
         """Each span that is neither padding nor empty, with its rows."""
@@ -101,6 +124,10 @@ class Batch:
             for span, end in zip(self.spans, ends, strict=True)
             if span.slot >= 0 and span.count
         ]
+
+
+def _widest(spans: Sequence[Span]) -> int:
+    return max([1, *(len(span.pages) for span in spans)])
 
 
 def _lay_out(spans: Sequence[Span], width: int, pinned: bool) -> tuple[Tensor, list[slice]]:
