@@ -33,6 +33,16 @@ def parse_bytes(name: str, size: int | float | str) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
+def parse_memory(name: str, size: int | float | str, total: int) -> int:
+    """A size as for `parse_bytes`, or a share of `total` such as "90%"."""
+    if not str(size).strip().endswith("%"):
+        return parse_bytes(name, size)
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*%\s*", str(size))
+    if match is None or not 0 < float(match[1]) <= 100:
+        raise ArchfitError(f"{name} as a share must be above 0% and at most 100%, not {size!r}")
+    return int(total * float(match[1]) / 100)
+
+
 def format_bytes(size: float) -> str:
     for unit, name in ((GiB, "GiB"), (MiB, "MiB"), (1024, "KiB")):
         if size >= unit:

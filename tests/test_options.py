@@ -4,9 +4,13 @@ import json
 
 import pytest
 import torch
+import typer
+from typer.testing import CliRunner
 
 import core
 from core import ArchfitError, ops
+from core.cli.options import with_selection_options
+from support import ROOT
 from support.fake_plugins import offering
 from support.trials import GEMM, choice_for, reason
 
@@ -97,3 +101,64 @@ def test_the_command_line(archfit):
         assert status == 2
         assert cause in error
     assert "option knobs.scale; option knobs.exact" in archfit("plugins")[1]
+
+
+def serve(flags, **settings):
+    """Run a command that takes the selection options. Give its keywords and its output."""
+    got, app = {}, typer.Typer()
+    settings = {"defaults": {"max_context": "auto"}, "vllm_names": True} | settings
+    app.command()(with_selection_options(lambda **keywords: got.update(keywords), **settings))
+    return got, CliRunner().invoke(app, flags.split(), catch_exceptions=False).output
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes"),
+    [
+        ("--max-context 100", {"max_context": 100}),
+        ("--max-model-len 32k", {"max_context": 32000}),
+        ("--max-model-len 32K --max-context 32768", {"max_context": 32768}),
+        ("--max-model-len 1.001k", {"max_context": 1001}),
+        ("--max-model-len -1 --max-context auto --dtype auto", {}),
+        ("--max-num-seqs 3 --tensor-parallel-size 2", {"max_batch": 3, "tensor_parallel": 2}),
+        ("--max-num-batched-tokens 8K", {"max_step_tokens": 8192}),
+        ("--enforce-eager --dtype half", {"cuda_graphs": False, "dtype": "float16"}),
+        (
+            "--gpu-memory-utilization 0.57 --dtype float",
+            {"memory_limit": "57%", "dtype": "float32"},
+        ),
+        ("--gpu-memory-utilization 0.9 --memory-limit 90%", {"memory_limit": "90%"}),
+    ],
+)
+def test_vllms_names_become_our_keywords(flags, changes):
+    plain, _ = serve("", vllm_names=False)
+    assert serve(flags)[0] == plain | changes
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--max-model-len 8K --max-context auto", "len 8K and --max-context auto contradict"),
+        ("--max-num-batched-tokens 1 --max-step-tokens 2048", "--max-step-tokens 2048 contradict"),
+        ("--enforce-eager --cuda-graphs", "--enforce-eager and --cuda-graphs contradict"),
+        ("--gpu-memory-utilization 90", "at most 1, not 90"),
+        ("--max-model-len 1.5K", "--max-model-len takes a number of tokens"),
+        ("--max-context all", "--max-context takes a number or auto, not 'all'"),
+    ],
+)
+def test_bad_flags_are_named(flags, cause):
+    with pytest.raises(ArchfitError, match=cause):
+        serve(flags)
+
+
+def test_help_shows_a_commands_own_defaults_and_names():
+    _, ours = serve("--help", defaults={"max_context": 777})
+    _, usual = serve("--help", defaults={}, vllm_names=False)
+    assert ["777" in text for text in (ours, usual)] == [True, False]
+    assert ["4096" in text for text in (ours, usual)] == [False, True]
+    assert ["--max-num-seqs" in text for text in (ours, usual)] == [True, False]
+
+
+def test_every_command_takes_an_automatic_context(archfit):
+    model = ROOT / "benchmarks/configs/Qwen3.5-4B"
+    _, output, _ = archfit("plan", model, "--device", "h100", "--max-context", "auto", "--json")
+    assert json.loads(output)["model"]["max_context"] == 262144

@@ -13,10 +13,11 @@ from core.checkpoint.quantization.scheme import DENSE
 from core.formats import DenseWeight
 from core.models.blocks import Attention, GatedDeltaNet, Moe
 from core.models.builder import PAGE_SIZE, Builder
-from core.models.family import Decoder, Family, read_decoder
+from core.models.family import Decoder, Family, family_of, read_decoder
 from core.models.layers import Model
-from core.models.limits import capped_context, refuse_unsupported
+from core.models.limits import capped_context, longest_context, refuse_unsupported
 from core.models.shard import Shard, SplitError
+from core.syntax import ToolSyntax
 
 _REMOTE_CODE_NOTE = "the code that the config's auto_map names is not run, only its model_type's"
 
@@ -29,6 +30,7 @@ class Description:
     config: Config
     decoder: Decoder
     quantization: Quantization
+    tool_syntaxes: tuple[ToolSyntax, ...]
     max_context: int
 
     @classmethod
@@ -38,10 +40,12 @@ class Description:
         config: Config,
         families: Mapping[str, Family],
         readers: Mapping[str, QuantizationReader],
-        max_context: int,
+        max_context: int | None,
     ) -> Self:
-        """`max_context` is lowered to the model's limit."""
+        """`max_context` is lowered to the model's limit. None asks for the longest that can run."""
         decoder = read_decoder(config, families)
+        if max_context is None:
+            max_context = longest_context(config)
         max_context = capped_context(config, max_context)
         refuse_unsupported(config, max_context)
         if "norm_topk_prob" not in config.consulted:  # it must then agree with the family
@@ -55,6 +59,7 @@ class Description:
             config=config,
             decoder=decoder,
             quantization=quantization,
+            tool_syntaxes=family_of(config, families).tool_syntaxes,
             max_context=max_context,
         )
 
@@ -132,5 +137,30 @@ class Description:
             embedding_scale=decoder.embedding_scale,
             blocks=blocks,
             head=head,
+            tool_syntaxes=self.tool_syntaxes,
             notes=self.quantization.notes + (_REMOTE_CODE_NOTE,) * ("auto_map" in config),
         )
+
+
+@attrs.frozen(kw_only=True)
+class Blueprint:
+    """Everything that makes a `Model` except its context, so that plans can try several."""
+
+    description: Description
+    readers: Mapping[str, QuantizationReader]
+    dtype: torch.dtype
+    step_rows: int
+    head_rows: int
+    shard: Shard
+
+    def model(self, max_context: int) -> Model:
+        """`max_context` is lowered to the description's."""
+        max_context = min(max_context, self.description.max_context)
+        description = attrs.evolve(self.description, max_context=max_context)
+        return description.model(self.dtype, self.step_rows, self.head_rows, self.shard)
+
+    def in_awq(self, group: int) -> Self:
+        """The same model with every layer in AWQ, in groups of that size."""
+        settings = Config({"group_size": group}, self.description.config.origin)
+        awq = self.readers["awq"].read(settings, self.description.repository)
+        return attrs.evolve(self, description=attrs.evolve(self.description, quantization=awq))

@@ -13,6 +13,9 @@ MAX_EXPERTS = 16384
 MAX_WIDTH = 2**20
 MAX_VOCABULARY = 2**24
 
+_UNSTATED_CONTEXT = 32768
+"""The longest automatic context for a config that states no limit."""
+
 _NEUTRAL = {
     "is_causal": True,
     "use_bidirectional_attention": False,
@@ -51,6 +54,14 @@ def capped_context(config: Config, wanted: int) -> int:
         return wanted
     stretched = min([stretched_length(config, stated), *_attention_spans(config).values()])
     return min(wanted, max(stated, stretched))
+
+
+def longest_context(config: Config) -> int:
+    """The model's limit, or less if attention would need a setting that we lack before that."""
+    limit = _UNSTATED_CONTEXT
+    if "max_position_embeddings" in config:
+        limit = stretched_length(config, config.count("max_position_embeddings"))
+    return min([limit, *_attention_spans(config).values()])
 
 
 def refuse_unsupported(config: Config, max_context: int) -> None:

@@ -66,6 +66,7 @@ class Arrangement:
     demand: Demand
     """The requests, including the placement requests if the experts are offloaded."""
 
+    model: Model | None
     cuda_graphs: bool
     memory: MemoryPlan
     shortage: Callable[[], str] | None = None
@@ -73,6 +74,9 @@ class Arrangement:
 
     experts: ExpertPlacement | None = None
     """None if there are no experts."""
+
+    note: str | None = None
+    """A warning about how the context was chosen."""
 
 
 @attrs.frozen(kw_only=True)
@@ -85,6 +89,8 @@ class Arranger:
     max_batch: int | None
     ranks_on_host: int
     in_awq: shortage.Replan
+    allowance: int | None = None
+    """With `max_context="auto"`, how much of the available memory the plan may fill."""
 
     def arrange(self) -> Arrangement:
         """An arrangement that fits. If there is none, it raises an error that says what helps."""
@@ -107,20 +113,38 @@ class Arranger:
             obstacle=lambda: f"{too_large()} Its experts cannot be offloaded",
         )
 
+    def budget(self, offload: bool) -> Budget:
+        """The model's budget with its experts in one place, whether or not it fits."""
+        *_, budget = self._prepare(offload, self.options.pool)
+        assert budget
+        return budget
+
     @property
     def _placements(self) -> list[PlacementRequest]:
         return [placement_for(r) for r in self.demand if isinstance(r, MoeRequest)]
 
-    def _attempt(self, offload: bool, pool: int | None = None) -> Arrangement:
+    def _prepare(
+        self, offload: bool, pool: int | None
+    ) -> tuple[Demand, bool, Offload, Budget | None]:
         device = self.chooser.device
         placements: Demand = {request: [] for request in self._placements if offload}
         demand = self.demand | placements
         winners, graphs = self.chooser.winners(demand)
         sizes = Offload.of(demand, winners, device, pool) if offload else Offload()
-        budget = self.model and Budget(self.model, winners, device, self.available, graphs, sizes)
-        memory = (
-            budget.plan(self.max_batch) if budget else plan_without_model(self.available, sizes)
-        )
+        room = self.available if self.allowance is None else self.allowance
+        budget = Budget(self.model, winners, device, room, graphs, sizes) if self.model else None
+        return demand, graphs, sizes, budget
+
+    def _attempt(self, offload: bool, pool: int | None = None) -> Arrangement:
+        device = self.chooser.device
+        demand, graphs, sizes, budget = self._prepare(offload, pool)
+        if budget is None:
+            memory = plan_without_model(self.available, sizes)
+        elif self.allowance is None:
+            memory = budget.plan(self.max_batch)
+        else:
+            memory = budget.plan_in_order(self.max_batch)
+            memory = attrs.evolve(memory, available_bytes=self.available)
 
         def explain() -> str:
             if not (self.model and budget):
@@ -129,7 +153,9 @@ class Arranger:
             return shortage.explain(self.model, device, memory, fitting, self.in_awq)
 
         problem = None if memory.fits else explain
-        return Arrangement(demand=demand, cuda_graphs=graphs, memory=memory, shortage=problem)
+        return Arrangement(
+            demand=demand, model=self.model, cuda_graphs=graphs, memory=memory, shortage=problem
+        )
 
     def _keep_resident(self, resident: Arrangement) -> Arrangement:
         if self.options.mode == "fused":

@@ -15,6 +15,9 @@ from core.units import MiB
 
 DEFAULT_MAX_BATCH = 32
 
+FIRST_SEQUENCES = 4
+"""With `max_context="auto"`, this many sequences come before the experts' slots."""
+
 _TOKENS_EACH = 1024
 """The KV cache that each sequence must get when `max_batch` is chosen automatically.
 
@@ -91,6 +94,8 @@ class Budget:
     ) -> None:
         self._model, self._available, self._cuda_graphs = model, available, cuda_graphs
         self._winners, self._device, self._offload = winners, device, offload
+        self._pool_growth = offload.most_bytes - offload.least_bytes
+        self._pages_each = min(model.context_pages, -(-_TOKENS_EACH // model.page_size))
         self._weights = footprint.weight_bytes(model, winners, device)
         self._loading = footprint.loading_bytes(model, winners, device, bool(offload.kinds))
         # With offloaded experts a prefill is limited by the bus, so a graph would not help.
@@ -114,37 +119,101 @@ class Budget:
 
         Without `max_batch` the batch size is chosen here, and is 1 if nothing fits.
         """
-        offload, model = self._offload, self._model
         if max_batch is not None:
-            return self._plan(min(max_batch, model.max_step_tokens))
-        room = max(0, self._left(1))
-        for_slots = min(offload.most_bytes - offload.least_bytes, room - room // _SHARES)
-        pages_each = min(model.context_pages, -(-_TOKENS_EACH // model.page_size))
+            return self._plan(self.capped(max_batch))
+        room = max(0, self.left(1))
+        for_slots = min(self._pool_growth, room - room // _SHARES)
         for batch in range(self.largest_batch(DEFAULT_MAX_BATCH, for_slots), 1, -1):
-            if (plan := self._plan(batch)).kv_pages >= batch * pages_each:
+            if (plan := self._plan(batch)).kv_pages >= batch * self._pages_each:
                 return plan
         return self._plan(1)
 
-    def largest_batch(self, most: int, leave: int = 0) -> int:
-        """The largest batch up to `most` that fits with `leave` bytes to spare, or 0.
+    def plan_in_order(self, max_batch: int | None) -> MemoryPlan:
+        """Make the plan for `max_context="auto"`, in which each use of memory waits its turn.
 
-        Each sequence decodes one row of a step, so `max_step_tokens` is a limit too.
+        The first sequences come first, then the prefill graphs or the experts' slots, then further
+        sequences, and last the KV pool.
         """
-        batches = range(min(most, self._model.max_step_tokens), 0, -1)
-        return next((batch for batch in batches if self._left(batch) >= leave), 0)
+        if max_batch is not None:
+            batch = self.capped(max_batch)
+        else:
+            few = range(self.capped(FIRST_SEQUENCES), 1, -1)
+            batch = next((size for size in few if self._room(size) >= 0), 1)
+        prefill_graphs = self._prefill_graphs_within(self._room(batch))
+        if max_batch is None:
+            more = range(self.capped(DEFAULT_MAX_BATCH), batch, -1)
+            batch = next((n for n in more if self._after_slots(n) >= prefill_graphs), batch)
+        left = max(0, self.left(batch)) - prefill_graphs
+        for_pages = max(min(left, self._least_kv_growth(batch)), left - self._for_slots(batch))
+        return self._divide(batch, prefill_graphs, for_pages)
+
+    def capped(self, batch: int) -> int:
+        """Each sequence decodes one row of a step, so `max_step_tokens` limits the batch."""
+        return min(batch, self._model.max_step_tokens)
+
+    def largest_batch(self, most: int, leave: int = 0) -> int:
+        """The largest batch up to `most` that fits with `leave` bytes to spare, or 0."""
+        batches = range(self.capped(most), 0, -1)
+        return next((batch for batch in batches if self.left(batch) >= leave), 0)
+
+    def left(self, batch: int) -> int:
+        """The bytes beyond those that must fit. They are negative if the batch does not fit."""
+        return self._available - sum(self.parts(batch).values())
+
+    def spare(self, batch: int) -> int:
+        """The bytes that could go without costing the batch its slots or its prefill graphs."""
+        return self._after_slots(batch) - 2 * self._prefill_graphs
+
+    def parts(self, batch: int) -> dict[str, int]:
+        """The bytes that must fit, by name."""
+        model, winners, device, fixed = self._model, self._winners, self._device, self._fixed
+        activations = footprint.activation_bytes(model, winners, device, batch)
+        captured = graphs.decode_bytes(model, winners, device, self._graph_sizes(batch))
+        not_yet_taken = fixed["expert pool"] + activations + captured
+        return {
+            **fixed,
+            "activations": activations,
+            "recurrent state": batch * model.slot_bytes,
+            "sampling": batch * footprint.sampling_input_bytes(model),
+            "graphs": captured,
+            "loading": max(0, self._loading - not_yet_taken),
+            **self._overheads,
+        }
+
+    def _room(self, batch: int) -> int:
+        """What is left once every sequence has its least share of the KV cache."""
+        return self.left(batch) - self._least_kv_growth(batch)
+
+    def _after_slots(self, batch: int) -> int:
+        return self._room(batch) - self._for_slots(batch)
+
+    def _least_kv_growth(self, batch: int) -> int:
+        return max(0, batch * self._pages_each - self._model.context_pages) * self._model.page_bytes
+
+    def _for_slots(self, batch: int) -> int:
+        """What the largest pool adds to the peak. Loading frees its memory before that is taken."""
+        return self._pool_growth and max(0, self._pool_growth - self.parts(batch)["loading"])
+
+    def _prefill_graphs_within(self, left: int) -> int:
+        return self._prefill_graphs if 2 * self._prefill_graphs <= left else 0
 
     def _plan(self, batch: int) -> MemoryPlan:
-        offload, model = self._offload, self._model
-        growth = offload.most_bytes - offload.least_bytes
-        parts, left = self._parts(batch), max(0, self._left(batch))
-        prefill_graphs = self._prefill_graphs if 2 * self._prefill_graphs <= left else 0
+        left = max(0, self.left(batch))
+        prefill_graphs = self._prefill_graphs_within(left)
         left -= prefill_graphs
+        for_pages = max(left // _SHARES, left - self._for_slots(batch))
+        return self._divide(batch, prefill_graphs, for_pages)
+
+    def _divide(self, batch: int, prefill_graphs: int, for_pages: int) -> MemoryPlan:
+        """The KV pool grows by up to `for_pages` bytes, and the experts' slots get the rest."""
+        offload, model = self._offload, self._model
+        parts, left = self.parts(batch), max(0, self.left(batch)) - prefill_graphs
         idle = parts["loading"]  # Loading has freed this by the time the slots are allocated.
         pages = (batch - 1) * model.context_pages
         if model.page_bytes:
-            share = max(left // _SHARES, left - max(0, growth - idle))
-            pages = min(pages, share // model.page_bytes)
-        budget = offload.least_bytes + min(growth, left - pages * model.page_bytes + idle)
+            pages = min(pages, for_pages // model.page_bytes)
+        for_slots = min(self._pool_growth, left - pages * model.page_bytes + idle)
+        budget = offload.least_bytes + for_slots
         pool_bytes = offload.pool_bytes(budget)
         return MemoryPlan(
             available_bytes=self._available,
@@ -160,24 +229,6 @@ class Budget:
             graph_sizes=self._graph_sizes(batch),
             prefill_graph_bytes=prefill_graphs,
         )
-
-    def _left(self, batch: int) -> int:
-        return self._available - sum(self._parts(batch).values())
-
-    def _parts(self, batch: int) -> dict[str, int]:
-        model, winners, device, fixed = self._model, self._winners, self._device, self._fixed
-        activations = footprint.activation_bytes(model, winners, device, batch)
-        captured = graphs.decode_bytes(model, winners, device, self._graph_sizes(batch))
-        not_yet_taken = fixed["expert pool"] + activations + captured
-        return {
-            **fixed,
-            "activations": activations,
-            "recurrent state": batch * model.slot_bytes,
-            "sampling": batch * footprint.sampling_input_bytes(model),
-            "graphs": captured,
-            "loading": max(0, self._loading - not_yet_taken),
-            **self._overheads,
-        }
 
     def _graph_sizes(self, batch: int) -> tuple[int, ...]:
         return graphs.decode_sizes(batch) if self._cuda_graphs else ()

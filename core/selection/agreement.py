@@ -35,12 +35,19 @@ def least_memory(ranks: Ranks, device: Device, limit: int | None) -> tuple[Devic
     return attrs.evolve(device, available_bytes=free), min(limits, default=None)
 
 
+def least(ranks: Ranks, value: int) -> int:
+    return min(ranks.exchange(_DOING, value))
+
+
+def on_any(ranks: Ranks, is_true: bool) -> bool:
+    return any(ranks.exchange(_DOING, is_true))
+
+
 def settle(
     ranks: Ranks,
     arrange: Callable[[Candidates, bool | None], tuple[Choices, Arrangement]],
     candidates: Candidates,
     cuda_graphs: bool | None,
-    model: Model,
 ) -> tuple[Choices, Arrangement]:
     """Repeat the selection until all ranks have the same winners.
 
@@ -53,7 +60,8 @@ def settle(
         elif vetoes := _vetoes(ranks, choices, plan.cuda_graphs):
             candidates = attrs.evolve(candidates, vetoes={**candidates.vetoes, **vetoes})
         else:
-            return choices, attrs.evolve(plan, memory=_tightest(ranks, plan.memory, model))
+            assert plan.model
+            return choices, attrs.evolve(plan, memory=_tightest(ranks, plan.memory, plan.model))
 
 
 def _vetoes(ranks: Ranks, choices: Choices, graphs: bool) -> Vetoes:

@@ -51,6 +51,8 @@ class Candidates:
     """
 
     vetoes: Vetoes = attrs.field(factory=dict)
+    ruled_out: Mapping[tuple[str, str, bool], str] = attrs.field(factory=dict)
+    """(backend, operation, whether for graphs) -> a reason against it for any request."""
 
     @classmethod
     def among(
@@ -84,8 +86,9 @@ class Candidates:
             reasons = objections(offer.backend, request, setting)
             reasons = reasons or _against_setup(offer, request, setting.device)
             reasons = reasons or verifier.failures(offer, request, setting.cuda_graphs)
-            if not reasons and self.vetoes:
+            if not reasons and (self.vetoes or self.ruled_out):
                 veto = self.vetoes.get((offer.name, request, setting.cuda_graphs))
+                veto = veto or self.ruled_out.get((offer.name, request.op, setting.cuda_graphs))
                 reasons = [veto] if veto else []
             return Rejection(offer, tuple(reasons))
 

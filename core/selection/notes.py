@@ -15,6 +15,11 @@ from core.units import format_dtype
 from core.verification.verifier import Verifier, describe
 
 
+def lowered_context(asked: int, given: int) -> Iterator[str]:
+    if given < asked:
+        yield f"max_context is lowered from {asked} to {given}, which is the model's limit"
+
+
 def failed_trials(verifier: Verifier) -> Iterator[str]:
     """A line for each backend, with its first failure."""
     failed = {job.backend: v for job, v in reversed(verifier.verdicts.items()) if v.failure}

@@ -11,24 +11,23 @@ from core import ops
 from core.checkpoint.config import Config
 from core.checkpoint.hub import open_repository, retry_after_squash
 from core.device import Device, DeviceLike, resolve_device
-from core.discovery import builtin
 from core.discovery.options import Options, configure
 from core.discovery.plugins import discover, families_of, readers_of
 from core.errors import ArchfitError, printable, require_count
-from core.models.describe import Description
-from core.models.layers import Model
+from core.models.describe import Blueprint, Description
 from core.models.shard import Shard
-from core.planning.demand import Demand, hand_made_demand, model_demand, typical_requests
-from core.planning.experts import Arrangement, Arranger, ExpertOptions
-from core.planning.memory import DEFAULT_MAX_BATCH, MemoryPlan, shares_host_memory
+from core.planning.demand import hand_made_demand, model_demand, typical_requests
+from core.planning.experts import ExpertOptions
+from core.planning.memory import DEFAULT_MAX_BATCH, shares_host_memory
 from core.ranks import Ranks
 from core.selection import agreement
 from core.selection import notes as remarks
-from core.selection.choose import Candidates, Choice, Choices
-from core.selection.chooser import Chooser
+from core.selection.choose import Candidates
+from core.selection.context import SMALL_CONTEXT
+from core.selection.rounds import Rounds, Workload
 from core.selection.selection import Selection
 from core.storage import give_triton_a_cache
-from core.units import parse_bytes, parse_dtype
+from core.units import parse_dtype, parse_memory
 from core.verification.verifier import Verifier
 
 _log = logging.getLogger("archfit")
@@ -51,7 +50,7 @@ def select_backends(
     device: DeviceLike = None,
     dtype: torch.dtype | str | None = None,
     max_batch: int | None = None,
-    max_context: int = _DEFAULT_CONTEXT,
+    max_context: int | str = _DEFAULT_CONTEXT,
     max_step_tokens: int = 2048,
     memory_limit: int | str | None = None,
     cuda_graphs: bool | None = None,
@@ -78,115 +77,79 @@ def select_backends(
         raise ArchfitError("tensor_parallel needs a model, whose layers it splits")
     if model is None and revision is not None:
         raise ArchfitError("revision needs a model on the hub")
-    is_context_asked = not isinstance(max_context, _Default)
-    max_context = require_count("max_context", max_context)
+    context = _parse_context(max_context)
     max_step_tokens = require_count("max_step_tokens", max_step_tokens)
     max_batch = None if max_batch is None else require_count("max_batch", max_batch)
     if cuda_graphs not in (None, True, False):
         raise ArchfitError(f"cuda_graphs must be True, False or None, not {cuda_graphs!r}")
-    if isinstance(verify, bool):
-        verify = "always" if verify else "never"
-    if verify not in _VERIFY_MODES:
-        raise ArchfitError(f"verify must be one of {', '.join(_VERIFY_MODES)}, not {verify!r}")
+    verify = _parse_verify(verify)
     expert_options = ExpertOptions.parse(moe_backend, moe_pool)
     if model is not None and requests is not None:
         raise ArchfitError("give a model or requests, not both")
-    device, notes = resolve_device(device)
-    if cuda_graphs and not device.is_gpu:
-        raise ArchfitError("cuda_graphs=True needs a GPU, and the device is the CPU")
-    if ranks and ranks.without_nccl and device.is_gpu:
-        if cuda_graphs:
-            raise ArchfitError(f"cuda_graphs=True needs NCCL, but {ranks.without_nccl}")
-        notes.append(f"the ranks talk over gloo, without CUDA graphs: {ranks.without_nccl}")
-        cuda_graphs = False
-    limit = None if memory_limit is None else parse_bytes("memory_limit", memory_limit)
-    if ranks:
-        device, limit = agreement.least_memory(ranks, device, limit)
-    elif shard.ranks > 1 and not device.is_gpu:  # Assume that they share this machine's memory.
-        device = attrs.evolve(device, available_bytes=device.available_bytes // shard.ranks)
-    if limit is not None and limit >= device.available_bytes:
-        limit = None
 
+    device, notes = resolve_device(device)
+    cuda_graphs = _possible_graphs(cuda_graphs, device, ranks, notes)
+    device, limit = _usable_memory(device, memory_limit, shard, ranks)
     plugins = discover()
     broken = tuple(plugin for plugin in plugins if plugin.error)
     for plugin in broken:  # Warn at once, since it may be why the model is about to be refused.
         _log.warning("%s", printable(f"broken plugin {plugin.name}: {plugin.error}"))
     readers = readers_of(plugins)
 
-    described, most_sequences = None, batch_ceiling(max_batch)
+    most_sequences = batch_ceiling(max_batch)
     if model is not None:
         repository = open_repository(model, revision)
         config = Config.read(repository)
         dtype = pick_dtype(dtype, config, device, notes)
-        head_rows = min(most_sequences, max_step_tokens)
         if ranks:
             kind = "a GPU" if device.is_gpu else "a CPU"
             ranks.require_same("LLM()", {"device": kind, "dtype": dtype, "config": config.values})
-        description = Description.read(
-            repository, config, families_of(plugins), readers, max_context
-        )
+        description = Description.read(repository, config, families_of(plugins), readers, context)
         if ranks:  # Their plugins may differ.
             ranks.require_same("LLM()", {"the family's model": attrs.asdict(description.decoder)})
-        described = description.model(dtype, max_step_tokens, head_rows, shard)
-        notes += remarks.replaced_built_ins(plugins)
-        demand = model_demand(described)
-        notes += described.notes
-        if is_context_asked and described.max_context < max_context:
-            notes.append(
-                f"max_context is lowered from {max_context} to {described.max_context}, "
-                "which is the model's limit"
-            )
+        blueprint = Blueprint(
+            description=description,
+            readers=readers,
+            dtype=dtype,
+            step_rows=max_step_tokens,
+            head_rows=min(most_sequences, max_step_tokens),
+            shard=shard,
+        )
+        described = blueprint.model(context or SMALL_CONTEXT)
+        workload = Workload(model_demand(described), described, blueprint)
+        notes += [*remarks.replaced_built_ins(plugins), *described.notes]
+        if context and not isinstance(max_context, _Default):
+            notes += remarks.lowered_context(context, described.max_context)
     elif requests is not None:
-        demand = hand_made_demand(requests)
+        workload = Workload(hand_made_demand(requests))
     else:
         dtype = pick_dtype(dtype, None, device, notes)
-        demand = hand_made_demand(typical_requests(dtype, max_step_tokens))
+        workload = Workload(hand_made_demand(typical_requests(dtype, max_step_tokens)))
 
     if device.index is not None:
         give_triton_a_cache()
     plugins = configure(plugins, options, tuning, device, limit)
-    candidates = Candidates.among(plugins, force, demand)
+    candidates = Candidates.among(plugins, force, workload.demand)
     verifier = Verifier(device, most_sequences, limit)
-
-    def arranger(model: Model | None, demand: Demand, chooser: Chooser) -> Arranger:
-        return Arranger(
-            options=expert_options,
-            chooser=chooser,
-            demand=demand,
-            model=model,
-            available=device.available_bytes if limit is None else limit,
-            max_batch=max_batch,
-            ranks_on_host=ranks.on_host if ranks else 1,
-            in_awq=in_awq if model is described else lambda group: None,
-        )
-
-    def in_awq(group: int) -> MemoryPlan | None:
-        assert described is not None
-        settings = Config({"group_size": group}, config.origin)
-        try:
-            awq = attrs.evolve(description, quantization=readers["awq"].read(settings, repository))
-            small = awq.model(described.dtype, max_step_tokens, head_rows, shard)
-            needs = model_demand(small)
-            chooser = Chooser(candidates, needs, device, verifier, cuda_graphs)
-            return arranger(small, needs, chooser).arrange().memory
-        except ArchfitError:
-            return None
-
-    def arrange(candidates: Candidates, cuda_graphs: bool | None) -> tuple[Choices, Arrangement]:
-        chooser = Chooser(candidates, demand, device, verifier, cuda_graphs)
-        return _verified(arranger(described, demand, chooser), chooser, verifier, verify)
-
-    if ranks and described:
-        choices, plan = agreement.settle(ranks, arrange, candidates, cuda_graphs, described)
-    else:
-        choices, plan = arrange(candidates, cuda_graphs)
+    choices, plan = Rounds(
+        workload=workload,
+        is_context_auto=model is not None and context is None,
+        device=device,
+        available=device.available_bytes if limit is None else limit,
+        max_batch=max_batch,
+        expert_options=expert_options,
+        verifier=verifier,
+        verify=verify,
+        ranks=ranks if model is not None else None,
+    ).settle(candidates, cuda_graphs)
     graphs, experts = plan.cuda_graphs, plan.experts
 
+    notes += [plan.note] if plan.note else []
     notes += remarks.failed_trials(verifier)
     if device.is_gpu and cuda_graphs is None and not graphs:
         notes.append(remarks.eager_backends(choices.values(), verifier))
     notes += remarks.fallbacks(choices.values()) if device.is_gpu else ()
-    notes += remarks.exact_activations(choices.values()) if described else ()
+    notes += remarks.exact_activations(choices.values()) if plan.model else ()
     notes += remarks.idle_options(choices.values(), options or {})
     notes += remarks.idle_offload(expert_options, candidates.forced, experts, choices)
     if experts and experts.is_offloaded and shares_host_memory(device):
@@ -202,7 +165,7 @@ def select_backends(
         memory=plan.memory,
         memory_limit=limit,
         experts=experts,
-        model=described,
+        model=plan.model,
         ranks=ranks,
         broken_plugins=broken,
         notes=tuple(notes),
@@ -233,34 +196,46 @@ def pick_dtype(
     return torch.bfloat16
 
 
-def _verified(
-    arranger: Arranger, chooser: Chooser, verifier: Verifier, mode: str
-) -> tuple[Choices, Arrangement]:
-    while True:  # Every round but the last rules out a winner.
-        # Plan first, so that nobody waits for trials of a model that does not fit.
-        plan = arranger.arrange()
-        choices, graphs = chooser.choose(plan.demand)
-        choices = _verify(choices, verifier, mode, chooser.device, graphs)
-        if not any(verifier.failures(c.winner, c.request, graphs) for c in choices.values()):
-            return choices, plan
+def _parse_context(max_context: int | str) -> int | None:
+    """The number of tokens, or None for "auto"."""
+    if not isinstance(max_context, str):
+        return require_count("max_context", max_context)
+    if max_context != "auto":
+        raise ArchfitError(f'max_context must be a whole number or "auto", not {max_context!r}')
+    return None
 
 
-def _verify(
-    choices: Choices, verifier: Verifier, mode: str, device: Device, graphs: bool
-) -> Choices:
-    """Try the winners that need it, and record why each is trusted if it passes."""
+def _parse_verify(verify: str | bool) -> str:
+    if isinstance(verify, bool):
+        return "always" if verify else "never"
+    if verify not in _VERIFY_MODES:
+        raise ArchfitError(f"verify must be one of {', '.join(_VERIFY_MODES)}, not {verify!r}")
+    return verify
 
-    def basis(choice: Choice) -> str | None:
-        if choice.winner.plugin == builtin.NAME:  # The others are verified against the references.
-            return None
-        if mode != "always" and device.arch in choice.winner.backend.tested_on:
-            return "tested"
-        return "skipped" if mode == "never" else "verified" if device.is_here else "pending"
 
-    marked = {r: attrs.evolve(choice, verification=basis(choice)) for r, choice in choices.items()}
-    if device.is_here and mode != "never":
-        # A failure that `archfit check` found counts against a tested backend too.
-        for status, act in (("tested", verifier.recall), ("verified", verifier.settle)):
-            due = [choice for choice in marked.values() if choice.verification == status]
-            act([task for c in due for task in verifier.tasks(c.winner, c.request, graphs)])
-    return marked
+def _possible_graphs(
+    wanted: bool | None, device: Device, ranks: Ranks | None, notes: list[str]
+) -> bool | None:
+    """`cuda_graphs`, as far as the device and the ranks allow them."""
+    if wanted and not device.is_gpu:
+        raise ArchfitError("cuda_graphs=True needs a GPU, and the device is the CPU")
+    if not (ranks and ranks.without_nccl and device.is_gpu):
+        return wanted
+    if wanted:
+        raise ArchfitError(f"cuda_graphs=True needs NCCL, but {ranks.without_nccl}")
+    notes.append(f"the ranks talk over gloo, without CUDA graphs: {ranks.without_nccl}")
+    return False
+
+
+def _usable_memory(
+    device: Device, memory_limit: int | str | None, shard: Shard, ranks: Ranks | None
+) -> tuple[Device, int | None]:
+    """The device with one rank's free memory, and the user's limit if it is below that."""
+    limit = None
+    if memory_limit is not None:
+        limit = parse_memory("memory_limit", memory_limit, device.total_bytes)
+    if ranks:
+        device, limit = agreement.least_memory(ranks, device, limit)
+    elif shard.ranks > 1 and not device.is_gpu:  # Assume that they share this machine's memory.
+        device = attrs.evolve(device, available_bytes=device.available_bytes // shard.ranks)
+    return device, limit if limit is not None and limit < device.available_bytes else None

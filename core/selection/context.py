@@ -1,0 +1,106 @@
+"""The search behind `max_context="auto"`. It only makes plans, so it runs no trial."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import attrs
+
+from core.planning.experts import Arranger
+from core.planning.memory import DEFAULT_MAX_BATCH, FIRST_SEQUENCES, Budget, shares_host_memory
+
+SMALL_CONTEXT = 4096
+"""The search starts here. This context decides whether the model fits, and where experts live."""
+
+_FIRST_CONTEXT = 32768
+"""A context up to this long comes before any other use of spare memory."""
+
+_WORKSPACE_SHARES = 8
+"""Beyond that, a workspace that grows with the context gets one of this many shares of the rest.
+
+The reference attention's can be larger than the KV cache, and holds nothing between steps.
+"""
+
+
+class Found(NamedTuple):
+    context: int
+    allowance: int
+    """The bytes that the plan may fill."""
+
+    note: str | None
+    """What to tell the user, if a backend ended the search."""
+
+
+def find_context(arranger_at: Callable[[int], Arranger], longest: int) -> Found:
+    """Climb the ladder of contexts while the memory, the experts' place and the backends allow.
+
+    If the shortest does not fit, this raises the error that a number would have.
+    """
+    context, *longer = ladder(longest)
+    arranger = arranger_at(context)
+    experts = arranger.arrange().experts
+    is_offloaded = experts is not None and experts.is_offloaded
+    max_batch = arranger.max_batch
+    allowance = _allowance(arranger, arranger.budget(is_offloaded))
+
+    def budget_at(context: int) -> Budget:
+        return attrs.evolve(arranger_at(context), allowance=allowance).budget(is_offloaded)
+
+    first = budget_at(context)
+    for candidate in longer:
+        if refusal := next(_refusals(arranger, arranger_at(candidate)), None):
+            note = f'max_context="auto" stops at {context}, since at {candidate} {refusal}'
+            return Found(context, allowance, note)
+        budget = budget_at(candidate)
+        if budget.left(budget.capped(max_batch or 1)) < 0:
+            break
+        if candidate <= _FIRST_CONTEXT:
+            first = budget
+        elif not _is_worth_it(first, budget, max_batch):
+            break
+        context, arranger = candidate, arranger_at(candidate)
+    return Found(context, allowance, None)
+
+
+def ladder(longest: int) -> list[int]:
+    """The powers of two from the small context on, and then the model's limit.
+
+    Verdicts are kept by request, and attention's request holds the context. With so few contexts,
+    a small change in free memory seldom calls for new trials.
+    """
+    powers = (SMALL_CONTEXT << doublings for doublings in range(longest.bit_length()))
+    return [*(context for context in powers if context < longest), longest]
+
+
+def _allowance(arranger: Arranger, smallest: Budget) -> int:
+    """Where the host shares the memory, the caches get at most half of what is spare."""
+    if not shares_host_memory(arranger.chooser.device):
+        return arranger.available
+    parts = smallest.parts(smallest.capped(arranger.max_batch or 1))
+    needed = sum(parts.values())
+    spare = arranger.available - (needed - parts["KV cache"] - parts["recurrent state"])
+    return max(needed, arranger.available - (spare - spare // 2))
+
+
+def _refusals(shorter: Arranger, longer: Arranger) -> Iterator[str]:
+    """The reasons why the winners at one context cannot go on to a longer one."""
+    winners, graphs = shorter.chooser.winners(shorter.demand)
+    by_layer = {name: winners[r].name for r, names in shorter.demand.items() for name in names}
+    for request, layers in longer.demand.items():
+        if request not in winners:
+            for verdict in longer.chooser.rejections(request, graphs):
+                if verdict.reasons and verdict.offer.name == by_layer[layers[0]]:
+                    yield f"{verdict.offer.name} {'; '.join(verdict.reasons)}"
+
+
+def _is_worth_it(first: Budget, longer: Budget, max_batch: int | None) -> bool:
+    """Whether a context beyond the first leaves enough for everything else.
+
+    It must leave the first sequences, the prefill graphs and all of the experts' slots. Of what
+    then remains it may take half, or more if the largest batch still fits.
+    """
+    few, most = (first.capped(max_batch or n) for n in (FIRST_SEQUENCES, DEFAULT_MAX_BATCH))
+    rest = first.spare(few)
+    workspace = longer.parts(few)["activations"] - first.parts(few)["activations"]
+    if rest < 0 or workspace > rest // _WORKSPACE_SHARES:
+        return False
+    return 2 * longer.spare(few) >= rest or longer.spare(most) >= 0

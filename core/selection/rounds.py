@@ -1,0 +1,161 @@
+"""Choosing, planning and verifying in rounds, until every winner has passed."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import attrs
+
+from core.device import Device
+from core.discovery import builtin
+from core.errors import ArchfitError
+from core.models.describe import Blueprint
+from core.models.layers import Model
+from core.ops import AttentionRequest
+from core.planning.demand import Demand, model_demand
+from core.planning.experts import Arrangement, Arranger, ExpertOptions
+from core.planning.memory import MemoryPlan
+from core.ranks import Ranks
+from core.selection import agreement
+from core.selection.choose import Candidates, Choice, Choices
+from core.selection.chooser import Chooser
+from core.selection.context import find_context
+from core.verification.verifier import Verifier, describe
+
+
+class Workload(NamedTuple):
+    """What backends are selected for. With `max_context="auto"`, this is at the small context."""
+
+    demand: Demand
+    model: Model | None = None
+    blueprint: Blueprint | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Rounds:
+    workload: Workload
+    is_context_auto: bool
+    device: Device
+    available: int
+    max_batch: int | None
+    expert_options: ExpertOptions
+    verifier: Verifier
+    verify: str
+    ranks: Ranks | None
+
+    def settle(
+        self, candidates: Candidates, cuda_graphs: bool | None
+    ) -> tuple[Choices, Arrangement]:
+        """The choices and the plan, which with several ranks are the same on all of them."""
+        if self.ranks:
+            return agreement.settle(self.ranks, self._verified, candidates, cuda_graphs)
+        return self._verified(candidates, cuda_graphs)
+
+    def _verified(
+        self, candidates: Candidates, cuda_graphs: bool | None
+    ) -> tuple[Choices, Arrangement]:
+        demand, model, _ = self.workload
+        while True:  # Every round but the last rules out a winner.
+            if self.is_context_auto:
+                candidates = _at_any_context(candidates, self.verifier)
+            chooser = Chooser(candidates, demand, self.device, self.verifier, cuda_graphs)
+            arranger = functools.partial(self._arranger, chooser, candidates, cuda_graphs)
+            # Plan first, so that nobody waits for trials of a model that does not fit.
+            if self.is_context_auto:
+                plan = self._with_auto_context(arranger)
+            else:
+                plan = arranger(model, demand).arrange()
+            choices, graphs = chooser.choose(plan.demand)
+            choices = self._verify(choices, graphs)
+            failures = (self.verifier.failures(c.winner, r, graphs) for r, c in choices.items())
+            has_failed = any(failures)
+            if self.ranks and self.is_context_auto:  # They choose the next context together.
+                has_failed = agreement.on_any(self.ranks, has_failed)
+            if not has_failed:
+                return choices, plan
+
+    def _with_auto_context(self, arranger: Callable[[Model, Demand], Arranger]) -> Arrangement:
+        blueprint = self.workload.blueprint
+        assert blueprint
+
+        @functools.cache
+        def arranger_at(context: int) -> Arranger:
+            model = blueprint.model(context)
+            return arranger(model, model_demand(model))
+
+        found = find_context(arranger_at, blueprint.description.max_context)
+        context = agreement.least(self.ranks, found.context) if self.ranks else found.context
+        plan = attrs.evolve(arranger_at(context), allowance=found.allowance).arrange()
+        return attrs.evolve(plan, note=found.note if context == found.context else None)
+
+    def _arranger(
+        self,
+        chooser: Chooser,
+        candidates: Candidates,
+        cuda_graphs: bool | None,
+        model: Model | None,
+        demand: Demand,
+    ) -> Arranger:
+        def in_awq(group: int) -> MemoryPlan | None:
+            if model is None or (blueprint := self.workload.blueprint) is None:
+                return None
+            try:
+                small = blueprint.in_awq(group).model(model.max_context)
+                needs = model_demand(small)
+                other = Chooser(candidates, needs, self.device, self.verifier, cuda_graphs)
+                return (
+                    attrs.evolve(plain, chooser=other, demand=needs, model=small).arrange().memory
+                )
+            except ArchfitError:
+                return None
+
+        plain = Arranger(
+            options=self.expert_options,
+            chooser=chooser,
+            demand=demand,
+            model=model,
+            available=self.available,
+            max_batch=self.max_batch,
+            ranks_on_host=self.ranks.on_host if self.ranks else 1,
+            in_awq=lambda group: None,
+        )
+        return attrs.evolve(plain, in_awq=in_awq)
+
+    def _verify(self, choices: Choices, graphs: bool) -> Choices:
+        """Try the winners that need it, and record why each is trusted if it passes."""
+        device, verifier, mode = self.device, self.verifier, self.verify
+
+        def basis(choice: Choice) -> str | None:
+            if choice.winner.plugin == builtin.NAME:  # The others are verified against these.
+                return None
+            if mode != "always" and device.arch in choice.winner.backend.tested_on:
+                return "tested"
+            return "skipped" if mode == "never" else "verified" if device.is_here else "pending"
+
+        marked = {
+            r: attrs.evolve(choice, verification=basis(choice)) for r, choice in choices.items()
+        }
+        if device.is_here and mode != "never":
+            # A failure that `archfit check` found counts against a tested backend too.
+            for status, act in (("tested", verifier.recall), ("verified", verifier.settle)):
+                due = [choice for choice in marked.values() if choice.verification == status]
+                act([task for c in due for task in verifier.tasks(c.winner, c.request, graphs)])
+        return marked
+
+
+def _at_any_context(candidates: Candidates, verifier: Verifier) -> Candidates:
+    """Count what an attention backend did at one context against it at all of them.
+
+    The search would otherwise pick it again on every rung of the ladder, with new trials on each.
+    """
+    ruled_out = {
+        (backend, request.op, graphs): reason
+        for (backend, request, graphs), reason in candidates.vetoes.items()
+        if isinstance(request, AttentionRequest)
+    }
+    for job, verdict in verifier.verdicts.items():
+        if verdict.failure and isinstance(job.request, AttentionRequest):
+            reason = f"{describe(verdict)} (with max_context={job.request.max_context})"
+            for graphs in {True, job.captured}:  # A backend that fails eagerly is not captured.
+                ruled_out[job.backend, job.request.op, graphs] = reason
+    return attrs.evolve(candidates, ruled_out=ruled_out)
