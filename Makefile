@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/archfit plan $(DEMO_MODEL)
 	$(BIN)/archfit generate $(DEMO_MODEL)
 
-test-tools: install $(VOLTA_COMPILER)
+test-tools: install $(VOLTA_COMPILER) $(VENV)/templates
 
 test: test-tools
 	$(BIN)/python -m pytest -n 2 --dist worksteal
@@ -37,6 +37,10 @@ $(VENV)/.installed: pyproject.toml $(addsuffix /pyproject.toml,$(PLUGINS)) | $(B
 # Tests compile for the V100, which takes CUDA 12. In site-packages, torch would load this instead.
 $(VENV)/nvrtc12: | $(VENV)/.installed
 	$(INSTALL) --no-deps --target $@ nvidia-cuda-nvrtc-cu12
+
+# trl's wheel has the chat templates of many models. Tests read those, and never import it.
+$(VENV)/templates: | $(VENV)/.installed
+	$(INSTALL) --no-deps --target $@ trl==1.21.0
 
 $(BIN)/pip:
 	@command -v "$(PYTHON)" >/dev/null || { \

@@ -7,7 +7,7 @@ command must answer to Ctrl-C, and which the tokenizer's process is spared.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from core.errors import ArchfitError
+from core.errors import ArchfitError, PromptTooLong
 
 if TYPE_CHECKING:
     from core.backend import API_VERSION, Backend, Option, Priority
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from core.selection.draws import verify_draw
     from core.selection.select import select_backends
     from core.selection.selection import Selection
+    from core.syntax.message import Message, ToolCall
 
 __all__ = [
     "API_VERSION",
@@ -27,9 +28,12 @@ __all__ = [
     "Completion",
     "Device",
     "Job",
+    "Message",
     "Option",
     "Priority",
+    "PromptTooLong",
     "Selection",
+    "ToolCall",
     "hookimpl",
     "select_backends",
     "verify_draw",
@@ -44,6 +48,7 @@ _EXPORTS = {
     "core.selection.draws": ("verify_draw",),
     "core.selection.select": ("select_backends",),
     "core.selection.selection": ("Selection",),
+    "core.syntax.message": ("Message", "ToolCall"),
 }
 _PACKAGES = ("checkpoint", "cuda", "formats", "models", "ops", "syntax", "tuning")
 

@@ -27,6 +27,10 @@ class ArchfitError(Exception):
         return printable(super().__str__())
 
 
+class PromptTooLong(ArchfitError):
+    """A prompt that does not fit the context."""
+
+
 def require_count(name: str, value: object, least: int = 1) -> int:
     """Refuse anything but a whole number of at least `least`."""
     if not isinstance(value, int | Integral) or isinstance(value, bool) or int(value) < least:

@@ -125,7 +125,7 @@ def test_a_stream_holds_back_only_what_may_become_a_stop_string(tokens, stops):
         shown += text.add([index], last=(is_last := index == len(tokens) - 1))
         so_far = "".join(tokens[: index + 1])
         match = re.search("|".join(stops) or "$^", so_far)
-        assert text.has_stopped == bool(match)
+        assert bool(text.stop_string) == bool(match)
         if match:
             assert shown == so_far[: match.start()]
             return
@@ -140,7 +140,7 @@ def test_a_stop_string_ends_a_run_of_byte_tokens_at_once(stop):
     ids = [codec.token_to_id(f"<0x{byte:02X}>") for byte in whole.encode()]
     tokens = {i: token for token, i in codec.get_vocab().items()}
     text, pieces = ReplyText(Detokenizer(tokens, codec.decoder.decode, []), [stop]), []
-    while not text.has_stopped:
+    while not text.stop_string:
         pieces.append(text.add([ids[len(pieces)]], last=False))
     before = whole.partition(stop)[0]
     assert ("".join(pieces), len(pieces)) == (before, len((before + stop).encode()))

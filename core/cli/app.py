@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from core.cli import commands, machine, tune
+from core.cli import commands, machine, serve, tune
 from core.cli.options import with_selection_options
 from core.errors import ArchfitError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
+    with_selection_options(serve.serve, defaults={"max_context": "auto"}, vllm_names=True),
     with_selection_options(commands.plan),
     with_selection_options(commands.generate),
     with_selection_options(commands.bench, without=["tensor_parallel"]),
@@ -47,7 +48,7 @@ def _options(
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return "warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
+        return "warning: " * (record.levelno >= logging.WARNING) + super().format(record)
 
 
 def run() -> None:

@@ -132,6 +132,11 @@ class Engine:
         with self._on_device():
             yield self._runner
 
+    def require_usable_device(self) -> None:
+        """After some CUDA errors, such as an illegal address, every later call fails too."""
+        if self._stream is not None:
+            self._stream.synchronize()
+
     def abandon(self) -> None:
         """Make the step that is under way fail at its next layer. Any thread may call this."""
         if runner := self._runner:

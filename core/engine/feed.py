@@ -9,6 +9,7 @@ import copy
 import itertools
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -31,6 +32,8 @@ class Feed:
     def __init__(self, submission: Submission, sequence: Sequence) -> None:
         self.id, self.submission, self.sequence = next(_IDS), submission, sequence
         self.progress = Progress()
+        self.submitted = time.monotonic()
+        self.queue_seconds: float | None = None
         self._error: ArchfitError | None = None
         self._listeners: list[Callable[[Progress], object]] = []
 

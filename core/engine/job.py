@@ -1,10 +1,9 @@
 """What a caller holds: a reply that is under way, and the completions that it gives."""
 
 import asyncio
-import contextlib
 import math
 import queue
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from numbers import Real
 
 import attrs
@@ -12,8 +11,10 @@ import attrs
 from core.engine.feed import Feed, Progress
 from core.engine.logprobs import Logprobs
 from core.engine.loop import Loop
+from core.engine.waker import Waker
 from core.errors import ArchfitError
-from core.text.stop_strings import ReplyText
+from core.syntax.message import Message
+from core.text.decoder import ReplyDecoder
 
 
 @attrs.frozen
@@ -38,15 +39,26 @@ class Completion:
     prompt_logprobs: list[Logprobs | None] | None = None
     """One for each token of the prompt, but None for its first. Only a first piece has them."""
 
+    message: Message = attrs.field(default=Message(), eq=False)
+    """The text, taken apart into reasoning, content and tool calls."""
+
+    stop_string: str | None = attrs.field(default=None, eq=False)
+    """The one of `stop` that has ended the reply, if any has."""
+
 
 class Job:
     """A prompt that the engine is working on. Any thread may read it, as often as it likes."""
 
     def __init__(
-        self, feed: Feed, loop: Loop, new_text: Callable[[], ReplyText], owner: object
+        self, feed: Feed, loop: Loop, new_decoder: Callable[[], ReplyDecoder], owner: object
     ) -> None:
-        self._feed, self._loop, self._new_text = feed, loop, new_text
+        self._feed, self._loop, self._new_decoder = feed, loop, new_decoder
         self._owner = owner  # An LLM stops once nothing refers to it.
+
+    @property
+    def queue_seconds(self) -> float | None:
+        """How long it waited to join the batch, or None if it has not joined."""
+        return self._feed.queue_seconds
 
     def result(self, timeout: float | None = None) -> Completion:
         """Wait for the whole reply. A TimeoutError leaves the job running."""
@@ -56,7 +68,7 @@ class Job:
         if not self._feed.wait(timeout):
             raise TimeoutError(f"the reply was not finished within {timeout} s")
         self._feed.raise_if_failed()
-        return self._completion(self._new_text(), 0, *self._feed.progress)
+        return self._completion(self._new_decoder(), 0, *self._feed.progress)
 
     def cancel(self) -> None:
         """End the reply before the next step, without waiting. What it has so far is kept."""
@@ -73,14 +85,9 @@ class Job:
                 else:
                     yield piece
 
-    async def __aiter__(self) -> AsyncIterator[Completion]:
-        changed, event_loop = asyncio.Event(), asyncio.get_running_loop()
-
-        def wake(_: Progress) -> None:
-            with contextlib.suppress(RuntimeError):  # The event loop has been closed.
-                event_loop.call_soon_threadsafe(changed.set)
-
-        with self._feed.listening(wake):
+    async def __aiter__(self) -> AsyncGenerator[Completion]:
+        changed, waker = asyncio.Event(), Waker.of_running_loop()
+        with self._feed.listening(lambda _: waker.set(changed)):
             for piece in self._pieces():
                 if piece is None:
                     await changed.wait()
@@ -90,34 +97,39 @@ class Job:
 
     def _pieces(self) -> Iterator[Completion | None]:
         """Yield each piece, and None whenever the next has yet to be generated."""
-        text, shown = self._new_text(), 0
+        decoder, shown = self._new_decoder(), 0
         while True:
             self._loop.require_own_process()
             generated, reason = self._feed.progress
             if shown < generated:
                 is_last = shown + 1 == generated and reason in ("stop", "length")
-                yield self._completion(text, shown, shown + 1, reason if is_last else None)
+                yield self._completion(decoder, shown, shown + 1, reason if is_last else None)
                 if is_last:
                     return
                 shown += 1
             elif reason:
                 self._feed.raise_if_failed()
-                yield self._completion(text, shown, shown, reason)
+                yield self._completion(decoder, shown, shown, reason)
                 return
             else:
                 yield None
 
-    def _completion(self, text: ReplyText, start: int, stop: int, reason: str | None) -> Completion:
+    def _completion(
+        self, decoder: ReplyDecoder, start: int, stop: int, reason: str | None
+    ) -> Completion:
         """Make a completion of the reply's tokens from `start` to `stop`."""
         sequence, params = self._feed.sequence, self._feed.sequence.params
         tokens = sequence.tokens[sequence.prompt_length + start : sequence.prompt_length + stop]
         has_stop_token = reason == "stop" and tokens[-1] in params.stop_token_ids
         has_prompt = params.prompt_logprobs is not None and start == 0 < stop
+        text, message = decoder.add(tokens[:-1] if has_stop_token else tokens, reason)
         return Completion(
-            text.add(tokens[:-1] if has_stop_token else tokens, last=reason is not None),
+            text,
             tokens,
             reason,
             prompt_tokens=sequence.prompt_length,
             logprobs=None if params.logprobs is None else sequence.logprobs[start:stop],
             prompt_logprobs=list(sequence.prompt_logprobs) if has_prompt else None,
+            message=message,
+            stop_string=decoder.stop_string,
         )

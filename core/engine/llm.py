@@ -19,15 +19,19 @@ from core.engine.loading import load_engine
 from core.engine.lockstep import LockstepLoop
 from core.engine.loop import Loop, Prepared
 from core.engine.progress import wait_with_progress
-from core.engine.prompts import Prompt, PromptReader, as_list, only_one
-from core.engine.sampling_params import Keywords, SamplingParams, require_known
+from core.engine.prompts import Prompt, PromptReader, as_list, checked_ids, only_one
+from core.engine.sampling_params import Keywords, SamplingParams, checkpoint_defaults, require_known
 from core.engine.submission import SequenceFactory, Submission
 from core.errors import ArchfitError, require_count
 from core.ranks import Ranks, needs_process_group
 from core.selection.select import select_backends
+from core.syntax.tools import tools_of
 from core.text.conversation import Tools
+from core.text.decoder import ReplyDecoder
 from core.text.grammar import grammar_of
+from core.text.thinking import thought_after
 from core.text.tokenizer import Tokenizer
+from core.text.tool_calling import ToolCalling, ToolChoice
 
 _PER_RANK_ARGUMENTS = ("device", "memory_limit")
 _LONE = "the prompt"
@@ -63,6 +67,7 @@ class LLM:
             engine = load_engine(self.selection, self._model)
             on_failure.callback(engine.close)
             self._tokenizer.wait()
+            self._calling = ToolCalling(self._tokenizer, self._model.tool_syntaxes)
             self._sequences = SequenceFactory(self._model, self._tokenizer)
             ranks = self.selection.ranks
             self._loop = LockstepLoop(engine, ranks, self._sequences) if ranks else Loop(engine)
@@ -72,7 +77,22 @@ class LLM:
     @property
     def has_chat_template(self) -> bool:
         """Whether chat messages can be a prompt."""
-        return self._tokenizer.has_chat_template
+        return bool(self._tokenizer.chat_template)
+
+    @property
+    def max_context(self) -> int:
+        """The most tokens that a prompt and its reply can have together."""
+        return self._model.max_context
+
+    @property
+    def tool_syntax(self) -> str:
+        """The name of the syntax in which tool calls are read."""
+        return self._calling.syntax.name
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The checkpoint's own sampling settings, as keywords of `generate`."""
+        return checkpoint_defaults(self._model.repository)
 
     def generate(
         self,
@@ -133,7 +153,7 @@ class LLM:
         """The logits after each of the prompt's tokens: float32 [tokens, vocabulary] on the CPU."""
 
         def prepare() -> Prepared:
-            tokens = self.tokenize(prompt, tools=tools, template_args=template_args)
+            tokens = self._reader(tools, template_args).tokens(only_one(prompt), 0, _LONE)
             submission = Submission(_LONE, tokens)
             return [Feed(submission, self._sequences(submission))], {"prompt": tokens}
 
@@ -150,10 +170,23 @@ class LLM:
         tools: Tools | None = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The token ids that `generate` would use for the prompt."""
+        """The token ids that `generate` would use for the prompt. They need not fit the context."""
         self._loop.require_running()
-        reader = PromptReader(self._tokenizer, self._model, tools, template_args)
-        return reader.tokens(only_one(prompt), 0, _LONE)
+        return self._reader(tools, template_args).tokens(only_one(prompt), None, _LONE)
+
+    def detokenize(self, token_ids: Iterable[int]) -> str:
+        """The text of the ids, with their special tokens."""
+        self._loop.require_running()
+        return self._tokenizer.decode(checked_ids(token_ids, self._model.vocabulary, "the list"))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What one token stands for, which may be only a part of a character."""
+        (token,) = checked_ids([token_id], self._model.vocabulary, "the call")
+        return self._tokenizer.token_bytes(token)
+
+    def check_health(self) -> None:
+        """Raise the cause, if the engine has ended and can take no more prompts."""
+        self._loop.require_running()
 
     def stats(self) -> dict[str, int]:
         """The sequences that are running and waiting now, and the totals since loading."""
@@ -188,6 +221,7 @@ class LLM:
         prompts: Mapping[str, Prompt],
         *,
         tools: Tools | None = None,
+        tool_choice: ToolChoice = "auto",
         template_args: Mapping[str, Any] | None = None,
         json_schema: Any = None,
         regex: str | None = None,
@@ -195,20 +229,35 @@ class LLM:
     ) -> Iterator[Feed]:
         """Check prompts, which are keyed by what errors call them, and their keywords."""
         require_known(keywords)
-        grammar = grammar_of(json_schema, regex)
+        reader = self._reader(None if tool_choice == "none" else tools, template_args)
+        offered = tools_of(reader.tools or ())
+        grammar = self._calling.grammar(offered, tool_choice, grammar_of(json_schema, regex))
         params = self._sequences.apply_checkpoint(SamplingParams(**keywords), grammar)
-        reader = PromptReader(self._tokenizer, self._model, tools, template_args)
         for name, prompt in prompts.items():
-            submission = Submission(name, reader.tokens(prompt, 1, name), params, grammar)
+            tokens = reader.tokens(prompt, 1, name)
+            thought = thought_after(tokens, self._tokenizer)
+            submission = Submission(name, tokens, params, grammar, thought, offered)
             yield Feed(submission, self._sequences(submission))
+
+    def _reader(self, tools: Tools | None, template_args: Mapping[str, Any] | None) -> PromptReader:
+        return PromptReader(self._tokenizer, self._model, self._calling, tools, template_args)
 
     def _lone_feed(self, prompt: Prompt, max_new_tokens: int, keywords: Keywords) -> Feed:
         (feed,) = self._feeds({_LONE: only_one(prompt)}, max_new_tokens=max_new_tokens, **keywords)
         return feed
 
     def _job(self, feed: Feed) -> Job:
-        new_text = functools.partial(self._sequences.reply_text, feed.submission)
-        return Job(feed, self._loop, new_text, owner=self)
+        submission = feed.submission
+        new_decoder = functools.partial(
+            ReplyDecoder,
+            self._tokenizer,
+            submission.tokens,
+            feed.sequence.params.stop,
+            submission.thought,
+            self._calling.syntax if submission.tools else None,
+            submission.tools,
+        )
+        return Job(feed, self._loop, new_decoder, owner=self)
 
 
 def _common_arguments(model: object, keywords: dict[str, Any]) -> dict[str, object]:

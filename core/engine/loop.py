@@ -4,6 +4,8 @@ import contextlib
 import os
 import queue
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -43,6 +45,9 @@ class Loop:
         self._inbox: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
         self._arriving: set[Feed] = set()
         self._feeds: dict[Sequence, Feed] = {}
+        self._queued: deque[Feed] = deque()
+        """Those that have yet to join the batch for the first time."""
+
         self._is_stopping = False
         self._end: str | None = None
         """Why the loop has ended."""
@@ -97,6 +102,8 @@ class Loop:
             "steps": counts["steps"],
             "running": max(0, len(self._feeds) - waiting),
             "waiting": waiting + len(self._arriving),
+            "used_kv_pages": scheduler.pool.pages - len(scheduler.pool.free_pages),
+            "kv_pages": scheduler.pool.pages,
             "preemptions": scheduler.preemptions,
             "prompt_tokens": counts["prompt_tokens"],
             "generated_tokens": counts["generated_tokens"],
@@ -154,6 +161,7 @@ class Loop:
                 self._turn(self._take_orders(timeout=None))
             except BaseException as error:  # A plugin may call sys.exit, and Rust may panic.
                 self._fail_running(_explain(error))
+                self.engine.require_usable_device()
 
     def _take_orders(self, timeout: float | None) -> list[Order]:
         """Take all that have come. An idle loop waits for the first."""
@@ -169,6 +177,7 @@ class Loop:
             if isinstance(order, Add):
                 for feed in order.feeds:
                     self._feeds[feed.sequence] = feed
+                    self._queued.append(feed)
                     self._arriving.discard(feed)
                     self.engine.add(feed.sequence)
             else:
@@ -176,8 +185,13 @@ class Loop:
                 self.engine.cancel(order.feed.sequence)
                 changed.append(order.feed.sequence)
         self._publish(changed)
-        if self.engine.is_busy and (step := self._step()):
-            self._publish(step)
+        now = time.monotonic()
+        step = self._step() if self.engine.is_busy else []
+        while self._queued and self._queued[0].sequence not in self.engine.scheduler.waiting:
+            feed = self._queued.popleft()
+            if not feed.progress.finish_reason:
+                feed.queue_seconds = now - feed.submitted
+        self._publish(step)
 
     def _step(self) -> list[Sequence]:
         """Step the engine, and return the sequences that may have changed."""
@@ -193,6 +207,7 @@ class Loop:
 
     def _fail_running(self, error: ArchfitError) -> None:
         feeds, self._feeds = self._feeds, {}
+        self._queued.clear()
         self.engine.clear()
         for feed in feeds.values():
             feed.fail(error)

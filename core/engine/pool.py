@@ -17,14 +17,14 @@ class BlockTable:
 
 class CachePool:
     def __init__(self, slots: int, pages: int, page_size: int) -> None:
-        self._slots, self._pages, self._page_size = slots, pages, page_size
+        self._slots, self.pages, self._page_size = slots, pages, page_size
         self.clear()
 
     def clear(self) -> None:
         self.block_tables: dict[Sequence, BlockTable] = {}
         # Low numbers go first: on a CPU, the cache takes up memory only where it has been touched.
         self.free_slots = list(reversed(range(self._slots)))
-        self.free_pages = list(reversed(range(self._pages)))
+        self.free_pages = list(reversed(range(self.pages)))
 
     def reserve(self, sequence: Sequence, tokens: int, leave: int = 0) -> bool:
         """Give the sequence a slot and pages for `tokens`, if `leave` pages then stay free."""

@@ -7,10 +7,11 @@ from typing import Any
 
 import attrs
 
-from core.errors import ArchfitError
+from core.errors import ArchfitError, PromptTooLong
 from core.models.layers import Model
 from core.text import conversation
 from core.text.tokenizer import Tokenizer
+from core.text.tool_calling import ToolCalling
 
 Prompt = str | Iterable[int] | Iterable[Mapping[str, Any]] | Mapping[str, Any]
 """Text, token ids, chat messages, or a tokenizer's output with its `input_ids`."""
@@ -40,38 +41,43 @@ def only_one(prompt: Any) -> Prompt:
     return first
 
 
+def checked_ids(tokens: Iterable[Any], vocabulary: int, name: str) -> list[int]:
+    try:
+        ids = list(map(operator.index, tokens))
+    except TypeError as error:
+        raise ArchfitError(f"{name} has a token id that is no integer: {error}") from error
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < vocabulary:
+            raise ArchfitError(
+                f"{name} has the token id {token}, which is out of range: "
+                f"the vocabulary is 0 to {vocabulary - 1}"
+            )
+    return ids
+
+
 @attrs.frozen
 class PromptReader:
     tokenizer: Tokenizer
     model: Model
+    calling: ToolCalling
     tools: list[Any] | None = attrs.field(default=None, converter=conversation.schemas)
     template_args: Mapping[str, Any] | None = None
 
-    def tokens(self, prompt: Prompt, room: int, name: str) -> list[int]:
-        """Return the prompt's ids, which must leave `room` in the context.
+    def tokens(self, prompt: Prompt, room: int | None, name: str) -> list[int]:
+        """Return the prompt's ids, which must leave `room` in the context unless that is None.
 
         Errors call it `name`.
         """
         model, tokens = self.model, self._encode(prompt, name)
         if not tokens:
             raise ArchfitError(f"{name} is empty")
-        if len(tokens) + room > model.max_context:
+        if room is not None and len(tokens) + room > model.max_context:
             outcome = "is past" if len(tokens) > model.max_context else "leaves no room in"
-            raise ArchfitError(
+            raise PromptTooLong(
                 f"{name} has {len(tokens)} tokens, which {outcome} the context of "
                 f"{model.max_context} (max_context, capped by the model's own limit)"
             )
-        try:
-            tokens = list(map(operator.index, tokens))
-        except TypeError as error:
-            raise ArchfitError(f"{name} has a token id that is no integer: {error}") from error
-        for token in (min(tokens), max(tokens)):
-            if not 0 <= token < model.vocabulary:
-                raise ArchfitError(
-                    f"{name} has the token id {token}, which is out of range: "
-                    f"the vocabulary is 0 to {model.vocabulary - 1}"
-                )
-        return tokens
+        return checked_ids(tokens, model.vocabulary, name)
 
     @property
     def _max_characters(self) -> int:
@@ -83,9 +89,10 @@ class PromptReader:
         items = [] if isinstance(prompt, str) else _items(prompt)
         if items and conversation.is_message(items[0]):
             text = conversation.as_json(items, self.tools, self.template_args)
-            chat = conversation.from_json(self._checked(text, name))
+            chat = self.calling.adapt(conversation.from_json(self._checked(text, name)))
             return self.tokenizer.encode_chat(chat, self._max_characters)
-        if self.tools or self.template_args:
+        # Token ids may be a chat's from `tokenize`, whose reply is then read with the same tools.
+        if self.template_args or (self.tools and isinstance(prompt, str)):
             raise ArchfitError(f"tools and template_args need chat messages, and {name} has none")
         if not (isinstance(prompt, str) and prompt):
             return items
@@ -95,7 +102,7 @@ class PromptReader:
 
     def _checked(self, text: str, name: str) -> str:
         if len(text) > self._max_characters:
-            raise ArchfitError(
+            raise PromptTooLong(
                 f"{name} has {len(text):,} characters, and the limit is {self._max_characters:,} "
                 f"for the context of {self.model.max_context}"
             )

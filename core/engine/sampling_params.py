@@ -9,10 +9,21 @@ from typing import Any, TypedDict
 
 import attrs
 
+from core.checkpoint import Config, Repository
 from core.errors import ArchfitError, require_count
 from core.text.conversation import Tools
+from core.text.tool_calling import ToolChoice
 
 _MAX_BIAS = 1e6
+_CHECKPOINT_SETTINGS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 # The loop does this work between steps, so more of it would slow every other reply.
 _MAX_LOGPROBS, _MAX_STOPS, _MAX_STOP_LENGTH = 20, 256, 1000
@@ -38,6 +49,7 @@ class Keywords(TypedDict, total=False):
     json_schema: Any
     regex: str | None
     tools: Tools | None
+    tool_choice: ToolChoice
     template_args: Mapping[str, Any] | None
 
 
@@ -162,3 +174,20 @@ class SamplingParams:
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(self, name) or 0) > vocabulary:
                 raise ArchfitError(f"{name} is {count}, and the vocabulary has {vocabulary} tokens")
+
+
+def checkpoint_defaults(repository: Repository) -> dict[str, Any]:
+    """Return the sampling settings of generation_config.json, as checked keywords."""
+    config = Config.of_file(repository, "generation_config.json")
+    if config is None:
+        return {}
+    settings = {key: config.values[key] for key in _CHECKPOINT_SETTINGS if key in config}
+    if not config.flag("do_sample", True):
+        settings["temperature"] = 0.0
+    if "top_k" in settings:  # Some files turn it off with -1.
+        settings["top_k"] = max(0, config.count("top_k", least=-1))
+    try:
+        params = SamplingParams(**settings)
+    except ArchfitError as error:
+        raise config.refusal(str(error)) from None
+    return {key: getattr(params, key) for key in settings}

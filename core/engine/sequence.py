@@ -69,7 +69,7 @@ class Sequence:
                 self.text.add([token], last=is_full)
             except ArchfitError as error:  # A few tokenizers decode in their own process.
                 return self.fail(str(error))
-            is_stop = self.text.has_stopped
+            is_stop = self.text.stop_string is not None
         self.finish_reason = "stop" if is_stop else "length" if is_full else None
         return None
 

@@ -2,12 +2,15 @@
 
 import math
 import secrets
+from collections.abc import Mapping
 
 import attrs
 
 from core.engine.sampling_params import SamplingParams
 from core.engine.sequence import Sequence, for_logits
 from core.models.layers import Model
+from core.syntax import Tool
+from core.syntax.parser import Thought
 from core.text.grammar import Grammar, Grammars
 from core.text.stop_strings import ReplyText
 from core.text.tokenizer import Tokenizer
@@ -25,6 +28,9 @@ class Submission:
     """None asks for the prompt's logits, and for no reply."""
 
     grammar: Grammar | None = None
+    thought: Thought = Thought.NONE
+    tools: Mapping[str, Tool] = attrs.field(factory=dict)
+    """The tools whose calls are looked for in the reply."""
 
 
 class SequenceFactory:
@@ -59,12 +65,10 @@ class SequenceFactory:
             params=params,
             seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
             matcher=grammar and self._grammars.matcher(grammar, tokens),
-            text=self.reply_text(submission) if params.stop else None,
+            text=ReplyText(self._tokenizer.detokenizer(tokens), params.stop)
+            if params.stop
+            else None,
         )
-
-    def reply_text(self, submission: Submission) -> ReplyText:
-        stops = submission.params.stop if submission.params else ()
-        return ReplyText(self._tokenizer.detokenizer(submission.tokens), stops)
 
     def close(self) -> None:
         self._grammars.close()

@@ -53,7 +53,7 @@ class Cursor:
         return True
 
     def take_if_last(self, word: str) -> Reading[bool]:
-        """Pass what is left, if that is whitespace and the start of a word that has been cut off."""
+        """Pass what is left, if that is only whitespace and the start of a cut-off word."""
         start = self.position
         yield from self.skip_blank()
         rest = yield from self.peek(len(word))

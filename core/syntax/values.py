@@ -49,18 +49,21 @@ def types_of(branches: list[Branch]) -> set[str]:
     return {branch.type for branch in branches}
 
 
-def resolved(schema: object, root: Mapping[str, Any]) -> Mapping[str, Any]:
+def resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
     """Follow a reference within the same document, or an `allOf` with a single part."""
+    target: Any = root
     match schema:
-        case {"$ref": str(pointer), **rest} if pointer.startswith("#"):
-            target: Any = root
+        case {"$ref": str(pointer)} if pointer.startswith("#"):
+            keyword = "$ref"
             for step in pointer.split("/")[1:]:
                 key = step.replace("~1", "/").replace("~0", "~")
                 target = target.get(key) if isinstance(target, Mapping) else None
-            return {**target, **rest} if isinstance(target, Mapping) else rest
-        case {"allOf": [{**only}], **rest}:
-            return {**only, **rest}
-    return schema if isinstance(schema, Mapping) else {}
+        case {"allOf": [target]}:
+            keyword = "allOf"
+        case _:
+            return schema if isinstance(schema, Mapping) else {}
+    rest = {key: value for key, value in schema.items() if key != keyword}
+    return {**target, **rest} if isinstance(target, Mapping) else rest
 
 
 def as_json(text: str, types: set[str]) -> str:

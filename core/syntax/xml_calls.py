@@ -13,6 +13,7 @@ from core.syntax.values import Branch, as_json, branches_of, resolved, types_of
 
 _FUNCTION, _END_FUNCTION = "<function=", "</function>"
 _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+_DEFINITIONS = ("$defs", "definitions")
 
 
 def _read_call(reply: Reply) -> Reading[None]:
@@ -125,20 +126,18 @@ def _value_rule(branch: Branch, tool: Tool, rules: Rules) -> str:
     if "pattern" in schema:
         regexes.append(_anywhere(str(schema["pattern"])))
     allowed = " & ".join(f"/{regex_to_lark(regex, 'dw')}/" for regex in regexes)
-    return rules.terminal(rf"({allowed} & ~/(?s:.*<\/(parameter|function)>.*)/) {rules.text(end)}")
+    closing = r"/(?s:.*<\/(parameter|tool_call)>.*)/"
+    return rules.terminal(f"({allowed} & ~{closing}) {rules.text(end)}")
 
 
 def _anywhere(pattern: str) -> str:
     """A schema's pattern may match any part of a string, unless it is anchored."""
-    before, after = ("" if is_anchored else "(?s:.*)" for is_anchored in _anchors(pattern))
-    return f"{before}(?:{pattern.removeprefix('^').removesuffix('$' * (not after))}){after}"
+    anything = "(?s:.*)"
+    before = "" if pattern.startswith("^") else anything
+    if pattern.endswith("$") and not pattern.endswith(r"\$"):
+        return f"{before}(?:{pattern.removeprefix('^')[:-1]})"
+    return f"{before}(?:{pattern.removeprefix('^')}){anything}"
 
-
-def _anchors(pattern: str) -> tuple[bool, bool]:
-    return pattern.startswith("^"), pattern.endswith("$") and not pattern.endswith(r"\$")
-
-
-_DEFINITIONS = ("$defs", "definitions")
 
 QWEN_XML = ToolSyntax(
     name="qwen3_coder",

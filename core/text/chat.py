@@ -3,17 +3,20 @@
 import contextlib
 import faulthandler
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from core.errors import ArchfitError
-
-Message = dict[str, Any]
+from core.text.turns import Message, is_text_part, rearrangements, text_of
 
 _MAX_RENDER_BYTES = 2 * 2**30
-_VARIABLES = ("add_generation_prompt", "documents")
-"""The keywords of `apply_chat_template` that only go on to the template."""
+_VARIABLES = ("add_generation_prompt", "continue_final_message", "documents")
+"""The keywords of `apply_chat_template` that a caller may set."""
+
+_MARK = "7301946285"
+"""Digits come through every filter of a template unchanged."""
 
 
 class Conversation(NamedTuple):
@@ -35,26 +38,48 @@ class ChatTemplate:
         reserved = {"messages", *inspect.signature(self._apply).parameters} - {*_VARIABLES}
         if taken := reserved & variables.keys():
             raise ArchfitError(f"template_args cannot set {min(taken)}")
-        keywords = {"add_generation_prompt": True} | variables
+        is_new_turn = not variables.get("continue_final_message")
+        keywords = {"add_generation_prompt": is_new_turn} | variables
         with _bounded(self._seconds):
             return str(self._apply(messages, tools=tools, tokenize=False, **keywords))
 
     def plain_turns(self) -> str:
         """Render a minimal chat to show its turn markers. Return "" if the template refuses."""
         messages = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
-        return self._attempt(Conversation(messages, None, {"add_generation_prompt": False})) or ""
+        return self.attempt(Conversation(messages, None, {"add_generation_prompt": False})) or ""
 
     def adapt(self, conversation: Conversation) -> Conversation:
-        """Rewrite the contents that this template cannot read, and no others.
+        """Rewrite the turns and the contents that this template cannot read, and no others."""
+        arrangements = itertools.chain(
+            [conversation.messages], rearrangements(conversation.messages)
+        )
+        candidates = (conversation._replace(messages=messages) for messages in arrangements)
+        return self._with_readable_contents(
+            next(filter(self._takes_turns, candidates), conversation)
+        )
 
-        Given text parts or no content, a template that knows only strings may fail, print Python's
-        notation, or drop the text without a word.
+    def attempt(self, conversation: Conversation) -> str | None:
+        try:
+            return self.render(conversation)
+        except Exception:
+            return None
+
+    def _takes_turns(self, conversation: Conversation) -> bool:
+        """Whether the template takes the chat's outline, and shows each of its system messages."""
+        outline = [m | {"content": f"{_MARK}{i}."} for i, m in enumerate(conversation.messages)]
+        text = self.attempt(conversation._replace(messages=outline))
+        system = (message["content"] for message in outline if message["role"] == "system")
+        return text is not None and all(mark in text for mark in system)
+
+    def _with_readable_contents(self, conversation: Conversation) -> Conversation:
+        """Given text parts or no content, a template that knows only strings may fail, print
+        Python's notation, or drop the text without a word.
         """
         if any(map(_has_parts, conversation.messages)) and not self._reads_parts(conversation):
             conversation = conversation._replace(messages=list(map(_joined, conversation.messages)))
         if any(map(_is_empty, conversation.messages)):
             filled = _with_content(conversation, _is_empty, "")
-            as_given, as_filled = self._attempt(conversation), self._attempt(filled)
+            as_given, as_filled = self.attempt(conversation), self.attempt(filled)
             if as_given is None or (as_filled and as_given.count("None") > as_filled.count("None")):
                 return filled
         return conversation
@@ -63,19 +88,13 @@ class ChatTemplate:
         """Whether the template prints a part's text wherever it would a string, and no keys."""
         filled = _with_content(conversation, _is_empty, "")
         as_string, as_part = (
-            self._attempt(_with_content(filled, _has_parts, content))
+            self.attempt(_with_content(filled, _has_parts, content))
             for content in ("word", [{"type": "text", "text": "word"}])
         )
         if as_string is None or as_part is None:
             return as_string is None
         shows_all = as_part.count("word") >= as_string.count("word")
         return shows_all and as_part.count("type") <= as_string.count("type")
-
-    def _attempt(self, conversation: Conversation) -> str | None:
-        try:
-            return self.render(conversation)
-        except Exception:
-            return None
 
 
 def _with_content(
@@ -91,20 +110,11 @@ def _is_empty(message: Message) -> bool:
 
 def _has_parts(message: Message) -> bool:
     parts = message.get("content")
-    return isinstance(parts, list) and bool(parts) and all(map(_is_text_part, parts))
+    return isinstance(parts, list) and bool(parts) and all(map(is_text_part, parts))
 
 
 def _joined(message: Message) -> Message:
-    if not _has_parts(message):
-        return message
-    return message | {"content": "".join(part["text"] for part in message["content"])}
-
-
-def _is_text_part(part: object) -> bool:
-    match part:
-        case {"type": "text", "text": str()}:
-            return True
-    return False
+    return message | {"content": text_of(message)} if _has_parts(message) else message
 
 
 @contextlib.contextmanager

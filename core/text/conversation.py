@@ -9,7 +9,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from core.errors import ArchfitError, summarize
-from core.text.chat import Conversation, Message
+from core.text.chat import Conversation
+from core.text.turns import Message
 
 Tools = Iterable[Any]
 """JSON schemas, or functions with type hints and a docstring."""
@@ -71,10 +72,19 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
+def _is_call(call: object) -> bool:
+    return isinstance(call, dict) and isinstance(call.get("id"), str | int | None)
+
+
 def _check(message: Message) -> None:
     is_whole = isinstance(message, dict) and "role" in message
     if not is_whole or not ("content" in message or message.get("tool_calls")):
         raise ArchfitError("every chat message needs a role and a content, or tool_calls")
+    calls = message.get("tool_calls") or []
+    if not (isinstance(calls, list) and all(map(_is_call, calls))):
+        raise ArchfitError(f"tool_calls must be a list of calls, not {reprlib.repr(calls)}")
+    if not isinstance(message.get("tool_call_id"), str | int | None):
+        raise ArchfitError("a message's tool_call_id must be a string")
     for part in message["content"] if isinstance(message.get("content"), list) else ():
         match part:
             case {"type": str(kind)} if _MEDIA.fullmatch(kind) and (

@@ -12,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from core.errors import ArchfitError
+from core.syntax.parser import Thought
+from core.syntax.rules import JSON_OPTIONS
 from core.text.schema import Grammar, grammar_of
-from core.text.thinking import CLOSE, GAP, OPEN, Thinking, Thought
+from core.text.thinking import CLOSE, GAP, OPEN, Thinking, thought_after
 from core.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -22,7 +24,6 @@ if TYPE_CHECKING:
 __all__ = ["Grammar", "Grammars", "Matcher", "grammar_of"]
 
 _KEPT_GRAMMARS = 64
-_JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,64}"}
 _GAP = rf"[ \t\r\n]{{0,{GAP}}}"
 _OPTIONS = '%llguidance {"no_forcing": true}'
 """Forcing one spelling of fixed text would take an encoder, which only the worker has."""
@@ -43,7 +44,7 @@ class Grammars:
         with self._lock:
             compiler = self._compiler or _Compiler(self._tokenizer, self._vocabulary)
             self._compiler = compiler
-        return Matcher(self, compiler, grammar, prompt)
+        return Matcher(self, compiler, grammar, prompt, thought_after(prompt, self._tokenizer))
 
     def fill_masks(self, matchers: Sequence["Matcher"], out: NDArray[np.int32]) -> None:
         """Set bit `t % 32` of `out[row, t // 32]` where `matchers[row]` allows token `t`.
@@ -81,13 +82,17 @@ class Matcher:
     """
 
     def __init__(
-        self, owner: Grammars, compiler: "_Compiler", grammar: Grammar, prompt: list[int]
+        self,
+        owner: Grammars,
+        compiler: "_Compiler",
+        grammar: Grammar,
+        prompt: list[int],
+        thought: Thought,
     ) -> None:
         self.owner = owner
         """It fills the masks, of all its matchers together."""
 
         self._compiler, self._thinking = compiler, compiler.thinking
-        thought = self._thinking.after(prompt)
         self._is_refused = False
 
         # This is the reply so far, for as long as it may turn out to be the opening tag.
@@ -145,22 +150,18 @@ class _Compiler:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         self._tokenizer, spellings = tokenizer, tokenizer.spellings()
-        self.thinking = Thinking(spellings)
+        self.thinking = Thinking(spellings, tokenizer.special_tokens)
         stops = sorted(i for i in tokenizer.stop_tokens if 0 <= i < vocabulary)
         self.invented = [] if stops else [vocabulary]  # llguidance needs an end token.
         self.ends, self.size = stops + self.invented, vocabulary + len(self.invented)
 
-        self._special_tags = {
-            name: f"<[{i}]>"
-            for i, name in self.thinking.tags.items()
-            if i < vocabulary and i not in spellings.texts
-        }
+        named = {i: name for i, name in tokenizer.special_tokens.items() if i < vocabulary}
+        self._special_tags = {name.encode(): f"<[{i}]>" for i, name in named.items()}
 
         # To llguidance, a token without bytes does not exist, and one that starts with 0xFF, which
         # UTF-8 never uses, is special and can only be named by its id.
-        texts = {i: text for i, text in spellings.texts.items() if b"\xff" not in text}
-        special = [*self.ends, *self.thinking.tags.keys() - texts.keys()]
-        texts |= {i: b"\xff<%d>" % i for i in special}
+        texts = {i: text for i, text in spellings.items() if b"\xff" not in text}
+        texts |= {i: b"\xff<%d>" % i for i in [*self.ends, *named]}
         tokens = [texts.get(i, b"") for i in range(self.size)]
         self._space = max((i for i, text in enumerate(tokens) if text == b" "), default=None)
         wrapper = TokenizerWrapper(_Tokens(tokens, self.ends[0]))
@@ -176,7 +177,7 @@ class _Compiler:
 
     def start(self, grammar: Grammar, prompt: list[int], thought: Thought) -> str:
         """Return the rule for a reply that does not begin inside the thinking."""
-        if grammar.keyword == "json_schema":
+        if grammar.keyword != "regex":
             rule = f"/{_GAP}/ @answer"
         elif self._drops_space(prompt):
             rule = f"<[{self._space}]> @answer"
@@ -194,18 +195,12 @@ class _Compiler:
 
     def _check(self, grammar: Grammar) -> dict[str, Any]:
         """Return the user's part as a grammar of its own, so that it is never read as a rule."""
-        from llguidance import regex_to_lark
-
-        answer: dict[str, Any] = {"name": "answer"}
-        if grammar.keyword == "regex":
-            answer["lark_grammar"] = f"start: /{regex_to_lark(grammar.source, 'dws')}/"
-        else:
-            answer["json_schema"] = json.loads(grammar.source) | {"x-guidance": _JSON_OPTIONS}
-        # Alone, an answer that matches nothing cannot hide behind whitespace or a tag.
-        alone = _source("@answer", answer)
-        if not self._tokenizer.survives(alone):
+        # The trial's vocabulary is only bytes, so there every tag is text.
+        if not self._tokenizer.survives(_source("@answer", _answer(grammar, {}))):
             raise ArchfitError(f"{grammar.keyword} is too deep or too slow to compile")
-        if (parser := self._parser(alone)).is_error():
+        # Alone, an answer that matches nothing cannot hide behind whitespace or a tag.
+        answer = _answer(grammar, self._special_tags)
+        if (parser := self._parser(_source("@answer", answer))).is_error():
             raise ArchfitError(f"{grammar.keyword} cannot be used: {_cause(parser)}")
         return answer
 
@@ -229,6 +224,20 @@ class _Tokens:
     def __call__(self, text: bytes) -> list[int]:
         """Encode nothing, as nothing is forced."""
         return []
+
+
+def _answer(grammar: Grammar, special_tags: dict[bytes, str]) -> dict[str, Any]:
+    from llguidance import regex_to_lark
+
+    if grammar.keyword == "json_schema":
+        schema = json.loads(grammar.source) | {"x-guidance": JSON_OPTIONS}
+        return {"name": "answer", "json_schema": schema}
+    if grammar.keyword == "regex":
+        lines = [f"start: /{regex_to_lark(grammar.source, 'dws')}/"]
+    else:
+        tags = (special_tags.get(tag.encode(), json.dumps(tag)) for tag in grammar.tags)
+        lines = [grammar.source, *(f"tag_{index}: {tag}" for index, tag in enumerate(tags))]
+    return {"name": "answer", "lark_grammar": "\n".join(lines)}
 
 
 def _source(start: str, *others: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """The `json_schema` and `regex` keywords, checked and turned into plain data."""
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -11,9 +12,15 @@ _MAX_INTEGER = 2**53
 
 
 class Grammar(NamedTuple):
-    keyword: Literal["json_schema", "regex"]
+    keyword: Literal["json_schema", "regex", "tools"]
     source: str
-    """The regex, or the schema as compact JSON. Keys keep their order, which a reply follows."""
+    """The regex, the Lark rules of tool calls, or the schema as compact JSON.
+
+    A schema's keys keep their order, which a reply follows.
+    """
+
+    tags: tuple[str, ...] = ()
+    """What the rules `tag_0`, `tag_1` and so on must match."""
 
 
 def grammar_of(json_schema: object, regex: object) -> Grammar | None:
@@ -21,7 +28,7 @@ def grammar_of(json_schema: object, regex: object) -> Grammar | None:
     if json_schema is not None and regex is not None:
         raise ArchfitError("pass json_schema or regex, not both")
     if json_schema is not None:
-        return Grammar("json_schema", _checked_schema(json_schema))
+        return Grammar("json_schema", checked_schema(json_schema))
     return None if regex is None else Grammar("regex", _checked_regex(regex))
 
 
@@ -37,34 +44,35 @@ def _checked_regex(regex: object) -> str:
         raise ArchfitError(f"regex is not valid text: {summarize(error)}") from None
 
 
-def _checked_schema(given: Any) -> str:
+def checked_schema(given: Any, name: str = "json_schema") -> str:
+    """Return it as compact JSON. Errors call it `name`."""
     if isinstance(given, type) and hasattr(given, "model_json_schema"):
         try:
             given = given.model_json_schema()
         except Exception as error:
             raise ArchfitError(f"{given.__name__} gives no schema: {summarize(error)}") from error
     try:
-        text = given if isinstance(given, str) else _dumped(given)
-        _require_short("json_schema", len(text))
-        schema = json.loads(text, parse_int=_exact_integer)
-        source = _dumped({} if schema is True else schema).encode().decode()
+        text = given if isinstance(given, str) else _dumped(given, name)
+        _require_short(name, len(text))
+        schema = json.loads(text, parse_int=functools.partial(_exact_integer, name))
+        source = _dumped({} if schema is True else schema, name).encode().decode()
     except (TypeError, ValueError, RecursionError) as error:
-        raise ArchfitError(f"json_schema is not JSON: {summarize(error)}") from None
+        raise ArchfitError(f"{name} is not JSON: {summarize(error)}") from None
     if schema is not True and not isinstance(schema, dict):
-        raise ArchfitError(f"json_schema must be an object or true, not {source:.40}")
+        raise ArchfitError(f"{name} must be an object or true, not {source:.40}")
     if schema is not True and "x-guidance" in schema:
-        raise ArchfitError("json_schema cannot set x-guidance, which could loosen its checks")
+        raise ArchfitError(f"{name} cannot set x-guidance, which could loosen its checks")
     return source
 
 
-def _dumped(schema: object) -> str:
+def _dumped(schema: object, name: str) -> str:
     """Write piece by piece, so that a huge schema is refused before it has been written."""
     encoder = json.JSONEncoder(
         ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_dict
     )
     pieces, length = [], 0
     for piece in encoder.iterencode(schema):
-        _require_short("json_schema", length := length + len(piece))
+        _require_short(name, length := length + len(piece))
         pieces.append(piece)
     return "".join(pieces)
 
@@ -75,10 +83,10 @@ def _as_dict(value: object) -> dict[Any, Any]:
     return dict(value)
 
 
-def _exact_integer(digits: str) -> int:
+def _exact_integer(name: str, digits: str) -> int:
     """llguidance reads numbers as doubles, and would enforce a rounded bound or constant."""
     if abs(value := int(digits)) > _MAX_INTEGER:
-        raise ArchfitError(f"json_schema has the integer {digits:.40}, and the limit is 2**53")
+        raise ArchfitError(f"{name} has the integer {digits:.40}, and the limit is 2**53")
     return value
 
 

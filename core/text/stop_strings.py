@@ -11,20 +11,23 @@ class ReplyText:
     def __init__(self, detokenizer: Detokenizer, stops: Sequence[str]) -> None:
         self._detokenizer, self._stops = detokenizer, stops
         self._held = ""
-        self.has_stopped = False
+        self.stop_string: str | None = None
+        """The one that has been found."""
 
     def add(self, ids: Sequence[int], last: bool) -> str:
         """Add tokens, and return the new text that is final.
 
         Text that may yet become a stop string is held back, unless these tokens are the `last`.
         """
+        if self.stop_string:
+            return ""
         text = self._held + self._detokenizer.add(ids, last)
         if not self._stops:
             return text
         so_far = text + self._detokenizer.peek()
-        if starts := [start for stop in self._stops if (start := so_far.find(stop)) >= 0]:
-            self.has_stopped = True
-            return so_far[: min(starts)]
+        if found := [(start, stop) for stop in self._stops if (start := so_far.find(stop)) >= 0]:
+            start, self.stop_string = min(found)
+            return so_far[:start]
         partial = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops))
         end = len(text) if last else next(partial, len(text))
         self._held = text[end:]

@@ -1,40 +1,48 @@
 """Where a model's thinking begins and ends, read from token ids."""
 
-import enum
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from core.text.worker import Spellings
+from core.syntax import parser
+from core.syntax.parser import THINK_TAGS, Thought
+from core.text.tokenizer import Tokenizer
 
-OPEN, CLOSE = b"<think>", b"</think>"
+OPEN, CLOSE = (tag.encode() for tag in THINK_TAGS)
 GAP = 4
 """The most whitespace characters after a tag within its token, and again before the answer."""
 
 _BLANK = re.compile(rb"[ \t\r\n]{0,%d}" % GAP)
-_OPENS_TURN = re.compile(rb"( ?\w+\n)?\s*" + OPEN)
+_OPENS_TURN = re.compile(rf"( ?\w+\n)?\s*{parser.OPEN}")
 """A turn that thinks has nothing before the tag but, in some templates, a line with its role."""
 
+_EDGE_TOKENS = 48
+"""A long turn is mostly judged by this many tokens at each of its ends."""
 
-class Thought(enum.Enum):
-    """What a prompt leaves to come before the answer."""
 
-    NONE = enum.auto()
-    OPTIONAL = enum.auto()
-    BEGUN = enum.auto()
+def thought_after(prompt: Sequence[int], tokenizer: Tokenizer) -> Thought:
+    """Judge by the last turn, which follows the last token that could mark one."""
+
+    def text(ids: Sequence[int]) -> str:
+        return tokenizer.detokenizer([], shown=THINK_TAGS).add(ids, last=True)
+
+    markers = tokenizer.markers
+    turn = list(itertools.takewhile(lambda i: i not in markers, reversed(prompt)))[::-1]
+    end = text(turn[-_EDGE_TOKENS:]).rstrip()
+    if end.endswith(parser.OPEN) or (
+        _OPENS_TURN.match(text(turn[:_EDGE_TOKENS])) and parser.CLOSE not in text(turn)
+    ):
+        return Thought.BEGUN
+    may_think = parser.OPEN in tokenizer.chat_template and not end.endswith(parser.CLOSE)
+    return Thought.OPTIONAL if may_think else Thought.NONE
 
 
 class Thinking:
     """The tags as bytes, so that it makes no difference how a vocabulary splits them."""
 
-    def __init__(self, spellings: Spellings) -> None:
-        added = {i: name.encode() for i, name in spellings.added.items()}
-        self.tags = {i: name for i, name in added.items() if name in (OPEN, CLOSE)}
-        self._texts = spellings.texts | self.tags
-        self._markers = {
-            i for i, name in added.items() if i not in spellings.texts or name.startswith(b"<")
-        } - self.tags.keys()
-        self._is_known = OPEN.decode() in spellings.chat_template
+    def __init__(self, spellings: Mapping[int, bytes], special: Mapping[int, str]) -> None:
+        tags = {i: name.encode() for i, name in special.items() if name in THINK_TAGS}
+        self._texts = {**spellings, **tags}
         closers = {i: text for i, text in self._texts.items() if CLOSE[-1:] in text}
         self.overruns = {
             begun: [i for i, text in closers.items() if _overruns(begun + text)]
@@ -44,14 +52,6 @@ class Thinking:
 
     def text(self, token: int) -> bytes:
         return self._texts.get(token, b"")
-
-    def after(self, prompt: Sequence[int]) -> Thought:
-        """Judge by the last turn, which follows the last token that could mark one."""
-        ids = list(itertools.takewhile(lambda i: i not in self._markers, reversed(prompt)))
-        turn = b"".join(map(self.text, reversed(ids))).rstrip()
-        if turn.endswith(OPEN) or (_OPENS_TURN.match(turn) and CLOSE not in turn):
-            return Thought.BEGUN
-        return Thought.OPTIONAL if self._is_known and not turn.endswith(CLOSE) else Thought.NONE
 
     def closing(self, begun: bytes, token: int) -> bytes | None:
         """Return as much of the closing tag as the text now ends with, or None once it is whole."""

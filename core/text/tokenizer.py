@@ -1,18 +1,22 @@
 """A checkpoint's tokenizer, which is transformers' own, and the tokens that stop a reply."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from core.checkpoint.config import Config
 from core.checkpoint.repository import Repository
 from core.errors import CLOSED, ArchfitError, summarize
+from core.syntax.parser import THINK_TAGS
 from core.text.chat import Conversation
 from core.text.detokenizer import Detokenizer
 from core.text.files import plain_copies
 from core.text.process import WorkerError, WorkerProcess, WorkerTimeout
-from core.text.worker import Spellings, TokenizerInfo
+from core.text.spelling import speller
+from core.text.worker import TokenizerInfo
 
 TEMPLATE_SECONDS = 5.0
 """Real templates take well under a second for the longest conversation that is admitted."""
@@ -31,7 +35,7 @@ class Tokenizer:
         self._repository = repository
         self.stop_tokens = _configured_stops(repository)
         self.suppressed_tokens = _configured_suppressions(repository)
-        self._info = TokenizerInfo(tokens={}, decoder=None, eos=None, has_chat_template=False)
+        self._info = TokenizerInfo(tokens={}, decoder=None, eos=None, added={}, chat_template="")
         self._files = plain_copies(repository)
         self._lock, self._is_closed = threading.Lock(), False
         with self._reporting_errors("the tokenizer"):
@@ -45,8 +49,23 @@ class Tokenizer:
                 self.stop_tokens |= {self._info.eos}
 
     @property
-    def has_chat_template(self) -> bool:
-        return self._info.has_chat_template
+    def chat_template(self) -> str:
+        """Its source, or "" if there is none."""
+        return self._info.chat_template
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The names of the tokens that a reply's text leaves out."""
+        return {i: name for i, name in self._info.added.items() if i not in self._info.tokens}
+
+    @functools.cached_property
+    def markers(self) -> frozenset[int]:
+        """The tokens that could mark a turn."""
+        return frozenset(
+            i
+            for i, name in self._info.added.items()
+            if (i in self.special_tokens or name.startswith("<")) and name not in THINK_TAGS
+        )
 
     def require_vocabulary(self, consequence: str) -> None:
         if self._worker is None:
@@ -58,7 +77,7 @@ class Tokenizer:
 
     def encode_chat(self, conversation: Conversation, limit: int) -> list[int]:
         """Encode a chat up to the assistant's reply. `limit` bounds the rendered characters."""
-        if not self.has_chat_template:
+        if not self.chat_template:
             raise self._repository.lacks(
                 "chat template; pass text or token ids"
                 if self._worker
@@ -67,19 +86,41 @@ class Tokenizer:
         with self._reporting_errors("the chat template"):
             return list(self._call("encode_chat", conversation, limit, TEMPLATE_SECONDS))
 
-    def detokenizer(self, prompt: Sequence[int]) -> Detokenizer:
-        """Return a detokenizer.
+    def try_render(self, conversation: Conversation) -> str | None:
+        """Return the template's text for a chat, or None if it refuses or there is none."""
+        if not self.chat_template:
+            return None
+        with self._reporting_errors("the chat template"):
+            text: str | None = self._call("try_render", conversation, TEMPLATE_SECONDS)
+        return text
+
+    def decode(self, ids: list[int]) -> str:
+        """Return the text of the ids, special tokens included."""
+        self.require_vocabulary("so token ids have no text")
+        with self._reporting_errors("the tokenizer"):
+            return str(self._call("decode", ids))
+
+    def detokenizer(self, prompt: Sequence[int], shown: Collection[str] = ()) -> Detokenizer:
+        """Return a detokenizer that leaves out all special tokens but the `shown` ones.
 
         It runs in this process, except for the few tokenizers in Python.
         """
-        decoder = self._info.decoder
-        return Detokenizer(self._info.tokens, decoder.decode if decoder else self._join, prompt)
+        tokens: Mapping[int, str] = self._info.tokens
+        if shown and (tags := {i: t for i, t in self.special_tokens.items() if t in shown}):
+            tokens = ChainMap(self._info.tokens, tags)
+        return Detokenizer(tokens, self._join, prompt)
 
-    def spellings(self) -> Spellings:
-        """Fetch the bytes of every token. The caller keeps them, as this takes a while."""
+    def token_bytes(self, token: int) -> bytes:
+        """The bytes of one token, which may be part of a character. A special one has its name."""
+        if (spelled := self._info.tokens.get(token)) is None:
+            return self.special_tokens.get(token, "").encode()
+        return self._spell(spelled)
+
+    def spellings(self) -> dict[int, bytes]:
+        """Fetch the bytes of all but the special tokens. It takes a while."""
         self.require_vocabulary("which structured output needs")
         with self._reporting_errors("the tokenizer"):
-            return Spellings(*self._call("spellings"))
+            return dict(self._call("spellings"))
 
     def survives(self, grammar: str) -> bool:
         """Whether llguidance gets through a grammar, valid or not, in the tokenizer's process.
@@ -99,7 +140,13 @@ class Tokenizer:
             if self._worker:
                 self._worker.close()
 
+    @functools.cached_property
+    def _spell(self) -> Callable[[str], bytes]:
+        return speller(self._join) or (lambda token: self._join([token]).encode())
+
     def _join(self, tokens: list[str]) -> str:
+        if decoder := self._info.decoder:
+            return str(decoder.decode(tokens))
         with self._reporting_errors("the tokenizer"):
             return str(self._call("join", tokens))
 

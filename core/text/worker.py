@@ -10,28 +10,21 @@ import faulthandler
 import gc
 import os
 import pickle
-import re
 import sys
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from core.errors import ArchfitError, summarize
 from core.text.chat import ChatTemplate, Conversation
 from core.text.control_tokens import ControlTokens
+from core.text.spelling import speller
 
 READY = b"\x1earchfit tokenizer\n"
 """Precedes the answers. Whatever was printed while the interpreter started comes before it."""
 
 _TRIAL_STACK_BYTES = 2**20
 """Less than the threads have that compile a grammar after its trial, and compute its masks."""
-
-_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(256 + rank): byte for rank, byte in enumerate(b for b in range(256) if b not in _VISIBLE)
-}
-"""Byte-level BPE writes a visible Latin-1 byte as itself, and numbers the others from 256."""
 
 
 class TokenizerInfo(NamedTuple):
@@ -44,15 +37,6 @@ class TokenizerInfo(NamedTuple):
     """The tokenizers library's decoder, if there is one. Otherwise the parent calls `join`."""
 
     eos: int | None
-    has_chat_template: bool
-
-
-class Spellings(NamedTuple):
-    """What the parent needs in order to constrain a reply. It is sent only on demand."""
-
-    texts: dict[int, bytes]
-    """The bytes that each id adds to a reply, without the special tokens."""
-
     added: dict[int, str]
     """The names of the added tokens, special or not."""
 
@@ -71,7 +55,8 @@ class Worker:
             tokens=self._without_special(vocabulary),
             decoder=tokenizer.backend_tokenizer.decoder if tokenizer.is_fast else None,
             eos=tokenizer.eos_token_id,
-            has_chat_template=bool(tokenizer.chat_template),
+            added={i: token.content for i, token in tokenizer.added_tokens_decoder.items()},
+            chat_template=str(tokenizer.chat_template or ""),
         )
 
     def encode(self, text: str) -> list[int]:
@@ -85,17 +70,20 @@ class Worker:
             raise ArchfitError(f"it wrote {len(text):,} characters, and the limit is {limit:,}")
         return self._control.encode(conversation, text, template.render)
 
+    def try_render(self, conversation: Conversation, seconds: float) -> str | None:
+        template = ChatTemplate(self._tokenizer, seconds)
+        return template.attempt(template.adapt(conversation))
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
     def join(self, tokens: list[str]) -> str:
         return str(self._tokenizer.convert_tokens_to_string(tokens))
 
-    def spellings(self) -> Spellings:
-        tokenizer, spell = self._tokenizer, self._speller()
-        tokens = self._without_special(tokenizer.get_vocab())
-        return Spellings(
-            texts={i: spell(token) for i, token in tokens.items()},
-            added={i: token.content for i, token in tokenizer.added_tokens_decoder.items()},
-            chat_template=str(tokenizer.chat_template or ""),
-        )
+    def spellings(self) -> dict[int, bytes]:
+        if (spell := speller(self.join)) is None:
+            raise ArchfitError("structured output needs a byte-level or SentencePiece vocabulary")
+        return {i: spell(t) for i, t in self._without_special(self._tokenizer.get_vocab()).items()}
 
     def try_grammar(self, grammar: str, seconds: float) -> None:
         """Compile a grammar, and end this process if that takes too long or too much stack."""
@@ -113,30 +101,6 @@ class Worker:
     def _without_special(self, vocabulary: dict[str, int]) -> dict[int, str]:
         skipped = {i for i, token in self._tokenizer.added_tokens_decoder.items() if token.special}
         return {i: token for token, i in vocabulary.items() if i not in skipped}
-
-    def _speller(self) -> Callable[[str], bytes]:
-        """Tell from what the decoder does how this vocabulary writes bytes."""
-        if self.join(["a", "\u0120", "b"]) == "a b":
-            return _byte_level
-        if self.join(["a", "\u2581", "b"]) == "a b":
-            return _byte_fallback if self.join(["<0x41>"]) == "A" else _piece
-        raise ArchfitError("structured output needs a byte-level or SentencePiece vocabulary")
-
-
-def _byte_level(token: str) -> bytes:
-    try:
-        return bytes(_BYTE_OF[character] for character in token)
-    except KeyError:  # The decoder passes on an added token that is not in its alphabet.
-        return token.encode()
-
-
-def _byte_fallback(token: str) -> bytes:
-    byte = re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", token)
-    return bytes.fromhex(byte[1]) if byte else _piece(token)
-
-
-def _piece(token: str) -> bytes:
-    return token.replace("\u2581", " ").encode()
 
 
 def _from_pretrained(folder: str) -> Any:

@@ -1,0 +1,110 @@
+"""`archfit serve`."""
+
+import contextlib
+import json
+import logging
+import os
+import shlex
+import signal
+import socket
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import core
+from core.cli.commands import Model
+
+if TYPE_CHECKING:
+    from core.server.service import Service
+
+
+def serve(
+    model: Model,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="ARCHFIT_API_KEY", help="Guards all but /health.")
+    ] = None,
+    no_auth: Annotated[
+        bool, typer.Option("--no-auth", help="Serve other machines without a key.")
+    ] = False,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(help="A further name for Host and Origin, such as a proxy's."),
+    ] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="What clients are told. Default: MODEL.")
+    ] = None,
+    default_chat_template_kwargs: Annotated[
+        str | None, typer.Option(help="The chat template's variables, as a JSON object.")
+    ] = None,
+    **keywords: Any,
+) -> None:
+    """Serve a model to clients of OpenAI's and Anthropic's protocols."""
+    if keywords["tensor_parallel"] > 1 and os.environ.get("RANK", "0") != "0":
+        _follow(model, keywords)
+        return
+    from core.server.access import Access, is_loopback, listen
+    from core.server.run import Server, run
+    from core.server.service import Service
+
+    if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
+        raise core.ArchfitError("the API key must be ASCII without whitespace, and not empty")
+    template_args = _json_object(default_chat_template_kwargs or "{}")
+    logging.getLogger("archfit").setLevel(logging.INFO)
+    with (
+        listen(host, port, may_be_public=bool(api_key) or no_auth) as listener,
+        core.LLM(model, **keywords) as llm,
+    ):
+        is_local = is_loopback(listener.getsockname()[0])
+        access = Access(
+            api_key=api_key, is_local=is_local, allowed_hosts=[host] * is_local + (allow_host or [])
+        )
+        service = Service(llm, served_model_name or model, template_args)
+        if template_args:  # A mistake in them would otherwise fail every request.
+            llm.tokenize([{"role": "user", "content": "Hello"}], template_args=template_args)
+        server = Server(service, access)
+        print(_banner(service, listener, has_key=bool(api_key)), flush=True)
+        run(server, listener)
+
+
+def _follow(model: str, keywords: dict[str, Any]) -> None:
+    logging.getLogger("archfit").setLevel(logging.ERROR)
+    with core.LLM(model, **keywords) as llm:
+        # torchrun signals every rank, and rank 0 needs the others until its replies have ended.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        llm.follow()
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise core.ArchfitError(f"--default-chat-template-kwargs takes a JSON object, not {text!r}")
+
+
+def _banner(service: "Service", listener: socket.socket, has_key: bool) -> str:
+    llm, (address, port, *_) = service.llm, listener.getsockname()
+    url = _url(address, port)
+    own_url = _url({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port)
+    has_vocabulary = bool(llm.token_bytes(0))
+    body: dict[str, object] = {"prompt": "Hello" if has_vocabulary else [0]}
+    path = "completions"
+    if llm.has_chat_template:
+        path, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}
+    key = ' -H "Authorization: Bearer $ARCHFIT_API_KEY"' * has_key
+    rows = {
+        "serving": f"{service.name} on {llm.selection.device}",
+        "address": f"{url}/v1 for OpenAI's clients, {url} for Anthropic's",
+        "context": f"{llm.max_context:,} tokens",
+        "sequences": f"{llm.selection.memory.max_batch} at a time",
+        "sampling": ", ".join(f"{name} {value:g}" for name, value in service.sampling.items()),
+        "tool calls": llm.tool_syntax if llm.has_chat_template else "none, without a chat template",
+        "try": f"curl {own_url}/v1/{path}{key} -d {shlex.quote(json.dumps(body))}",
+    }
+    return "\n".join(f"{name:<12}{value}" for name, value in rows.items())
+
+
+def _url(address: str, port: int) -> str:
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"

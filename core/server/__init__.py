@@ -1,0 +1,1 @@
+"""`archfit serve`: an LLM behind OpenAI's and Anthropic's HTTP protocols."""

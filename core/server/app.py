@@ -1,0 +1,27 @@
+"""The ASGI application: the protocols' routes, behind the gate."""
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from core.server.access import Access
+from core.server.errors import explain
+from core.server.gate import Gate
+from core.server.protocols import chat_completions, completions, messages, responses, utilities
+from core.server.service import Service
+
+
+def create_app(service: Service, access: Access) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.state.service = service
+    for protocol in (chat_completions, completions, responses, messages, utilities):
+        app.include_router(protocol.router)
+    for kind in (RequestValidationError, HTTPException):  # The gate answers for all others.
+        app.add_exception_handler(kind, _refuse)
+    app.add_middleware(Gate, access=access)
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return explain(error).response(request.scope)

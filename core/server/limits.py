@@ -1,0 +1,38 @@
+"""What one request may ask for, and what all of them may hold together."""
+
+import contextlib
+
+from core.server.errors import ApiError
+
+MAX_BODY_BYTES = 16 * 2**20
+BODY_SECONDS = 60.0
+MAX_HEADER_BYTES = 64 * 2**10
+MAX_ITEMS = 20_000
+"""Of messages, of a message's parts, and of the keys of `logit_bias`."""
+
+MAX_CHOICES = 128
+MAX_PROMPTS = 1024
+
+QUEUED_BYTES = 256 * 2**20
+QUEUED_REPLIES = 4096
+QUEUED_TOKENS = 32 * 2**20
+
+
+class Quota:
+    """An amount that the unfinished requests share. Only the event loop uses it."""
+
+    def __init__(self, most: int, unit: str) -> None:
+        self._most, self._unit, self._used = most, unit, 0
+
+    def take(self, amount: int, cleanup: contextlib.ExitStack) -> None:
+        """Take some until `cleanup` runs."""
+        limit = f"{self._most:,} {self._unit}"
+        if amount > self._most:
+            raise ApiError(f"the request has {amount:,} {self._unit}, and the limit is {limit}")
+        if self._used + amount > self._most:
+            raise ApiError(f"the queue is full: it holds {limit}", 429, code="rate_limit_exceeded")
+        self._used += amount
+        cleanup.callback(self._give_back, amount)
+
+    def _give_back(self, amount: int) -> None:
+        self._used -= amount

@@ -1,0 +1,1 @@
+"""One module for each protocol: its requests, its replies and its streams."""

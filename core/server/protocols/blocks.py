@@ -1,0 +1,71 @@
+"""A reply as a series of blocks, which is how the responses and messages protocols stream it."""
+
+from collections.abc import AsyncIterator, Iterator
+from typing import Literal, NamedTuple
+
+import attrs
+
+import core
+from core.server.choices import Choice
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+@attrs.define(eq=False)
+class Block:
+    index: int
+    kind: Kind
+    call: core.ToolCall | None
+    """The latest part of its call."""
+
+    deltas: list[str] = attrs.field(factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.deltas)
+
+    @property
+    def name(self) -> str:
+        return self.call.name if self.call else ""
+
+
+class Change(NamedTuple):
+    step: Literal["start", "delta", "stop"]
+    block: Block
+
+
+async def changes_of(choice: Choice) -> AsyncIterator[Change]:
+    """Each block starts, grows and stops before the next one starts."""
+    block = None
+    async for piece in choice.pieces():
+        for kind, call, text in _parts(piece.message, block):
+            if block is None or not _continues(block, kind, call):
+                if block:
+                    yield Change("stop", block)
+                block = Block(block.index + 1 if block else 0, kind, call)
+                yield Change("start", block)
+            block.call = call
+            if text:
+                block.deltas.append(text)
+                yield Change("delta", block)
+    if block:
+        yield Change("stop", block)
+
+
+def _parts(
+    message: core.Message, block: Block | None
+) -> Iterator[tuple[Kind, core.ToolCall | None, str]]:
+    """One token may end the open call, and go on with text or with the next call."""
+    calls = list(message.tool_calls)
+    if calls and block and _continues(block, "call", calls[0]):
+        yield "call", calls[0], calls.pop(0).arguments
+    if message.reasoning:
+        yield "reasoning", None, message.reasoning
+    if message.content:
+        yield "text", None, message.content
+    for call in calls:
+        yield "call", call, call.arguments
+
+
+def _continues(block: Block, kind: Kind, call: core.ToolCall | None) -> bool:
+    return block.kind == kind and (block.call and block.call.index) == (call and call.index)
