@@ -9,25 +9,15 @@ weights give nearly flat logits. For peaked ones, the gain of the final norm is 
 import functools
 import math
 import random
-import shutil
 import statistics
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
-from unittest import mock
-
-from torch import Tensor
 
 import core
-from benchmarks.common import synthetic_tokenizer
+from benchmarks.common.random_llm import load
 from benchmarks.common.script import new_parser, run_script
 from benchmarks.common.timing import take_turns
-from core.checkpoint.parameters import Parameter
-from core.checkpoint.random import random_weights
-from core.engine.engine import Engine
-from core.models.layers import Model
-from core.selection.selection import Selection
 
 _ITEM = {
     "type": "object",
@@ -80,31 +70,9 @@ def step_seconds(llm: core.LLM, batch: int, tokens: int, keywords: dict[str, Any
     return (times[-1] - times[_UNTIMED]) / (tokens - 1)
 
 
-def load(config: Path, max_batch: int, gain: int) -> core.LLM:
-    """An LLM on random weights, whose logits are multiplied by `gain`."""
-
-    def load_engine(selection: Selection, model: Model) -> Engine:
-        source, norm = random_weights(selection.device.torch_device), model.head.request.norm
-
-        def read(parameter: Parameter) -> Tensor:
-            if norm and parameter is model.head.weights["norm"]:
-                return (source(parameter) + norm.offset) * gain - norm.offset
-            return source(parameter)
-
-        return Engine(selection, model, read)
-
-    shape = core.select_backends(config).model
-    assert shape is not None
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.copy(config / "config.json", folder)
-        synthetic_tokenizer.write(Path(folder), shape.vocabulary)
-        with mock.patch("core.engine.llm.load_engine", load_engine):
-            return core.LLM(folder, max_batch=max_batch)
-
-
 def main(config: Path, batches: list[int], tokens: int, rounds: int) -> None:
     for kind, gain in GAINS.items():
-        with load(config, max(batches), gain) as llm:
+        with load(config, gain, max_batch=max(batches)) as llm:
             (sample,) = llm.generate(
                 [1, 2, 3], 64, temperature=1.0, seed=0, logprobs=1, ignore_eos=True
             )

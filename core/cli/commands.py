@@ -5,19 +5,23 @@ import logging
 import os
 import sys
 import time
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import core
-from core.cli.options import Json
+from core.cli.options import Json, given_flags
 from core.device.allocation import explaining_shortage
 from core.errors import printable
 from core.ops import Traffic
 from core.planning.memory import DEFAULT_MAX_BATCH
 from core.units import format_bytes
 
+if TYPE_CHECKING:
+    from core.cli.bench.workload import Workload
+
 Model = Annotated[str, typer.Argument(help="A checkpoint's folder or hub id.")]
+_FLAGS_WITH_URL = ("--revision", "--max-batch")
 
 
 def plan(
@@ -92,18 +96,34 @@ def bench(
     real_weights: Annotated[
         bool, typer.Option("--real-weights", help="Load the checkpoint, not only its config.")
     ] = False,
+    url: Annotated[
+        str | None, typer.Option(help="Time the server at this address, with --max-batch clients.")
+    ] = None,
     as_json: Json = False,
     **keywords: Any,
 ) -> None:
-    """Measure decode or serving against the roofline, by default with random weights."""
+    """Measure decode or serving against the roofline, or a running server over HTTP."""
     from core.cli.bench.measure import measure
     from core.cli.bench.workload import Workload
 
     if batch and requests:
         raise core.ArchfitError("--requests takes its concurrency from --max-batch, not --batch")
+    work = Workload(requests or batch or 1, input_tokens, output_tokens)
+    if url is not None:
+        unused = [flag for flag in given_flags(keywords) if flag not in _FLAGS_WITH_URL]
+        if unused := unused + ["--real-weights"] * real_weights:
+            raise core.ArchfitError(
+                f"--url takes no {' or '.join(unused)}: the server has its own settings"
+            )
+        if batch and keywords["max_batch"] is not None:
+            raise core.ArchfitError(
+                "with --url, --batch is the number of clients: drop --max-batch"
+            )
+        clients = batch or keywords["max_batch"]
+        _bench_server(url, model, keywords["revision"], work, clients, repeats, as_json)
+        return
     if batch and batch > DEFAULT_MAX_BATCH and keywords["max_batch"] is None:
         keywords["max_batch"] = batch
-    work = Workload(requests or batch or 1, input_tokens, output_tokens)
     logging.getLogger("archfit").setLevel(logging.INFO)
     selection = core.select_backends(model, **keywords)
     with explaining_shortage(selection.device.torch_device):
@@ -127,6 +147,34 @@ def bench(
     print("\n".join(f"{name:<13}{value}" for name, value in rows.items()))
 
 
+def _bench_server(
+    url: str,
+    model: str,
+    revision: str | None,
+    work: "Workload",
+    clients: int | None,
+    repeats: int,
+    as_json: bool,
+) -> None:
+    from core.cli.bench.client import Client
+    from core.cli.bench.over_http import describe_latency, measure_server
+
+    client = Client(url, os.environ.get("ARCHFIT_API_KEY"))
+    clients = DEFAULT_MAX_BATCH if clients is None else clients
+    result = measure_server(client, model, revision, work, clients, repeats)
+    if as_json:
+        print(json.dumps(result, indent=2))
+        return
+    rows = {
+        "server": printable(f"{result['served_model']} at {result['url']}"),
+        "work": f"{work.requests} x ({work.input_tokens} tokens in, {work.output_tokens} out)",
+        **_throughput_rows(result),
+        "first token": describe_latency(result["first_token_s"]),
+        "between tokens": describe_latency(result["between_tokens_s"]),
+    }
+    print("\n".join(f"{name:<16}{value}" for name, value in rows.items()))
+
+
 def _decode_rows(result: dict[str, Any]) -> dict[str, str]:
     moved = result["bytes_per_step"] / result["time_per_token_s"]
     return {
@@ -139,13 +187,19 @@ def _decode_rows(result: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _serving_rows(result: dict[str, Any]) -> dict[str, str]:
-    rate, bandwidth = result["matmul_flops_per_s"], result["read_bytes_per_s"]
+def _throughput_rows(result: dict[str, Any]) -> dict[str, str]:
     return {
         "served": f"in {result['time_s']:.3f} s, {result['concurrency']} at a time: "
         f"{result['requests_per_s']:.2f} requests/s",
         "output": f"{result['output_tokens_per_s']:.1f} tokens/s",
         "total": f"{result['total_tokens_per_s']:.1f} tokens/s, prompts included",
+    }
+
+
+def _serving_rows(result: dict[str, Any]) -> dict[str, str]:
+    rate, bandwidth = result["matmul_flops_per_s"], result["read_bytes_per_s"]
+    return {
+        **_throughput_rows(result),
         "roofline": f"{result['roofline_share']:.1%}: "
         f"prefill {result['prefill_flops'] / rate:.3f} s at {rate / 1e12:.1f} TFLOP/s, "
         f"decode {result['decode_bytes'] / bandwidth:.3f} s at {bandwidth / 1e9:.0f} GB/s",

@@ -32,10 +32,10 @@ class Workload:
                 f"{self.length} tokens in and out are past the context of {model.max_context}"
             )
 
-    def sequences(self, model: Model) -> list[Sequence]:
-        """Return the requests, with the same prompts every time."""
+    def prompts(self, vocabulary: int) -> list[list[int]]:
+        """Return the same prompts every time."""
         ids = random.Random(0)
-        return [
-            Sequence(ids.choices(range(model.vocabulary), k=self.input_tokens), self.length)
-            for _ in range(self.requests)
-        ]
+        return [ids.choices(range(vocabulary), k=self.input_tokens) for _ in range(self.requests)]
+
+    def sequences(self, model: Model) -> list[Sequence]:
+        return [Sequence(prompt, self.length) for prompt in self.prompts(model.vocabulary)]
