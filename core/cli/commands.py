@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import core
+from core.cli.followers import is_follower
 from core.cli.options import Json, given_flags
 from core.device.allocation import explaining_shortage
 from core.errors import printable
@@ -49,7 +50,7 @@ def generate(
     """Answer a prompt, streaming the text."""
     if not prompt:
         raise core.ArchfitError("the prompt is empty")
-    is_silent = keywords["tensor_parallel"] > 1 and os.environ.get("RANK", "0") != "0"
+    is_silent = is_follower(keywords)
     # The log reports where the experts live, and how fast the weights loaded.
     logging.getLogger("archfit").setLevel(logging.ERROR if is_silent else logging.INFO)
     with core.LLM(model, **keywords) as llm:

@@ -3,9 +3,7 @@
 import contextlib
 import json
 import logging
-import os
 import shlex
-import signal
 import socket
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +11,7 @@ import typer
 
 import core
 from core.cli.commands import Model
+from core.cli.followers import follow, is_follower
 
 if TYPE_CHECKING:
     from core.server.service import Service
@@ -41,8 +40,8 @@ def serve(
     **keywords: Any,
 ) -> None:
     """Serve a model to clients of OpenAI's and Anthropic's protocols."""
-    if keywords["tensor_parallel"] > 1 and os.environ.get("RANK", "0") != "0":
-        _follow(model, keywords)
+    if is_follower(keywords):
+        follow(model, keywords)
         return
     from core.server.access import Access, is_loopback, listen
     from core.server.run import Server, run
@@ -66,15 +65,6 @@ def serve(
         server = Server(service, access)
         print(_banner(service, listener, has_key=bool(api_key)), flush=True)
         run(server, listener)
-
-
-def _follow(model: str, keywords: dict[str, Any]) -> None:
-    logging.getLogger("archfit").setLevel(logging.ERROR)
-    with core.LLM(model, **keywords) as llm:
-        # torchrun signals every rank, and rank 0 needs the others until its replies have ended.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
-        llm.follow()
 
 
 def _json_object(text: str) -> dict[str, Any]:
