@@ -12,7 +12,7 @@ from core.cli.bench.client import Reply, Run
 from core.cli.bench.over_http import figures_of
 from core.cli.bench.workload import Workload
 from support.models import write_config
-from support.server import KEY, serving, write_model
+from support.server import KEY
 from support.templates import needs_templates
 
 TOKEN = 'data: {"choices": [{"text": "a"}], "usage": null}\n\n'
@@ -46,6 +46,10 @@ def mock_server(stream=GOOD, status=200, names=("other",), together=1, missing_b
             self.end_headers()
             self.wfile.write(text.encode())
 
+        def handle(self):
+            with contextlib.suppress(ConnectionError):  # After one error, all clients leave.
+                super().handle()
+
         def log_message(self, *_):
             pass
 
@@ -70,26 +74,27 @@ def bench(archfit, tmp_path, monkeypatch):
 
 
 @needs_templates
-def test_it_measures_a_real_server(bench, tmp_path_factory, monkeypatch):
-    write_model(folder := tmp_path_factory.mktemp("served"))
-    with serving(folder, "--max-context", 32, "--served-model-name", "tiny") as served:
-        status, _, err = bench(served.url)
-        assert status == 2
-        assert "answered 401" in err
-        assert "ARCHFIT_API_KEY" in err
+def test_it_measures_a_real_server(bench, server, monkeypatch):
+    status, _, err = bench(server.url)
+    assert status == 2
+    assert "answered 401" in err
+    assert "ARCHFIT_API_KEY" in err
 
-        monkeypatch.setenv("ARCHFIT_API_KEY", KEY)
-        result = json.loads(bench(served.url, "--requests", 5, "--max-batch", 2, "--json")[1])
-        assert (result["format_version"], result["mode"], result["concurrency"]) == (2, "http", 2)
-        assert result["output_tokens_per_s"] * result["time_s"] == pytest.approx(5 * 2)
-        served.wait_until_idle()
-        assert served.metric("vllm:generation_tokens_total") == (2 + 5) * 2
+    def generated():
+        server.wait_until_idle()
+        return server.metric("vllm:generation_tokens_total")
 
-        out = bench(f"{served.url}/v1/", "--batch", 3)[1]
-        for words in (f"tiny at {served.url}\n", "3 at a time", "between tokens  median"):
-            assert words in out
-        assert "prompt is too long" in bench(served.url, "--input-tokens", 40)[2]
-        assert "had 27 tokens instead of 40" in bench(served.url, "--output-tokens", 40)[2]
+    monkeypatch.setenv("ARCHFIT_API_KEY", KEY)
+    before = generated()
+    result = json.loads(bench(server.url, "--requests", 5, "--max-batch", 2, "--json")[1])
+    assert (result["format_version"], result["mode"], result["concurrency"]) == (2, "http", 2)
+    assert result["output_tokens_per_s"] * result["time_s"] == pytest.approx(5 * 2)
+    assert generated() - before == (2 + 5) * 2
+
+    out = bench(f"{server.url}/v1/", "--batch", 3)[1]
+    for words in (f"org/tiny at {server.url}\n", "3 at a time", "between tokens  median"):
+        assert words in out
+    assert "answered 400: prompt is too long" in bench(server.url, "--input-tokens", 9000)[2]
 
 
 def test_the_requests_are_the_workloads(bench, tmp_path):

@@ -25,7 +25,7 @@ from benchmarks.common.figure import Figure
 from benchmarks.common.peers import OURS, Comparison, Implementation, check_and_time, copies_for
 from benchmarks.common.results import Results, Section, merge
 from benchmarks.common.runner import SECTIONS, run_sections
-from benchmarks.end_to_end import sampling
+from benchmarks.end_to_end import sampling, server
 from benchmarks.kernels import attention, gdn, gemm_4bit, gemm_fp8, moe
 from core.cli.bench.roofline import decode_bytes, prefill_flops
 from core.cli.bench.workload import Workload
@@ -71,6 +71,20 @@ def test_the_sampling_benchmark_runs_every_case(tmp_path, capsys):
     config = json.loads((TINY / "config.json").read_text()) | {"vocab_size": 600}
     sampling.main(write_config(tmp_path, config), batches=[2], tokens=3, rounds=1)
     assert capsys.readouterr().out.count("of greedy") == len(sampling.CASES) * len(sampling.GAINS)
+
+
+def test_the_server_benchmark_runs_every_case(capsys, monkeypatch):
+    """The real `run` would take over this process's signals and garbage collector."""
+    monkeypatch.setattr(server, "run", lambda served, listener: served.run([listener]))
+    sizes = {"input_tokens": 9, "output_tokens": 9, "shapes": [(3, 2), (2, 3)]}
+    server.main(TINY, clients=[1, 2], **sizes, rounds=1, max_context=64)
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.partition(":")[0] for line in lines if line.endswith("% of generate")] == [
+        "4 x (3 in, 2 out), 1 at a time",
+        "2 x (3 in, 2 out), 2 at a time",
+        "4 x (2 in, 3 out), 1 at a time",
+        "2 x (2 in, 3 out), 2 at a time",
+    ]
 
 
 def figure(name="speed", value=0.8, **changes):

@@ -92,13 +92,13 @@ def test_the_plans_keys(hybrid):
     assert set(spans(rows["choices"])) == {*plan["choices"][0], "reasons"}
 
 
-def flags(command, shared):
-    """The defaults of its selection options, or else of its own."""
+def flags(command, panel=None):
+    """The defaults of the options in one panel of its help. Its own options are in none."""
     return {
         flag: each.default
         for each in command.params
         for flag in each.opts + each.secondary_opts
-        if flag.startswith("--") and (each.rich_help_panel == "Selection") == shared
+        if flag.startswith("--") and each.rich_help_panel == panel
     }
 
 
@@ -111,12 +111,18 @@ def test_commands_and_their_selection_options():
         call, _, taken = row.values()
         lacking = every if taken == "none" else set(spans(taken))
         documented[spans(call)[0].split()[1]] = every - lacking
-    assert documented == {name: set(flags(each, shared=True)) for name, each in COMMANDS.items()}
+    assert documented == {name: set(flags(each, "Selection")) for name, each in COMMANDS.items()}
+
+
+def test_vllms_names():
+    documented = listed(CLI, "vLLM's option")
+    taken = {name: set(flags(each, "vLLM's names")) for name, each in COMMANDS.items()}
+    assert taken == {name: set() for name in COMMANDS} | {"serve": documented, "chat": documented}
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_commands_own_options(name):
-    section, own = CLI.section(f"archfit {name}"), flags(COMMANDS[name], shared=False)
+    section, own = CLI.section(f"archfit {name}"), flags(COMMANDS[name])
     assert listed(section, "option") == set(own)
     require_defaults(section, "option", own)
 

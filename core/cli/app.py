@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from core.cli import commands, machine, serve, tune
+from core.cli import chat, commands, machine, serve, tune
 from core.cli.options import with_selection_options
 from core.errors import ArchfitError
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 for command in (
     with_selection_options(serve.serve, defaults={"max_context": "auto"}, vllm_names=True),
+    with_selection_options(chat.chat, defaults={"max_context": "auto"}, vllm_names=True),
     with_selection_options(commands.plan),
     with_selection_options(commands.generate),
     with_selection_options(commands.bench, without=["tensor_parallel"]),
