@@ -12,6 +12,7 @@ from support.fake_plugins import install
 from support.models import write_checkpoint
 from support.ranks import World
 from support.rig import ON_GPU
+from support.server import serving, write_model
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +31,18 @@ def tiny(tmp_path_factory):
 def hybrid(tiny):
     """A checkpoint with both KV pages and recurrent state."""
     return tiny("qwen3_5_text")[0]
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """A tiny model with Qwen3.5's chat template."""
+    return write_model(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(scope="session")
+def server(chat_model):
+    with serving(chat_model, "--served-model-name", "org/tiny", "--max-num-seqs", 8) as served:
+        yield served
 
 
 @pytest.fixture(scope="module")

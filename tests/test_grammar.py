@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from types import MappingProxyType
 
 import jsonschema
-import numpy as np
 import psutil
 import pytest
 import tokenizers
@@ -20,7 +19,7 @@ import tokenizers
 from core.errors import ArchfitError
 from core.text.grammar import Grammars, grammar_of
 from support import ROOT
-from support.tokenizers import byte_fallback, byte_level, ours, write_files
+from support.tokenizers import allowed_tokens, byte_fallback, byte_level, ours, write_files
 
 TAGS = ["<think>", "</think>"]
 TEMPLATE = "{{ messages[0].content.split('<think>')[0] }}"
@@ -60,10 +59,7 @@ class Model:
         return self.grammars.matcher(grammar_of(json_schema, regex), self.ids(prompt))
 
     def allowed(self, *matchers):
-        out = np.full((len(matchers), -(-self.width // 32)), -1, np.int32)
-        self.grammars.fill_masks(matchers, out)
-        bits = np.unpackbits(out.view(np.uint8), axis=1, bitorder="little")
-        return [np.flatnonzero(row).tolist() for row in bits]
+        return allowed_tokens(self.grammars, matchers, self.width)
 
     def writes(self, matcher, text):
         """Whether the masks let the text through. The matcher accepts as much as they do."""

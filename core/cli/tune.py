@@ -121,7 +121,8 @@ def _run_once(selection: core.Selection, request: Any) -> None:
     assert selection.model
     winner, most = selection.choices[request].winner, request.max_rows
     sequences, context = selection.memory.max_batch, selection.model.max_context
-    reach = Reach(rows=most, sequences=sequences, context=context)
+    reach = Reach(rows=most, sequences=sequences)
+    reach = attrs.evolve(reach, context=min(context, reach.context))
     try:
         exercise = exercise_for(request, Rng(selection.device.torch_device), reach)
         op = exercise.prepare(selection.build(request, exercise.weights()))

@@ -116,5 +116,5 @@ class SamplingInputs:
                 tokens += sequence.tokens[held.tokens :]
                 held.tokens = len(sequence.tokens)
         if places:
-            both = upload(places + tokens, self._device, torch.int32).view(2, -1)
-            self._histories.view(-1)[both[0]] = both[1]
+            both = upload(places + tokens, self._device).view(2, -1)
+            self._histories.view(-1)[both[0]] = both[1].int()

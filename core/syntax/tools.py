@@ -1,9 +1,10 @@
 """The tools that a reply may call."""
 
 import json
+import math
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import attrs
 
@@ -37,13 +38,15 @@ def tools_of(schemas: Iterable[Mapping[str, Any]]) -> dict[str, Tool]:
 def parse_json(text: str) -> Any:
     """Parse as strictly as other languages do. Any failure is a ValueError."""
     try:
-        return json.loads(text, parse_constant=_refuse_constant)
+        return json.loads(text, parse_constant=_finite, parse_float=_finite)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not JSON")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is no finite number")
+    return number
 
 
 def _tool_of(schema: Mapping[str, Any]) -> Tool:

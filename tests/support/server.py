@@ -30,6 +30,15 @@ WEATHER = {
 }
 
 
+ENDLESS = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True}
+"""A completion that takes some seconds."""
+
+
+def ask(reply):
+    """A chat to which the scripted model gives that reply."""
+    return [{"role": "user", "content": scripted.saying(reply)}]
+
+
 def write_model(folder, name="qwen3_5_think", tags="added", context=8192):
     """A tiny model with a real chat template. Its tokens are single bytes."""
     sizes = {"vocab_size": 288, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -89,20 +98,22 @@ def events_in(text):
 @contextlib.contextmanager
 def serving(folder, *options, launcher=()):
     """`launcher` is the arguments that go between Python and the program, such as torchrun's."""
-    command = [sys.executable, *launcher, scripted.__file__, "serve", str(folder), "--port", "0"]
-    command += ["--device", "cpu", *map(str, options)]
+    program = [*launcher, "-m", scripted.__name__] if launcher else ["-P", scripted.__file__]
+    command = [sys.executable, *program, "serve", str(folder), "--port", "0", "--device", "cpu"]
+    command += map(str, options)
     environment = os.environ | {"ARCHFIT_API_KEY": KEY, "PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.NamedTemporaryFile() as log:
         keywords = {"env": environment, "stdout": subprocess.PIPE, "stderr": log, "text": True}
         if launcher:
             process = subprocess.Popen(command, **keywords)
         else:
-            process = warm_python.Popen([command[0], "-P", *command[1:]], _LIBRARIES, **keywords)
+            process = warm_python.Popen(command, _LIBRARIES, **keywords)
         with process:
             try:
                 banner = ""
                 while "\ntry " not in banner:
-                    assert (line := process.stdout.readline()), Path(log.name).read_text()
+                    line = process.stdout.readline()
+                    assert line, Path(log.name).read_text()
                     banner += line
                 yield Served(process, Path(log.name), banner)
             finally:

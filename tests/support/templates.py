@@ -1,4 +1,4 @@
-"""Real chat templates, from the trl wheel that `make test` installs, and tokenizers to suit them."""
+"""Real chat templates, from the trl wheel that `make test` installs, and tokenizers for them."""
 
 import re
 import sys

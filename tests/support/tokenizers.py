@@ -3,6 +3,7 @@
 import json
 import string
 
+import numpy as np
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
@@ -56,6 +57,13 @@ def ours(folder):
     tokenizer = Tokenizer(open_repository(folder))
     tokenizer.wait()
     return tokenizer
+
+
+def allowed_tokens(grammars, matchers, width):
+    out = np.full((len(matchers), -(-width // 32)), -1, np.int32)
+    grammars.fill_masks(matchers, out)
+    bits = np.unpackbits(out.view(np.uint8), axis=1, bitorder="little")
+    return [np.flatnonzero(row).tolist() for row in bits]
 
 
 def theirs(folder):

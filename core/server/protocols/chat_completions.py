@@ -134,10 +134,11 @@ class _Writer:
     async def deltas(self, choices: list[Choice]) -> AsyncIterator[Object]:
         begun: set[tuple[int, int]] = set()
         async for choice, piece in interleaved(choices):
+            if choice.tokens == 1:  # OpenAI's client would count anything else in it twice.
+                role = {"role": "assistant", "content": ""}
+                yield {"index": choice.index, "delta": role, "finish_reason": None}
             message = piece.message
-            delta: Object = {"role": "assistant", "content": ""} if choice.tokens == 1 else {}
-            if message.content:
-                delta["content"] = message.content
+            delta: Object = {"content": message.content} if message.content else {}
             delta |= _reasoning(message)
             for call in message.tool_calls:
                 part: Object = {"function": {"arguments": call.arguments}}

@@ -39,6 +39,7 @@ class Item(Body):
     content: Content = ""
     summary: Items[Object] = Field(default_factory=list)
     call_id: str = ""
+    namespace: str = ""
     name: str = ""
     arguments: str = "{}"
     output: Content = ""
@@ -73,6 +74,19 @@ class ResponsesRequest(Sampling):
     reasoning: Reasoning = Reasoning()
     metadata: dict[str, str] | None = None
 
+    def flat_tools(self) -> Iterator[tuple[Object, Object]]:
+        """Give each tool as the model sees it, and the fields that name it to the client."""
+        for tool in self.tools:
+            match tool:
+                case {"type": "namespace", "name": str(namespace), "tools": list(members)}:
+                    for member in members:
+                        if not (isinstance(member, dict) and isinstance(member.get("name"), str)):
+                            raise ApiError("a tool in a namespace needs a name", param="tools")
+                        flat = member | {"name": _flat_name(namespace, member["name"])}
+                        yield flat, {"namespace": namespace, "name": member["name"]}
+                case _:
+                    yield tool, {}
+
     def query(self) -> Query:
         items = (
             [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
@@ -84,8 +98,12 @@ class ResponsesRequest(Sampling):
             parallel_calls=self.parallel_tool_calls,
             template_args=openai.effort_args(self.reasoning.effort),
             keywords=self.sampling_keywords() | {"json_schema": self.text.format.enforced()},
-            **openai.tool_settings(self.tools, self.tool_choice),
+            **openai.tool_settings([tool for tool, _ in self.flat_tools()], self.tool_choice),
         )
+
+
+def _flat_name(namespace: str, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
 
 
 def _messages(items: list[Item]) -> Iterator[Object]:
@@ -109,7 +127,9 @@ def _assistant_turn(items: list[Item]) -> Object:
     texts = [text_in(item.content, "input") for item in items if item.type == "message"]
     thoughts = [text_in(i.content or i.summary, "input") for i in items if i.type == "reasoning"]
     calls = [
-        function_call(i.call_id, i.name, i.arguments) for i in items if i.type == "function_call"
+        function_call(i.call_id, _flat_name(i.namespace, i.name), i.arguments)
+        for i in items
+        if i.type == "function_call"
     ]
     content, reasoning = ("\n\n".join(filter(None, each)) for each in (texts, thoughts))
     return assistant_turn(content, reasoning, calls)
@@ -139,6 +159,7 @@ class _Writer:
     def __init__(self, body: ResponsesRequest, model: str) -> None:
         echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
         echoed |= {"temperature", "tool_choice", "tools", "top_p"}
+        self._names = {tool["name"]: names for tool, names in body.flat_tools() if names}
         self._numbers = itertools.count()
         self.response: Object = {
             "id": new_id("resp_"),
@@ -172,7 +193,7 @@ class _Writer:
         reasoning_tokens = 0
         async for step, block in changes_of(choice):
             if step == "start":
-                item = _new_item(block)
+                item = _new_item(block) | self._names.get(block.name, {})
                 yield "output_item.added", {"output_index": block.index, "item": item}
             place = {"item_id": item["id"], "output_index": block.index}
             if block.kind != "call":
@@ -189,7 +210,7 @@ class _Writer:
             elif step == "stop":
                 is_cut_off = choice.finish_reason == "length"
                 if block.call:
-                    done = {"name": block.name, "arguments": block.text}
+                    done = {"name": item["name"], "arguments": block.text}
                     item, is_cut_off = item | done, not block.call.is_complete
                     yield "function_call_arguments.done", {**place, **done}
                 else:
@@ -229,7 +250,7 @@ def _part(block: Block) -> Object:
 def _usage(choice: Choice, reasoning_tokens: int) -> Object:
     return {
         "input_tokens": len(choice.prompt),
-        "input_tokens_details": {"cached_tokens": 0},
+        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
         "output_tokens": choice.tokens,
         "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
         "total_tokens": len(choice.prompt) + choice.tokens,

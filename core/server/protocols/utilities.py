@@ -26,7 +26,8 @@ class DetokenizeRequest(Body):
     tokens: Annotated[list[int], Field(fail_fast=True)]
 
 
-@router.api_route("/health", methods=["GET", "HEAD"])
+@router.get("/health")
+@router.head("/health")
 async def health(exchange: ThisExchange) -> Response:
     exchange.service.require_healthy()
     return Json({"status": "ok"})
@@ -83,5 +84,6 @@ def _card(service: Service) -> Object:
         "type": "model",
         "created_at": started,
         "display_name": service.name,
-        "max_model_len": service.llm.max_context,
+        "lifecycle": "active",
+        **dict.fromkeys(["max_input_tokens", "max_model_len"], service.llm.max_context),
     }

@@ -1,0 +1,455 @@
+"""The faults that other servers have had, and the server's start and end."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import threading
+from unittest import mock
+
+import openai
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from starlette.datastructures import Headers
+
+import core
+from core.server import access, limits, run, wire
+from core.server.app import create_app
+from core.server.errors import ApiError
+from core.server.service import Service
+from support.loop import assert_all_returned, held, wait_until
+from support.models import edit_json
+from support.scripted import BREAK_DEVICE, saying
+from support.server import ENDLESS, KEY, WEATHER, Served, ask, events_in, serving, xml_call
+from support.templates import needs_templates
+
+pytestmark = needs_templates
+
+CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
+
+
+@pytest.fixture(scope="module")
+def llm(chat_model):
+    with core.LLM(chat_model, device="cpu", max_batch=1) as loaded:
+        yield loaded
+
+
+@contextlib.contextmanager
+def in_this_process(llm):
+    """A server whose limits and engine a test can reach."""
+    server = run.Server(Service(llm, "tiny", {}), access.Access(api_key=KEY))
+    with access.listen("127.0.0.1", 0, may_be_public=False) as listener:
+        served = Served(server, None, f"http://127.0.0.1:{listener.getsockname()[1]}")
+        (thread := threading.Thread(target=server.run, args=([listener],))).start()
+        try:
+            yield served
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def test_it_listens_on_the_loopback_address_alone(server):
+    connections = psutil.Process(server.process.pid).net_connections()
+    assert [c.laddr for c in connections if c.status == "LISTEN"] == [("127.0.0.1", server.port)]
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"host": "localhost:1", "origin": "http://localhost:1"}, 200),
+        ({"host": "[::1]:1"}, 200),
+        *[({"origin": o}, 403) for o in ("https://example.com", "null", "http://localhost:1", "")],
+        *[({"host": h}, 403) for h in ("example.com", "0.0.0.0", "127.0.0.1.example.com", "[")],
+    ],
+)
+def test_a_web_page_cannot_use_it(server, headers, status):
+    with contextlib.closing(server.send("/v1/models", headers=headers)) as connection:
+        response = connection.getresponse()
+    assert (response.status, response.getheader("access-control-allow-origin")) == (status, None)
+
+
+def test_a_named_host_is_let_in_and_any_host_elsewhere():
+    proxied = Headers({"host": "llm.example.com", "origin": "https://ui.example.com"})
+    access.Access(allowed_hosts=["LLM.example.com", "ui.example.com"]).check("/", proxied)
+    access.Access(is_local=False).check("/", Headers({"host": "llm.example.com"}))
+    with pytest.raises(ApiError, match="Origin"):
+        access.Access(is_local=False).check("/", proxied)
+
+
+def test_the_key_guards_everything_but_health(server, llm):
+    app = create_app(Service(llm, "tiny", {}), access.Access())
+    paths = [*app.openapi()["paths"], "/docs", "/health/", "//health"]
+    assert len(paths) > 10
+    for path in paths:
+        for key in (None, "Bearer wrong", f"Basic {KEY}", "Bearer é"):
+            status, _ = server.call(path, headers={"authorization": key})
+            assert status == (200 if path == "/health" else 401), path
+    assert server.call("/metrics", headers={"authorization": None, "x-api-key": KEY})[0] == 200
+
+
+def test_keys_are_compared_in_constant_time():
+    """Only `compare_digest` decides, so a key that it rejects is refused even if it is equal."""
+    with mock.patch("hmac.compare_digest", return_value=False), pytest.raises(ApiError):
+        access.Access(api_key=KEY).check("/", Headers({"x-api-key": KEY}))
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "problem"),
+    [
+        (CHAT, HELLO | {"n": 10**9}, "less than or equal to 128"),
+        (CHAT, {"messages": HELLO["messages"] * 20_001}, "at most 20000"),
+        (CHAT, HELLO | {"stop": list(map(str, range(257)))}, "at most 256"),
+        (
+            CHAT,
+            HELLO | {"response_format": {"type": "json_schema", "schema": {"title": "a" * 10**5}}},
+            "limit of 100,000",
+        ),
+        (COMPLETE, {"prompt": ["a"] * 1025}, "limit of 1024"),
+        (COMPLETE, {"prompt": ["a"] * 1024, "n": 128}, "limit is 4,096 replies"),
+        (CHAT, HELLO | {"chat_template_kwargs": {"tokenize": True}}, "cannot set tokenize"),
+        (
+            CHAT,
+            HELLO | {"chat_template_kwargs": {"chat_template": "a"}},
+            "cannot set chat_template",
+        ),
+        (CHAT, HELLO | {"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
+        ("/tokenize", HELLO | {"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
+        (
+            CHAT,
+            HELLO | {"tools": [{"function": {"name": "f", "parameters": {"type": "no"}}}]},
+            "schema of an object",
+        ),
+        (
+            CHAT,
+            HELLO
+            | {
+                "tool_choice": "required",
+                "tools": [
+                    {
+                        "name": "f",
+                        "parameters": {
+                            "required": ["a"],
+                            "properties": {"a": {"type": "string", "pattern": "("}},
+                        },
+                    }
+                ],
+            },
+            "cannot be used",
+        ),
+        *[(COMPLETE, {"prompt": prompt}, "is empty") for prompt in ("", [], [[]], ["a", ""])],
+        *[(COMPLETE, {"prompt": [1, token]}, "out of range") for token in (-1, 288, 10**30)],
+        (COMPLETE, {"prompt": HELLO["messages"]}, "text or token ids"),
+        (COMPLETE, {"prompt": "a", "logit_bias": {"288": 1}}, "out of range"),
+        ("/detokenize", {"tokens": [288]}, "out of range"),
+        (COMPLETE, {"prompt": "\ud800"}, "not valid Unicode"),
+        (COMPLETE, b'{"prompt": ', "not valid JSON"),
+        (COMPLETE, b"[" * 10**5, "body"),
+        (COMPLETE, b"\xff", "body"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_bad_input_is_refused_before_anything_is_scheduled(server, path, body, problem):
+    before = server.metric("vllm:prompt_tokens_total")
+    status, reply = server.call(path, body)
+    assert (status, problem in reply["error"]["message"]) == (400, True), reply
+    assert server.metric("vllm:prompt_tokens_total") == before
+
+
+def test_huge_bodies_and_headers_are_refused_unread(server):
+    assert server.call(CHAT, b"", {"content-length": str(2**40)})[0] == 413
+    with contextlib.closing(server.send("/health")) as connection:
+        connection.getresponse().read()
+        connection.request("POST", CHAT, iter([bytes(2**20)] * 17), {"x-api-key": KEY})
+        assert connection.getresponse().status == 413
+    with socket.create_connection(("127.0.0.1", server.port)) as raw:
+        raw.sendall(b"GET /health HTTP/1.1\r\nhost: localhost\r\nlong: " + b"a" * 66_000)
+        assert raw.recv(12) in (b"HTTP/1.1 400", b"HTTP/1.1 431")
+
+
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.sampled_from(["", "a", "\ud800", "text", "function", "tool"]),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(
+            st.sampled_from(["type", "name", "text", "function", "$ref"]), inner, max_size=2
+        )
+    ),
+    max_leaves=4,
+)
+_CALL = {"name": "weather", "arguments": '{"city": "a"}'}
+_PARTS = [{"type": "text", "text": "a"}]
+_QUICK = {"max_tokens": 2, "max_output_tokens": 2, "top_p": 1, "top_k": 1, "stream": False}
+GOOD_BODIES = {
+    CHAT: {
+        "messages": [
+            {"role": "user", "content": _PARTS},
+            {"role": "assistant", "tool_calls": [{"id": "a", "function": _CALL}]},
+            {"role": "tool", "tool_call_id": "a", "content": "a"},
+        ],
+        "tools": [{"type": "function", "function": WEATHER}],
+        "tool_choice": {"type": "function", "function": {"name": "weather"}},
+        "chat_template_kwargs": {"enable_thinking": False},
+        "logit_bias": {"1": 1},
+        "stop": ["a"],
+        "seed": 1,
+    },
+    COMPLETE: {
+        "prompt": [[1], "a"],
+        "echo": True,
+        "logprobs": 1,
+        "response_format": {"type": "json_schema", "json_schema": {"schema": {}}},
+    },
+    "/v1/responses": {
+        "input": [{"role": "user", "content": _PARTS}, {"type": "function_call", **_CALL}],
+        "tools": [{"type": "namespace", "name": "a", "tools": [WEATHER]}],
+        "tool_choice": {
+            "type": "allowed_tools",
+            "mode": "required",
+            "tools": [{"name": "a__weather"}],
+        },
+        "metadata": {"a": "a"},
+        "temperature": 1,
+    },
+    "/v1/messages": {
+        "messages": [
+            {"role": "user", "content": _PARTS},
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "a", "name": "a", "input": {}}],
+            },
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "a", "content": _PARTS}],
+            },
+        ],
+        "tools": [{"name": "a", "input_schema": WEATHER["parameters"]}],
+        "tool_choice": {"type": "any"},
+    },
+}
+
+
+def places(value):
+    """Every container in JSON data, with each of its keys."""
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+@pytest.mark.parametrize("path", GOOD_BODIES)
+@settings(derandomize=True, deadline=None, max_examples=int(os.environ.get("EXAMPLES", 60)))
+@given(data=st.data())
+def test_no_value_in_any_field_is_the_servers_fault(server, path, data):
+    body = json.loads(json.dumps(GOOD_BODIES[path]))
+    container, key = data.draw(st.sampled_from(list(places(body))))
+    container[key] = data.draw(JSON)
+    status, reply = server.call(path, body | _QUICK)
+    assert status in (200, 400), reply
+
+
+def test_a_full_queue_refuses_at_once_and_recovers(llm, monkeypatch):
+    monkeypatch.setattr(limits, "QUEUED_REPLIES", 3)
+    with in_this_process(llm) as served:
+        client = openai.OpenAI(base_url=f"{served.url}/v1", api_key=KEY, max_retries=0)
+        with held(llm), contextlib.closing(served.send(CHAT, HELLO | {"n": 3})) as waiting:
+            wait_until(lambda: llm.stats()["waiting"] == 3)
+            with pytest.raises(openai.RateLimitError):
+                client.chat.completions.create(model="any", **HELLO)
+            waiting.close()
+        assert_all_returned(llm)
+        assert len(client.chat.completions.create(model="any", n=3, **HELLO).choices) == 3
+
+
+def test_a_slow_tokenizer_holds_up_nobody_and_its_client_may_leave(llm):
+    entered, go_on, submit = threading.Event(), threading.Event(), llm.submit
+
+    def slow(*arguments, **keywords):
+        entered.set()
+        go_on.wait()
+        return submit(*arguments, **keywords)
+
+    for method, function in (("tokenize", lambda *_, **__: slow([1]) and [1]), ("submit", slow)):
+        with in_this_process(llm) as served, mock.patch.object(llm, method, function):
+            with contextlib.closing(served.send(COMPLETE, ENDLESS | {"max_tokens": 4000})):
+                entered.wait()
+                assert served.call("/health")[0] == 200
+            assert served.call("/health")[0] == 200
+            go_on.set()
+            if method == "submit":
+                wait_until(
+                    lambda: served.metric('vllm:request_success_total{finished_reason="abort"')
+                )
+            assert_all_returned(llm)
+        entered.clear()
+        go_on.clear()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_running_and_its_queued_replies(llm, stream):
+    before = llm.stats()["generated_tokens"]
+    with in_this_process(llm) as served:
+        with held(llm) as permits:
+            connection = served.send(COMPLETE, ENDLESS | {"n": 3, "stream": stream})
+            permits.release(4)
+            wait_until(lambda: (llm.stats()["running"], llm.stats()["waiting"]) == (1, 2))
+            connection.close()
+            wait_until(
+                lambda: served.metric('vllm:request_success_total{finished_reason="abort"') == 3
+            )
+        assert_all_returned(llm)
+    assert llm.stats()["generated_tokens"] - before <= 5
+
+
+def test_a_waiting_stream_is_kept_alive(llm, monkeypatch):
+    monkeypatch.setattr(wire, "KEEP_ALIVE_SECONDS", 0.01)
+    with in_this_process(llm) as served, held(llm):
+        for path, ping in ((CHAT, b": ping\n"), ("/v1/messages", b"event: ping\n")):
+            with contextlib.closing(served.send(path, HELLO | {"stream": True})) as connection:
+                assert ping in connection.getresponse()
+
+
+def test_replies_that_outlast_the_drain_end_with_an_error(llm, monkeypatch):
+    monkeypatch.setattr(run, "DRAIN_SECONDS", 0)
+    with in_this_process(llm) as served:
+        response = served.send(COMPLETE, ENDLESS | {"stream": True}).getresponse()
+        served.process.should_exit = True
+        assert events_in(response.read().decode())[-1]["error"]["message"].endswith("shutting down")
+
+
+def test_a_large_max_tokens_is_clamped(server):
+    body = {"prompt": [1] * 8190, "max_tokens": 10**9, "ignore_eos": True}
+    assert server.call(COMPLETE, body)[1]["usage"]["total_tokens"] == 8192
+
+
+def test_whitespace_tags_and_characters_survive_a_stream_of_single_bytes(server):
+    code, tools = "\n\tif é:\n\t\t日本 ", [{"function": WEATHER}]
+    text = f"日\u2028本</think>é\n{xml_call('weather', city=code)}\nmore STOP never"
+    body = {"messages": ask(text), "tools": tools, "stop": " STOP", "stream": True}
+    deltas = [event["choices"][0]["delta"] for event in server.call(CHAT, body)[1][:-1]]
+    calls = [call["function"]["arguments"] for d in deltas for call in d.get("tool_calls", ())]
+    assert json.loads("".join(calls)) == {"city": code}
+    assert ["".join(d.get(key, "") for d in deltas) for key in ("reasoning", "content")] == [
+        "日\u2028本",
+        "é\nmore",
+    ]
+
+
+def test_no_url_is_ever_fetched(server):
+    with socket.create_server(("127.0.0.1", 0)) as bait:
+        url = f"http://127.0.0.1:{bait.getsockname()[1]}/a"
+        for path, key, part in [
+            (CHAT, "messages", {"type": "image_url", "image_url": {"url": url}}),
+            ("/v1/responses", "input", {"type": "input_file", "file_url": url}),
+            (
+                "/v1/messages",
+                "messages",
+                {"type": "document", "source": {"type": "url", "url": url}},
+            ),
+        ]:
+            assert server.call(path, HELLO | {key: [{"role": "user", "content": [part]}]})[0] == 400
+        remote = {"type": "json_schema", "schema": {"$ref": url}}
+        assert server.call(CHAT, HELLO | {"response_format": remote})[0] == 400
+        bait.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            bait.accept()
+
+
+def test_prompts_are_not_logged(server):
+    for fields in ({}, {"temperature": "private"}, {"tool_choice": "private"}):
+        server.call(
+            CHAT, {"messages": [{"role": "user", "content": "private"}], "max_tokens": 2} | fields
+        )
+    wait_until(lambda: f"POST {CHAT}: 400" in server.log)
+    assert "private" not in server.log
+
+
+def test_metrics_count_a_reply(server):
+    names = ["prompt_tokens_total", "generation_tokens_total", "inter_token_latency_seconds_count"]
+    names += [
+        f"{each}_seconds_count"
+        for each in ("time_to_first_token", "e2e_request_latency", "request_queue_time")
+    ]
+    names += ['request_success_total{finished_reason="length",model_name="org/tiny"}']
+    server.wait_until_idle()
+    before = [server.metric(f"vllm:{name}") for name in names]
+    server.call(COMPLETE, {"prompt": "abc", "max_tokens": 5, "ignore_eos": True})
+    after = [server.metric(f"vllm:{name}") for name in names]
+    assert [b - a for a, b in zip(before, after, strict=True)] == [3, 5, 4, 1, 1, 1, 1]
+    with contextlib.closing(server.send(COMPLETE, ENDLESS)):
+        wait_until(lambda: 0 < server.metric("vllm:kv_cache_usage_perc") < 1)
+    server.wait_until_idle()
+
+
+def test_health_fails_once_the_engine_has_died(chat_model, tmp_path):
+    folder = shutil.copytree(chat_model, tmp_path / "model")
+    edit_json(folder / "generation_config.json", top_k=1, temperature=0.6)
+    with serving(folder, "--max-model-len", "1k") as served:
+        assert re.search(
+            r"context +1,000 tokens\n.*\nsampling +temperature 0.6, top_k 1\n", served.banner
+        )
+        replies = served.call(COMPLETE, {"prompt": "a", "n": 4})[1]["choices"]
+        assert len({reply["text"] for reply in replies}) == 1  # The checkpoint's top_k holds.
+        assert served.call("/health")[0] == 200
+        assert served.call(CHAT, {"messages": ask(BREAK_DEVICE)})[0] == 500
+        wait_until(lambda: served.call("/health")[0] == 503)
+        status, reply = served.call(CHAT, HELLO)
+        assert (status, "illegal memory access" in reply["error"]["message"]) == (503, True)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_sigterm_lets_a_running_reply_end(chat_model, ranks):
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        "2",
+        "--master-addr",
+        "127.0.0.1",
+    ]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        launcher += ["--master-port", str(free.getsockname()[1])]
+    with serving(
+        chat_model, "--tensor-parallel-size", ranks, launcher=launcher * (ranks > 1)
+    ) as served:
+        family = psutil.Process(served.process.pid).children(recursive=True)
+        text = "All of this is said. " * 15
+        response = served.send(
+            COMPLETE, {"prompt": saying(text), "max_tokens": 999, "stream": True}
+        ).getresponse()
+        served.process.terminate()
+        *chunks, done = events_in(response.read().decode())
+        assert ("".join(chunk["choices"][0]["text"] for chunk in chunks), done) == (text, "[DONE]")
+        assert served.process.wait(60) == 0 or ranks > 1, served.log  # torchrun reports the signal.
+        assert psutil.wait_procs(family, 60)[1] == []
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_the_command_that_it_prints_works(server):
+    command = (
+        server.banner.splitlines()[-1].removeprefix("try").replace("Hello", saying("</think>Hi."))
+    )
+    environment = os.environ | {"ARCHFIT_API_KEY": KEY, "no_proxy": "*"}
+    printed = subprocess.run(command, shell=True, env=environment, capture_output=True).stdout
+    assert json.loads(printed)["choices"][0]["message"]["content"] == "Hi."
+
+
+def test_mistakes_are_named_before_the_model_loads(server, archfit, monkeypatch):
+    monkeypatch.delenv("ARCHFIT_API_KEY", raising=False)
+    for options, problem in [
+        (["--port", server.port], f"port {server.port} is in use"),
+        (["--host", "0.0.0.0"], "set --api-key"),
+        (["--api-key", ""], "not empty"),
+        (["--default-chat-template-kwargs", "[]"], "a JSON object"),
+    ]:
+        status, _, errors = archfit("serve", "/no/such/model", *options)
+        assert (status, problem in errors) == (2, True), errors
