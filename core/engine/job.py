@@ -78,41 +78,63 @@ class Job:
     def __iter__(self) -> Iterator[Completion]:
         """The reply from its start, a token at a time."""
         changes: queue.SimpleQueue[Progress] = queue.SimpleQueue()
-        with self._feed.listening(changes.put):
-            for piece in self._pieces():
-                if piece is None:
-                    changes.get()
-                else:
-                    yield piece
-
-    async def __aiter__(self) -> AsyncGenerator[Completion]:
-        changed, waker = asyncio.Event(), Waker.of_running_loop()
-        with self._feed.listening(lambda _: waker.set(changed)):
-            for piece in self._pieces():
-                if piece is None:
-                    await changed.wait()
-                    changed.clear()
-                else:
-                    yield piece
-
-    def _pieces(self) -> Iterator[Completion | None]:
-        """Yield each piece, and None whenever the next has yet to be generated."""
         decoder, shown = self._new_decoder(), 0
-        while True:
-            self._loop.require_own_process()
-            generated, reason = self._feed.progress
-            if shown < generated:
-                is_last = shown + 1 == generated and reason in ("stop", "length")
-                yield self._completion(decoder, shown, shown + 1, reason if is_last else None)
-                if is_last:
+        with self._feed.listening(changes.put):
+            while True:
+                while (piece := self._next_piece(decoder, shown)) is None:
+                    changes.get()
+                yield piece
+                if piece.finish_reason:
                     return
                 shown += 1
-            elif reason:
-                self._feed.raise_if_failed()
-                yield self._completion(decoder, shown, shown, reason)
-                return
-            else:
-                yield None
+
+    def __aiter__(self) -> AsyncGenerator[Completion]:
+        return self.paced(lambda: 0)
+
+    async def paced(self, pause: Callable[[], float]) -> AsyncGenerator[Completion]:
+        """Iterate in fewer pieces. After each, `pause` gives the seconds to let tokens gather.
+
+        The reply's end cuts a pause short. Without a pause, the next piece is a single token.
+        """
+        decoder, shown, is_pausing = self._new_decoder(), 0, False
+        changed, waker = asyncio.Event(), Waker.of_running_loop()
+
+        def wake(progress: Progress) -> None:
+            if progress.finish_reason or not is_pausing:
+                waker.set(changed)
+
+        with self._feed.listening(wake):
+            seconds = 0.0
+            while True:
+                while (piece := self._next_piece(decoder, shown, gathers=seconds > 0)) is None:
+                    await changed.wait()
+                    changed.clear()
+                yield piece
+                if piece.finish_reason:
+                    return
+                shown += len(piece.token_ids)
+                if (seconds := pause()) > 0 and not self._feed.progress.finish_reason:
+                    is_pausing = True
+                    changed.clear()
+                    timer = asyncio.get_running_loop().call_later(seconds, changed.set)
+                    await changed.wait()
+                    timer.cancel()
+                    is_pausing = False
+
+    def _next_piece(
+        self, decoder: ReplyDecoder, shown: int, gathers: bool = False
+    ) -> Completion | None:
+        """Return the next token's piece, or one of all new tokens. None means to wait."""
+        self._loop.require_own_process()
+        generated, reason = self._feed.progress
+        if shown < generated:
+            stop = generated if gathers else shown + 1
+            is_last = stop == generated and reason in ("stop", "length")
+            return self._completion(decoder, shown, stop, reason if is_last else None)
+        if reason:
+            self._feed.raise_if_failed()
+            return self._completion(decoder, shown, shown, reason)
+        return None
 
     def _completion(
         self, decoder: ReplyDecoder, start: int, stop: int, reason: str | None

@@ -10,6 +10,7 @@ import attrs
 import core
 from core.server.errors import ApiError
 from core.server.metrics import Metrics
+from core.server.pacer import Pacer
 
 _Pieces = AsyncGenerator[core.Completion]
 
@@ -22,8 +23,13 @@ class Choice:
     prompt: list[int]
     job: core.Job
     metrics: Metrics
+    pacer: Pacer
     arrived: float
-    ends_after_call: bool
+    parallel_calls: bool
+    """Whether it may go on after its first tool call."""
+
+    is_paced: bool = True
+    """A reader that must know the very token at which something happens turns this off."""
 
     tokens: int = 0
     finish_reason: str | None = None
@@ -39,13 +45,13 @@ class Choice:
 
     async def pieces(self) -> _Pieces:
         try:
-            async with contextlib.aclosing(aiter(self.job)) as pieces:
+            async with contextlib.aclosing(self.job.paced(self._pause)) as pieces:
                 async for piece in pieces:
                     if piece.finish_reason == "cancelled":
                         raise ApiError("the server is shutting down", 503)
                     if piece.message.tool_calls:
                         piece = self._note_calls(piece)
-                    self._note_token()
+                    self._note_tokens(len(piece.token_ids))
                     if piece.finish_reason:
                         self.stop_string = piece.stop_string
                         self._finish(piece.finish_reason)
@@ -60,9 +66,12 @@ class Choice:
         self.job.cancel()
         self.metrics.finished[self._outcome].inc()
 
+    def _pause(self) -> float:
+        return self.pacer.pause() if self.is_paced and self.parallel_calls else 0
+
     def _note_calls(self, piece: core.Completion) -> core.Completion:
         calls = piece.message.tool_calls
-        if self.ends_after_call and (calls[0].is_complete or calls[-1].index):
+        if not self.parallel_calls and (calls[0].is_complete or calls[-1].index):
             self.job.cancel()
             calls = tuple(call for call in calls if call.index == 0)
             message = attrs.evolve(piece.message, tool_calls=calls)
@@ -72,15 +81,16 @@ class Choice:
             self._calls_completed += call.is_complete
         return piece
 
-    def _note_token(self) -> None:
+    def _note_tokens(self, count: int) -> None:
         now = time.monotonic()
         if self.tokens:
-            self.metrics.between_tokens.observe(now - self._last_token)
+            for _ in range(count):
+                self.metrics.between_tokens.observe((now - self._last_token) / count)
         else:
             self.metrics.first_token.observe(now - self.arrived)
             self.metrics.queue_time.observe(self.job.queue_seconds or 0)
             self._first_token = now
-        self.tokens, self._last_token = self.tokens + 1, now
+        self.tokens, self._last_token = self.tokens + count, now
 
     def _finish(self, reason: str) -> None:
         self._outcome = self.finish_reason = reason

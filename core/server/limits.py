@@ -1,6 +1,7 @@
 """What one request may ask for, and what all of them may hold together."""
 
 import contextlib
+import threading
 
 from core.server.errors import ApiError
 
@@ -19,20 +20,23 @@ QUEUED_TOKENS = 32 * 2**20
 
 
 class Quota:
-    """An amount that the unfinished requests share. Only the event loop uses it."""
+    """An amount that the unfinished requests share."""
 
     def __init__(self, most: int, unit: str) -> None:
         self._most, self._unit, self._used = most, unit, 0
+        self._lock = threading.Lock()
 
     def take(self, amount: int, cleanup: contextlib.ExitStack) -> None:
         """Take some until `cleanup` runs."""
         limit = f"{self._most:,} {self._unit}"
         if amount > self._most:
             raise ApiError(f"the request has {amount:,} {self._unit}, and the limit is {limit}")
-        if self._used + amount > self._most:
-            raise ApiError(f"the queue is full: it holds {limit}", 429, code="rate_limit_exceeded")
-        self._used += amount
+        with self._lock:
+            if self._used + amount > self._most:
+                raise ApiError(f"the queue is full, at {limit}", 429, code="rate_limit_exceeded")
+            self._used += amount
         cleanup.callback(self._give_back, amount)
 
     def _give_back(self, amount: int) -> None:
-        self._used -= amount
+        with self._lock:
+            self._used -= amount

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
 import attrs
@@ -15,6 +16,7 @@ from core.server import limits
 from core.server.choices import Choice
 from core.server.errors import OVERFLOW, ApiError
 from core.server.metrics import Metrics
+from core.server.pacer import Pacer
 
 _Result = TypeVar("_Result")
 
@@ -42,7 +44,7 @@ class Service:
     def __init__(self, llm: core.LLM, name: str, template_args: Mapping[str, Any]) -> None:
         self.llm, self.name, self.template_args = llm, name, template_args
         self.started = int(time.time())
-        self.metrics = Metrics(llm, name)
+        self.metrics, self.pacer = Metrics(llm, name), Pacer()
         self.sampling = {"temperature": 1.0} | llm.sampling_defaults
         self.queued_replies = limits.Quota(limits.QUEUED_REPLIES, "replies")
         self.queued_tokens = limits.Quota(limits.QUEUED_TOKENS, "prompt tokens")
@@ -55,7 +57,7 @@ class Service:
             raise ApiError(f"the engine has ended: {error}", 503) from None
 
     def cancel_all(self) -> None:
-        for job in self.jobs:
+        for job in self.jobs.copy():
             job.cancel()
 
 
@@ -66,51 +68,68 @@ class Exchange:
     service: Service
     cleanup: contextlib.ExitStack
     arrived: float = attrs.field(factory=time.monotonic)
+    _has_ended: threading.Event = attrs.field(factory=threading.Event)
 
-    async def call(self, function: Callable[[], _Result], replies: int = 1) -> _Result:
+    async def call(self, function: Callable[[], _Result]) -> _Result:
         """Call the LLM in a thread, since tokenizing and compiling a grammar take a while."""
-        self.service.queued_replies.take(replies, self.cleanup)
         return await asyncio.to_thread(self._checking_input, function)
 
     async def tokenize(self, query: Query) -> list[list[int]]:
+        return await self.call(lambda: self._tokenize(query))
+
+    async def start(self, query: Query) -> list[Choice]:
+        """Start `n` replies to each prompt in turn. Bad input is refused before this returns."""
+        self.service.queued_replies.take(len(query.prompts) * query.n, self.cleanup)
+        held = contextlib.ExitStack()
+
+        def let_go(starting: asyncio.Future[list[Choice]]) -> None:
+            starting.exception()  # It has been reported, or nobody is left to hear it.
+            held.close()
+
+        # A thread cannot be interrupted, so if the client leaves now, its jobs end once they exist.
+        starting = asyncio.ensure_future(self.call(lambda: self._start(query, held)))
+        self.cleanup.callback(starting.add_done_callback, let_go)
+        self.cleanup.callback(self._has_ended.set)
+        return await asyncio.shield(starting)
+
+    def _tokenize(self, query: Query) -> list[list[int]]:
         defaults, own = self.service.template_args, query.template_args
         tokenize = functools.partial(
             self.service.llm.tokenize,
             tools=None if query.tool_choice == "none" else query.tools,
             template_args=None if own is None else {**defaults, **own},
         )
-        replies = len(query.prompts) * query.n
-        return await self.call(lambda: list(map(tokenize, query.prompts)), replies)
+        return list(map(tokenize, self._while_wanted(query.prompts)))
 
-    async def start(self, query: Query) -> list[Choice]:
-        """Start `n` replies to each prompt in turn. Bad input is refused before this returns."""
-        service, prompts = self.service, await self.tokenize(query)
+    def _start(self, query: Query, held: contextlib.ExitStack) -> list[Choice]:
+        service, prompts = self.service, self._tokenize(query)
         if (longest := max(map(len, prompts))) >= service.llm.max_context:
             most = service.llm.max_context - 1  # Claude Code reads the numbers from these words.
             raise ApiError(f"prompt is too long: {longest} tokens > {most} maximum", code=OVERFLOW)
         prompts = [prompt for prompt in prompts for _ in range(query.n)]
-        service.queued_tokens.take(sum(map(len, prompts)), self.cleanup)
-
-        choices: list[Choice] = []
-
-        def submit() -> None:
-            for index, prompt in enumerate(prompts):
-                job = self._submit(query, prompt, index % query.n)
-                single = not query.parallel_calls
-                choices.append(Choice(index, prompt, job, service.metrics, self.arrived, single))
-
-        def close(submitted: asyncio.Future[None]) -> None:
-            submitted.exception()  # It has been reported, or nobody is left to hear it.
-            for choice in choices:
-                choice.close()
-                service.jobs.discard(choice.job)
-
-        # A thread cannot be interrupted, so if the client leaves now, its jobs end once they exist.
-        submitted = asyncio.ensure_future(self.call(submit, replies=0))
-        self.cleanup.callback(submitted.add_done_callback, close)
-        await asyncio.shield(submitted)
-        service.jobs.update(choice.job for choice in choices)
+        service.queued_tokens.take(sum(map(len, prompts)), held)
+        choices = []
+        for index, prompt in enumerate(self._while_wanted(prompts)):
+            job = self._submit(query, prompt, sample=index % query.n)
+            choice = Choice(
+                index,
+                prompt,
+                job,
+                service.metrics,
+                service.pacer,
+                self.arrived,
+                query.parallel_calls,
+            )
+            choices.append(held.enter_context(contextlib.closing(choice)))
+            service.jobs.add(job)
+            held.callback(service.jobs.discard, job)
         return choices
+
+    def _while_wanted(self, prompts: list[_Result]) -> Iterator[_Result]:
+        for prompt in prompts:
+            if self._has_ended.is_set():
+                raise ApiError("the client has left")
+            yield prompt
 
     def _submit(self, query: Query, prompt: list[int], sample: int) -> core.Job:
         llm = self.service.llm

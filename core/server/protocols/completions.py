@@ -67,7 +67,7 @@ async def create(body: CompletionRequest, exchange: ThisExchange) -> Response:
     choices, echoes = await exchange.start(query), [""] * len(prompts)
     if body.echo:
         texts = (each if isinstance(each, str) else llm.detokenize(each) for each in prompts)
-        echoes = await exchange.call(lambda: list(texts), replies=0)
+        echoes = await exchange.call(lambda: list(texts))
     writers = [_Writer(llm, body, choice, echoes[choice.index // body.n]) for choice in choices]
 
     async def entries() -> AsyncIterator[Object]:

@@ -190,8 +190,9 @@ class _Writer:
 
     async def write(self, choice: Choice) -> AsyncIterator[tuple[str, Object]]:
         item: Object = {}
-        reasoning_tokens = 0
+        reasoning_tokens, choice.is_paced = 0, False  # Those are counted one by one.
         async for step, block in changes_of(choice):
+            choice.is_paced = block.kind != "reasoning"
             if step == "start":
                 item = _new_item(block) | self._names.get(block.name, {})
                 yield "output_item.added", {"output_index": block.index, "item": item}
