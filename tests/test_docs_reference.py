@@ -10,7 +10,7 @@ import torch
 import typer
 
 import core
-from core import checkpoint, formats, hookspecs, models, ops
+from core import checkpoint, formats, hookspecs, models, ops, syntax
 from core.cli.app import app
 from core.device import PROFILES
 from core.discovery.plugins import discover, families_of
@@ -72,7 +72,7 @@ def test_exports_and_methods(hybrid):
     assert set(core.__all__) <= set(re.findall(r"\bcore\.(\w+)", code))
     assert listed(GENERATION, "field of `Completion`") == set(attrs.fields_dict(core.Completion))
     of_a_job = {name for name in dir(core.Job) if not name.startswith("_")}
-    assert set(re.findall(r"\bjob\.(\w+)\(", code)) == of_a_job
+    assert set(re.findall(r"\bjob\.(\w+)", code)) == of_a_job
     with core.LLM(hybrid, device="cpu") as llm:
         public = {name for name in dir(llm) if not name.startswith("_")}
         assert listed(GENERATION.section("Statistics"), "key") == set(llm.stats())
@@ -154,6 +154,7 @@ def test_what_a_plugin_declares():
         checkpoint.Scheme,
         checkpoint.Quantization,
         models.Decoder,
+        syntax.ToolSyntax,
     ],
     ids=lambda kind: kind.__name__,
 )

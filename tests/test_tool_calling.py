@@ -92,7 +92,6 @@ EDIT = {
             "size": {"type": "integer", "minimum": 3, "maximum": 30},
         },
         "required": ["id", "at", "size"],
-        "additionalProperties": False,
         "$defs": {"place": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}},
     },
 }
@@ -119,6 +118,9 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls(name, tags, tmp_path):
             for each in message.tool_calls:
                 assert each.is_complete, text
                 jsonschema.validate(json.loads(each.arguments), tools[each.name].parameters)
+                assert json.loads(each.arguments).keys() <= {
+                    *tools[each.name].parameters["properties"]
+                }
                 names.add(each.name)
             if choice != "required":
                 assert [each.name for each in message.tool_calls] == [EDIT["name"]]

@@ -46,7 +46,9 @@ class LoadProgress:
         self._bar.update(self._task, completed=self._done, figures=figures)
         if self._done == self._total:
             self._bar.update(self._task, description="compiling kernels")
+            self._bar.stop()  # The line would otherwise run on from the bar's.
             _log.info("loaded %s in %.2f s, at %s", total, seconds, rate)
+            self._bar.start()
 
 
 def wait_with_progress(feeds: list[Feed], is_shown: bool) -> None:

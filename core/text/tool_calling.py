@@ -7,6 +7,8 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
+
 from core.errors import ArchfitError
 from core.syntax import Rules, Tool, ToolSyntax
 from core.syntax.json_calls import HERMES, LLAMA3, PLAIN
@@ -22,6 +24,7 @@ ToolChoice = str | Mapping[str, Any]
 """One of "auto", "none" and "required", or a mapping that names the tool to call."""
 
 _BUILT_IN = (HERMES, QWEN_XML, LLAMA3)  # Bare JSON comes last, since tags may hold the same.
+_PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$schema", "$defs"}
 
 _ASKED, _DESCRIBED, _ANSWERED = "probe question", "probe description", "probe result"
 _CALL: dict[str, Any] = {"name": "probe_tool", "arguments": {"city": "Paris", "days": 2}}
@@ -111,7 +114,7 @@ class ToolCalling:
         rules, chosen = Rules(), list(tools.values()) if named is None else [tools[named]]
         for tool in chosen:
             checked_schema(tool.parameters, f"the schema of the tool {tool.name!r}")
-        call = " | ".join(f"({self.syntax.write_rule(tool, rules)})" for tool in chosen)
+        call = " | ".join(f"({self.syntax.write_rule(_closed(tool), rules)})" for tool in chosen)
         start = "call" if named else r'call ("\n" call)*'
         if answer and choice == "auto":
             start += " | " + rules.json(json.loads(answer.source), is_strict=True)
@@ -141,6 +144,16 @@ class ToolCalling:
             )
             if matters
         )
+
+
+def _closed(tool: Tool) -> Tool:
+    """A schema allows any further argument unless it says otherwise, but no function takes one."""
+    schema = tool.parameters
+    if "properties" not in schema or not schema.keys() <= _PLAIN_OBJECT_KEYS:
+        return tool
+    if not set(map(str, schema.get("required", ()))) <= schema["properties"].keys():
+        return tool
+    return attrs.evolve(tool, parameters={**schema, "additionalProperties": False})
 
 
 def _is_about_tools(message: Message) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from core.server.errors import ApiError, unsupported
 from core.server.limits import MAX_ITEMS
@@ -20,6 +20,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_t
 class Body(BaseModel):
     """A null counts as absent, and unknown fields are ignored."""
 
+    model_config = ConfigDict(frozen=True)  # A default that is frozen need not be copied.
     unsupported_fields: ClassVar[Mapping[str, object]] = {}
     """Known fields that would change the reply, each with the value at which it does not."""
 

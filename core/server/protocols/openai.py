@@ -29,13 +29,13 @@ class ResponseFormat(Body):
     """Chat completions wrap the schema in `json_schema`, and responses do not."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: Object = Field(default_factory=dict)
+    json_schema: Object | None = None
     flat_schema: Any = Field(default=None, alias="schema")
 
     def enforced(self) -> Any:
         if self.type != "json_schema":
             return {"type": "object"} if self.type == "json_object" else None
-        if (schema := self.json_schema.get("schema", self.flat_schema)) is None:
+        if (schema := (self.json_schema or {}).get("schema", self.flat_schema)) is None:
             raise ApiError("a format of the type json_schema needs a schema")
         return schema
 
