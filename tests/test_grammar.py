@@ -346,7 +346,7 @@ def test_llguidance_is_not_imported_before_the_first_matcher(models, monkeypatch
 
 
 def test_a_grammar_that_would_crash_or_hang_llguidance_is_refused(models, monkeypatch):
-    monkeypatch.setattr("core.text.tokenizer.GRAMMAR_SECONDS", 0.3)
+    monkeypatch.setattr("core.text.trials.SECONDS", 0.3)
     chain = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(2500)} | {"2500": {}}
     model = models["plain"]
     for keywords in (

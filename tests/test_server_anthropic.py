@@ -77,6 +77,15 @@ def test_the_events_of_a_stream(server):
     ]
 
 
+def test_a_results_blocks_stay_apart(client):
+    def count(content):
+        result = {"type": "tool_result", "tool_use_id": "a", "content": content}
+        messages = [*ask("a"), {"role": "user", "content": [result]}]
+        return client.messages.count_tokens(model="any", messages=messages).input_tokens
+
+    assert count([{"type": "text", "text": text} for text in ("12", "34")]) == count("12\n34")
+
+
 def test_thinking_is_off_unless_it_is_asked_for(client):
     assert [block.type for block in send(client, ask("Hi.")).content] == ["text"]
     assert [block.type for block in send(client, ask("Hi."), thinking=THINKING).content] == [

@@ -155,6 +155,15 @@ def test_a_schema(client):
     assert isinstance(parsed.output_parsed, Forecast)
 
 
+def test_a_completion_with_a_format_is_only_json(server):
+    body = {"prompt": saying("<think>Hm.</think>8"), "max_tokens": 99}
+    _, reply = server.call(
+        "/v1/completions",
+        body | {"response_format": {"type": "json_object", "schema": {"const": 7}}},
+    )
+    assert json.loads(reply["choices"][0]["text"]) == 7
+
+
 def test_a_batch_of_token_ids_gets_the_logprobs_of_transformers(client, chat_model):
     model, prompts = AutoModelForCausalLM.from_pretrained(chat_model), [[5, 200, 201, 7], [9, 8]]
     fields = {"model": "any", "prompt": prompts, "echo": True, "logprobs": 1, "temperature": 0}

@@ -25,7 +25,7 @@ from core.server.service import Service
 from support.loop import assert_all_returned, held, wait_until
 from support.models import edit_json
 from support.scripted import BREAK_DEVICE, saying
-from support.server import ENDLESS, KEY, WEATHER, Served, ask, events_in, serving, xml_call
+from support.server import ENDLESS, KEY, WEATHER, ask, events_in, in_this_process, serving, xml_call
 from support.templates import needs_templates
 
 pytestmark = needs_templates
@@ -40,20 +40,6 @@ def llm(chat_model):
         yield loaded
 
 
-@contextlib.contextmanager
-def in_this_process(llm):
-    """A server whose limits and engine a test can reach."""
-    server = run.Server(Service(llm, "tiny", {}), access.Access(api_key=KEY))
-    with access.listen("127.0.0.1", 0, may_be_public=False) as listener:
-        served = Served(server, None, f"http://127.0.0.1:{listener.getsockname()[1]}")
-        (thread := threading.Thread(target=server.run, args=([listener],))).start()
-        try:
-            yield served
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
 def test_it_listens_on_the_loopback_address_alone(server):
     connections = psutil.Process(server.process.pid).net_connections()
     assert [c.laddr for c in connections if c.status == "LISTEN"] == [("127.0.0.1", server.port)]
@@ -64,6 +50,7 @@ def test_it_listens_on_the_loopback_address_alone(server):
     [
         ({"host": "localhost:1", "origin": "http://localhost:1"}, 200),
         ({"host": "[::1]:1"}, 200),
+        ({"origin": "http://127.0.0.1:1"}, 403),
         *[({"origin": o}, 403) for o in ("https://example.com", "null", "http://localhost:1", "")],
         *[({"host": h}, 403) for h in ("example.com", "0.0.0.0", "127.0.0.1.example.com", "[")],
     ],
@@ -146,6 +133,9 @@ def test_keys_are_compared_in_constant_time():
         *[(COMPLETE, {"prompt": [1, token]}, "out of range") for token in (-1, 288, 10**30)],
         (COMPLETE, {"prompt": HELLO["messages"]}, "text or token ids"),
         (COMPLETE, {"prompt": "a", "logit_bias": {"288": 1}}, "out of range"),
+        ("/v1/responses", {"input": "a", "include": ["message.output_text.logprobs"]}, "logprobs"),
+        ("/v1/responses", b'{"input": "a", "tools": [{"name": "f", "a": 1e999}]}', "repeated"),
+        (COMPLETE, {"prompt": "a" * 8000, "n": 128, "echo": True, "logprobs": 20}, "more logprobs"),
         ("/detokenize", {"tokens": [288]}, "out of range"),
         (COMPLETE, {"prompt": "\ud800"}, "not valid Unicode"),
         (COMPLETE, b'{"prompt": ', "not valid JSON"),
@@ -329,6 +319,13 @@ def test_replies_that_outlast_the_drain_end_with_an_error(llm, monkeypatch):
 def test_a_large_max_tokens_is_clamped(server):
     body = {"prompt": [1] * 8190, "max_tokens": 10**9, "ignore_eos": True}
     assert server.call(COMPLETE, body)[1]["usage"]["total_tokens"] == 8192
+
+
+def test_replies_with_logprobs_end_at_their_limit(llm, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_LOGPROBS", 2 * 3 * 5)
+    with in_this_process(llm) as served:
+        _, reply = served.call(COMPLETE, ENDLESS | {"n": 2, "logprobs": 2})
+    assert [len(choice["logprobs"]["tokens"]) for choice in reply["choices"]] == [5, 5]
 
 
 def test_whitespace_tags_and_characters_survive_a_stream_of_single_bytes(server):

@@ -99,7 +99,6 @@ def bad(server, pick):
 def test_soak(chat_model):
     with serving(chat_model, "--max-batch", 8) as server, ThreadPoolExecutor(CLIENTS) as clients:
         process, kinds, usage = psutil.Process(server.process.pid), collections.Counter(), []
-        files = process.num_fds()
 
         def one(seed):
             pick = random.Random(seed)
@@ -115,7 +114,7 @@ def test_soak(chat_model):
         print(dict(kinds), "MiB after each round:", [round(each, 1) for each in usage])
 
         assert len(kinds) == 3
-        wait_until(lambda: process.num_fds() <= files + 3)  # The event loop has opened its own.
+        wait_until(lambda: [each.status for each in process.net_connections()] == ["LISTEN"])
         assert max(usage[2:]) - usage[1] < 32
         assert "Traceback" not in server.log
         assert "never" not in server.log  # as in "exception was never retrieved"

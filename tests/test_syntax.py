@@ -149,12 +149,21 @@ def test_a_call_in_the_thinking_counts_only_if_the_thinking_is_never_closed(synt
         ("inner", '{"a": " b"}', {"a": " b"}),
         ("word", "42", "42"),
         ("unknown", "[1]", [1]),
-        ("unknown", "a b", "a b"),
+        *[("unknown", text, text) for text in ("a b", "1,000", "0x10", "555_1234", "1 # one")],
+        ("either", "1.0", "1.0"),
     ],
 )
 def test_bare_values_are_typed_by_the_schema(key, text, value):
     ((_, arguments),) = calls_of(read(xml_call("f", **{key: text}), QWEN_XML))
     assert (arguments, type(arguments[key])) == ({key: value}, type(value))
+
+
+def test_a_forgotten_closing_tag_ends_a_value_only_before_a_new_parameter():
+    text = xml_call("f", text="a\n<parameter=text>\n<parameter=x>\nb", count=1)
+    message = read(text.replace("</parameter>\n", "", 1), QWEN_XML)
+    assert calls_of(message) == [
+        ("f", {"text": "a\n<parameter=text>\n<parameter=x>\nb", "count": 1})
+    ]
 
 
 def test_an_endless_schema_allows_any_type():
@@ -178,6 +187,8 @@ def test_an_endless_schema_allows_any_type():
             LLAMA3,
             '<|python_tag|>{"type": "function", "name": "f", "parameters": {"text": "a\\nb"}}',
         ),
+        (PLAIN, hermes_call("f", text="a\nb")),
+        (PLAIN, "```json\n[" + bare_call("f", text="a\nb") + "]\n```"),
         (PLAIN, '```json\n{\n  "name": "f",\n  "arguments": {"text": "a\\nb"}\n}\n```'),
     ],
 )
@@ -198,6 +209,7 @@ def test_several_bare_calls(between, fence):
     [
         (HERMES, "Calls go in <tool_call> tags, as in <tool_call>{...}</tool_call>. "),
         (QWEN_XML, "Write <tool_call> and then <function=NAME>.\n"),
+        (PLAIN, 'package.json:\n```json\n{"name": "f", "type": "module"}\n```\n[{"name": "g"}]'),
         (LLAMA3, '{"name": "Bob", "parameters": {}}'),
         (LLAMA3, '{"name": "f", "description": "A tool."}'),
         (LLAMA3, f"For example, {bare_call('f')} would call it."),
@@ -241,6 +253,7 @@ def test_any_reply_is_read_alike_wherever_it_is_cut(syntax, fragments, thought, 
 def test_any_string_is_an_argument(syntax, text):
     if syntax is QWEN_XML:  # It has no way to escape these.
         text = text.replace("</parameter>", "</parameter>.").replace("</function>", "</function>.")
+        text = text.replace("<parameter=count>", "")
     assert calls_of(read(WRITERS[syntax]("f", text=text), syntax)) == [("f", {"text": text})]
 
 

@@ -44,7 +44,7 @@ AGENTS_CHAT = [
     {"role": "system", "content": "RULE-2"},
     {"role": "user", "content": "ASK-1"},
     {"role": "user", "content": "ASK-2"},
-    {"role": "assistant", "content": None, "tool_calls": [call("Oslo"), call("Rome")]},
+    {"role": "assistant", "content": "PLAN", "tool_calls": [call("Oslo"), call("Rome")]},
     {"role": "tool", "tool_call_id": "call_Oslo", "content": "COLD"},
     {"role": "tool", "tool_call_id": "call_Rome", "content": "WARM"},
     {"role": "system", "content": "RULE-3"},
@@ -127,16 +127,71 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls(name, tags, tmp_path):
         assert len(names) > 1
 
 
-def test_only_a_strict_tool_is_refused_for_what_a_grammar_cannot_enforce(tmp_path):
-    parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
-    with calling_for(tmp_path, "qwen3") as (tokenizer, calling):
+TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
+A, B = ({"properties": {key: TEXT}, "required": [key]} for key in "ab")
+TREE = {"properties": {"n": NUMBER, "kids": {"type": "array", "items": {"$ref": "#"}}}}
+SAME = {"type": "array", "items": {"$ref": "#/properties/a"}}
+WIDE = {f"p{i}": {"$ref": "#/$defs/e"} for i in range(40)}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think"])
+def test_a_grammar_lets_valid_arguments_through_and_no_invalid_ones(name, tmp_path):
+    cases = [
+        ({"anyOf": [A, B]}, {"b": "123"}, {}),
+        ({"allOf": [A, B]}, {"a": "1", "b": "2"}, {"a": "1"}),
+        ({"additionalProperties": {"enum": ["1"]}}, {"x": "1", "y": "1"}, {"x": "2"}),
+        (TREE, {"kids": [{"n": 2, "kids": []}]}, {"kids": [[]]}),
+        ({"properties": {"a": NUMBER, "b": SAME}}, {"b": [1]}, {"b": [[]]}),
+        ({"properties": {"a": TEXT | {"pattern": r"^(?!\.)\w+$"}}}, {"a": "b"}, {"c": "b"}),
+        ({"properties": {"a": NUMBER | {"minimum": 1, "maximum": 2**63}}}, {"a": 1}, {"a": 0}),
+        ({"properties": WIDE, "$defs": {"e": {"enum": [*range(999)]}}}, {"p9": 7}, {"p9": -1}),
+    ]
+    with calling_for(tmp_path, name) as (tokenizer, calling):
+        grammars, prompt = Grammars(tokenizer, 288), tokenizer.encode("</think>")
+
+        def written(tools, arguments):
+            """The arguments as they are read back, or None if the grammar stops them."""
+            bare = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
+            data = json.dumps({"name": "f", "arguments": arguments})
+            text = (
+                f"<tool_call>\n{data}\n</tool_call>" if name == "qwen3" else xml_call("f", **bare)
+            )
+            matcher = grammars.matcher(calling.grammar(tools, {"name": "f"}, None), prompt)
+            for token in (ids := tokenizer.encode(text)):
+                if token not in allowed_tokens(grammars, [matcher], 288)[0]:
+                    return None
+                matcher.accept(token)
+            decoder = ReplyDecoder(tokenizer, prompt, (), Thought.NONE, calling.syntax, tools)
+            return json.loads(decoder.add(ids, "stop")[1].tool_calls[0].arguments)
+
+        for parameters, valid, invalid in cases:
+            tools = tools_of([{"name": "f", "parameters": parameters}])
+            assert (written(tools, valid), written(tools, invalid)) == (valid, None), parameters
+
+
+def test_a_reasoning_effort_becomes_the_nearest_that_the_template_has(tmp_path):
+    with calling_for(tmp_path, "qwen3_8") as (tokenizer, _):
+        high, most, low = (
+            tokenizer.encode_chat(Conversation(ask(""), None, {"reasoning_effort": level}), 10**6)
+            for level in ("high", "xhigh", "low")
+        )
+    assert high == most != low
+
+
+@pytest.mark.parametrize(
+    ("name", "schema"),
+    [("qwen3", {"type": "array", "uniqueItems": True}), ("qwen3_coder", TEXT | {"format": "date"})],
+)
+def test_only_a_strict_tool_is_refused_for_what_a_grammar_cannot_enforce(name, schema, tmp_path):
+    parameters = {"properties": {"a": schema}}
+    with calling_for(tmp_path, name) as (tokenizer, calling):
 
         def start(strict):
             tools = tools_of([{"name": "f", "parameters": parameters, "strict": strict}])
             return Grammars(tokenizer, 288).matcher(calling.grammar(tools, "required", None), [0])
 
         assert start(strict=False).error is None
-        with pytest.raises(core.ArchfitError, match="uniqueItems"):
+        with pytest.raises(core.ArchfitError, match=[*schema][-1]):
             start(strict=True)
         with pytest.raises(core.ArchfitError, match="regex cannot be combined"):
             calling.grammar(tools_of([TOOL]), "auto", grammar_of(None, "a"))

@@ -57,7 +57,7 @@ def serve(
     ):
         is_local = is_loopback(listener.getsockname()[0])
         access = Access(
-            api_key=api_key, is_local=is_local, allowed_hosts=[host] * is_local + (allow_host or [])
+            api_key=api_key, is_local=is_local, own_name=host, allowed_hosts=allow_host or []
         )
         service = Service(llm, served_model_name or model, template_args)
         if template_args:  # A mistake in them would otherwise fail every request.

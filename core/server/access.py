@@ -26,13 +26,20 @@ class Access:
     is_local: bool = True
     """Whether only this machine can connect."""
 
+    own_name: str = "localhost"
+    """What it was told to listen on."""
+
     allowed_hosts: frozenset[str] = attrs.field(default=frozenset(), converter=_lowercase)
 
     def check(self, path: str, headers: Headers) -> None:
         """A web page can reach a local port, under its own name too if it rebinds its DNS."""
         host, origin = headers.get("host", ""), headers.get("origin")
         name = _host_name(f"//{host}")
-        if self.is_local and host and not (is_loopback(name) or name in self.allowed_hosts):
+        if (
+            self.is_local
+            and host
+            and not (is_loopback(name) or name in {self.own_name.lower(), *self.allowed_hosts})
+        ):
             raise _foreign("Host", host)
         is_own = origin is None or origin.partition("://")[2] == host != ""
         if not (is_own or _host_name(origin or "") in self.allowed_hosts):

@@ -13,6 +13,8 @@ MAX_ITEMS = 20_000
 
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
+MAX_LOGPROBS = 8 * 2**20
+"""Of one request's prompts, and again of its replies."""
 
 QUEUED_BYTES = 256 * 2**20
 QUEUED_REPLIES = 4096

@@ -3,7 +3,7 @@
 import time
 
 CHUNKS_PER_SECOND = 2500
-_BURST = 64
+BURST = 64
 
 
 class Pacer:
@@ -19,6 +19,6 @@ class Pacer:
     def pause(self) -> float:
         """Take the next turn, and return the seconds until then."""
         now = time.monotonic()
-        turn = max(self._next_turn, now - _BURST / CHUNKS_PER_SECOND)
+        turn = max(self._next_turn, now - BURST / CHUNKS_PER_SECOND)
         self._next_turn = turn + 1 / CHUNKS_PER_SECOND
         return max(0.0, turn - now)

@@ -5,6 +5,7 @@ import gc
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
@@ -17,6 +18,7 @@ DRAIN_SECONDS = 20
 """How long replies may go on after SIGTERM. torchrun and Kubernetes kill a process after 30."""
 
 _LAST_WORDS_SECONDS = 2
+_THREADS = 64  # They mostly wait for the tokenizer or for a grammar's trial.
 _IDLE_CONNECTION_SECONDS = 120  # Clients drop theirs sooner, so they never reuse a closing one.
 _SWITCH_SECONDS = 0.0002
 """The longest that the engine waits for the GIL, each of the many times in a step."""
@@ -41,6 +43,10 @@ class Server(uvicorn.Server):
                 timeout_graceful_shutdown=DRAIN_SECONDS + _LAST_WORDS_SECONDS,
             )
         )
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+        await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Replies that outlast the drain end with an error in their protocol."""

@@ -107,7 +107,12 @@ class Exchange:
             most = service.llm.max_context - 1  # Claude Code reads the numbers from these words.
             raise ApiError(f"prompt is too long: {longest} tokens > {most} maximum", code=OVERFLOW)
         prompts = [prompt for prompt in prompts for _ in range(query.n)]
-        service.queued_tokens.take(sum(map(len, prompts)), held)
+        size = sum(map(len, prompts)) * _weight(query.keywords.get("prompt_logprobs"))
+        if size > limits.MAX_LOGPROBS and query.keywords.get("prompt_logprobs") is not None:
+            raise ApiError(
+                f"the prompts have more logprobs than the limit of {limits.MAX_LOGPROBS:,}"
+            )
+        service.queued_tokens.take(size, held)
         choices = []
         for index, prompt in enumerate(self._while_wanted(prompts)):
             job = self._submit(query, prompt, sample=index % query.n)
@@ -138,6 +143,9 @@ class Exchange:
         if "seed" in keywords:  # With one seed, a prompt's replies would all be equal.
             keywords["seed"] = (keywords["seed"] + sample) % 2**64
         most = llm.max_context if query.max_tokens is None else query.max_tokens
+        if "logprobs" in keywords:
+            each_step = len(query.prompts) * query.n * _weight(keywords["logprobs"])
+            most = max(1, min(most, limits.MAX_LOGPROBS // each_step))
         return llm.submit(
             prompt, most, tools=query.tools, tool_choice=query.tool_choice, **keywords
         )
@@ -150,6 +158,11 @@ class Exchange:
         except core.ArchfitError as error:
             self.service.require_healthy()
             raise ApiError(str(error)) from None
+
+
+def _weight(likeliest: int | None) -> int:
+    """How many entries a token takes up with its logprobs. `LLM.submit` refuses a bad count."""
+    return 1 + min(max(likeliest or 0, 0), 20)
 
 
 async def _exchange(request: Request) -> Exchange:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import operator
 import secrets
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
@@ -13,7 +14,10 @@ from starlette.types import Receive, Scope, Send
 KEEP_ALIVE_SECONDS = 10.0
 
 # All is ASCII, since some clients split a stream's lines at Unicode's separators too.
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+# A callable stands for its result, so that a long list of logprobs never exists all at once.
+_encode = json.JSONEncoder(
+    separators=(",", ":"), allow_nan=False, check_circular=False, default=operator.call
+).encode
 
 Events = AsyncGenerator[str]
 

@@ -57,8 +57,11 @@ def _string_in(text: str) -> str | None:
     return None
 
 
-def _read_object(reply: Reply, is_tool: Callable[[str], bool]) -> Reading[bool]:
-    """Read a call, and return whether it is one. Arguments that follow the name are streamed."""
+def _read_object(reply: Reply, is_tagged: bool) -> Reading[bool]:
+    """Read a call, and return whether it is one. Arguments that follow the name are streamed.
+
+    Tags show that a call is meant, so there the client gets to refuse an unknown name.
+    """
     name, arguments, has_begun = "", None, False
     if not (yield from reply.take("{")):
         return False
@@ -73,16 +76,18 @@ def _read_object(reply: Reply, is_tool: Callable[[str], bool]) -> Reading[bool]:
             has_begun = True
         else:
             text = yield from _read_text(reply)
-            if key == "name" and not (has_begun or is_tool(name := _string_in(text) or "")):
-                return False
-            if key in _ARGUMENT_KEYS and text.strip() != "null":
-                arguments = _string_in(text) or text  # Some models put the JSON in a string.
+            if key == "name" and not has_begun:
+                name = _string_in(text) or ""
+                if not (is_tagged or name in reply.tools):
+                    return False
+            elif key in _ARGUMENT_KEYS:  # Some models put the JSON in a string.
+                arguments = "{}" if text.strip() == "null" else _string_in(text) or text
         if not (yield from reply.take(",")):
             break
     is_closed = yield from reply.take("}")
     if not has_begun:
         is_cut_off = not is_closed and not (yield from reply.peek())
-        if not (name and (is_closed or is_cut_off)):
+        if not (name and (is_closed or is_cut_off) and (is_tagged or arguments is not None)):
             return False
         reply.begin_call(name)
         reply.add_arguments(arguments or "{}" * is_closed)
@@ -91,9 +96,7 @@ def _read_object(reply: Reply, is_tool: Callable[[str], bool]) -> Reading[bool]:
 
 
 def _read_tagged(reply: Reply) -> Reading[None]:
-    """The tag shows that a call is meant, so the client gets to refuse an unknown name."""
-    yield from reply.take(OPEN)
-    if (yield from _read_object(reply, is_tool=bool)):
+    if (yield from reply.take(OPEN)) and (yield from _read_object(reply, is_tagged=True)):
         while (yield from reply.take("}")):  # Models miscount their braces.
             pass
         if not (yield from reply.take(CLOSE)):
@@ -101,19 +104,23 @@ def _read_tagged(reply: Reply) -> Reading[None]:
 
 
 def _read_bare(reply: Reply) -> Reading[None]:
-    """Only the start of a line and a tool's name tell such a call from other JSON."""
+    """Only the start of a line, a tool's name and arguments tell such a call from other JSON.
+
+    Calls may be in a code fence and in a list. A model that was trained on tags still uses those.
+    """
+    if (yield from reply.peek(2)) == OPEN[:2]:
+        yield from _read_tagged(reply)
+        return
     if not ((yield from reply.take(_PYTHON_TAG)) or reply.is_at_line_start):
         return
     is_fenced = (yield from reply.take(_FENCE, "json")) or (yield from reply.take(_FENCE))
-    if (yield from _read_object(reply, is_tool=reply.tools.__contains__)):
-        yield from reply.take(";")
-        if is_fenced:
-            while (yield from reply.take("{")):  # One fence may hold several calls.
-                start = reply.position = reply.position - 1
-                if not (yield from _read_object(reply, is_tool=reply.tools.__contains__)):
-                    reply.position = start
-                    return
-            yield from reply.take(_FENCE)
+    is_listed, end = (yield from reply.take("[")), None
+    while (yield from _read_object(reply, is_tagged=False)):
+        yield from reply.take("," if is_listed else ";")
+        end = reply.position
+    if end is not None:
+        reply.position = end
+        yield from reply.take(*["]"] * is_listed, *[_FENCE] * is_fenced)
 
 
 def _object_rule(tool: Tool, rules: Rules, key: str) -> str:
@@ -129,9 +136,10 @@ def _tagged_rule(tool: Tool, rules: Rules) -> str:
 def _bare(name: str, key: str) -> ToolSyntax:
     return ToolSyntax(
         name=name,
-        openers=("{", _FENCE, _PYTHON_TAG),
+        openers=("{", "[", _FENCE, _PYTHON_TAG, OPEN),
         read_call=_read_bare,
         write_rule=functools.partial(_object_rule, key=key),
+        tags=(OPEN, CLOSE),
     )
 
 

@@ -22,6 +22,9 @@ class ToolCall:
     is_complete: bool
     """Whether the call has ended here, and its arguments are a valid JSON object."""
 
+    content_offset: int = 0
+    """How many characters of the message's content came before it."""
+
 
 @attrs.frozen
 class Message:
@@ -33,10 +36,16 @@ class Message:
     def join(cls, pieces: Iterable[Self]) -> Self:
         """The message that a stream's pieces add up to."""
         pieces = list(pieces)
+        offsets = itertools.accumulate((len(piece.content) for piece in pieces), initial=0)
+        calls = (
+            attrs.evolve(call, content_offset=offset + call.content_offset)
+            for piece, offset in zip(pieces, offsets, strict=False)
+            for call in piece.tool_calls
+        )
         return cls(
             "".join(piece.content for piece in pieces),
             "".join(piece.reasoning for piece in pieces),
-            join_calls(call for piece in pieces for call in piece.tool_calls),
+            join_calls(calls),
         )
 
     def to_dict(self) -> dict[str, Any]:

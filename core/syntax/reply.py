@@ -120,12 +120,12 @@ class Reply(Cursor):
     def add_arguments(self, text: str) -> None:
         """Add JSON text to the call's arguments."""
         self._arguments.append(text)
-        self._calls.append(ToolCall(self.calls_begun - 1, self._name, text, False))
+        self._add_part(text, is_complete=False)
 
     def end_call(self) -> None:
         with contextlib.suppress(ValueError):
             if isinstance(parse_json("".join(self._arguments)), dict):
-                self._calls.append(ToolCall(self.calls_begun - 1, self._name, "", True))
+                self._add_part("", is_complete=True)
 
     def collect(self) -> Message:
         """Return what has been written since the last time."""
@@ -135,24 +135,28 @@ class Reply(Cursor):
         joined = join_calls(calls) if calls else ()
         return Message(self._content.collect(), self._reasoning.collect(), joined)
 
+    def _add_part(self, text: str, is_complete: bool) -> None:
+        offset = len(self._content.ready)
+        self._calls.append(ToolCall(self.calls_begun - 1, self._name, text, is_complete, offset))
+
 
 class _Trimmed:
     """Text whose trailing whitespace is held back, since a tag may follow and swallow it."""
 
     def __init__(self) -> None:
-        self._ready = self._held = ""
+        self.ready = self._held = ""
 
     def add(self, text: str) -> None:
         if trimmed := text.rstrip():
-            self._ready, self._held = self._ready + self._held + trimmed, ""
+            self.ready, self._held = self.ready + self._held + trimmed, ""
         self._held += text[len(trimmed) :]
 
     def release(self) -> None:
-        self._ready, self._held = self._ready + self._held, ""
+        self.ready, self._held = self.ready + self._held, ""
 
     def drop(self) -> None:
         self._held = ""
 
     def collect(self) -> str:
-        ready, self._ready = self._ready, ""
+        ready, self.ready = self.ready, ""
         return ready

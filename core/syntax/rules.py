@@ -4,6 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from core.errors import ArchfitError
+
+_MAX_CHARACTERS = 2_000_000
+
 JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,64}"}
 """A bound on whitespace keeps a model from writing nothing else."""
 
@@ -12,7 +16,10 @@ class Rules:
     """Each method returns a Lark expression."""
 
     def __init__(self) -> None:
-        self.definitions: list[str] = []
+        self.definitions: dict[str, str] = {}
+        """The name of each expression that has one."""
+
+        self._characters = 0
         self.tags: list[str] = []
         """The rule `tag_N` is still to be defined as the Nth of these, by text or by token."""
 
@@ -35,6 +42,9 @@ class Rules:
         return self._define("TERMINAL", expression)
 
     def _define(self, kind: str, expression: str) -> str:
-        name = f"{kind}_{len(self.definitions)}"
-        self.definitions.append(f"{name}: {expression}")
-        return name
+        self._characters += len(expression)
+        if self._characters > _MAX_CHARACTERS:
+            raise ArchfitError(
+                f"the tools' grammar is past the limit of {_MAX_CHARACTERS:,} characters"
+            )
+        return self.definitions.setdefault(expression, f"{kind}_{len(self.definitions)}")

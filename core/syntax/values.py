@@ -1,13 +1,15 @@
-"""The types that a JSON schema allows, for syntaxes whose values do not show their own."""
+"""What a JSON schema says of an object's values, for syntaxes in which they are bare text."""
 
 import ast
 import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from core.syntax.tools import parse_json
+
+Schema = Mapping[str, Any]
 
 _TYPES: dict[type, str] = {
     str: "string",
@@ -18,86 +20,99 @@ _TYPES: dict[type, str] = {
     dict: "object",
     type(None): "null",
 }
-_MAX_SCHEMAS = 4096
+_MAX_STEPS = 256
 """References can make a small schema endless."""
 
 
-class Branch(NamedTuple):
-    """One of the alternatives of a schema, with a single type."""
-
-    type: str
-    schema: Mapping[str, Any]
-
-
-def branches_of(schema: object, root: Mapping[str, Any]) -> list[Branch]:
-    """Split a schema's unions. One that says nothing of its type has a branch for each."""
-    branches = []
-    for each in islice(_alternatives(schema, root), _MAX_SCHEMAS):
-        if each is None:
-            continue
-        values = [each["const"]] if "const" in each else each.get("enum")
-        named = each.get("type") if isinstance(each.get("type"), list) else [each.get("type")]
-        if isinstance(values, list):
-            branches += [Branch(_TYPES.get(type(v), "string"), {"const": v}) for v in values]
-        else:
-            kinds = [kind for kind in _TYPES.values() if kind in (named or ())] or _TYPES.values()
-            branches += [Branch(kind, {**each, "type": kind}) for kind in kinds]
-    return branches or branches_of({}, root)
+def alternatives(schema: object, root: Schema) -> list[Schema]:
+    """Split a schema's unions, follow its references and merge each `allOf`, at its top only."""
+    steps = islice(_steps(schema if isinstance(schema, Mapping) else {}, root), _MAX_STEPS)
+    return [each for each in steps if each is not None] or [{}]
 
 
-def types_of(branches: list[Branch]) -> set[str]:
-    return {branch.type for branch in branches}
+def properties_of(schema: Schema) -> Schema:
+    return found if isinstance(found := schema.get("properties"), Mapping) else {}
 
 
-def resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Follow a reference within the same document, or an `allOf` with a single part."""
-    target: Any = root
-    match schema:
-        case {"$ref": str(pointer)} if pointer.startswith("#"):
-            keyword = "$ref"
-            for step in pointer.split("/")[1:]:
-                key = step.replace("~1", "/").replace("~0", "~")
-                target = target.get(key) if isinstance(target, Mapping) else None
-        case {"allOf": [target]}:
-            keyword = "allOf"
-        case _:
-            return schema if isinstance(schema, Mapping) else {}
-    rest = {key: value for key, value in schema.items() if key != keyword}
-    return {**target, **rest} if isinstance(target, Mapping) else rest
+def required_of(schema: Schema) -> list[str]:
+    return list(map(str, found)) if isinstance(found := schema.get("required"), list) else []
+
+
+def constants_of(schema: Schema) -> list[Any] | None:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else None
+
+
+def types_of(schema: Schema) -> set[str]:
+    """The types of one alternative. If it names none, it has them all."""
+    if (values := constants_of(schema)) is not None:
+        return {_TYPES.get(type(value), "array") for value in values}
+    named = found if isinstance(found := schema.get("type"), list) else [found]
+    return {kind for kind in _TYPES.values() if kind in named} or set(_TYPES.values())
+
+
+def argument_types(parameters: Schema, key: str) -> set[str]:
+    forms = alternatives(parameters, parameters)
+    declared = [properties_of(form)[key] for form in forms if key in properties_of(form)]
+    schemas = declared or [form.get("additionalProperties") for form in forms]
+    return {t for s in schemas for each in alternatives(s, parameters) for t in types_of(each)}
 
 
 def as_json(text: str, types: set[str]) -> str:
-    """Return the JSON for a bare value. Text that has none of the other types stays a string.
-
-    Templates print `True` and `None` as Python does, so models write those too.
-    """
+    """Return the JSON for a bare value. Text that has none of the other types stays a string."""
+    source = text.strip()
     with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         try:
-            value = parse_json(source := text.strip())
-        except ValueError:
+            value = parse_json(source)
+        except ValueError:  # Templates print some values as Python does, so models do too.
+            if not (source in ("True", "False", "None") or source.startswith(("[", "{"))):
+                raise
             value = parse_json(source := json.dumps(ast.literal_eval(source), ensure_ascii=False))
         kind = _TYPES[type(value)]
-        if kind == "number" and "number" not in types and value.is_integer():
+        if kind == "number" and not {"number", "string"} & types and value.is_integer():
             kind, source = "integer", str(int(value))
         if kind != "string" and (kind in types or (kind == "integer" and "number" in types)):
             return source.encode().decode()
     return json.dumps(text, ensure_ascii=False)
 
 
-def _alternatives(schema: object, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any] | None]:
+def _steps(schema: Schema, root: Schema) -> Iterator[Schema | None]:
     """Yield each plain alternative, and None for each step towards one."""
-    pending = [schema]
+    pending: list[tuple[Schema, tuple[Any, ...]]] = [({}, (schema,))]
     while pending:
-        each = resolved(given := pending.pop(), root)
-        union = next((key for key in ("anyOf", "oneOf") if isinstance(each.get(key), list)), None)
-        if each is not given and each:
-            pending.append(each)
-        elif union:
-            shared = {key: value for key, value in each.items() if key != union}
-            parts = [part for part in each[union][:_MAX_SCHEMAS] if isinstance(part, Mapping)]
-            pending += [{**shared, **part} for part in reversed(parts)]
-            del pending[:-_MAX_SCHEMAS]
-        else:
-            yield each
+        merged, parts = pending.pop()
+        if not parts:
+            yield merged
             continue
         yield None
+        plain, others = dict(parts[0]) if isinstance(parts[0], Mapping) else {}, parts[1:]
+        if isinstance(pointer := plain.pop("$ref", None), str):
+            others += (_target(pointer, root),)
+        others += tuple(_listed(plain.pop("allOf", None)))
+        union = _listed(plain.pop("anyOf" if "anyOf" in plain else "oneOf", None))
+        merged = _merged(merged, plain)
+        pending += [(merged, (*others, part)) for part in reversed(union)] or [(merged, others)]
+
+
+def _listed(value: object) -> list[Any]:
+    return value[:_MAX_STEPS] if isinstance(value, list) else []
+
+
+def _target(pointer: str, root: Schema) -> object:
+    target: Any = root if pointer.startswith("#") else None
+    for step in pointer.split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = target.get(key) if isinstance(target, Mapping) else None
+    return target
+
+
+def _merged(first: Schema, second: Schema) -> Schema:
+    merged, ours, theirs = {**first, **second}, properties_of(first), properties_of(second)
+    if ours and theirs:
+        both = {key: {"allOf": [ours[key], theirs[key]]} for key in ours.keys() & theirs.keys()}
+        merged["properties"] = {**ours, **theirs, **both}
+    if required_of(first):
+        merged["required"] = required_of(first) + required_of(second)
+    return merged

@@ -3,7 +3,8 @@
 import contextlib
 import faulthandler
 import inspect
-import itertools
+import math
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from core.text.turns import Message, is_text_part, rearrangements, text_of
 _MAX_RENDER_BYTES = 2 * 2**30
 _VARIABLES = ("add_generation_prompt", "continue_final_message", "documents")
 """The keywords of `apply_chat_template` that a caller may set."""
+
+_EFFORTS = ("max", "xhigh", "high", "medium", "low")
 
 _MARK = "7301946285"
 """Digits come through every filter of a template unchanged."""
@@ -49,14 +52,8 @@ class ChatTemplate:
         return self.attempt(Conversation(messages, None, {"add_generation_prompt": False})) or ""
 
     def adapt(self, conversation: Conversation) -> Conversation:
-        """Rewrite the turns and the contents that this template cannot read, and no others."""
-        arrangements = itertools.chain(
-            [conversation.messages], rearrangements(conversation.messages)
-        )
-        candidates = (conversation._replace(messages=messages) for messages in arrangements)
-        return self._with_readable_contents(
-            next(filter(self._takes_turns, candidates), conversation)
-        )
+        """Rewrite what this template cannot read, and nothing else."""
+        return self._with_readable_contents(self._rearranged(self._with_known_effort(conversation)))
 
     def attempt(self, conversation: Conversation) -> str | None:
         try:
@@ -64,12 +61,38 @@ class ChatTemplate:
         except Exception:
             return None
 
-    def _takes_turns(self, conversation: Conversation) -> bool:
-        """Whether the template takes the chat's outline, and shows each of its system messages."""
-        outline = [m | {"content": f"{_MARK}{i}."} for i, m in enumerate(conversation.messages)]
-        text = self.attempt(conversation._replace(messages=outline))
-        system = (message["content"] for message in outline if message["role"] == "system")
-        return text is not None and all(mark in text for mark in system)
+    def _with_known_effort(self, conversation: Conversation) -> Conversation:
+        """Templates differ in their levels of reasoning effort, so take the nearest that it has."""
+        if (wanted := conversation.template_args.get("reasoning_effort")) not in _EFFORTS:
+            return conversation
+        for level in sorted(
+            _EFFORTS, key=lambda e: abs(_EFFORTS.index(e) - _EFFORTS.index(wanted))
+        ):
+            variables = {"reasoning_effort": level}
+            if self.attempt(Conversation([{"role": "user", "content": "."}], None, variables)):
+                return conversation._replace(template_args=conversation.template_args | variables)
+        return conversation
+
+    def _rearranged(self, conversation: Conversation) -> Conversation:
+        """Take the first arrangement of the turns of which the template loses the least."""
+        best, least = conversation, self._losses(conversation)
+        for messages in rearrangements(conversation.messages) if least else ():
+            if (losses := self._losses(other := conversation._replace(messages=messages))) < least:
+                best, least = other, losses
+            if not least:
+                break
+        return best
+
+    def _losses(self, conversation: Conversation) -> float:
+        """Count the roles of which the template leaves out a content. A refusal loses all."""
+        outline = [
+            message | {"content": f"{_MARK}{index}." if message.get("content") else ""}
+            for index, message in enumerate(conversation.messages)
+        ]
+        if (text := self.attempt(conversation._replace(messages=outline))) is None:
+            return math.inf
+        shown = set(re.findall(rf"{_MARK}\d+\.", text))
+        return len({str(m["role"]) for m in outline if m["content"] and m["content"] not in shown})
 
     def _with_readable_contents(self, conversation: Conversation) -> Conversation:
         """Given text parts or no content, a template that knows only strings may fail, print

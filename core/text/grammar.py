@@ -17,6 +17,7 @@ from core.syntax.rules import JSON_OPTIONS
 from core.text.schema import Grammar, grammar_of
 from core.text.thinking import CLOSE, GAP, OPEN, Thinking, thought_after
 from core.text.tokenizer import Tokenizer
+from core.text.trials import GrammarTrials
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
@@ -35,14 +36,14 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         """`vocabulary` is the width of the logits, which need not be the tokenizer's size."""
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
-        self._lock = threading.Lock()
+        self._lock, self._trials = threading.Lock(), GrammarTrials()
         self._compiler: _Compiler | None = None
         self._pool: LLExecutor | None = None
 
     def matcher(self, grammar: Grammar, prompt: list[int]) -> "Matcher":
         """Start a reply to `prompt`. Any thread may call this."""
         with self._lock:
-            compiler = self._compiler or _Compiler(self._tokenizer, self._vocabulary)
+            compiler = self._compiler or _Compiler(self._tokenizer, self._vocabulary, self._trials)
             self._compiler = compiler
         return Matcher(self, compiler, grammar, prompt, thought_after(prompt, self._tokenizer))
 
@@ -70,7 +71,8 @@ class Grammars:
             out[:] = masks[:, :-1]
 
     def close(self) -> None:
-        """Let the pool's threads end, which they do within moments."""
+        """End the trials' process. The pool's threads end within moments."""
+        self._trials.close()
         self._pool = self._compiler = None
 
 
@@ -146,10 +148,10 @@ class _Compiler:
     would share their lexer and its lock, so the pool could fill only one of their masks at a time.
     """
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, trials: GrammarTrials) -> None:
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        self._tokenizer, spellings = tokenizer, tokenizer.spellings()
+        self._tokenizer, self._trials, spellings = tokenizer, trials, tokenizer.spellings()
         self.thinking = Thinking(spellings, tokenizer.special_tokens)
         stops = sorted(i for i in tokenizer.stop_tokens if 0 <= i < vocabulary)
         self.invented = [] if stops else [vocabulary]  # llguidance needs an end token.
@@ -196,7 +198,7 @@ class _Compiler:
     def _check(self, grammar: Grammar) -> dict[str, Any]:
         """Return the user's part as a grammar of its own, so that it is never read as a rule."""
         # The trial's vocabulary is only bytes, so there every tag is text.
-        if not self._tokenizer.survives(_source("@answer", _answer(grammar, {}))):
+        if not self._trials.survives(_source("@answer", _answer(grammar, {}))):
             raise ArchfitError(f"{grammar.keyword} is too deep or too slow to compile")
         # Alone, an answer that matches nothing cannot hide behind whitespace or a tag.
         answer = _answer(grammar, self._special_tags)

@@ -23,7 +23,10 @@ class WorkerTimeout(WorkerError):
 
 
 class WorkerProcess:
-    """The tokenizer's process, which loads at once. Call `info` first, and one method at a time."""
+    """The tokenizer's process, which loads at once. Call `info` first, and one method at a time.
+
+    Without files it has no tokenizer, and can only try grammars.
+    """
 
     def __init__(self, files: dict[str, bytes]) -> None:
         with contextlib.ExitStack() as stack:
@@ -35,7 +38,10 @@ class WorkerProcess:
             self._log = stack.enter_context(tempfile.TemporaryFile())
             self._process = spawn(["core.text.worker"], _ENVIRONMENT, stderr=self._log)
             stack.callback(_end, self._process)
-            send(self._process, pickle.dumps(("load", (self._copies.name,))))
+            send(
+                self._process,
+                pickle.dumps(("load", (self._copies.name,)) if files else ("ready", ())),
+            )
             self.close = weakref.finalize(self, stack.pop_all().close)
 
     @property

@@ -2,13 +2,19 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+import attrs
+
 from core.errors import ArchfitError, summarize
+from core.syntax import Tool
 
 MAX_CHARACTERS = 100_000
 _MAX_INTEGER = 2**53
+_UNSUPPORTED_REGEX = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")  # look-around, and backreferences
+_PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$schema", "$defs"}
 
 
 class Grammar(NamedTuple):
@@ -28,8 +34,35 @@ def grammar_of(json_schema: object, regex: object) -> Grammar | None:
     if json_schema is not None and regex is not None:
         raise ArchfitError("pass json_schema or regex, not both")
     if json_schema is not None:
-        return Grammar("json_schema", checked_schema(json_schema))
+        return Grammar("json_schema", _checked_schema(json_schema))
     return None if regex is None else Grammar("regex", _checked_regex(regex))
+
+
+def enforceable(tool: Tool) -> Tool:
+    """Return the tool with the checked schema that a grammar is to enforce."""
+    name = f"the schema of the tool {tool.name!r}"
+    plain = tool.parameters
+    if not tool.is_strict:
+        try:
+            plain = json.loads(_dumped(plain, name), object_hook=_without_obstacles)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ArchfitError(f"{name} is not JSON: {summarize(error)}") from None
+    schema = json.loads(_checked_schema(plain, name))
+    # A schema allows any further argument unless it says otherwise, but no function takes one.
+    is_plain = "properties" in schema and schema.keys() <= _PLAIN_OBJECT_KEYS
+    if is_plain and set(map(str, schema.get("required", ()))) <= schema["properties"].keys():
+        schema["additionalProperties"] = False
+    return attrs.evolve(tool, parameters=schema)
+
+
+def _without_obstacles(schema: dict[str, Any]) -> dict[str, Any]:
+    """Drop the patterns and the numbers that llguidance refuses even when it is lenient."""
+    return {
+        key: value
+        for key, value in schema.items()
+        if not (key == "pattern" and isinstance(value, str) and _UNSUPPORTED_REGEX.search(value))
+        and not (isinstance(value, int | float) and abs(value) >= _MAX_INTEGER - 1)
+    }
 
 
 def _checked_regex(regex: object) -> str:
@@ -44,7 +77,7 @@ def _checked_regex(regex: object) -> str:
         raise ArchfitError(f"regex is not valid text: {summarize(error)}") from None
 
 
-def checked_schema(given: Any, name: str = "json_schema") -> str:
+def _checked_schema(given: Any, name: str = "json_schema") -> str:
     """Return it as compact JSON. Errors call it `name`."""
     if isinstance(given, type) and hasattr(given, "model_json_schema"):
         try:

@@ -21,9 +21,6 @@ from core.text.worker import TokenizerInfo
 TEMPLATE_SECONDS = 5.0
 """Real templates take well under a second for the longest conversation that is admitted."""
 
-GRAMMAR_SECONDS = 5.0
-"""Ordinary schemas compile in milliseconds, and one with 3,000 properties in under a second."""
-
 
 class Tokenizer:
     """A tokenizer that loads in the background. Call `wait` before any other use.
@@ -121,18 +118,6 @@ class Tokenizer:
         self.require_vocabulary("which structured output needs")
         with self._reporting_errors("the tokenizer"):
             return dict(self._call("spellings"))
-
-    def survives(self, grammar: str) -> bool:
-        """Whether llguidance gets through a grammar, valid or not, in the tokenizer's process.
-
-        A long chain of references overflows its stack, and some regexes keep it busy for minutes.
-        """
-        with self._reporting_errors("the tokenizer"):
-            try:
-                self._call("try_grammar", grammar, GRAMMAR_SECONDS)
-            except WorkerError:
-                return False
-        return True
 
     def close(self) -> None:
         with self._lock:

@@ -7,8 +7,6 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import attrs
-
 from core.errors import ArchfitError
 from core.syntax import Rules, Tool, ToolSyntax
 from core.syntax.json_calls import HERMES, LLAMA3, PLAIN
@@ -16,7 +14,7 @@ from core.syntax.parser import MessageParser, Thought
 from core.syntax.tools import parse_json, tools_of
 from core.syntax.xml_calls import QWEN_XML
 from core.text.chat import Conversation
-from core.text.schema import Grammar, checked_schema
+from core.text.schema import Grammar, enforceable
 from core.text.tokenizer import Tokenizer
 from core.text.turns import Message, merged_neighbours, text_of
 
@@ -24,7 +22,6 @@ ToolChoice = str | Mapping[str, Any]
 """One of "auto", "none" and "required", or a mapping that names the tool to call."""
 
 _BUILT_IN = (HERMES, QWEN_XML, LLAMA3)  # Bare JSON comes last, since tags may hold the same.
-_PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$schema", "$defs"}
 
 _ASKED, _DESCRIBED, _ANSWERED = "probe question", "probe description", "probe result"
 _CALL: dict[str, Any] = {"name": "probe_tool", "arguments": {"city": "Paris", "days": 2}}
@@ -111,14 +108,13 @@ class ToolCalling:
             return answer
         if answer and answer.keyword == "regex":
             raise ArchfitError("regex cannot be combined with tools")
-        rules, chosen = Rules(), list(tools.values()) if named is None else [tools[named]]
-        for tool in chosen:
-            checked_schema(tool.parameters, f"the schema of the tool {tool.name!r}")
-        call = " | ".join(f"({self.syntax.write_rule(_closed(tool), rules)})" for tool in chosen)
+        rules, chosen = Rules(), tools.values() if named is None else [tools[named]]
+        call = " | ".join(f"({self.syntax.write_rule(enforceable(t), rules)})" for t in chosen)
         start = "call" if named else r'call ("\n" call)*'
         if answer and choice == "auto":
             start += " | " + rules.json(json.loads(answer.source), is_strict=True)
-        lines = [f"start: {start}", f"call: {call}", *rules.definitions]
+        lines = [f"start: {start}", f"call: {call}"]
+        lines += [f"{name}: {expression}" for expression, name in rules.definitions.items()]
         return Grammar("tools", "\n".join(lines), tuple(rules.tags))
 
     def _reads(self, syntax: ToolSyntax, turn: str) -> bool:
@@ -144,16 +140,6 @@ class ToolCalling:
             )
             if matters
         )
-
-
-def _closed(tool: Tool) -> Tool:
-    """A schema allows any further argument unless it says otherwise, but no function takes one."""
-    schema = tool.parameters
-    if "properties" not in schema or not schema.keys() <= _PLAIN_OBJECT_KEYS:
-        return tool
-    if not set(map(str, schema.get("required", ()))) <= schema["properties"].keys():
-        return tool
-    return attrs.evolve(tool, parameters={**schema, "additionalProperties": False})
 
 
 def _is_about_tools(message: Message) -> bool:

@@ -1,7 +1,7 @@
 """Rearranging a chat's turns for a template that cannot take them as they are.
 
 Clients send system messages in the middle, two user messages in a row and several calls at once.
-Some templates raise an error for these, and some leave a system message out without a word.
+Some templates raise an error for these, and some leave a message's text out without a word.
 """
 
 import itertools
@@ -72,8 +72,7 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
             ids = [call.get("id") for call in pending]
             answered = message.get("tool_call_id")
             turns.append(turn_for(pending.pop(ids.index(answered) if answered in ids else 0)))
-        calls = message.get("tool_calls")
-        if isinstance(calls, list) and len(calls) > 1 and all(isinstance(c, dict) for c in calls):
+        if calls := message.get("tool_calls"):
             pending = list(calls)
             if text := text_of(message):
                 turns.append({"role": "assistant", "content": text})

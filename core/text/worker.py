@@ -46,6 +46,9 @@ class TokenizerInfo(NamedTuple):
 class Worker:
     _control: ControlTokens | None = None
 
+    def ready(self) -> None:
+        """The first call of a process that loads no tokenizer."""
+
     def load(self, folder: str) -> TokenizerInfo:
         self._tokenizer = tokenizer = _from_pretrained(folder)
         vocabulary = tokenizer.get_vocab()

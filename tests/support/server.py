@@ -8,8 +8,12 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
+from core.server.access import Access, listen
+from core.server.run import Server
+from core.server.service import Service
 from support import scripted, warm_python
 from support.loop import wait_until
 from support.models import write_checkpoint
@@ -122,3 +126,17 @@ def serving(folder, *options, launcher=()):
                     process.wait(60)
                 finally:
                     process.kill()
+
+
+@contextlib.contextmanager
+def in_this_process(llm):
+    """A server whose limits and engine a test can reach."""
+    server = Server(Service(llm, "tiny", {}), Access(api_key=KEY))
+    with listen("127.0.0.1", 0, may_be_public=False) as listener:
+        served = Served(server, None, f"http://127.0.0.1:{listener.getsockname()[1]}")
+        (thread := threading.Thread(target=server.run, args=([listener],))).start()
+        try:
+            yield served
+        finally:
+            server.should_exit = True
+            thread.join()

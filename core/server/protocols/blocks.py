@@ -38,7 +38,7 @@ async def changes_of(choice: Choice) -> AsyncIterator[Change]:
     """Each block starts, grows and stops before the next one starts."""
     block = None
     async for piece in choice.pieces():
-        for kind, call, text in _parts(piece.message, block):
+        for kind, call, text in _parts(piece.message):
             if block is None or not _continues(block, kind, call):
                 if block:
                     yield Change("stop", block)
@@ -52,19 +52,18 @@ async def changes_of(choice: Choice) -> AsyncIterator[Change]:
         yield Change("stop", block)
 
 
-def _parts(
-    message: core.Message, block: Block | None
-) -> Iterator[tuple[Kind, core.ToolCall | None, str]]:
-    """One token may end the open call, and go on with text or with the next call."""
-    calls = list(message.tool_calls)
-    if calls and block and _continues(block, "call", calls[0]):
-        yield "call", calls[0], calls.pop(0).arguments
+def _parts(message: core.Message) -> Iterator[tuple[Kind, core.ToolCall | None, str]]:
+    """A piece's parts, in the order in which the model wrote them."""
     if message.reasoning:
         yield "reasoning", None, message.reasoning
-    if message.content:
-        yield "text", None, message.content
-    for call in calls:
+    shown = 0
+    for call in message.tool_calls:
+        if text := message.content[shown : call.content_offset]:
+            yield "text", None, text
         yield "call", call, call.arguments
+        shown = call.content_offset
+    if text := message.content[shown:]:
+        yield "text", None, text
 
 
 def _continues(block: Block, kind: Kind, call: core.ToolCall | None) -> bool:

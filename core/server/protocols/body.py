@@ -51,7 +51,7 @@ class Sampling(Body):
         return keywords | {"top_k": 0} if self.top_k == -1 else keywords
 
 
-def text_in(content: object, param: str, separator: str = "") -> str:
+def text_in(content: object, param: str, separator: str = "\n") -> str:
     """Join a content's parts. Any that is no text is refused, and nothing is ever fetched."""
     if isinstance(content, str):
         return content

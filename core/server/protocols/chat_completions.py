@@ -1,5 +1,7 @@
 """OpenAI's /v1/chat/completions."""
 
+import asyncio
+import functools
 from collections.abc import AsyncIterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -115,8 +117,13 @@ async def create(body: ChatRequest, exchange: ThisExchange) -> Response:
     head = openai.envelope("chatcmpl-", "chat.completion" + ".chunk" * body.stream, service.name)
     if body.stream:
         return openai.chunk_stream(head, writer.deltas(choices), choices, body)
-    whole = list(map(writer.whole, choices, await gathered(choices)))
-    return Json({**head, "choices": whole, "usage": openai.usage(choices, body.n)})
+    pieces = await gathered(choices)
+
+    def respond() -> Response:
+        whole = list(map(writer.whole, choices, pieces))
+        return Json({**head, "choices": whole, "usage": openai.usage(choices, body.n)})
+
+    return await asyncio.to_thread(respond) if body.logprobs else respond()
 
 
 class _Writer:
@@ -158,12 +165,16 @@ class _Writer:
         }
 
     def _logprobs(self, pieces: list[core.Completion]) -> Object:
-        content = []
-        for piece in pieces:
-            for token, logprobs in zip(piece.token_ids, piece.logprobs or (), strict=True):
-                top = [self._token(*pair) for pair in logprobs.items()][: self._top_logprobs]
-                content.append(self._token(token, logprobs[token]) | {"top_logprobs": top})
+        content = [
+            functools.partial(self._position, token, logprobs)
+            for piece in pieces
+            for token, logprobs in zip(piece.token_ids, piece.logprobs or (), strict=True)
+        ]
         return {"content": content, "refusal": None}
+
+    def _position(self, token: int, logprobs: dict[int, float]) -> Object:
+        top = [self._token(*pair) for pair in logprobs.items()][: self._top_logprobs]
+        return self._token(token, logprobs[token]) | {"top_logprobs": top}
 
     def _token(self, token: int, logprob: float) -> Object:
         spelled, logprob = self._llm.token_bytes(token), max(logprob, openai.LEAST_LOGPROB)

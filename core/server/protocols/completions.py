@@ -2,7 +2,8 @@
 
 import asyncio
 import codecs
-from collections.abc import AsyncIterator, Mapping
+import functools
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Annotated, Any, ClassVar
 
 import attrs
@@ -81,17 +82,18 @@ async def create(body: CompletionRequest, exchange: ThisExchange) -> Response:
 
     head = openai.envelope("cmpl-", "text_completion", exchange.service.name)
     if body.stream:
-        return openai.chunk_stream(head, entries(), choices, body)
+        return openai.chunk_stream(head, entries(), choices, body, is_heavy=body.echo)
     await anext(entries(), None)
-    whole = [writer.collect() for writer in writers]
-    return Json({**head, "choices": whole, "usage": openai.usage(choices, body.n)})
+    whole = {**head, "choices": [writer.collect() for writer in writers]}
+    whole["usage"] = openai.usage(choices, body.n)
+    return Json(whole) if body.logprobs is None else await asyncio.to_thread(Json, whole)
 
 
 @attrs.define
 class _Logprobs:
     tokens: list[str] = attrs.field(factory=list)
     token_logprobs: list[float | None] = attrs.field(factory=list)
-    top_logprobs: list[dict[str, float] | None] = attrs.field(factory=list)
+    top_logprobs: list[Callable[[], dict[str, float]] | None] = attrs.field(factory=list)
     text_offset: list[int] = attrs.field(factory=list)
 
 
@@ -115,7 +117,8 @@ class _Writer:
         if self._body.max_tokens == 0:
             self._choice.tokens, self._choice.finish_reason = 0, "length"
             return
-        self._texts.append(piece.text)
+        is_formatted = self._body.response_format.type != "text"  # Reasoning would spoil the JSON.
+        self._texts.append(piece.message.content if is_formatted else piece.text)
         for token, likeliest in zip(piece.token_ids, piece.logprobs or (), strict=False):
             self._offset += len(self._add_token(token, likeliest, self._offset))
 
@@ -128,15 +131,20 @@ class _Writer:
 
     def _add_token(self, token: int, likeliest: dict[int, float] | None, offset: int) -> str:
         """Return the characters that the token completes."""
-        top: dict[str, float] = {}
-        for each, logprob in (likeliest or {}).items():  # Of equal texts, the likelier one stays.
-            text = openai.token_text(self._llm.token_bytes(each))
-            top.setdefault(text, max(logprob, openai.LEAST_LOGPROB))
         spelled, table = self._llm.token_bytes(token), self._logprobs
         table.tokens.append(openai.token_text(spelled))
         table.token_logprobs.append(
             max(likeliest[token], openai.LEAST_LOGPROB) if likeliest else None
         )
-        table.top_logprobs.append(top or None)
+        table.top_logprobs.append(
+            functools.partial(self._by_text, likeliest) if likeliest else None
+        )
         table.text_offset.append(offset)
         return self._characters.decode(spelled)
+
+    def _by_text(self, logprobs: dict[int, float]) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, logprob in logprobs.items():  # Of equal texts, the likelier one stays.
+            text = openai.token_text(self._llm.token_bytes(token))
+            top.setdefault(text, max(logprob, openai.LEAST_LOGPROB))
+        return top

@@ -1,5 +1,6 @@
 """What OpenAI's endpoints have in common."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
@@ -33,9 +34,12 @@ class ResponseFormat(Body):
     flat_schema: Any = Field(default=None, alias="schema")
 
     def enforced(self) -> Any:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        if (schema := (self.json_schema or {}).get("schema", self.flat_schema)) is None:
+        schema = (self.json_schema or {}).get("schema", self.flat_schema)
+        if self.type == "text":
+            return None
+        if schema is None and self.type == "json_object":
+            return {"type": "object"}
+        if schema is None:
             raise ApiError("a format of the type json_schema needs a schema")
         return schema
 
@@ -129,9 +133,16 @@ def usage(choices: list[Choice], n: int) -> Object:
 
 
 def chunk_stream(
-    head: Object, parts: AsyncIterator[Object], choices: list[Choice], body: CompletionFields
+    head: Object,
+    parts: AsyncIterator[Object],
+    choices: list[Choice],
+    body: CompletionFields,
+    is_heavy: bool = False,
 ) -> EventStream:
-    """Stream a chunk for each of `parts`, which are the entries of `choices`."""
+    """Stream a chunk for each of `parts`, which are the entries of `choices`.
+
+    Chunks that may be heavy are encoded in a thread, so that they hold up no other stream.
+    """
     options = body.stream_options
 
     async def events() -> Events:
@@ -139,7 +150,7 @@ def chunk_stream(
             chunk = {**head, "choices": [part]}
             if options.continuous_usage_stats:
                 chunk["usage"] = usage(choices, body.n)
-            yield event(chunk)
+            yield await asyncio.to_thread(event, chunk) if is_heavy else event(chunk)
         if options.include_usage:
             yield event({**head, "choices": [], "usage": usage(choices, body.n)})
         yield "data: [DONE]\n\n"

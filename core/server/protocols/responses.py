@@ -10,7 +10,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from core.server.choices import Choice
-from core.server.errors import OVERFLOW, ApiError, explain
+from core.server.errors import OVERFLOW, ApiError, explain, unsupported
 from core.server.protocols import openai
 from core.server.protocols.blocks import Block, changes_of
 from core.server.protocols.body import (
@@ -29,6 +29,7 @@ from core.server.wire import Events, EventStream, Json, named_event, new_id
 
 router = APIRouter()
 
+_LOGPROBS = "message.output_text.logprobs"
 _ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
@@ -73,6 +74,7 @@ class ResponsesRequest(Sampling):
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
     metadata: dict[str, str] | None = None
+    include: Items[str] = Field(default_factory=list)
 
     def flat_tools(self) -> Iterator[tuple[Object, Object]]:
         """Give each tool as the model sees it, and the fields that name it to the client."""
@@ -137,6 +139,8 @@ def _assistant_turn(items: list[Item]) -> Object:
 
 @router.post("/v1/responses")
 async def create(body: ResponsesRequest, exchange: ThisExchange) -> Response:
+    if _LOGPROBS in body.include:
+        raise unsupported(_LOGPROBS, "include")
     writer = _Writer(body, exchange.service.name)
     try:
         (choice,) = await exchange.start(body.query())
@@ -172,6 +176,10 @@ class _Writer:
             **dict.fromkeys(["error", "incomplete_details", "usage"]),
             **{name: getattr(body, name) for name in sorted(echoed)},
         }
+        try:
+            Json(self.response)
+        except (ValueError, RecursionError) as error:
+            raise ApiError(f"the request cannot be repeated in its response: {error}") from None
 
     async def stream(self, choice: Choice) -> Events:
         yield self.opening()
