@@ -67,7 +67,8 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
 
     for message in messages:
         if message["role"] != "tool":
-            turns, pending = [*turns, *map(turn_for, pending)], []
+            turns += map(turn_for, pending)
+            pending = []
         elif pending:
             ids = [call.get("id") for call in pending]
             answered = message.get("tool_call_id")

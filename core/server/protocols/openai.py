@@ -151,8 +151,7 @@ def chunk_stream(
             if options.continuous_usage_stats:
                 chunk["usage"] = usage(choices, body.n)
             yield await asyncio.to_thread(event, chunk) if is_heavy else event(chunk)
-        if options.include_usage:
-            yield event({**head, "choices": [], "usage": usage(choices, body.n)})
-        yield "data: [DONE]\n\n"
+        totals = event({**head, "choices": [], "usage": usage(choices, body.n)})
+        yield totals * options.include_usage + "data: [DONE]\n\n"
 
     return EventStream(events(), lambda error: event(explain(error).for_openai()))
