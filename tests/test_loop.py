@@ -108,11 +108,13 @@ def test_stats_count_what_waits_and_what_has_been_done(hybrid):
             wait_until(lambda: llm.stats()["waiting"] == 3)
             gate.release(4)
             wait_until(lambda: (llm.stats()["running"], llm.stats()["waiting"]) == (2, 1))
+            assert llm.stats()["used_kv_pages"] == 2
         for job in jobs:
             job.result()
         stats = llm.stats()
     assert 10 <= stats.pop("steps") <= 11
-    idle = dict.fromkeys(("running", "waiting", "preemptions"), 0)
+    assert stats.pop("kv_pages") == llm.selection.memory.kv_pages
+    idle = dict.fromkeys(("running", "waiting", "used_kv_pages", "preemptions"), 0)
     assert stats == idle | {"prompt_tokens": 27, "generated_tokens": 15}
 
 

@@ -211,4 +211,7 @@ def stepwise_logits(llm, prompts, prefilled):
                     sequence.tokens.append(texts[sequence][len(sequence.tokens)])
                 else:
                     scheduler.remove(sequence)
+    if llm.selection.ranks:
+        # The loops know nothing of these steps, so one rank could close while another is in one.
+        torch.distributed.barrier()
     return [torch.stack(logits) for logits in rows.values()]
