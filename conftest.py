@@ -63,6 +63,8 @@ def warm_children():
     from support import warm_python
 
     def start(command, **keywords):
+        if "core.server.process" in command:  # It inherits sockets, which a warm start cannot.
+            return subprocess.Popen(command, **keywords)
         if "core.text.worker" in command:
             libraries = warm_python.TOKENIZERS
         elif keywords["env"].get("TRITON_INTERPRET") == "0":

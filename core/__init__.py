@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from core.device import Device
     from core.engine.job import Completion, Job
     from core.engine.llm import LLM
+    from core.engine.remote.llm import RemoteLLM
     from core.hookspecs import hookimpl
     from core.selection.draws import verify_draw
     from core.selection.select import select_backends
@@ -32,6 +33,7 @@ __all__ = [
     "Option",
     "Priority",
     "PromptTooLong",
+    "RemoteLLM",
     "Selection",
     "ToolCall",
     "hookimpl",
@@ -44,6 +46,7 @@ _EXPORTS = {
     "core.device": ("Device",),
     "core.engine.job": ("Completion", "Job"),
     "core.engine.llm": ("LLM",),
+    "core.engine.remote.llm": ("RemoteLLM",),
     "core.hookspecs": ("hookimpl",),
     "core.selection.draws": ("verify_draw",),
     "core.selection.select": ("select_backends",),

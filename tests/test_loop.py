@@ -214,7 +214,7 @@ def test_generate_reports_a_failure_without_waiting_for_earlier_prompts(llm, mon
 
 def test_a_job_keeps_its_llm_alive_and_nothing_else_does(hybrid):
     job = core.LLM(hybrid, device="cpu").submit(PROMPT, 30)
-    thread, engine = job._loop._thread, weakref.ref(job._loop.engine)
+    thread, engine = job._publisher._thread, weakref.ref(job._publisher.engine)
     gc.collect()
     assert job.result().finish_reason == "length"
     del job

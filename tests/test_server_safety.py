@@ -41,8 +41,8 @@ def llm(chat_model):
 
 
 def test_it_listens_on_the_loopback_address_alone(server):
-    connections = psutil.Process(server.process.pid).net_connections()
-    assert [c.laddr for c in connections if c.status == "LISTEN"] == [("127.0.0.1", server.port)]
+    listening = [each.laddr for each in server.sockets() if each.status == "LISTEN"]
+    assert listening == [("127.0.0.1", server.port)]
 
 
 @pytest.mark.parametrize(
@@ -149,6 +149,15 @@ def test_bad_input_is_refused_before_anything_is_scheduled(server, path, body, p
     status, reply = server.call(path, body)
     assert (status, problem in reply["error"]["message"]) == (400, True), reply
     assert server.metric("vllm:prompt_tokens_total") == before
+
+
+@pytest.mark.parametrize("depth", [100, 300, 450, 900])
+def test_a_deeply_nested_tool_is_served_or_refused(server, depth):
+    schema = '{"type": "object", "default": ' + "[" * depth + "]" * depth + "}"
+    body = json.dumps(HELLO | {"tools": [{"name": "f", "parameters": 0}]}).replace("0", schema)
+    status, reply = server.call(CHAT, body.encode())
+    assert status == 200 or (status == 400 and re.search("deep|parsing", str(reply))), reply
+    server.wait_until_idle()
 
 
 def test_huge_bodies_and_headers_are_refused_unread(server):
@@ -260,28 +269,24 @@ def test_a_full_queue_refuses_at_once_and_recovers(llm, monkeypatch):
         assert len(client.chat.completions.create(model="any", n=3, **HELLO).choices) == 3
 
 
-def test_a_slow_tokenizer_holds_up_nobody_and_its_client_may_leave(llm):
-    entered, go_on, submit = threading.Event(), threading.Event(), llm.submit
+@pytest.mark.parametrize("method", ["tokenize", "_lone_feed"])
+def test_a_slow_tokenizer_holds_up_nobody_and_its_client_may_leave(llm, method):
+    entered, go_on, function = threading.Event(), threading.Event(), getattr(llm, method)
 
     def slow(*arguments, **keywords):
         entered.set()
         go_on.wait()
-        return submit(*arguments, **keywords)
+        return function(*arguments, **keywords)
 
-    for method, function in (("tokenize", lambda *_, **__: slow([1]) and [1]), ("submit", slow)):
-        with in_this_process(llm) as served, mock.patch.object(llm, method, function):
-            with contextlib.closing(served.send(COMPLETE, ENDLESS | {"max_tokens": 4000})):
-                entered.wait()
-                assert served.call("/health")[0] == 200
+    with mock.patch.object(llm, method, slow), in_this_process(llm) as served:
+        with contextlib.closing(served.send(COMPLETE, ENDLESS)):
+            entered.wait()
             assert served.call("/health")[0] == 200
-            go_on.set()
-            if method == "submit":
-                wait_until(
-                    lambda: served.metric('vllm:request_success_total{finished_reason="abort"')
-                )
-            assert_all_returned(llm)
-        entered.clear()
-        go_on.clear()
+        assert served.call("/health")[0] == 200
+        go_on.set()
+        if method == "_lone_feed":
+            wait_until(lambda: served.metric('vllm:request_success_total{finished_reason="abort"'))
+        assert_all_returned(llm)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -428,6 +433,27 @@ def test_sigterm_lets_a_running_reply_end(chat_model, ranks):
         assert ("".join(chunk["choices"][0]["text"] for chunk in chunks), done) == (text, "[DONE]")
         assert served.process.wait(60) == 0 or ranks > 1, served.log  # torchrun reports the signal.
         assert psutil.wait_procs(family, 60)[1] == []
+
+
+@pytest.mark.parametrize("victim", ["engine", "http"])
+def test_neither_process_outlives_the_other(chat_model, victim):
+    with serving(chat_model) as served:
+        response = served.send(COMPLETE, ENDLESS | {"stream": True}).getresponse()
+        family = psutil.Process(served.process.pid).children(recursive=True)
+        if victim == "engine":
+            served.process.kill()
+            assert "hung up" in events_in(response.read().decode())[-1]["error"]["message"]
+        else:
+            next(each for each in family if each.net_connections()).kill()
+            assert served.process.wait(60) == 2
+            assert "the server's process ended with status -9" in served.log
+        wait_until(lambda: not any(map(is_alive, family)))
+
+
+def is_alive(process):
+    """An orphan stays a zombie where nothing reaps it, as in some containers."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")

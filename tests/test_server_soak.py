@@ -114,7 +114,7 @@ def test_soak(chat_model):
         print(dict(kinds), "MiB after each round:", [round(each, 1) for each in usage])
 
         assert len(kinds) == 3
-        wait_until(lambda: [each.status for each in process.net_connections()] == ["LISTEN"])
+        wait_until(lambda: [each.status for each in server.sockets()] == ["LISTEN"])
         assert max(usage[2:]) - usage[1] < 32
         assert "Traceback" not in server.log
         assert "never" not in server.log  # as in "exception was never retrieved"

@@ -19,7 +19,7 @@ from support.fake_plugins import install
 from support.manual import Page
 from support.models import edit_json
 from support.scripted import scripted
-from support.server import WEATHER, ask, write_model, xml_call
+from support.server import WEATHER, ask, serving, write_model, xml_call
 from support.templates import needs_templates, template, write_chat_tokenizer
 from support.tokenizers import allowed_tokens, ours, theirs
 
@@ -293,3 +293,7 @@ def test_a_plugins_family_adds_the_syntax_in_the_manual(tmp_path, monkeypatch):
             assert reply.message.tool_calls == (
                 core.ToolCall(0, "weather", '{"city": "Oslo"}', True),
             )
+    with serving(tmp_path) as served:
+        _, reply = served.call("/v1/chat/completions", {"messages": chat, "tools": [TOOL]})
+    (call,) = reply["choices"][0]["message"]["tool_calls"]
+    assert call["function"] == {"name": "weather", "arguments": '{"city": "Oslo"}'}

@@ -10,6 +10,7 @@ a lone client sends four in turn.
 import functools
 import gc
 import itertools
+import logging
 import multiprocessing
 import statistics
 import time
@@ -26,8 +27,7 @@ from core.cli.bench.over_http import describe_latency, figures_of
 from core.cli.bench.workload import Workload
 from core.errors import require_count
 from core.server.access import Access, listen
-from core.server.run import Server, run
-from core.server.service import Service
+from core.server.process import ServerProcess, Settings
 
 _LONE_CLIENTS_REQUESTS = 4
 
@@ -51,32 +51,26 @@ def main(
         for shape, count in itertools.product(shapes or [(input_tokens, output_tokens)], clients)
     ]
     spawn = multiprocessing.get_context("spawn")
+    listener = listen("127.0.0.1", 0, may_be_public=False)
+    client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}")
     with (
-        listen("127.0.0.1", 0, may_be_public=False) as listener,
+        ServerProcess(listener, Settings(config.name, {}, Access(), logging.WARNING)) as server,
         load(config, max_batch=max(clients), max_context=max_context) as llm,
         ProcessPoolExecutor(1, spawn, initializer=gc.freeze) as client_process,
-        ThreadPoolExecutor(1) as driver,
+        ThreadPoolExecutor(1) as host,
     ):
         print(f"{llm.selection.device}, a context of {llm.max_context:,} tokens", flush=True)
-        server = Server(Service(llm, config.name, {}), Access())
-        client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}")
 
         def over_http(prompts: Prompts, tokens: int, count: int) -> Run:
             return client_process.submit(client.run, config.name, prompts, tokens, count).result()
 
-        def compare_all() -> None:
-            try:
-                for work, count in cases:
-                    _compare(llm, over_http, work, count, rounds)
-            finally:
-                server.should_exit = True
-
-        comparisons = driver.submit(compare_all)
+        hosting = host.submit(server.run, llm)
         try:
-            run(server, listener)  # It handles signals, so it needs the main thread.
+            for work, count in cases:
+                _compare(llm, over_http, work, count, rounds)
         finally:
-            listener.close()  # A client that still waits for the server then fails.
-        comparisons.result()
+            server.stop()
+        hosting.result()
 
 
 def _compare(llm: core.LLM, over_http: Side, work: Workload, clients: int, rounds: int) -> None:

@@ -4,17 +4,13 @@ import contextlib
 import json
 import logging
 import shlex
-import socket
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import core
 from core.cli.commands import Model
 from core.cli.followers import follow, is_follower
-
-if TYPE_CHECKING:
-    from core.server.service import Service
 
 
 def serve(
@@ -44,27 +40,29 @@ def serve(
         follow(model, keywords)
         return
     from core.server.access import Access, is_loopback, listen
-    from core.server.run import Server, run
-    from core.server.service import Service
+    from core.server.process import ServerProcess, Settings
 
     if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
         raise core.ArchfitError("the API key must be ASCII without whitespace, and not empty")
     template_args = _json_object(default_chat_template_kwargs or "{}")
     logging.getLogger("archfit").setLevel(logging.INFO)
+    listener = listen(host, port, may_be_public=bool(api_key) or no_auth)
+    name, (address, port, *_) = served_model_name or model, listener.getsockname()
+    access = Access(
+        api_key=api_key,
+        is_local=is_loopback(address),
+        own_name=host,
+        allowed_hosts=allow_host or [],
+    )
     with (
-        listen(host, port, may_be_public=bool(api_key) or no_auth) as listener,
+        ServerProcess(listener, Settings(name, template_args, access)) as server,
         core.LLM(model, **keywords) as llm,
     ):
-        is_local = is_loopback(listener.getsockname()[0])
-        access = Access(
-            api_key=api_key, is_local=is_local, own_name=host, allowed_hosts=allow_host or []
-        )
-        service = Service(llm, served_model_name or model, template_args)
         if template_args:  # A mistake in them would otherwise fail every request.
             llm.tokenize([{"role": "user", "content": "Hello"}], template_args=template_args)
-        server = Server(service, access)
-        print(_banner(service, listener, has_key=bool(api_key)), flush=True)
-        run(server, listener)
+        server.stop_on_signals()
+        print(_banner(llm, name, address, port, has_key=bool(api_key)), flush=True)
+        server.run(llm)
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -74,8 +72,9 @@ def _json_object(text: str) -> dict[str, Any]:
     raise core.ArchfitError(f"--default-chat-template-kwargs takes a JSON object, not {text!r}")
 
 
-def _banner(service: "Service", listener: socket.socket, has_key: bool) -> str:
-    llm, (address, port, *_) = service.llm, listener.getsockname()
+def _banner(llm: core.LLM, name: str, address: str, port: int, has_key: bool) -> str:
+    from core.server.service import default_sampling
+
     url = _url(address, port)
     own_url = _url({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port)
     has_vocabulary = bool(llm.token_bytes(0))
@@ -83,17 +82,17 @@ def _banner(service: "Service", listener: socket.socket, has_key: bool) -> str:
     path = "completions"
     if llm.has_chat_template:
         path, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}
-    key = ' -H "Authorization: Bearer $ARCHFIT_API_KEY"' * has_key
+    header = ' -H "Authorization: Bearer $ARCHFIT_API_KEY"' * has_key
     rows = {
-        "serving": f"{service.name} on {llm.selection.device}",
+        "serving": f"{name} on {llm.selection.device}",
         "address": f"{url}/v1 for OpenAI's clients, {url} for Anthropic's",
         "context": f"{llm.max_context:,} tokens",
         "sequences": f"{llm.selection.memory.max_batch} at a time",
-        "sampling": ", ".join(f"{name} {value:g}" for name, value in service.sampling.items()),
+        "sampling": ", ".join(f"{key} {value:g}" for key, value in default_sampling(llm).items()),
         "tool calls": llm.tool_syntax if llm.has_chat_template else "none, without a chat template",
-        "try": f"curl {own_url}/v1/{path}{key} -d {shlex.quote(json.dumps(body))}",
+        "try": f"curl {own_url}/v1/{path}{header} -d {shlex.quote(json.dumps(body))}",
     }
-    return "\n".join(f"{name:<12}{value}" for name, value in rows.items())
+    return "\n".join(f"{label:<12}{value}" for label, value in rows.items())
 
 
 def _url(address: str, port: int) -> str:

@@ -4,9 +4,11 @@ The loop takes no lock here and waits for nobody, so a slow, absent or interrupt
 hold it up.
 """
 
+import abc
 import contextlib
 import copy
 import itertools
+import os
 import queue
 import threading
 import time
@@ -29,12 +31,13 @@ class Progress(NamedTuple):
 
 
 class Feed:
-    def __init__(self, submission: Submission, sequence: Sequence) -> None:
-        self.id, self.submission, self.sequence = next(_IDS), submission, sequence
+    def __init__(self, submission: Submission, sequence: Sequence, id: int | None = None) -> None:
+        self.id = next(_IDS) if id is None else id
+        self.submission, self.sequence = submission, sequence
         self.progress = Progress()
         self.submitted = time.monotonic()
         self.queue_seconds: float | None = None
-        self._error: ArchfitError | None = None
+        self.error: ArchfitError | None = None
         self._listeners: list[Callable[[Progress], object]] = []
 
     def publish(self) -> None:
@@ -46,7 +49,7 @@ class Feed:
             self._announce(Progress(sequence.generated, sequence.finish_reason))
 
     def fail(self, error: ArchfitError) -> None:
-        self._error = error
+        self.error = error
         self._announce(Progress(self.progress.generated, "error"))
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -63,13 +66,16 @@ class Feed:
         return self.progress.finish_reason is not None
 
     def raise_if_failed(self) -> None:
-        if self._error:  # Several threads may raise it, and each gives it a traceback.
-            raise copy.copy(self._error) from self._error.__cause__
+        if self.error:  # Several threads may raise it, and each gives it a traceback.
+            raise copy.copy(self.error) from self.error.__cause__
+
+    def listen(self, wake: Callable[[Progress], object]) -> None:
+        """Have the publisher's thread call `wake` after every change."""
+        self._listeners.append(wake)
 
     @contextlib.contextmanager
     def listening(self, wake: Callable[[Progress], object]) -> Iterator[None]:
-        """Have the loop's thread call `wake` after every change."""
-        self._listeners.append(wake)
+        self.listen(wake)
         try:
             yield
         finally:
@@ -79,3 +85,24 @@ class Feed:
         self.progress = progress
         for wake in tuple(self._listeners):
             wake(progress)
+
+
+class Publisher(abc.ABC):
+    """The thread that writes to feeds: the engine's loop, or a link to one in another process."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    @abc.abstractmethod
+    def cancel(self, feed: Feed) -> None: ...
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def require_own_process(self) -> None:
+        if self.is_forked:
+            raise ArchfitError(
+                "this LLM belongs to the process that loaded it, and a fork has neither its thread "
+                "nor its GPU: load an LLM in the child, and start that with the spawn method"
+            )

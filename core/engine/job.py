@@ -8,13 +8,14 @@ from numbers import Real
 
 import attrs
 
-from core.engine.feed import Feed, Progress
+from core.engine.feed import Feed, Progress, Publisher
 from core.engine.logprobs import Logprobs
-from core.engine.loop import Loop
 from core.engine.waker import Waker
 from core.errors import ArchfitError
+from core.syntax import ToolSyntax
 from core.syntax.message import Message
 from core.text.decoder import ReplyDecoder
+from core.text.token_table import TokenTable
 
 
 @attrs.frozen
@@ -50,9 +51,9 @@ class Job:
     """A prompt that the engine is working on. Any thread may read it, as often as it likes."""
 
     def __init__(
-        self, feed: Feed, loop: Loop, new_decoder: Callable[[], ReplyDecoder], owner: object
+        self, feed: Feed, publisher: Publisher, table: TokenTable, syntax: ToolSyntax, owner: object
     ) -> None:
-        self._feed, self._loop, self._new_decoder = feed, loop, new_decoder
+        self._feed, self._publisher, self._table, self._syntax = feed, publisher, table, syntax
         self._owner = owner  # An LLM stops once nothing refers to it.
 
     @property
@@ -62,7 +63,7 @@ class Job:
 
     def result(self, timeout: float | None = None) -> Completion:
         """Wait for the whole reply. A TimeoutError leaves the job running."""
-        self._loop.require_own_process()
+        self._publisher.require_own_process()
         if not (timeout is None or (isinstance(timeout, Real) and not math.isnan(timeout))):
             raise ArchfitError(f"timeout must be a number of seconds or None, not {timeout!r}")
         if not self._feed.wait(timeout):
@@ -72,8 +73,8 @@ class Job:
 
     def cancel(self) -> None:
         """End the reply before the next step, without waiting. What it has so far is kept."""
-        self._loop.require_own_process()
-        self._loop.cancel(self._feed)
+        self._publisher.require_own_process()
+        self._publisher.cancel(self._feed)
 
     def __iter__(self) -> Iterator[Completion]:
         """The reply from its start, a token at a time."""
@@ -121,11 +122,22 @@ class Job:
                     timer.cancel()
                     is_pausing = False
 
+    def _new_decoder(self) -> ReplyDecoder:
+        submission = self._feed.submission
+        return ReplyDecoder(
+            self._table,
+            submission.tokens,
+            self._feed.sequence.params.stop,
+            submission.thought,
+            self._syntax if submission.tools else None,
+            submission.tools,
+        )
+
     def _next_piece(
         self, decoder: ReplyDecoder, shown: int, gathers: bool = False
     ) -> Completion | None:
         """Return the next token's piece, or one of all new tokens. None means to wait."""
-        self._loop.require_own_process()
+        self._publisher.require_own_process()
         generated, reason = self._feed.progress
         if shown < generated:
             stop = generated if gathers else shown + 1

@@ -2,11 +2,11 @@
 
 import atexit
 import contextlib
-import functools
 import inspect
 import os
+import socket
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar, Unpack, cast
 
 import attrs
@@ -20,6 +20,8 @@ from core.engine.lockstep import LockstepLoop
 from core.engine.loop import Loop, Prepared
 from core.engine.progress import wait_with_progress
 from core.engine.prompts import Prompt, PromptReader, as_list, checked_ids, only_one
+from core.engine.remote.channel import Greeting
+from core.engine.remote.host import Host
 from core.engine.sampling_params import Keywords, SamplingParams, checkpoint_defaults, require_known
 from core.engine.submission import SequenceFactory, Submission
 from core.errors import ArchfitError, require_count
@@ -27,7 +29,6 @@ from core.ranks import Ranks, needs_process_group
 from core.selection.select import select_backends
 from core.syntax.tools import tools_of
 from core.text.conversation import Tools
-from core.text.decoder import ReplyDecoder
 from core.text.grammar import grammar_of
 from core.text.thinking import thought_after
 from core.text.tokenizer import Tokenizer
@@ -138,7 +139,6 @@ class LLM:
         self, prompt: Prompt, max_new_tokens: int = 128, **keywords: Unpack[Keywords]
     ) -> Job:
         """Start on one prompt, with the keywords of `generate`, and return at once."""
-        self._loop.require_running()
         feed = self._lone_feed(prompt, max_new_tokens, keywords)
         self._loop.submit(feed)
         return self._job(feed)
@@ -192,6 +192,26 @@ class LLM:
         """The sequences that are running and waiting now, and the totals since loading."""
         return self._loop.stats()
 
+    def host(self, connection: socket.socket) -> None:
+        """Answer the `RemoteLLM` at the other end of a socket pair, until that closes."""
+        self._loop.require_running()
+        methods: dict[str, Callable[..., object]] = {
+            "submit": self._lone_feed,
+            "tokenize": self.tokenize,
+            "detokenize": self.detokenize,
+            "check_health": self.check_health,
+            "stats": self.stats,
+            "join_in_worker": self._tokenizer.join_in_worker,
+        }
+        greeting = Greeting(
+            self.max_context,
+            self._model.vocabulary,
+            self.sampling_defaults,
+            self._tokenizer.info,
+            self._calling.syntax,
+        )
+        Host(connection, self._loop, methods).run(greeting)
+
     def follow(self) -> None:
         """On a rank after the first: take part in rank 0's jobs, until that closes its LLM."""
         self._loop.follow()
@@ -243,21 +263,12 @@ class LLM:
         return PromptReader(self._tokenizer, self._model, self._calling, tools, template_args)
 
     def _lone_feed(self, prompt: Prompt, max_new_tokens: int, keywords: Keywords) -> Feed:
+        self._loop.require_running()
         (feed,) = self._feeds({_LONE: only_one(prompt)}, max_new_tokens=max_new_tokens, **keywords)
         return feed
 
     def _job(self, feed: Feed) -> Job:
-        submission = feed.submission
-        new_decoder = functools.partial(
-            ReplyDecoder,
-            self._tokenizer,
-            submission.tokens,
-            feed.sequence.params.stop,
-            submission.thought,
-            self._calling.syntax if submission.tools else None,
-            submission.tools,
-        )
-        return Job(feed, self._loop, new_decoder, owner=self)
+        return Job(feed, self._loop, self._tokenizer, self._calling.syntax, owner=self)
 
 
 def _common_arguments(model: object, keywords: dict[str, Any]) -> dict[str, object]:

@@ -1,7 +1,6 @@
 """The thread that owns the engine. Other threads send it orders, and read their feeds."""
 
 import contextlib
-import os
 import queue
 import threading
 import time
@@ -10,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from core.engine.engine import Engine
-from core.engine.feed import Feed
+from core.engine.feed import Feed, Publisher
 from core.engine.sequence import Sequence
 from core.errors import CLOSED, ArchfitError, drop_tracebacks, summarize
 
@@ -35,12 +34,12 @@ class Cancel(NamedTuple):
 Order = Add | Cancel
 
 
-class Loop:
+class Loop(Publisher):
     """Takes the orders that have come, steps the engine, publishes, and starts over."""
 
     def __init__(self, engine: Engine) -> None:
+        super().__init__()
         self.engine = engine
-        self._pid = os.getpid()
         # A SimpleQueue may be written to by the garbage collector, in the middle of anything.
         self._inbox: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
         self._arriving: set[Feed] = set()
@@ -55,17 +54,6 @@ class Loop:
         self._has_ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="archfit engine", daemon=True)
         self._thread.start()
-
-    @property
-    def is_forked(self) -> bool:
-        return os.getpid() != self._pid
-
-    def require_own_process(self) -> None:
-        if self.is_forked:
-            raise ArchfitError(
-                "this LLM belongs to the process that loaded it, and a fork has neither its thread "
-                "nor its GPU: load an LLM in the child, and start that with the spawn method"
-            )
 
     def require_running(self) -> None:
         self.require_own_process()

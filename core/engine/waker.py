@@ -1,4 +1,4 @@
-"""Waking the readers in an event loop from the engine's thread, many with one system call."""
+"""Waking the readers in an event loop from another thread, many with one system call."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from typing import ClassVar
 class Waker:
     """`call_soon_threadsafe` writes to a socket, and so lets go of the GIL.
 
-    If the engine called it for each reply of a step, it would have to win the GIL back each time.
+    A publisher that called it for each reply of a step would have to win the GIL back each time.
     """
 
     _of_loop: ClassVar[weakref.WeakValueDictionary[int, "Waker"]] = weakref.WeakValueDictionary()

@@ -14,7 +14,10 @@ from typing import IO, Any
 
 
 def spawn(
-    modules: Sequence[str], environment: Mapping[str, str], stderr: int | IO[Any]
+    modules: Sequence[str],
+    environment: Mapping[str, str],
+    stderr: int | IO[Any] | None,
+    pass_fds: Sequence[int] = (),
 ) -> "subprocess.Popen[bytes]":
     """Start a child that imports the modules and runs the last one's `serve`, on pipes."""
     process = subprocess.Popen(
@@ -22,6 +25,7 @@ def spawn(
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=stderr,
+        pass_fds=pass_fds,
         env={**os.environ, **environment},
         start_new_session=True,  # Ctrl-C is the parent's to handle
     )

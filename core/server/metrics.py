@@ -15,7 +15,7 @@ _TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
 
 
 class Metrics:
-    def __init__(self, llm: core.LLM, model_name: str) -> None:
+    def __init__(self, llm: core.RemoteLLM, model_name: str) -> None:
         self.registry = registry = CollectorRegistry()
         registry.register(_EngineCollector(llm, model_name))
         ProcessCollector(registry=registry)
@@ -41,7 +41,7 @@ class Metrics:
 
 
 class _EngineCollector(Collector):
-    def __init__(self, llm: core.LLM, model_name: str) -> None:
+    def __init__(self, llm: core.RemoteLLM, model_name: str) -> None:
         self._llm, self._model_name = llm, model_name
 
     def collect(self) -> Iterator[Metric]:

@@ -1,4 +1,4 @@
-"""A limit on how often the server handles a reply's tokens, so that it never starves the engine."""
+"""A limit on how often the server handles a reply's tokens, so that it has time for requests."""
 
 import time
 
@@ -7,7 +7,7 @@ BURST = 64
 
 
 class Pacer:
-    """Each chunk takes the GIL for about 0.1 ms, from decoding its text to writing the socket.
+    """Each chunk takes the event loop about 0.1 ms, from decoding its text to writing the socket.
 
     That hardly depends on its number of tokens. So when all replies together have more tokens than
     the limit, they take turns, and a chunk has all that have come since its reply's last one.

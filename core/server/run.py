@@ -1,10 +1,7 @@
-"""Running the application on uvicorn, beside the engine's thread, until a signal ends it."""
+"""Running the application on uvicorn, until a signal comes or the LLM's process has gone."""
 
 import asyncio
-import gc
-import signal
 import socket
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
@@ -20,8 +17,6 @@ DRAIN_SECONDS = 20
 _LAST_WORDS_SECONDS = 2
 _THREADS = 64  # They mostly wait for the tokenizer or for a grammar's trial.
 _IDLE_CONNECTION_SECONDS = 120  # Clients drop theirs sooner, so they never reuse a closing one.
-_SWITCH_SECONDS = 0.0002
-"""The longest that the engine waits for the GIL, each of the many times in a step."""
 
 
 class Server(uvicorn.Server):
@@ -48,17 +43,11 @@ class Server(uvicorn.Server):
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         await super().startup(sockets)
 
+    async def on_tick(self, counter: int) -> bool:
+        """Return whether to shut down."""
+        return await super().on_tick(counter) or not self._service.llm.is_connected
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Replies that outlast the drain end with an error in their protocol."""
         asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._service.cancel_all)
         await super().shutdown(sockets)
-
-
-def run(server: Server, listener: socket.socket) -> None:
-    """Serve with the whole process, whose signals and interpreter settings this takes over."""
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    gc.collect()
-    gc.freeze()  # A full collection would walk all of torch's objects, and stall every stream.
-    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again after the drain.
-        signal.signal(number, server.handle_exit)
-    server.run([listener])

@@ -40,12 +40,16 @@ class Query:
     """The others. A None leaves the server's default."""
 
 
+def default_sampling(llm: core.LLM | core.RemoteLLM) -> dict[str, Any]:
+    return {"temperature": 1.0} | llm.sampling_defaults
+
+
 class Service:
-    def __init__(self, llm: core.LLM, name: str, template_args: Mapping[str, Any]) -> None:
+    def __init__(self, llm: core.RemoteLLM, name: str, template_args: Mapping[str, Any]) -> None:
         self.llm, self.name, self.template_args = llm, name, template_args
         self.started = int(time.time())
         self.metrics, self.pacer = Metrics(llm, name), Pacer()
-        self.sampling = {"temperature": 1.0} | llm.sampling_defaults
+        self.sampling = default_sampling(llm)
         self.queued_replies = limits.Quota(limits.QUEUED_REPLIES, "replies")
         self.queued_tokens = limits.Quota(limits.QUEUED_TOKENS, "prompt tokens")
         self.jobs: set[core.Job] = set()

@@ -6,13 +6,13 @@ from core.syntax import Tool, ToolSyntax
 from core.syntax.message import Message
 from core.syntax.parser import THINK_TAGS, MessageParser, Thought
 from core.text.stop_strings import ReplyText
-from core.text.tokenizer import Tokenizer
+from core.text.token_table import TokenTable
 
 
 class ReplyDecoder:
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        table: TokenTable,
         prompt: Sequence[int],
         stops: Sequence[str],
         thought: Thought,
@@ -20,12 +20,12 @@ class ReplyDecoder:
         tools: Mapping[str, Tool],
     ) -> None:
         self._parser = MessageParser(thought, syntax, tools)
-        self._text = ReplyText(tokenizer.detokenizer(prompt), stops)
+        self._text = ReplyText(table.detokenizer(prompt), stops)
         # The text leaves special tokens out, so tags that are such tokens take a second decoding.
         tags = THINK_TAGS * (thought is not Thought.NONE) + (syntax.tags if syntax else ())
         self._tagged = None
-        if any(name in tags for name in tokenizer.special_tokens.values()):
-            self._tagged = ReplyText(tokenizer.detokenizer(prompt, shown=tags), stops)
+        if any(name in tags for name in table.special_tokens.values()):
+            self._tagged = ReplyText(table.detokenizer(prompt, shown=tags), stops)
 
     @property
     def stop_string(self) -> str | None:

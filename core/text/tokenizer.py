@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections import ChainMap
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from core.checkpoint.config import Config
@@ -12,27 +11,26 @@ from core.checkpoint.repository import Repository
 from core.errors import CLOSED, ArchfitError, summarize
 from core.syntax.parser import THINK_TAGS
 from core.text.chat import Conversation
-from core.text.detokenizer import Detokenizer
 from core.text.files import plain_copies
 from core.text.process import WorkerError, WorkerProcess, WorkerTimeout
-from core.text.spelling import speller
+from core.text.token_table import TokenTable
 from core.text.worker import TokenizerInfo
 
 TEMPLATE_SECONDS = 5.0
 """Real templates take well under a second for the longest conversation that is admitted."""
 
 
-class Tokenizer:
+class Tokenizer(TokenTable):
     """A tokenizer that loads in the background. Call `wait` before any other use.
 
     Without tokenizer files it works as far as it can: no encoding, and empty text.
     """
 
     def __init__(self, repository: Repository) -> None:
+        super().__init__(TokenizerInfo({}, decoder=None, eos=None, added={}, chat_template=""))
         self._repository = repository
         self.stop_tokens = _configured_stops(repository)
         self.suppressed_tokens = _configured_suppressions(repository)
-        self._info = TokenizerInfo(tokens={}, decoder=None, eos=None, added={}, chat_template="")
         self._files = plain_copies(repository)
         self._lock, self._is_closed = threading.Lock(), False
         with self._reporting_errors("the tokenizer"):
@@ -41,26 +39,21 @@ class Tokenizer:
     def wait(self) -> None:
         if self._worker:
             with self._reporting_errors("the tokenizer"):
-                self._info = self._worker.info()
-            if self._info.eos is not None:
-                self.stop_tokens |= {self._info.eos}
+                self.info = self._worker.info()
+            if self.info.eos is not None:
+                self.stop_tokens |= {self.info.eos}
 
     @property
     def chat_template(self) -> str:
         """Its source, or "" if there is none."""
-        return self._info.chat_template
-
-    @functools.cached_property
-    def special_tokens(self) -> dict[int, str]:
-        """The names of the tokens that a reply's text leaves out."""
-        return {i: name for i, name in self._info.added.items() if i not in self._info.tokens}
+        return self.info.chat_template
 
     @functools.cached_property
     def markers(self) -> frozenset[int]:
         """The tokens that could mark a turn."""
         return frozenset(
             i
-            for i, name in self._info.added.items()
+            for i, name in self.info.added.items()
             if (i in self.special_tokens or name.startswith("<")) and name not in THINK_TAGS
         )
 
@@ -97,21 +90,9 @@ class Tokenizer:
         with self._reporting_errors("the tokenizer"):
             return str(self._call("decode", ids))
 
-    def detokenizer(self, prompt: Sequence[int], shown: Collection[str] = ()) -> Detokenizer:
-        """Return a detokenizer that leaves out all special tokens but the `shown` ones.
-
-        It runs in this process, except for the few tokenizers in Python.
-        """
-        tokens: Mapping[int, str] = self._info.tokens
-        if shown and (tags := {i: t for i, t in self.special_tokens.items() if t in shown}):
-            tokens = ChainMap(self._info.tokens, tags)
-        return Detokenizer(tokens, self._join, prompt)
-
-    def token_bytes(self, token: int) -> bytes:
-        """The bytes of one token, which may be part of a character. A special one has its name."""
-        if (spelled := self._info.tokens.get(token)) is None:
-            return self.special_tokens.get(token, "").encode()
-        return self._spell(spelled)
+    def join_in_worker(self, tokens: list[str]) -> str:
+        with self._reporting_errors("the tokenizer"):
+            return str(self._call("join", tokens))
 
     def spellings(self) -> dict[int, bytes]:
         """Fetch the bytes of all but the special tokens. It takes a while."""
@@ -124,16 +105,6 @@ class Tokenizer:
             self._is_closed = True
             if self._worker:
                 self._worker.close()
-
-    @functools.cached_property
-    def _spell(self) -> Callable[[str], bytes]:
-        return speller(self._join) or (lambda token: self._join([token]).encode())
-
-    def _join(self, tokens: list[str]) -> str:
-        if decoder := self._info.decoder:
-            return str(decoder.decode(tokens))
-        with self._reporting_errors("the tokenizer"):
-            return str(self._call("join", tokens))
 
     def _call(self, method: str, *arguments: Any) -> Any:
         with self._lock:

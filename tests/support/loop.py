@@ -3,9 +3,13 @@
 import contextlib
 import itertools
 import signal
+import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
+
+import core
 
 
 def wait_until(condition):
@@ -51,6 +55,17 @@ def interrupt_at_step(llm, number):
     finally:
         ended.set()
         signal.signal(signal.SIGINT, handler)
+
+
+@contextlib.contextmanager
+def hosted(llm):
+    """A RemoteLLM of the LLM, with both ends in this process."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs, ThreadPoolExecutor(1) as thread:
+        hosting = thread.submit(llm.host, ours)
+        with core.RemoteLLM(theirs) as remote:
+            yield remote
+        hosting.result()
 
 
 def assert_all_returned(llm):

@@ -11,11 +11,13 @@ import tempfile
 import threading
 from pathlib import Path
 
+import psutil
+
 from core.server.access import Access, listen
 from core.server.run import Server
 from core.server.service import Service
 from support import scripted, warm_python
-from support.loop import wait_until
+from support.loop import hosted, wait_until
 from support.models import write_checkpoint
 from support.templates import template, write_chat_tokenizer
 
@@ -65,6 +67,13 @@ class Served:
     @property
     def log(self):
         return self._log.read_text()
+
+    def sockets(self):
+        """The internet sockets of all its processes."""
+        first = psutil.Process(self.process.pid)
+        return [
+            each for process in [first, *first.children()] for each in process.net_connections()
+        ]
 
     def send(self, path, body=None, headers=None, method=None):
         """Give the connection, whose response is still to be read."""
@@ -131,8 +140,8 @@ def serving(folder, *options, launcher=()):
 @contextlib.contextmanager
 def in_this_process(llm):
     """A server whose limits and engine a test can reach."""
-    server = Server(Service(llm, "tiny", {}), Access(api_key=KEY))
-    with listen("127.0.0.1", 0, may_be_public=False) as listener:
+    with hosted(llm) as remote, listen("127.0.0.1", 0, may_be_public=False) as listener:
+        server = Server(Service(remote, "tiny", {}), Access(api_key=KEY))
         served = Served(server, None, f"http://127.0.0.1:{listener.getsockname()[1]}")
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:

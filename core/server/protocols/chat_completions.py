@@ -127,7 +127,7 @@ async def create(body: ChatRequest, exchange: ThisExchange) -> Response:
 
 
 class _Writer:
-    def __init__(self, llm: core.LLM, top_logprobs: int | None) -> None:
+    def __init__(self, llm: core.RemoteLLM, top_logprobs: int | None) -> None:
         self._llm, self._top_logprobs = llm, top_logprobs
 
     def whole(self, choice: Choice, pieces: list[core.Completion]) -> Object:

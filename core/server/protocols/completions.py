@@ -100,7 +100,9 @@ class _Logprobs:
 class _Writer:
     """Gathers one choice's text and logprobs, which can be collected after any piece."""
 
-    def __init__(self, llm: core.LLM, body: CompletionRequest, choice: Choice, echo: str) -> None:
+    def __init__(
+        self, llm: core.RemoteLLM, body: CompletionRequest, choice: Choice, echo: str
+    ) -> None:
         self._llm, self._body, self._choice, self._echo = llm, body, choice, echo
         self._texts, self._logprobs, self._offset = [echo], _Logprobs(), len(echo)
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")

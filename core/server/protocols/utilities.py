@@ -26,15 +26,17 @@ class DetokenizeRequest(Body):
     tokens: Annotated[list[int], Field(fail_fast=True)]
 
 
+# These two wait for the LLM's process. FastAPI runs a plain function in threads of its own, so
+# neither holds up the event loop, or queues behind the prompts that are being tokenized.
 @router.get("/health")
 @router.head("/health")
-async def health(exchange: ThisExchange) -> Response:
+def health(exchange: ThisExchange) -> Response:
     exchange.service.require_healthy()
     return Json({"status": "ok"})
 
 
 @router.get("/metrics")
-async def metrics(exchange: ThisExchange) -> Response:
+def metrics(exchange: ThisExchange) -> Response:
     text = prometheus_client.generate_latest(exchange.service.metrics.registry)
     return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 

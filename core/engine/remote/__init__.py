@@ -1,0 +1,1 @@
+"""Using an LLM from another process, whose Python then never holds the engine's GIL."""
