@@ -1,6 +1,8 @@
 """A RemoteLLM gives what its LLM gives, and either side may go away."""
 
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -10,6 +12,7 @@ import pytest
 
 import core
 from support.loop import assert_all_returned, held, hosted, wait_until
+from support.manual import Page
 from support.scripted import FAIL, saying, scripted
 from support.server import WEATHER, ask, xml_call
 from support.templates import needs_templates
@@ -132,3 +135,25 @@ def test_a_host_that_hangs_up_fails_the_calls_and_jobs_that_wait(llm):
             with pytest.raises(core.ArchfitError, match="hung up"):
                 use()
     assert_all_returned(llm)
+
+
+def test_the_example_in_the_manual(llm, chat_model, tmp_path):
+    (block,) = (b for b in Page.at("docs/generation.md").blocks if "RemoteLLM(" in b.code)
+    code = block.code.replace(
+        '"HuggingFaceTB/SmolLM2-135M-Instruct"', f"'{chat_model}', device='cpu'"
+    )
+    (script := tmp_path / "example.py").write_text(code)
+    printed = subprocess.check_output([sys.executable, script]).decode()
+    assert printed == llm.generate("The capital of France is", 8)[0].text + "\n"
+
+
+def test_a_host_in_a_daemon_thread_lets_the_program_end(chat_model):
+    code = f"""
+import core, socket, threading
+ours, theirs = socket.socketpair()
+llm = core.LLM("{chat_model}", device="cpu")
+threading.Thread(target=llm.host, args=[ours], daemon=True).start()
+core.RemoteLLM(theirs).submit("a", 2).result()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -1,10 +1,12 @@
 """The faults that other servers have had, and the server's start and end."""
 
 import contextlib
+import http.client
 import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import threading
@@ -21,6 +23,7 @@ import core
 from core.server import access, limits, run, wire
 from core.server.app import create_app
 from core.server.errors import ApiError
+from core.server.process import ServerProcess, Settings
 from core.server.service import Service
 from support.loop import assert_all_returned, held, wait_until
 from support.models import edit_json
@@ -99,6 +102,11 @@ def test_keys_are_compared_in_constant_time():
         ),
         (COMPLETE, {"prompt": ["a"] * 1025}, "limit of 1024"),
         (COMPLETE, {"prompt": ["a"] * 1024, "n": 128}, "limit is 4,096 replies"),
+        (
+            COMPLETE,
+            {"prompt": ["a"] * 8, "n": 128, "stop": [f"{i:1000}" for i in range(256)]},
+            "limit is 16,777,216 prompt tokens",
+        ),
         (CHAT, HELLO | {"chat_template_kwargs": {"tokenize": True}}, "cannot set tokenize"),
         (
             CHAT,
@@ -392,6 +400,11 @@ def test_metrics_count_a_reply(server):
     server.wait_until_idle()
 
 
+def test_metrics_have_the_engines_process(server):
+    started = psutil.Process(server.process.pid).create_time()
+    assert server.metric("engine_process_start_time_seconds") == pytest.approx(started, abs=1)
+
+
 def test_health_fails_once_the_engine_has_died(chat_model, tmp_path):
     folder = shutil.copytree(chat_model, tmp_path / "model")
     edit_json(folder / "generation_config.json", top_k=1, temperature=0.6)
@@ -433,6 +446,31 @@ def test_sigterm_lets_a_running_reply_end(chat_model, ranks):
         assert ("".join(chunk["choices"][0]["text"] for chunk in chunks), done) == (text, "[DONE]")
         assert served.process.wait(60) == 0 or ranks > 1, served.log  # torchrun reports the signal.
         assert psutil.wait_procs(family, 60)[1] == []
+
+
+def test_ctrl_c_right_after_the_banner_ends_it_quietly(chat_model):
+    with serving(chat_model) as served:
+        served.process.send_signal(signal.SIGINT)
+        assert (served.process.wait(60), "Traceback" in served.log) == (0, False)
+
+
+def test_a_second_ctrl_c_does_not_wait_for_replies(chat_model):
+    with serving(chat_model) as served:
+        response = served.send(COMPLETE, ENDLESS | {"stream": True, "n": 128}).getresponse()
+        served.process.send_signal(signal.SIGINT)
+        wait_until(lambda: "LISTEN" not in [each.status for each in served.sockets()])
+        served.process.send_signal(signal.SIGINT)
+        with pytest.raises(http.client.IncompleteRead):
+            response.read()
+        assert (served.process.wait(60), "Traceback" in served.log) == (0, False)
+
+
+def test_a_server_that_has_died_during_the_load_is_not_announced():
+    settings = Settings("tiny", {}, access.Access())
+    with ServerProcess(settings) as server, socket.create_server(("127.0.0.1", 0)) as listener:
+        server.stop(at_once=True)
+        with pytest.raises(core.ArchfitError, match="ended with status -9"):
+            server.hand_over(listener)
 
 
 @pytest.mark.parametrize("victim", ["engine", "http"])

@@ -10,7 +10,6 @@ a lone client sends four in turn.
 import functools
 import gc
 import itertools
-import logging
 import multiprocessing
 import statistics
 import time
@@ -54,7 +53,8 @@ def main(
     listener = listen("127.0.0.1", 0, may_be_public=False)
     client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}")
     with (
-        ServerProcess(listener, Settings(config.name, {}, Access(), logging.WARNING)) as server,
+        listener,
+        ServerProcess(Settings(config.name, {}, Access(), logs_requests=False)) as server,
         load(config, max_batch=max(clients), max_context=max_context) as llm,
         ProcessPoolExecutor(1, spawn, initializer=gc.freeze) as client_process,
         ThreadPoolExecutor(1) as host,
@@ -64,6 +64,7 @@ def main(
         def over_http(prompts: Prompts, tokens: int, count: int) -> Run:
             return client_process.submit(client.run, config.name, prompts, tokens, count).result()
 
+        server.hand_over(listener)
         hosting = host.submit(server.run, llm)
         try:
             for work, count in cases:

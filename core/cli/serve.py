@@ -55,11 +55,13 @@ def serve(
         allowed_hosts=allow_host or [],
     )
     with (
-        ServerProcess(listener, Settings(name, template_args, access)) as server,
+        listener,
+        ServerProcess(Settings(name, template_args, access)) as server,
         core.LLM(model, **keywords) as llm,
     ):
         if template_args:  # A mistake in them would otherwise fail every request.
             llm.tokenize([{"role": "user", "content": "Hello"}], template_args=template_args)
+        server.hand_over(listener)
         server.stop_on_signals()
         print(_banner(llm, name, address, port, has_key=bool(api_key)), flush=True)
         server.run(llm)

@@ -1,5 +1,6 @@
 """Prometheus metrics, under the names that dashboards for vLLM read."""
 
+import os
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -19,6 +20,7 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         registry.register(_EngineCollector(llm, model_name))
         ProcessCollector(registry=registry)
+        ProcessCollector("engine", pid=lambda: str(os.getppid()), registry=registry)
 
         def histogram(name: str, text: str) -> Histogram:
             buckets = _SECONDS if name.endswith("_seconds") else _TOKENS

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import os
 import pickle
 import signal
 import socket
@@ -11,12 +12,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import core
+from core import ArchfitError, RemoteLLM
 from core.isolation.spawn import send, spawn
 from core.server.access import Access
 from core.server.run import Server
 from core.server.service import Service
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_HANDSHAKE = b"."
 _SWITCH_SECONDS = 0.0002
 """The longest that the engine or the event loop waits for a thread that checks a request."""
 
@@ -25,38 +27,43 @@ class Settings(NamedTuple):
     name: str
     template_args: Mapping[str, Any]
     access: Access
-    log_level: int = logging.INFO
+    logs_requests: bool = True
 
 
 class ServerProcess:
-    """Start it before the model loads, since it has imports of its own to do."""
+    """Create it before the model loads, since it has imports of its own to do meanwhile."""
 
-    def __init__(self, listener: socket.socket, settings: Settings) -> None:
-        """It takes the listener over, so that the port closes as soon as the server stops."""
+    def __init__(self, settings: Settings) -> None:
         self._connection, theirs = socket.socketpair()
-        with listener, theirs:
-            sockets = listener.fileno(), theirs.fileno()
-            self._process = spawn([__name__], {}, stderr=None, pass_fds=sockets)
-        send(self._process, pickle.dumps((sockets, settings)))
+        with theirs:
+            self._process = spawn([__name__], {}, stderr=None, pass_fds=[theirs.fileno()])
+            send(self._process, pickle.dumps((theirs.fileno(), settings)))
         self._is_stopping = False
 
+    def hand_over(self, listener: socket.socket) -> None:
+        """Wait until it has taken the listener. The port then closes as soon as it stops."""
+        with listener, contextlib.suppress(ConnectionError):
+            socket.send_fds(self._connection, [_HANDSHAKE], [listener.fileno()])
+            if self._connection.recv(len(_HANDSHAKE)):
+                return
+        raise self._ended()
+
     def stop_on_signals(self) -> None:
-        for number in _SIGNALS:
-            signal.signal(number, lambda received, _: self.stop(received))
+        """The first SIGINT or SIGTERM lets running replies end. A SIGINT after it does not wait."""
+        signal.signal(signal.SIGTERM, lambda *_: self.stop())
+        signal.signal(signal.SIGINT, lambda *_: self.stop(at_once=self._is_stopping))
 
     def run(self, llm: core.LLM) -> None:
         """Host the server until it ends. This takes over the interpreter's settings."""
         _favor_latency()
         llm.host(self._connection)
         status = self._process.wait()
-        # A server that is stopped while it starts dies of the signal.
-        if status and not (self._is_stopping and -status in _SIGNALS):
-            raise core.ArchfitError(f"the server's process ended with status {status}")
+        if status and not (self._is_stopping and -status in (signal.SIGTERM, signal.SIGKILL)):
+            raise self._ended()
 
-    def stop(self, number: int = signal.SIGTERM) -> None:
-        """Let running replies end. After that, SIGINT ends them at once."""
+    def stop(self, at_once: bool = False) -> None:
         self._is_stopping = True
-        self._process.send_signal(number)
+        self._process.send_signal(signal.SIGKILL if at_once else signal.SIGTERM)
 
     def __enter__(self) -> Self:
         return self
@@ -65,25 +72,27 @@ class ServerProcess:
         with self._connection, contextlib.suppress(BrokenPipeError), self._process:
             self._process.kill()
 
+    def _ended(self) -> ArchfitError:
+        return ArchfitError(f"the server's process ended with status {self._process.wait()}")
+
 
 def serve() -> None:
     """The main function of the server's process."""
-    sys.stdout = sys.stderr  # Nobody reads the pipe.
-    sockets, settings = pickle.load(sys.stdin.buffer)
-    listener, connection = (socket.socket(fileno=number) for number in sockets)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Nobody reads that pipe.
+    descriptor, settings = pickle.load(sys.stdin.buffer)
+    connection = socket.socket(fileno=descriptor)
+    handshake, listeners, *_ = socket.recv_fds(connection, len(_HANDSHAKE), maxfds=1)
+    if not handshake:  # The command has ended before its model was loaded.
+        return
+    connection.sendall(handshake)
     log = logging.getLogger("archfit")
     log.addHandler(logging.StreamHandler())
-    log.setLevel(settings.log_level)
-    try:
-        llm = core.RemoteLLM(connection)
-    except core.ArchfitError as error:
-        sys.exit(f"error: {error}")
-    with llm:
+    log.setLevel(logging.INFO if settings.logs_requests else logging.WARNING)
+    with RemoteLLM(connection) as llm:
         server = Server(Service(llm, settings.name, settings.template_args), settings.access)
         _favor_latency()
-        for number in _SIGNALS:  # uvicorn raises the signal again after the drain.
-            signal.signal(number, server.handle_exit)
-        server.run([listener])
+        signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again after draining.
+        server.run([socket.socket(fileno=each) for each in listeners])
 
 
 def _favor_latency() -> None:

@@ -19,6 +19,7 @@ from core.server.metrics import Metrics
 from core.server.pacer import Pacer
 
 _Result = TypeVar("_Result")
+_CHARACTERS_PER_TOKEN = 4
 
 
 @attrs.frozen(kw_only=True)
@@ -116,6 +117,8 @@ class Exchange:
             raise ApiError(
                 f"the prompts have more logprobs than the limit of {limits.MAX_LOGPROBS:,}"
             )
+        # Every reply has its own copy of the tools and the options, such as stop strings.
+        size += len(prompts) * len(repr((query.tools, query.keywords))) // _CHARACTERS_PER_TOKEN
         service.queued_tokens.take(size, held)
         choices = []
         for index, prompt in enumerate(self._while_wanted(prompts)):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from core.engine.logprobs import Logprobs
+from core.engine.submission import Submission
 from core.errors import ArchfitError, summarize
 from core.syntax import ToolSyntax
 from core.text.worker import TokenizerInfo
@@ -42,6 +43,13 @@ class Answer(NamedTuple):
     error: Exception | None = None
 
 
+class Started(NamedTuple):
+    """The answer to a call that has submitted a job."""
+
+    id: int
+    submission: Submission
+
+
 class Update(NamedTuple):
     """What a job has gained since its last update. The host sends lists of these."""
 
@@ -70,7 +78,7 @@ class Channel:
 
     def messages(self) -> Iterator[Any]:
         """Yield what arrives, until either side hangs up."""
-        ends = (EOFError, pickle.UnpicklingError, ConnectionError)
+        ends = (EOFError, pickle.UnpicklingError, ConnectionError)  # It may end in mid-message.
         with self._connection.makefile("rb") as stream, contextlib.suppress(*ends):
             while True:
                 yield pickle.load(stream)

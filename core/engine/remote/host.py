@@ -2,6 +2,7 @@
 
 import queue
 import socket
+import threading
 import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,16 @@ import attrs
 
 from core.engine.feed import Feed
 from core.engine.loop import Loop
-from core.engine.remote.channel import Answer, Call, Cancel, Channel, Greeting, Update, encode
+from core.engine.remote.channel import (
+    Answer,
+    Call,
+    Cancel,
+    Channel,
+    Greeting,
+    Started,
+    Update,
+    encode,
+)
 from core.errors import ArchfitError, PromptTooLong
 
 _THREADS = 256
@@ -37,7 +47,8 @@ class Host:
     def run(self, greeting: Greeting) -> None:
         """Answer until the other side hangs up, and then cancel what it has left running."""
         threads = ThreadPoolExecutor(_THREADS, "archfit host")
-        relay = threads.submit(self._relay)
+        relay = threading.Thread(target=self._relay, name="archfit relay", daemon=True)
+        relay.start()
         try:
             self._channel.send(greeting)
             for message in self._channel.messages():
@@ -48,11 +59,10 @@ class Host:
         finally:
             self._channel.hang_up()
             self._changed.put(None)
+            relay.join()
             threads.shutdown(cancel_futures=True)
             for job in self._jobs.values():
                 self._loop.cancel(job.feed)
-        if not relay.cancelled():
-            relay.result()
 
     def _answer(self, call: Call) -> None:
         try:
@@ -66,7 +76,7 @@ class Host:
 
     def _start(self, id: int, feed: Feed) -> None:
         """The answer goes out after the job has started, and before its first update."""
-        answer = encode(Answer(id, attrs.evolve(feed.submission, grammar=None)))
+        answer = encode(Started(id, attrs.evolve(feed.submission, grammar=None)))
         self._loop.submit(feed)
         self._jobs[id] = _Relayed(feed)
         self._channel.send_encoded(answer)

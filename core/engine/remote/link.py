@@ -8,7 +8,16 @@ from concurrent.futures import Future
 from typing import Any
 
 from core.engine.feed import Feed, Publisher
-from core.engine.remote.channel import Answer, Call, Cancel, Channel, Greeting, Update, encode
+from core.engine.remote.channel import (
+    Answer,
+    Call,
+    Cancel,
+    Channel,
+    Greeting,
+    Started,
+    Update,
+    encode,
+)
 from core.engine.sequence import Sequence
 from core.engine.submission import Submission
 from core.errors import CLOSED, ArchfitError
@@ -57,11 +66,13 @@ class Link(Publisher):
             self._channel.hang_up()
             self._thread.join()
 
-    def _receive(self, messages: Iterator[Answer | list[Update]]) -> None:
+    def _receive(self, messages: Iterator[Answer | Started | list[Update]]) -> None:
         try:
             for message in messages:
                 if isinstance(message, Answer):
                     self._resolve(message)
+                elif isinstance(message, Started):
+                    self._copy_feed(*message)
                 else:
                     for update in message:
                         self._apply(update)
@@ -75,15 +86,16 @@ class Link(Publisher):
                 feed.fail(ArchfitError(self.end))
 
     def _resolve(self, answer: Answer) -> None:
-        waiting, result = self._calls.pop(answer.id), answer.result
         if answer.error:
-            waiting.set_exception(answer.error)
-            return
-        if isinstance(result, Submission):
-            assert result.params is not None
-            sequence = Sequence(list(result.tokens), self.greeting.max_context, result.params)
-            result = self._feeds[answer.id] = Feed(result, sequence, answer.id)
-        waiting.set_result(result)
+            self._calls.pop(answer.id).set_exception(answer.error)
+        else:
+            self._calls.pop(answer.id).set_result(answer.result)
+
+    def _copy_feed(self, id: int, submission: Submission) -> None:
+        assert submission.params is not None
+        sequence = Sequence(list(submission.tokens), self.greeting.max_context, submission.params)
+        feed = self._feeds[id] = Feed(submission, sequence, id)
+        self._calls.pop(id).set_result(feed)
 
     def _apply(self, update: Update) -> None:
         feed = self._feeds.pop(update.id) if update.finish_reason else self._feeds[update.id]
@@ -92,6 +104,6 @@ class Link(Publisher):
         sequence.logprobs += update.logprobs
         sequence.prompt_logprobs = update.prompt_logprobs or sequence.prompt_logprobs
         sequence.finish_reason = update.finish_reason if update.problem is None else None
-        feed.publish()
+        feed.publish()  # A failed reply's last tokens can be read before its error.
         if update.problem is not None:
             feed.fail(ArchfitError(update.problem))
