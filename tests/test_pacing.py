@@ -17,7 +17,10 @@ from support.templates import needs_templates
 
 pytestmark = needs_templates
 
-REPLY = f"Hm é.</think>Before.\n{xml_call('weather', city='東京')}\nAfter. STOP"
+CALL = xml_call("weather", city="東京")
+REPLY = f"Hm é.</think>Before.\n{CALL}\nAfter. STOP"
+SAYING = {"text", "content", "reasoning", "thinking", "delta", "name", "arguments", "partial_json"}
+SAYING |= {"role", "logprob", "finish_reason", "stop_reason", "status", "message"}
 TOOL = WEATHER | {"input_schema": WEATHER["parameters"]}
 
 
@@ -55,19 +58,43 @@ def test_a_pause_gathers_tokens_and_the_end_cuts_it_short(llm):
     ]
 
 
+def values_in(data, key=None):
+    """Every plain value in JSON data, with its key."""
+    if isinstance(data, dict):
+        for inner_key, inner in data.items():
+            yield from values_in(inner, inner_key)
+    elif isinstance(data, list):
+        for inner in data:
+            yield from values_in(inner, key)
+    elif data:
+        yield key, data
+
+
+def added_up(events):
+    """What a stream says, however it is cut into chunks."""
+    said = dict.fromkeys(SAYING, "")
+    for key, value in values_in(events):
+        if key in said:
+            said[key] += str(value)
+    return said
+
+
 @pytest.mark.parametrize("path", ["chat/completions", "completions", "responses", "messages"])
-def test_a_paced_reply_equals_one_that_is_read_by_tokens(llm, path):
-    body = dict.fromkeys(["messages", "input"], ask(REPLY))
-    body["prompt"] = saying(REPLY) if path == "completions" else None
+@pytest.mark.parametrize("text", [REPLY, CALL], ids=["after thinking", "inside thinking"])
+def test_a_paced_reply_equals_one_that_is_read_by_tokens(llm, path, text):
+    body = dict.fromkeys(["messages", "input"], ask(text))
+    body["prompt"] = saying(text) if path == "completions" else None
     body |= {"tools": [TOOL], "max_tokens": 999, "thinking": {"type": "enabled"}, "logprobs": 1}
     body |= {"stop": "STOP", "stop_sequences": ["STOP"]}
-    replies, lengths = [], []
+    replies, streams = [], []
     with in_this_process(llm) as served:
         for seconds in (0, 3600):
             with mock.patch.object(Pacer, "pause", return_value=seconds):
                 status, reply = served.call(f"/v1/{path}", body)
-                lengths.append(len(served.call(f"/v1/{path}", body | {"stream": True})[1]))
+                streams.append(served.call(f"/v1/{path}", body | {"stream": True})[1])
             assert status == 200
+            assert "東京" in str(added_up(streams[-1]))
             replies.append(re.sub(r"[0-9a-f]{24}|\b\d{10}\b", "", json.dumps(reply)))  # ids, times
     assert replies[0] == replies[1]
-    assert lengths[1] < lengths[0]
+    assert added_up(streams[0]) == added_up(streams[1])
+    assert len(streams[1]) < len(streams[0]) or text is CALL  # Such a call is held back anyway.

@@ -67,6 +67,12 @@ def test_a_whole_tool_loop(client):
     assert second.usage.input_tokens > first.usage.input_tokens + first.usage.output_tokens
 
 
+def test_calls_that_arrive_whole(client):
+    """Inside the thinking they are held back until the reply ends."""
+    reply = send(client, ask(CALLS), tools=[TOOL], thinking=THINKING)
+    assert [block.input["city"] for block in reply.content] == [" Århus ", "東京"]
+
+
 def test_the_events_of_a_stream(server):
     body = {"messages": ask("a</think>b"), "max_tokens": 99, "thinking": THINKING, "stream": True}
     _, events = server.call("/v1/messages", body)

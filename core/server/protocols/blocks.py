@@ -42,7 +42,9 @@ async def changes_of(choice: Choice) -> AsyncIterator[Change]:
             if block is None or not _continues(block, kind, call):
                 if block:
                     yield Change("stop", block)
-                block = Block(block.index + 1 if block else 0, kind, call)
+                # A block starts empty, even if its call has come whole in one piece.
+                begun = call and attrs.evolve(call, is_complete=False)
+                block = Block(block.index + 1 if block else 0, kind, begun)
                 yield Change("start", block)
             block.call = call
             if text:
