@@ -74,8 +74,8 @@ def test_the_sampling_benchmark_runs_every_case(tmp_path, capsys):
 
 
 def test_the_server_benchmark_runs_every_case(capsys, monkeypatch):
-    """The real `run` would take over this process's signals and garbage collector."""
-    monkeypatch.setattr(server, "run", lambda served, listener: served.run([listener]))
+    """A server would change this process's switch interval and garbage collector."""
+    monkeypatch.setattr("core.server.process._favor_latency", lambda: None)
     sizes = {"input_tokens": 9, "output_tokens": 9, "shapes": [(3, 2), (2, 3)]}
     server.main(TINY, clients=[1, 2], **sizes, rounds=1, max_context=64)
     lines = capsys.readouterr().out.splitlines()

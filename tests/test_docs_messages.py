@@ -140,7 +140,7 @@ def faulty_kernel(plug, editable):
 def as_in_a_fork(editable, monkeypatch):
     """tests/test_loop.py forks for real."""
     with load(editable) as llm, monkeypatch.context() as patch:
-        patch.setattr("core.engine.loop.os", SimpleNamespace(getpid=os.getppid))
+        patch.setattr("core.engine.feed.os", SimpleNamespace(getpid=os.getppid))
         llm.generate([1])
 
 

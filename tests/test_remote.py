@@ -67,6 +67,14 @@ def test_a_tokenizer_without_a_decoder_of_its_own_is_asked_across(llm):
         assert remote.submit(saying("é 日本")).result().text == "é 日本"
 
 
+def test_a_syntax_that_cannot_be_pickled_is_refused(llm):
+    syntax = attrs.evolve(llm._calling.syntax, read_call=lambda _: None)
+    ours, theirs = socket.socketpair()
+    refused = pytest.raises(core.ArchfitError, match=r"cannot be sent to another process.*lambda")
+    with ours, theirs, mock.patch.object(llm._calling, "syntax", syntax), refused:
+        llm.host(ours)
+
+
 def test_many_callers_get_their_own_replies(remote):
     words = [f"word {number}" for number in range(40)]
     with ThreadPoolExecutor(16) as threads:

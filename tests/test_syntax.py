@@ -257,13 +257,7 @@ def test_any_string_is_an_argument(syntax, text):
     assert calls_of(read(WRITERS[syntax]("f", text=text), syntax)) == [("f", {"text": text})]
 
 
-def divide_by_zero(reply):
-    return 1 / 0
-
-
 def test_a_faulty_syntax_is_named():
-    with pytest.raises(ArchfitError, match=r"tool syntax mine cannot be pickled.* top level"):
-        ToolSyntax(name="mine", openers=["["], read_call=lambda _: None, write_rule=str)
-    syntax = ToolSyntax(name="mine", openers=["["], read_call=divide_by_zero, write_rule=str)
+    syntax = ToolSyntax(name="mine", openers=["["], read_call=lambda _: 1 / 0, write_rule=str)
     with pytest.raises(ArchfitError, match="tool syntax mine failed with ZeroDivisionError"):
         parse(["a [b"], syntax)

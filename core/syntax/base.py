@@ -1,11 +1,9 @@
 """The declaration of a syntax for tool calls."""
 
-import pickle
 from collections.abc import Callable
 
 import attrs
 
-from core.errors import ArchfitError
 from core.syntax.reply import Reading, Reply
 from core.syntax.rules import Rules
 from core.syntax.tools import Tool
@@ -27,12 +25,3 @@ class ToolSyntax:
 
     tags: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...])
     """The texts that must reach `read_call` even where they are special tokens."""
-
-    def __attrs_post_init__(self) -> None:
-        try:
-            pickle.dumps(self)
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise ArchfitError(
-                f"the tool syntax {self.name} cannot be pickled for the server's process "
-                f"({error}); define its functions at the top level of a module"
-            ) from None
