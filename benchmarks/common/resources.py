@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -13,6 +14,9 @@ from triton import knobs
 from core.cuda import driver
 from core.cuda.pinned import Pinned
 from core.tuning.tuner import Tuner
+
+_THREAD_EXIT_SECONDS = 0.1
+"""`Thread.join` returns a moment before the system stops counting the thread."""
 
 
 class ResourceUsage(NamedTuple):
@@ -39,6 +43,7 @@ def resource_usage(where: torch.device) -> ResourceUsage:
         free, total = torch.cuda.mem_get_info(where)
         used = total - free
         pinned += torch.cuda.host_memory_stats()["allocated_bytes.current"]
+    time.sleep(_THREAD_EXIT_SECONDS)
     process = psutil.Process()
     resident, threads, files = process.memory_info().rss, process.num_threads(), process.num_fds()
     return ResourceUsage(tensors, cached, used, pinned, resident, threads, files)
