@@ -1,5 +1,7 @@
 """Causal grouped-query attention over a paged cache, from the raw projections."""
 
+import math
+from numbers import Real
 from typing import Protocol, Self
 
 import attrs
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from core.errors import ArchfitError, require_count
+from core.formats.fp8 import FP8_MAX
 from core.ops.batch import Batch
 from core.ops.layer_ops import LayerOps, Norm, ReferenceLayerOps, optional_norm
 from core.ops.request import Request, finite, flag, positive, require_tensors, whole
@@ -29,6 +32,9 @@ class AttentionRequest(Request["Attention"]):
     rotary_dim: int = attrs.field(default=0, validator=whole)
     """How many of each head's leading values are rotated."""
 
+    rotary_scale: float = attrs.field(default=1.0, validator=finite)
+    """What the rotated values of q and k are multiplied by, as YaRN's attention factor is."""
+
     gated: bool = attrs.field(default=False, validator=flag)
     page_size: int = attrs.field(default=16, validator=positive)
     max_context: int = attrs.field(default=4096, validator=positive)
@@ -37,6 +43,12 @@ class AttentionRequest(Request["Attention"]):
 
     Cached tokens that no token of a step attends to may hold anything, NaN included. A page of
     only such tokens may be -1 in the block table.
+    """
+
+    kv_fp8: bool = attrs.field(default=False, validator=flag)
+    """Whether the cache holds e4m3: keys and values divided by their scales, and saturated.
+
+    A step attends to its own tokens as the cache holds them.
     """
 
     @scale.default
@@ -53,15 +65,20 @@ class AttentionRequest(Request["Attention"]):
     def features(self) -> frozenset[str]:
         """A window that holds the whole context changes nothing, so any backend may ignore it."""
         slides = self.window is not None and self.window < self.max_context
-        return frozenset({"window"} if slides else ())
+        needs = {"window": slides, "kv_fp8": self.kv_fp8, "rotary_scale": self.rotary_scale != 1}
+        return frozenset(feature for feature, is_needed in needs.items() if is_needed)
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.kv_fp8 else self.dtype
 
     @property
     def page_bytes(self) -> int:
-        return 2 * self.kv_heads * self.page_size * self.head_dim * self.dtype.itemsize
+        return 2 * self.kv_heads * self.page_size * self.head_dim * self.kv_dtype.itemsize
 
     def plain(self) -> "AttentionRequest":
         """The request for the cache write and the attention alone."""
-        return attrs.evolve(self, qk_norm=None, rotary_dim=0, gated=False)
+        return attrs.evolve(self, qk_norm=None, rotary_dim=0, rotary_scale=1.0, gated=False)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -71,19 +88,26 @@ class AttentionWeights:
     frequencies: Tensor | None = None
     """float32 [rotary_dim / 2], in radians per position, with any rope scaling applied."""
 
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+    """With `kv_fp8`, a key is `k_scale` times what the cache holds, and a value likewise."""
+
     def check(self, request: AttentionRequest, device: torch.device) -> None:
+        for name, scale in (("k_scale", self.k_scale), ("v_scale", self.v_scale)):
+            if not (isinstance(scale, Real) and 0 < float(scale) < math.inf):
+                raise ArchfitError(f"{name} must be a positive, finite number, not {scale!r}")
         gain = (request.head_dim,) if request.qk_norm else None
         pairs = (request.rotary_dim // 2,) if request.rotary_dim else None
         require_tensors(device, None, q_norm=(self.q_norm, gain), k_norm=(self.k_norm, gain))
         require_tensors(device, torch.float32, frequencies=(self.frequencies, pairs))
 
     def plain(self) -> "AttentionWeights":
-        return AttentionWeights()
+        return AttentionWeights(k_scale=self.k_scale, v_scale=self.v_scale)
 
 
 @attrs.frozen(eq=False)
 class KVCache:
-    """Two contiguous tensors [pages, kv_heads, page_size, head_dim].
+    """Two contiguous tensors [pages, kv_heads, page_size, head_dim], in the request's `kv_dtype`.
 
     Positions that no token was written to may hold anything, NaN included.
     """
@@ -94,7 +118,7 @@ class KVCache:
     @classmethod
     def allocate(cls, request: AttentionRequest, pages: int, device: torch.device | str) -> Self:
         shape = (2, pages, request.kv_heads, request.page_size, request.head_dim)
-        return cls(*torch.empty(shape, dtype=request.dtype, device=device))
+        return cls(*torch.empty(shape, dtype=request.kv_dtype, device=device))
 
 
 class Attention(Protocol):
@@ -118,6 +142,8 @@ def wrap_attention(
             x = ops.norm(x, gain, request.qk_norm)
         if weights.frequencies is not None:
             x = ops.rotary(x, batch.positions, weights.frequencies)
+            if request.rotary_scale != 1:
+                x[..., : request.rotary_dim] *= request.rotary_scale
         return x
 
     def attention(
@@ -135,11 +161,14 @@ class ReferenceAttention:
     """Serves `request.plain()`, one sequence at a time."""
 
     request: AttentionRequest
+    weights: AttentionWeights = attrs.field(factory=AttentionWeights)
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, cache: KVCache, batch: Batch
     ) -> Tensor:
-        size = self.request.page_size
+        size, k_scale, v_scale = self.request.page_size, self.weights.k_scale, self.weights.v_scale
+        if self.request.kv_fp8:
+            k, v = _to_e4m3(k, k_scale), _to_e4m3(v, v_scale)
         out = q.new_zeros(q.shape)
         for span, rows in batch.real_spans():
             end = span.start + span.count
@@ -153,6 +182,8 @@ class ReferenceAttention:
                 pool[pages[seen // size], :, seen % size].transpose(0, 1)[None].float()
                 for pool in (cache.keys, cache.values)
             )
+            if self.request.kv_fp8:
+                keys, values = keys * k_scale, values * v_scale
             blocks = (tensor.split(_QUERY_BLOCK) for tensor in (out[rows], q[rows], new))
             for result, queries, positions in zip(*blocks, strict=True):
                 distances = positions[:, None] - seen
@@ -168,8 +199,14 @@ class ReferenceAttention:
         return out
 
 
+def _to_e4m3(x: Tensor, scale: float) -> Tensor:
+    """torch's own conversion turns values beyond the range into NaN."""
+    return (x.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+
+
 def reference_attention(request: AttentionRequest, weights: AttentionWeights) -> Attention:
-    return wrap_attention(ReferenceAttention(request), request, weights, ReferenceLayerOps())
+    plain = ReferenceAttention(request, weights)
+    return wrap_attention(plain, request, weights, ReferenceLayerOps())
 
 
 def reference_attention_workspace(request: AttentionRequest) -> int:

@@ -90,7 +90,11 @@ _SPECS = (
         weights=attention.AttentionWeights,
         reference=Reference(attention.reference_attention, attention.reference_attention_workspace),
         wrap=attention.wrap_attention,
-        features={"window": {"window": 19}},
+        features={
+            "window": {"window": 19},
+            "kv_fp8": {"kv_fp8": True},
+            "rotary_scale": {"rotary_scale": 1.25, "rotary_dim": 16},
+        },
         typical={"heads": 8, "kv_heads": 2, "head_dim": 128, "rotary_dim": 128, "qk_norm": _NORM},
         exercise="sequences:AttentionExercise",
     ),

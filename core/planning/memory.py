@@ -48,6 +48,9 @@ class MemoryPlan:
     """The size of the offloaded experts in host memory."""
 
     max_batch: int = 0
+    snapshots: int = 0
+    """The slots of recurrent state beyond `max_batch`, which only the prefix cache uses."""
+
     kv_pages: int = 0
     spare_kv_bytes: int = 0
     """What the KV pool takes beyond one context."""

@@ -85,7 +85,7 @@ def _against_request(backend: Backend, request: Request, setting: Setting) -> It
         yield f"takes {' or '.join(backend.formats)} weights, not {request.weight_format}"
     elif isinstance(request, MatrixRequest) and backend.quantizes_inputs > request.quantized_inputs:
         yield "quantizes its inputs, which these weights have no scale for"
-    for feature in sorted(request.features.difference(backend.features)):
+    for feature in sorted(as_served(backend, request).features.difference(backend.features)):
         yield f"lacks the feature {feature}"
     if not (spec := OPERATIONS[request.op]).runs_in_steps:
         return

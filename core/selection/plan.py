@@ -25,6 +25,9 @@ class Plan:
     memory_limit: int | None
     """The user's limit, if it is below what is free."""
 
+    prefix_cache: bool
+    """Whether the engine keeps pages and snapshots for later prompts that begin alike."""
+
     experts: ExpertPlacement | None
     """Where the experts live and why, if there are any."""
 
