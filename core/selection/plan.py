@@ -28,6 +28,9 @@ class Plan:
     prefix_cache: bool
     """Whether the engine keeps pages and snapshots for later prompts that begin alike."""
 
+    step_tokens_beside_decodes: int
+    """The most tokens that a step may have while some sequence is decoding."""
+
     experts: ExpertPlacement | None
     """Where the experts live and why, if there are any."""
 

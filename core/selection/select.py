@@ -166,6 +166,7 @@ def select_backends(
         memory=plan.memory,
         memory_limit=limit,
         prefix_cache=prefix_cache,
+        step_tokens_beside_decodes=max_step_tokens,
         experts=experts,
         model=plan.model,
         ranks=ranks,
