@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-import core
+from benchmarks.common.random_llm import describe
 from benchmarks.common.script import new_parser, run_script
 from core.checkpoint.header import DTYPES
 from core.checkpoint.parameters import Parameter, Stored
@@ -28,8 +28,7 @@ def write(config: Path, folder: Path, layers: int | None = None) -> Path:
         shutil.copyfile(source, folder / source.name)
     if layers:
         _keep_layers(folder / "config.json", layers)
-    model = core.select_backends(folder, device="b300", verify="never").model
-    assert model is not None
+    model = describe(folder)
     parts = {
         part.name if part.name.startswith("lm_head") else f"model.{part.name}": part
         for parameter in model.parameters

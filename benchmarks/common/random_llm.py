@@ -2,6 +2,8 @@
 
 import shutil
 import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,9 +17,17 @@ from core.checkpoint.random import random_weights
 from core.engine.engine import Engine
 from core.models.layers import Model
 from core.selection.selection import Selection
+from core.units import format_bytes
 
 
-def load(config: Path, gain: int = 1, **keywords: Any) -> core.LLM:
+def describe(config: Path) -> Model:
+    """The config's model. It is planned for a card that holds it, so the real one is not used."""
+    model = core.select_backends(config, device="b300", verify="never").model
+    assert model is not None
+    return model
+
+
+def load(config: Path, gain: int = 1, *, has_tokenizer: bool = True, **keywords: Any) -> core.LLM:
     """Its logits are multiplied by `gain`. The keywords are those of `LLM`."""
 
     def load_engine(selection: Selection, model: Model) -> Engine:
@@ -30,10 +40,37 @@ def load(config: Path, gain: int = 1, **keywords: Any) -> core.LLM:
 
         return Engine(selection, model, read)
 
-    shape = core.select_backends(config).model
-    assert shape is not None
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(config / "config.json", folder)
-        synthetic_tokenizer.write(Path(folder), shape.vocabulary)
+        if has_tokenizer:
+            synthetic_tokenizer.write(Path(folder), describe(config).vocabulary)
         with mock.patch("core.engine.llm.load_engine", load_engine):
             return core.LLM(folder, **keywords)
+
+
+def serve(
+    llm: core.LLM, prompts: Sequence[list[int]], new_tokens: int, clients: int, **keywords: Any
+) -> list[core.Completion]:
+    """Replies of full length. Each client sends the next prompt as soon as it has its reply."""
+    if len(prompts) <= clients:
+        return llm.generate(prompts, new_tokens, ignore_eos=True, **keywords)
+
+    def request(prompt: list[int]) -> core.Completion:
+        return llm.submit(prompt, new_tokens, ignore_eos=True, **keywords).result()
+
+    with ThreadPoolExecutor(clients) as pool:
+        return list(pool.map(request, prompts))
+
+
+def limits(llm: core.LLM) -> dict[str, object]:
+    """What the plan made of the settings that it was free to choose."""
+    model, memory = llm.selection.model, llm.selection.memory
+    assert model is not None
+    return {
+        "context": model.max_context,
+        "step tokens": model.max_step_tokens,
+        "sequences": memory.max_batch,
+        "cache tokens": memory.kv_pages * model.page_size,
+        "memory limit": format_bytes(memory.available_bytes),
+        "prefill graphs": bool(memory.prefill_graph_bytes),
+    }

@@ -1,0 +1,139 @@
+"""The command line: start the engines, and have them take turns."""
+
+import argparse
+import contextlib
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from benchmarks.common.prompts import Prompts
+from benchmarks.common.random_llm import describe
+from benchmarks.common.script import new_parser, run_script
+from benchmarks.end_to_end import versus_vllm
+from benchmarks.end_to_end.versus_vllm import vllm_config
+from benchmarks.end_to_end.versus_vllm.cells import KINDS, Sizes, cells
+from benchmarks.end_to_end.versus_vllm.contest import Contest
+from benchmarks.end_to_end.versus_vllm.protocol import Setup
+from benchmarks.end_to_end.versus_vllm.worker import Worker
+from core.units import GiB
+
+SIZES = Sizes()
+OUR_SIDE = f"{versus_vllm.__name__}.archfit_side"
+THEIR_SIDE = f"{versus_vllm.__name__}.vllm_side"
+
+_OFF_THE_NETWORK = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+@attrs.frozen(kw_only=True)
+class Launcher:
+    """Starts engines, which end when `stack` closes. The parser explains the other fields."""
+
+    stack: contextlib.ExitStack
+    scratch: Path
+    sequences: int
+    cache: float
+    workspace: float
+    logs: Path | None
+    vllm_python: str
+    vllm_path: Path | None
+    vllm_step_tokens: int | None
+    vllm_sequences: int | None
+
+    def archfit(self, config: Path) -> Worker:
+        weights = sum(parameter.nbytes for parameter in describe(config).parameters)
+        limit = weights + int((self.cache + self.workspace) * GiB)
+        setup = Setup(config, SIZES.context, self.sequences, limit)
+        return self._start(f"archfit on {config.name}", [sys.executable, "-m", OUR_SIDE], {}, setup)
+
+    def vllm(self, config: Path) -> Worker:
+        setup = Setup(
+            vllm_config.write(config, self.scratch / config.name),
+            SIZES.context,
+            self.vllm_sequences or self.sequences,
+            int(self.cache * GiB),
+            self.vllm_step_tokens,
+        )
+        path = {"PYTHONPATH": os.path.abspath(self.vllm_path)} if self.vllm_path else {}
+        command = [self.vllm_python, "-m", THEIR_SIDE]
+        return self._start(f"vLLM on {config.name}", command, _OFF_THE_NETWORK | path, setup)
+
+    def _start(
+        self, name: str, command: list[str], environment: dict[str, str], setup: Setup
+    ) -> Worker:
+        folder = self.logs or self.scratch
+        folder.mkdir(parents=True, exist_ok=True)
+        worker = Worker(name, command, environment, setup, folder / f"{name}.log".replace(" ", "-"))
+        self.stack.callback(worker.close)
+        return worker
+
+
+def main(
+    configs: list[Path],
+    only: list[str],
+    batches: list[int],
+    rounds: int,
+    wait_for: Path | None,
+    start_timeout: float,
+    timeout: float,
+    **options: Any,
+) -> int:
+    configs, began = [config.resolve() for config in configs], time.monotonic()
+
+    def loaded(worker: Worker) -> Worker:
+        with worker.retiring_on_failure():
+            settings = ", ".join(f"{k} {v}" for k, v in worker.settings(start_timeout).items())
+            print(f"[{time.monotonic() - began:.0f} s] {worker.name}: {settings}", flush=True)
+        return worker
+
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        launcher = Launcher(stack=stack, scratch=Path(scratch), sequences=max(batches), **options)
+        theirs = [launcher.vllm(config) for config in configs]
+        while wait_for and not wait_for.exists():
+            time.sleep(0.2)
+        # Ours load one after another, since two tuners at once would spoil each other's timings.
+        ours = [loaded(launcher.archfit(config)) for config in configs]
+        contests = [
+            Contest(config.name, describe(config).vocabulary, our, loaded(their), timeout)
+            for config, our, their in zip(configs, ours, theirs, strict=True)
+        ]
+        for contest in contests:
+            contest.check(SIZES)
+        for kind in only:
+            for contest in contests:
+                for cell in cells(kind, batches, SIZES, Prompts(contest.vocabulary)):
+                    contest.measure(cell, rounds)
+    return int(any(worker.has_failed for worker in (*ours, *theirs)))
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = new_parser(versus_vllm.__doc__)
+    add = parser.add_argument
+    add("configs", type=Path, nargs="+", help="folders with a config.json")
+    add("--only", nargs="+", choices=KINDS, default=KINDS, help="the measures, in their order")
+    add("--batches", type=int, nargs="+", default=[1, 32], help="of decode, and of serving above 1")
+    add("--rounds", type=int, default=3)
+    add("--cache", type=float, default=5, help="GiB for each engine; serving 128 takes up to 20")
+    add("--workspace", type=float, default=5, help="GiB for archfit beyond weights and cache")
+    add("--vllm-python", default=sys.executable, help="an interpreter that has vLLM")
+    add("--vllm-path", type=Path, help="a folder of packages, as PYTHONPATH for vLLM alone")
+    add("--vllm-step-tokens", type=int, help="in place of its server's default")
+    add("--vllm-sequences", type=int, help="in place of the largest batch")
+    add("--wait-for", type=Path, help="start vLLM now, and the rest once this file exists")
+    add("--start-timeout", type=float, default=600, help="seconds for an engine to load")
+    add("--timeout", type=float, default=120, help="seconds for one piece of work")
+    add("--logs", type=Path, help="a folder in which to keep the engines' logs")
+    return parser
+
+
+if __name__ == "__main__":
+    run_script(main, parser())

@@ -1,0 +1,49 @@
+"""A config in the form that vLLM reads, which is that of the published checkpoints.
+
+Those in benchmarks/configs have only a language model's shape. vLLM needs the name of its class,
+and knows Qwen3.5 only as a part of the multimodal model.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common.settings import shape
+from core import ArchfitError
+
+_PLAIN = {"llama": "LlamaForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"}
+_WRAPPED = {
+    "qwen3_5_text": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_moe_text": "Qwen3_5MoeForConditionalGeneration",
+}
+_MULTIMODAL_ROPE = {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
+
+
+def write(config: Path, folder: Path) -> Path:
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(_as_published(shape(config))))
+    return folder
+
+
+def _as_published(config: dict[str, Any]) -> dict[str, Any]:
+    kind = config["model_type"]
+    if "architectures" in config:
+        return config
+    if kind in _PLAIN:
+        return config | {"architectures": [_PLAIN[kind]]}
+    if kind not in _WRAPPED:
+        raise ArchfitError(f"vLLM needs `architectures` in the config of a {kind} model")
+    text = config | {
+        "rope_parameters": config["rope_parameters"] | _MULTIMODAL_ROPE,
+        "mamba_ssm_dtype": "float32",  # archfit keeps the recurrent state in float32 too.
+    }
+    wrapper = {
+        "architectures": [_WRAPPED[kind]],
+        "model_type": kind.removesuffix("_text"),
+        "dtype": config["dtype"],
+        "tie_word_embeddings": config["tie_word_embeddings"],
+        "text_config": text,
+    }
+    if "quantization_config" in text:
+        wrapper["quantization_config"] = text.pop("quantization_config")
+    return wrapper

@@ -1,0 +1,137 @@
+"""The benchmarks of long conversations and against vLLM, at tiny sizes and without vLLM."""
+
+import json
+import math
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import core
+from benchmarks.common.context import CONFIGS, TINY
+from benchmarks.common.prompts import Prompts
+from benchmarks.common.random_llm import describe
+from benchmarks.end_to_end import long_context
+from benchmarks.end_to_end.versus_vllm import __main__ as versus
+from benchmarks.end_to_end.versus_vllm import vllm_config
+from benchmarks.end_to_end.versus_vllm.cells import Sizes, require_sound_outputs
+from benchmarks.end_to_end.versus_vllm.protocol import Outcome, Reply, Setup, Work
+from benchmarks.end_to_end.versus_vllm.worker import Worker
+from support import ROOT
+
+SIZES = Sizes(long_prompt=40, serving_prompt=5, serving_reply=2, decode_prompt=3, decode_steps=4)
+SETUP = Setup(TINY, context=8, sequences=1, memory_bytes=0)
+
+PEER = """
+import subprocess, sys, time
+from benchmarks.end_to_end.versus_vllm.protocol import Reply, answer_driver
+
+class Peer:
+    def __init__(self, setup):
+        self.setup = setup
+
+    def settings(self):
+        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+        return {"step tokens": self.setup.step_tokens, "child": child.pid}
+
+    def generate(self, work):
+        time.sleep(0.01 * work.new_tokens)
+        FAULT
+        return [Reply(prompt[:1] * work.new_tokens, [-1.0]) for prompt in work.prompts]
+
+    def preemptions(self):
+        return 0
+
+answer_driver(Peer)
+"""
+"""An engine that has a child process, as vLLM has."""
+
+
+def wait_for_end(pid):
+    """An orphan stays a zombie where nothing reaps it."""
+    while True:
+        try:
+            process = psutil.Process(pid)
+            if process.status() == psutil.STATUS_ZOMBIE:
+                return
+            process.wait(0.05)
+        except psutil.NoSuchProcess:
+            return
+        except psutil.TimeoutExpired:
+            continue
+
+
+def test_every_measure_of_long_conversations_runs(capsys):
+    short = {"turn": 3, "short_prompt": 5, "reply": 2, "requests": 3, "clients": 2, "steps": 2}
+    sizes = long_context.Sizes(long_prompt=200, long_sequences=2, **short)
+    long_context.main(TINY, list(long_context.MEASURES), rounds=1, memory="1GiB", sizes=sizes)
+    out = capsys.readouterr().out
+    assert out.count("loaded on") == 3
+    assert all(f"{TINY.name}, {name}: " in out for name in long_context.MEASURES)
+    assert "of 205 tokens cached" in out
+    assert "with 0 of" not in out
+
+
+def test_archfit_goes_on_with_every_cell_after_its_peer_fails(tmp_path, monkeypatch, capsys):
+    fault = "assert 'top_p' not in work.sampling, 'it cannot sample'"
+    (tmp_path / "peer.py").write_text(PEER.replace("FAULT", fault))
+    monkeypatch.setattr(versus, "THEIR_SIDE", "peer")
+    monkeypatch.setattr(versus, "SIZES", SIZES)
+    words = f"{TINY} --batches 2 --rounds 1 --vllm-step-tokens 7 --vllm-path {tmp_path}".split()
+    assert versus.main(**vars(versus.parser().parse_args(words))) == 1
+    out = capsys.readouterr().out
+    assert "vLLM on Qwen3.5-tiny: step tokens 7" in out
+    assert "| AssertionError: it cannot sample" in out
+    counts = [out.count(words) for words in ("finite logits", ", ratio ", "), vLLM failed")]
+    assert counts == [2, 3, 2]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("time.sleep(600)", "did not answer within 0.5 s"),
+        ("return []", "not every prompt got a reply of 1 tokens"),
+    ],
+)
+def test_a_faulty_engine_is_reported_and_ends_with_its_children(tmp_path, capsys, fault, message):
+    command = [sys.executable, "-c", PEER.replace("FAULT", fault)]
+    worker = Worker("peer", command, {}, SETUP, tmp_path / "log")
+    child = worker.settings(timeout=60)["child"]
+    with worker.retiring_on_failure():
+        worker.run(Work([[1]], 1, 1, {}), timeout=0.5 if "sleep" in fault else 60)
+    assert worker.has_failed
+    assert message in capsys.readouterr().out
+    wait_for_end(child)
+
+
+def test_an_engine_ends_when_its_driver_is_killed(tmp_path):
+    driver = f"""
+import os, pathlib, sys
+from benchmarks.end_to_end.versus_vllm.worker import Setup, Worker
+setup, log = Setup(None, 8, 1, 0), pathlib.Path({str(tmp_path / "log")!r})
+worker = Worker("peer", [sys.executable, "-c", {PEER!r}], {{}}, setup, log)
+print(worker.settings(60)["child"], flush=True)
+os.kill(os.getpid(), 9)
+"""
+    done = subprocess.run([sys.executable, "-c", driver], cwd=ROOT, capture_output=True)
+    wait_for_end(int(done.stdout))
+
+
+@pytest.mark.parametrize(
+    ("logprob", "message"), [(math.nan, "not finite"), (-1.0, "got 1 different replies")]
+)
+def test_degenerate_outputs_are_not_timed(logprob, message):
+    def run(work):
+        return Outcome([Reply([0], [logprob]) for _ in work.prompts], 1.0, 0)
+
+    with pytest.raises(core.ArchfitError, match=message):
+        require_sound_outputs(run, SIZES, Prompts(100))
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-4B", "Qwen3.6-35B-A3B-NVFP4", "Llama-3.1-8B-AWQ"])
+def test_vllm_gets_a_config_of_the_same_model(tmp_path, name):
+    folder = vllm_config.write(CONFIGS / name, tmp_path / name)
+    assert json.loads((folder / "config.json").read_text())["architectures"]
+    ours, theirs = describe(CONFIGS / name), describe(folder)
+    assert [layer.request for layer in theirs.layers] == [layer.request for layer in ours.layers]
