@@ -134,7 +134,7 @@ def test_a_name_that_is_neither_a_folder_nor_on_the_hub(monkeypatch):
         ({"num_hidden_layers": 10**9}, "the limit is 1024"),
         ({"num_key_value_heads": 3}, "4 heads cannot share 3"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope type 'yarn'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope type 'dynamic'"),
         ({"layer_types": ["sliding_attention"] * 2, "sliding_window": 64}, "max_context to 64"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "disagree"),

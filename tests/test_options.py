@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import core
 from core import ArchfitError, ops
+from core.cli.app import app as archfit_app
 from core.cli.options import with_selection_options
 from support import ROOT
 from support.fake_plugins import offering
@@ -121,6 +122,10 @@ def serve(flags, **settings):
         ("--max-model-len -1 --max-context auto --dtype auto", {}),
         ("--max-num-seqs 3 --tensor-parallel-size 2", {"max_batch": 3, "tensor_parallel": 2}),
         ("--max-num-batched-tokens 8K", {"max_step_tokens": 8192}),
+        ("--max-step-tokens auto", {"max_step_tokens": "auto"}),
+        ("--enable-prefix-caching --prefix-cache", {"prefix_cache": True}),
+        ("--no-enable-prefix-caching --kv-cache-dtype auto", {}),
+        ("--kv-cache-dtype fp8_e4m3", {"kv_dtype": "fp8"}),
         ("--enforce-eager --dtype half", {"cuda_graphs": False, "dtype": "float16"}),
         (
             "--gpu-memory-utilization 0.57 --dtype float",
@@ -140,6 +145,9 @@ def test_vllms_names_become_our_keywords(flags, changes):
         ("--max-model-len 8K --max-context auto", "len 8K and --max-context auto contradict"),
         ("--max-num-batched-tokens 1 --max-step-tokens 2048", "--max-step-tokens 2048 contradict"),
         ("--enforce-eager --cuda-graphs", "--enforce-eager and --cuda-graphs contradict"),
+        ("--no-enable-prefix-caching --prefix-cache", "--no-enable-prefix-caching and --prefix-c"),
+        ("--kv-cache-dtype fp8_e5m2", "takes auto, fp8 or fp8_e4m3, not 'fp8_e5m2'"),
+        ("--max-step-tokens all", "--max-step-tokens takes a number or auto, not 'all'"),
         ("--gpu-memory-utilization 90", "at most 1, not 90"),
         ("--max-model-len 1.5K", "--max-model-len takes a number of tokens"),
         ("--max-context all", "--max-context takes a number or auto, not 'all'"),
@@ -156,6 +164,14 @@ def test_help_shows_a_commands_own_defaults_and_names():
     assert ["777" in text for text in (ours, usual)] == [True, False]
     assert ["4096" in text for text in (ours, usual)] == [False, True]
     assert ["--max-num-seqs" in text for text in (ours, usual)] == [True, False]
+
+
+def test_only_serve_and_chat_default_to_the_prefix_cache_and_an_automatic_step():
+    for name, command in typer.main.get_command(archfit_app).commands.items():
+        defaults = {each.name: each.default for each in command.params}
+        if "prefix_cache" in defaults:
+            expected = (True, "auto") if name in ("serve", "chat") else (False, 2048)
+            assert (defaults["prefix_cache"], defaults["max_step_tokens"]) == expected
 
 
 def test_every_command_takes_an_automatic_context(archfit):

@@ -18,7 +18,7 @@ from support.models import OTHER_CONFIGS, edit_json, oracle_logits, random_token
 from support.writers import WRITERS, quantize_checkpoint
 
 ACCEPTED = [folder.name for folder in SUPPORTED]
-ONLY_IN_TRANSFORMERS = ["gemma3-bf16", "phi3-bf16", "qwen3-yarn-bf16", "qwen3_next-bf16"]
+ONLY_IN_TRANSFORMERS = ["gemma3-bf16", "phi3-bf16", "qwen3_next-bf16"]
 
 
 def require_same_logits(model, oracle):

@@ -125,6 +125,9 @@ class Parameter:
     row_values: int = 1
     """For a tensor of a weight record: how many values it has for each output."""
 
+    default: float | None = None
+    """For one that a checkpoint may leave out: its value when it has no parts."""
+
     @classmethod
     def stored_as(cls, dtype: torch.dtype, *parts: Stored) -> "Parameter":
         """The parts joined along their first axis."""

@@ -74,6 +74,9 @@ class Reader:
     def _begin(self, parameter: Parameter) -> _PendingRead:
         self._begun.add(parameter)
         parts = self._tensors.locate(parameter)
+        if not parts and parameter.default is not None:
+            tensor = self._empty(parameter.field.shape, parameter.field.dtype)
+            return _PendingRead([tensor.fill_(parameter.default)], lambda: None)
         if _is_converted(parts):
             runs = _runs(parts)
             stacks = [

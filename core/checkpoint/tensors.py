@@ -119,9 +119,10 @@ class CheckpointTensors:
 
         The two must be equal.
         """
-        stored = self.locate(parameter)[0].stored
-        is_embedding = stored.name == _EMBEDDING
-        return Part(stored, self._tied_head) if self._tied_head and is_embedding else None
+        for stored, _ in self.locate(parameter)[:1]:
+            if self._tied_head and stored.name == _EMBEDDING:
+                return Part(stored, self._tied_head)
+        return None
 
     def require_unchanged(self) -> None:
         """Refuse a file that changed since its header was read, as its offsets may be stale."""

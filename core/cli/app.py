@@ -12,6 +12,8 @@ from core.cli import chat, commands, machine, serve, tune
 from core.cli.options import with_selection_options
 from core.errors import ArchfitError
 
+_FOR_CONVERSATIONS = {"max_context": "auto", "max_step_tokens": "auto", "prefix_cache": True}
+
 app = typer.Typer(
     help="Pick the inference backends that run on your device, and run models through them.",
     no_args_is_help=True,
@@ -19,8 +21,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    with_selection_options(serve.serve, defaults={"max_context": "auto"}, vllm_names=True),
-    with_selection_options(chat.chat, defaults={"max_context": "auto"}, vllm_names=True),
+    with_selection_options(serve.serve, defaults=_FOR_CONVERSATIONS, vllm_names=True),
+    with_selection_options(chat.chat, defaults=_FOR_CONVERSATIONS, vllm_names=True),
     with_selection_options(commands.plan),
     with_selection_options(commands.generate),
     with_selection_options(commands.bench, without=["tensor_parallel"]),

@@ -87,6 +87,7 @@ def _beyond_typical(typical: Selection, keywords: dict[str, Any]) -> list[tuple[
         requests += [attrs.evolve(request, **fields) for fields in features]
     # A forced backend may not take all of these, so select without `force` and filter afterwards.
     changes: dict[str, Any] = {"requests": requests, "force": None, "moe_backend": "fused"}
+    changes["kv_dtype"] = None  # The typical requests carry it already.
     unforced = select_backends(**keywords | changes)
     forced = Candidates.among(plugins, keywords.get("force"), requests).forced
     return [

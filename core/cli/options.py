@@ -22,7 +22,12 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
         "Tokens in one sequence, or auto for as many as memory allows. "
         "Default: 4096, or the model's limit.",
     ),
-    "max_step_tokens": (int, "Tokens in one step. Longer prompts are split."),
+    "max_step_tokens": (
+        str,
+        "Tokens in one step, or auto for as many as memory allows. Longer prompts are split.",
+    ),
+    "prefix_cache": (bool, "Keep what prompts computed, for later ones that begin alike."),
+    "kv_dtype": (str | None, "fp8 holds the KV cache in 8 bits. Default: the model's dtype."),
     "memory_limit": (str | None, "The most device memory to take, such as 11GiB or 90%."),
     "cuda_graphs": (bool | None, "Insist on CUDA graphs, or do without. Default: if possible."),
     "verify": (str, "Try winners first: auto (if untested on this card), always or never."),
@@ -45,6 +50,8 @@ class _Alias(NamedTuple):
     kind: Any
     text: str
     convert: Callable[[Any], Any]
+    has_no: bool = False
+    """Whether it is a switch that also has a `--no-` form."""
 
 
 def _parse_vllm_count(flag: str, text: str) -> int:
@@ -66,6 +73,12 @@ def _as_percentage(fraction: float) -> str:
     return f"{(100 * Decimal(str(fraction))).normalize():f}%"
 
 
+def _parse_vllm_kv_dtype(text: str) -> str | None:
+    if text not in ("auto", "fp8", "fp8_e4m3"):
+        raise ArchfitError(f"--kv-cache-dtype takes auto, fp8 or fp8_e4m3, not {text!r}")
+    return None if text == "auto" else "fp8"
+
+
 _VLLM_UNITS = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 _VLLM_DTYPES = {"auto": None, "half": "float16", "float": "float32"}
 _VLLM_NAMES = {
@@ -82,6 +95,8 @@ _VLLM_NAMES = {
         "--max-step-tokens.",
         functools.partial(_parse_vllm_count, "--max-num-batched-tokens"),
     ),
+    "enable_prefix_caching": _Alias("prefix_cache", bool, "--prefix-cache.", bool, has_no=True),
+    "kv_cache_dtype": _Alias("kv_dtype", str, "--kv-dtype.", _parse_vllm_kv_dtype),
     "tensor_parallel_size": _Alias("tensor_parallel", int, "--tensor-parallel.", int),
     "enforce_eager": _Alias("cuda_graphs", bool, "--no-cuda-graphs.", lambda _: False),
     "gpu_memory_utilization": _Alias(
@@ -118,7 +133,8 @@ def with_selection_options(
     def run(typer_context: typer.Context, **arguments: Any) -> None:
         arguments["force"] = _parse_force(arguments["force"])
         arguments["options"] = _parse_options(arguments["options"])
-        arguments["max_context"] = _parse_context(arguments["max_context"])
+        for name in ("max_context", "max_step_tokens"):
+            arguments[name] = _parse_tokens(name, arguments[name])
         if vllm_names and arguments.get("dtype") in _VLLM_DTYPES:
             arguments["dtype"] = _VLLM_DTYPES[arguments["dtype"]]
         for name in aliases:
@@ -165,7 +181,8 @@ def _option(name: str, defaults: Mapping[str, Any], vllm_names: bool) -> inspect
 
 def _alias_option(name: str) -> inspect.Parameter:
     alias = _VLLM_NAMES[name]
-    option = typer.Option(_flag(name), help=alias.text, rich_help_panel="vLLM's names")
+    flags = _flag(name) + f"/{_flag(f'no_{name}')}" * alias.has_no
+    option = typer.Option(flags, help=alias.text, rich_help_panel="vLLM's names")
     return _keyword(name, Annotated[alias.kind | None, option], None)
 
 
@@ -183,16 +200,18 @@ def _apply_alias(name: str, arguments: dict[str, Any], context: typer.Context) -
 
 
 def _as_typed(name: str, value: object) -> str:
-    return _flag(name) if value is True else f"{_flag(name)} {value}"
+    if isinstance(value, bool):
+        return _flag(name if value else f"no_{name}")
+    return f"{_flag(name)} {value}"
 
 
-def _parse_context(text: str | None) -> int | str | None:
+def _parse_tokens(name: str, text: str | None) -> int | str | None:
     if text is None or text == "auto":
         return text
     try:
         return int(text)
     except ValueError:
-        raise ArchfitError(f"--max-context takes a number or auto, not {text!r}") from None
+        raise ArchfitError(f"{_flag(name)} takes a number or auto, not {text!r}") from None
 
 
 def _parse_options(items: list[str] | None) -> dict[str, dict[str, str]]:

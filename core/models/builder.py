@@ -11,6 +11,7 @@ import torch
 
 from core.checkpoint.config import Config
 from core.checkpoint.parameters import Extent, Parameter, Stored, size_of
+from core.checkpoint.quantization.kv_cache import kv_scales
 from core.checkpoint.quantization.scheme import DENSE, Quantization, Scheme
 from core.errors import ArchfitError
 from core.models import blocks
@@ -42,6 +43,7 @@ class Builder:
     decoder: Decoder
     quantization: Quantization
     dtype: torch.dtype
+    kv_fp8: bool
     max_context: int
     max_rows: int
     shard: Shard
@@ -63,16 +65,22 @@ class Builder:
         dim, (q, k, v, out) = block.head_dim, block.projections
         # A window that covers the whole context has no effect, so the layer is a full one.
         window = block.window if block.window and block.window < self.max_context else None
+        scale = dim**-0.5 if block.scale is None else block.scale
+        rotary_scale = block.rope.attention_factor
+        if block.rope.dim == dim:  # All of q and k is scaled, which any backend can do to scores.
+            scale, rotary_scale = scale * rotary_scale**2, 1.0
         with self._blaming(block.module):
             whole = AttentionRequest(
                 heads=block.heads,
                 kv_heads=block.kv_heads,
                 head_dim=dim,
-                scale=dim**-0.5 if block.scale is None else block.scale,
+                scale=scale,
                 qk_norm=self.decoder.norm if block.qk_norm else None,
                 rotary_dim=block.rope.dim,
+                rotary_scale=rotary_scale,
                 gated=block.gated,
                 window=window,
+                kv_fp8=self.kv_fp8,
                 page_size=PAGE_SIZE,
                 max_context=self.max_context,
                 **self._common,
@@ -81,14 +89,18 @@ class Builder:
         kv_heads = partial(self.shard.split_or_replicate, name, whole.kv_heads, "KV heads")
         request = attrs.evolve(whole, heads=size_of(heads()), kv_heads=size_of(kv_heads()))
         parts = {q: heads(dim * (1 + block.gated)), k: kv_heads(dim), v: kv_heads(dim)}
-        gains = ("q_norm", "k_norm") if block.qk_norm else ()
+
+        def list_weights() -> Weights:
+            gains = ("q_norm", "k_norm") if block.qk_norm else ()
+            weights: Weights = {g: self._vector(f"{name}.{g}.weight", dim) for g in gains}
+            if self.kv_fp8:
+                scheme = self.quantization.kv_cache
+                weights |= kv_scales(scheme, name, (k, v), block.kv_heads, self.config.origin)
+            return weights
+
         return AttentionBlock(
             project=self.projections(name, parts, norm=norm, bias=block.qkv_bias),
-            mix=Layer(
-                name,
-                request,
-                lambda: {g: self._vector(f"{name}.{g}.weight", dim) for g in gains},
-            ),
+            mix=Layer(name, request, list_weights),
             out=self._output(name, out, heads(dim), bias=block.out_bias),
             rope=block.rope,
         )

@@ -32,6 +32,7 @@ class Description:
     quantization: Quantization
     tool_syntaxes: tuple[ToolSyntax, ...]
     max_context: int
+    kv_fp8: bool
 
     @classmethod
     def read(
@@ -41,6 +42,7 @@ class Description:
         families: Mapping[str, Family],
         readers: Mapping[str, QuantizationReader],
         max_context: int | None,
+        kv_fp8: bool = False,
     ) -> Self:
         """`max_context` is lowered to the model's limit. None asks for the longest that can run."""
         decoder = read_decoder(config, families)
@@ -61,6 +63,7 @@ class Description:
             quantization=quantization,
             tool_syntaxes=family_of(config, families).tool_syntaxes,
             max_context=max_context,
+            kv_fp8=kv_fp8,
         )
 
     def model(self, dtype: torch.dtype, step_rows: int, head_rows: int, shard: Shard) -> Model:
@@ -87,6 +90,12 @@ class Description:
         )
 
     @property
+    def _notes(self) -> tuple[str, ...]:
+        notes, kv_cache = self.quantization.notes, self.quantization.kv_cache
+        notes += kv_cache.notes(self.kv_fp8) if kv_cache else ()
+        return notes + (_REMOTE_CODE_NOTE,) * ("auto_map" in self.config)
+
+    @property
     def _most_ranks(self) -> int:
         """An upper bound on the number of ranks, since each needs a head of its own."""
         heads = [b.heads for b in self.decoder.blocks if isinstance(b, Attention)]
@@ -94,12 +103,13 @@ class Description:
         return min(heads, default=1)
 
     def _part(self, dtype: torch.dtype, step_rows: int, head_rows: int, shard: Shard) -> Model:
-        config, decoder = self.config, self.decoder
+        decoder = self.decoder
         builder = Builder(
-            config=config,
+            config=self.config,
             decoder=decoder,
             quantization=self.quantization,
             dtype=dtype,
+            kv_fp8=self.kv_fp8,
             max_context=self.max_context,
             max_rows=step_rows,
             shard=shard,
@@ -129,6 +139,7 @@ class Description:
             repository=self.repository,
             shard=shard,
             dtype=dtype,
+            kv_fp8=self.kv_fp8,
             max_context=self.max_context,
             max_step_tokens=step_rows,
             page_size=PAGE_SIZE,
@@ -138,26 +149,25 @@ class Description:
             blocks=blocks,
             head=head,
             tool_syntaxes=self.tool_syntaxes,
-            notes=self.quantization.notes + (_REMOTE_CODE_NOTE,) * ("auto_map" in config),
+            notes=self._notes,
         )
 
 
 @attrs.frozen(kw_only=True)
 class Blueprint:
-    """Everything that makes a `Model` except its context, so that plans can try several."""
+    """All that makes a `Model` except its context and step, so that plans can try several."""
 
     description: Description
     readers: Mapping[str, QuantizationReader]
     dtype: torch.dtype
-    step_rows: int
-    head_rows: int
+    most_sequences: int
     shard: Shard
 
-    def model(self, max_context: int) -> Model:
+    def model(self, max_context: int, step: int) -> Model:
         """`max_context` is lowered to the description's."""
         max_context = min(max_context, self.description.max_context)
         description = attrs.evolve(self.description, max_context=max_context)
-        return description.model(self.dtype, self.step_rows, self.head_rows, self.shard)
+        return description.model(self.dtype, step, min(self.most_sequences, step), self.shard)
 
     def in_awq(self, group: int) -> Self:
         """The same model with every layer in AWQ, in groups of that size."""

@@ -114,6 +114,7 @@ class Model:
     repository: Repository
     shard: Shard
     dtype: torch.dtype
+    kv_fp8: bool
     max_context: int
     max_step_tokens: int
     page_size: int

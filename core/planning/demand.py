@@ -49,3 +49,10 @@ def typical_requests(
         sizes = {"max_rows": rows} if spec.runs_in_steps else {}
         requests += [spec.request(dtype=dtype, **shape, **sizes) for shape in shapes]
     return requests
+
+
+def with_fp8_kv(request: ops.Request) -> ops.Request:
+    """The request under `kv_dtype="fp8"`, which changes only attention's."""
+    if isinstance(request, ops.AttentionRequest):
+        return attrs.evolve(request, kv_fp8=True)
+    return request

@@ -9,10 +9,10 @@ from core.device import Device
 from core.discovery.offer import NoBackendError, Rejection, Winners
 from core.errors import ArchfitError
 from core.models.layers import Model
-from core.ops import MoeRequest, PlacementRequest, Request
+from core.ops import AttentionRequest, MoeRequest, PlacementRequest, Request
 from core.ops.placement import placement_for
 from core.planning import shortage
-from core.planning.demand import Demand
+from core.planning.demand import Demand, with_fp8_kv
 from core.planning.memory import Budget, MemoryPlan, plan_without_model, shares_host_memory
 from core.planning.offload import Offload
 from core.units import MiB, format_bytes, parse_bytes
@@ -75,8 +75,8 @@ class Arrangement:
     experts: ExpertPlacement | None = None
     """None if there are no experts."""
 
-    note: str | None = None
-    """A warning about how the context was chosen."""
+    notes: tuple[str, ...] = ()
+    """Warnings about how the context and the step were chosen."""
 
 
 @attrs.frozen(kw_only=True)
@@ -87,6 +87,7 @@ class Arranger:
     model: Model | None
     available: int
     max_batch: int | None
+    prefix_cache: bool
     ranks_on_host: int
     in_awq: shortage.Replan
     allowance: int | None = None
@@ -113,6 +114,28 @@ class Arranger:
             obstacle=lambda: f"{too_large()} Its experts cannot be offloaded",
         )
 
+    def rearrange(self, plan: Arrangement) -> Arrangement | None:
+        """Repeat the arrangement of a smaller step on the same backends, if memory allows it."""
+        is_offloaded = bool(plan.memory.slots)
+        if (memory := self.budget(is_offloaded).plan_like(plan.memory)) is None:
+            return None
+        demand = self._demand(is_offloaded)
+        same = attrs.evolve(plan, demand=demand, model=self.model, memory=memory)
+        return self._keep_resident(same) if self._placements and not is_offloaded else same
+
+    def winners(self, offload: bool) -> tuple[Winners, bool]:
+        """The winners with the experts in one place, and whether they were chosen for graphs."""
+        return self.chooser.winners(self._demand(offload))
+
+    def offers_fp8_kv(self) -> bool:
+        """Whether `kv_dtype="fp8"` would shrink the KV cache, and keep attention's backends."""
+        winners, graphs = self.winners(offload=False)
+        unquantized = [r for r in self.demand if isinstance(r, AttentionRequest) and not r.kv_fp8]
+        return bool(unquantized) and all(
+            Rejection(winners[request], ()) in self.chooser.rejections(with_fp8_kv(request), graphs)
+            for request in unquantized
+        )
+
     def budget(self, offload: bool) -> Budget:
         """The model's budget with its experts in one place, whether or not it fits."""
         *_, budget = self._prepare(offload, self.options.pool)
@@ -123,16 +146,19 @@ class Arranger:
     def _placements(self) -> list[PlacementRequest]:
         return [placement_for(r) for r in self.demand if isinstance(r, MoeRequest)]
 
+    def _demand(self, offload: bool) -> Demand:
+        return self.demand | {request: [] for request in self._placements if offload}
+
     def _prepare(
         self, offload: bool, pool: int | None
     ) -> tuple[Demand, bool, Offload, Budget | None]:
-        device = self.chooser.device
-        placements: Demand = {request: [] for request in self._placements if offload}
-        demand = self.demand | placements
+        device, demand = self.chooser.device, self._demand(offload)
         winners, graphs = self.chooser.winners(demand)
         sizes = Offload.of(demand, winners, device, pool) if offload else Offload()
+        if self.model is None:
+            return demand, graphs, sizes, None
         room = self.available if self.allowance is None else self.allowance
-        budget = Budget(self.model, winners, device, room, graphs, sizes) if self.model else None
+        budget = Budget(self.model, winners, device, room, graphs, sizes, self.prefix_cache)
         return demand, graphs, sizes, budget
 
     def _attempt(self, offload: bool, pool: int | None = None) -> Arrangement:
@@ -149,8 +175,8 @@ class Arranger:
         def explain() -> str:
             if not (self.model and budget):
                 return f"on {device}, the expert pool needs {self._needs(memory)}."
-            fitting = budget.largest_batch(memory.max_batch)
-            return shortage.explain(self.model, device, memory, fitting, self.in_awq)
+            fitting, has_fp8 = budget.largest_batch(memory.max_batch), self.offers_fp8_kv()
+            return shortage.explain(self.model, device, memory, fitting, self.in_awq, has_fp8)
 
         problem = None if memory.fits else explain
         return Arrangement(

@@ -101,11 +101,16 @@ def step_bytes(model: Model, winners: Winners, device: Device, rows: int) -> int
     tensors = 2 * rows * widest * model.dtype.itemsize
     kernels = (r for r in winners if not isinstance(r, PlacementRequest | SamplingRequest))
     # Only one workspace is in use at a time.
-    return tensors + max(workspace_bytes(r, winners, device) for r in kernels)
+    return tensors + max(workspace_bytes(r, winners, device, rows) for r in kernels)
 
 
-def workspace_bytes(request: Request, winners: Winners, device: Device) -> int:
+def workspace_bytes(
+    request: Request, winners: Winners, device: Device, rows: int | None = None
+) -> int:
+    """The workspace of the request's largest call, or of a call with at most `rows` rows."""
     backend = winners[request].backend
+    if rows is not None and rows < request.max_rows:
+        request = attrs.evolve(request, max_rows=rows)
     return int(backend.workspace(as_served(backend, request), device))
 
 

@@ -18,6 +18,18 @@ DEFAULT_MAX_BATCH = 32
 FIRST_SEQUENCES = 4
 """With `max_context="auto"`, this many sequences come before the experts' slots."""
 
+_SNAPSHOTS_EACH = 3
+"""A conversation resumes after its system prompt, before its last reply, or after that."""
+
+_SNAPSHOT_SHARES = 3
+"""Beyond those of the first sequences, snapshots get one of this many shares of the caches' room.
+
+They also get whatever the KV pool cannot use.
+"""
+
+_STEP_SHARES = 4
+"""A larger step may cost the KV pool one of this many shares."""
+
 _TOKENS_EACH = 1024
 """The KV cache that each sequence must get when `max_batch` is chosen automatically.
 
@@ -51,6 +63,7 @@ class MemoryPlan:
     snapshots: int = 0
     """The slots of recurrent state beyond `max_batch`, which only the prefix cache uses."""
 
+    snapshot_bytes: int = 0
     kv_pages: int = 0
     spare_kv_bytes: int = 0
     """What the KV pool takes beyond one context."""
@@ -76,7 +89,7 @@ class MemoryPlan:
     def planned_bytes(self) -> int:
         """The most that the engine will hold."""
         spare = self.prefill_graph_bytes + self.spare_kv_bytes + self.spare_pool_bytes
-        return self.needed_bytes + spare
+        return self.needed_bytes + self.snapshot_bytes + spare
 
     @property
     def fits(self) -> bool:
@@ -94,7 +107,9 @@ class Budget:
         available: int,
         cuda_graphs: bool,
         offload: Offload,
+        prefix_cache: bool,
     ) -> None:
+        self._prefix_cache = prefix_cache
         self._model, self._available, self._cuda_graphs = model, available, cuda_graphs
         self._winners, self._device, self._offload = winners, device, offload
         self._pool_growth = offload.most_bytes - offload.least_bytes
@@ -134,21 +149,45 @@ class Budget:
     def plan_in_order(self, max_batch: int | None) -> MemoryPlan:
         """Make the plan for `max_context="auto"`, in which each use of memory waits its turn.
 
-        The first sequences come first, then the prefill graphs or the experts' slots, then further
-        sequences, and last the KV pool.
+        The first sequences and their snapshots come first, then the prefill graphs or the experts'
+        slots, then further sequences, and last the KV pool and further snapshots.
         """
         if max_batch is not None:
             batch = self.capped(max_batch)
         else:
             few = range(self.capped(FIRST_SEQUENCES), 1, -1)
             batch = next((size for size in few if self._room(size) >= 0), 1)
-        prefill_graphs = self._prefill_graphs_within(self._room(batch))
+        snapshots = self._first_snapshot_bytes(batch)
+        prefill_graphs = self._prefill_graphs_within(self._room(batch) - snapshots)
         if max_batch is None:
             more = range(self.capped(DEFAULT_MAX_BATCH), batch, -1)
             batch = next((n for n in more if self._after_slots(n) >= prefill_graphs), batch)
         left = max(0, self.left(batch)) - prefill_graphs
-        for_pages = max(min(left, self._least_kv_growth(batch)), left - self._for_slots(batch))
-        return self._divide(batch, prefill_graphs, for_pages)
+        least = min(left, self._least_kv_growth(batch) + snapshots)
+        return self._divide(batch, prefill_graphs, max(least, left - self._for_slots(batch)))
+
+    def plan_like(self, plan: MemoryPlan) -> MemoryPlan | None:
+        """Repeat the plan of a smaller step, if that costs nothing but a share of its KV pool."""
+        model, offload, parts = self._model, self._offload, self.parts(plan.max_batch)
+        requests = (kind.request for kind in offload.kinds)
+        same = attrs.evolve(
+            plan,
+            parts=parts,
+            slots=dict(zip(requests, plan.slots.values(), strict=True)),
+            spare_pool_bytes=max(0, plan.pool_bytes - offload.least_bytes - parts["loading"]),
+            prefill_graph_bytes=plan.prefill_graph_bytes and self._prefill_graphs,
+        )
+        if (excess := same.planned_bytes - self._available) <= 0:
+            return same
+        spare = plan.spare_kv_bytes - self._least_kv_growth(plan.max_batch)
+        if excess > min(spare, plan.kv_pages * model.page_bytes // _STEP_SHARES):
+            return None
+        pages = -(-excess // model.page_bytes)
+        return attrs.evolve(
+            same,
+            kv_pages=plan.kv_pages - pages,
+            spare_kv_bytes=plan.spare_kv_bytes - pages * model.page_bytes,
+        )
 
     def capped(self, batch: int) -> int:
         """Each sequence decodes one row of a step, so `max_step_tokens` limits the batch."""
@@ -164,7 +203,7 @@ class Budget:
         return self._available - sum(self.parts(batch).values())
 
     def spare(self, batch: int) -> int:
-        """The bytes that could go without costing the batch its slots or its prefill graphs."""
+        """The bytes that could go without costing the batch its snapshots, slots or graphs."""
         return self._after_slots(batch) - 2 * self._prefill_graphs
 
     def parts(self, batch: int) -> dict[str, int]:
@@ -188,7 +227,26 @@ class Budget:
         return self.left(batch) - self._least_kv_growth(batch)
 
     def _after_slots(self, batch: int) -> int:
-        return self._room(batch) - self._for_slots(batch)
+        return self._room(batch) - self._first_snapshot_bytes(batch) - self._for_slots(batch)
+
+    def _first_snapshot_bytes(self, batch: int) -> int:
+        sequences = min(batch, FIRST_SEQUENCES) if self._prefix_cache else 0
+        return sequences * _SNAPSHOTS_EACH * self._model.slot_bytes
+
+    def _snapshots_within(self, batch: int, for_caches: int) -> int:
+        """How many snapshots get memory that they share with the KV pool."""
+        model = self._model
+        if not (self._prefix_cache and model.slot_bytes):
+            return 0
+        room = max(0, for_caches - self._least_kv_growth(batch))
+        unused = for_caches - self._most_spare_pages(batch) * model.page_bytes
+        share = max(self._first_snapshot_bytes(batch), room // _SNAPSHOT_SHARES, unused)
+        return min(batch * _SNAPSHOTS_EACH, min(room, share) // model.slot_bytes)
+
+    def _most_spare_pages(self, batch: int) -> int:
+        """A small batch gets further contexts for the prefix cache. A large one has idle pages."""
+        contexts = max(batch, min(2 * batch, FIRST_SEQUENCES)) if self._prefix_cache else batch
+        return (contexts - 1) * self._model.context_pages
 
     def _least_kv_growth(self, batch: int) -> int:
         return max(0, batch * self._pages_each - self._model.context_pages) * self._model.page_bytes
@@ -204,18 +262,24 @@ class Budget:
         left = max(0, self.left(batch))
         prefill_graphs = self._prefill_graphs_within(left)
         left -= prefill_graphs
-        for_pages = max(left // _SHARES, left - self._for_slots(batch))
-        return self._divide(batch, prefill_graphs, for_pages)
+        for_caches = max(left // _SHARES, left - self._for_slots(batch))
+        if shares_host_memory(self._device):
+            # The prefix cache adds nothing once the caches hold half of what is spare.
+            context = self._fixed["KV cache"]
+            taken = context + batch * self._model.slot_bytes
+            for_caches = min(for_caches, max((batch - 1) * context, (left + taken) // 2 - taken))
+        return self._divide(batch, prefill_graphs, for_caches)
 
-    def _divide(self, batch: int, prefill_graphs: int, for_pages: int) -> MemoryPlan:
-        """The KV pool grows by up to `for_pages` bytes, and the experts' slots get the rest."""
+    def _divide(self, batch: int, prefill_graphs: int, for_caches: int) -> MemoryPlan:
+        """Snapshots and the KV pool get up to `for_caches` bytes, and expert slots the rest."""
         offload, model = self._offload, self._model
         parts, left = self.parts(batch), max(0, self.left(batch)) - prefill_graphs
         idle = parts["loading"]  # Loading has freed this by the time the slots are allocated.
-        pages = (batch - 1) * model.context_pages
+        snapshots = self._snapshots_within(batch, for_caches)
+        snapshot_bytes, pages = snapshots * model.slot_bytes, self._most_spare_pages(batch)
         if model.page_bytes:
-            pages = min(pages, for_pages // model.page_bytes)
-        for_slots = min(self._pool_growth, left - pages * model.page_bytes + idle)
+            pages = min(pages, (for_caches - snapshot_bytes) // model.page_bytes)
+        for_slots = min(self._pool_growth, left - snapshot_bytes - pages * model.page_bytes + idle)
         budget = offload.least_bytes + for_slots
         pool_bytes = offload.pool_bytes(budget)
         return MemoryPlan(
@@ -224,6 +288,8 @@ class Budget:
             weight_bytes=self._weights,
             host_bytes=offload.host_bytes,
             max_batch=batch,
+            snapshots=snapshots,
+            snapshot_bytes=snapshot_bytes,
             kv_pages=model.context_pages + pages,
             spare_kv_bytes=pages * model.page_bytes,
             slots=offload.slots(budget),

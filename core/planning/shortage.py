@@ -18,16 +18,23 @@ _GROUP_SIZES = (128, 64, 32)  # 128 is usual, but does not divide every model or
 _HOST_RESERVE_BYTES = 2 * GiB
 
 
-def explain(model: Model, device: Device, memory: MemoryPlan, fitting: int, in_awq: Replan) -> str:
-    """Why the plan does not fit. `fitting` is the largest batch that does, or 0."""
+def explain(
+    model: Model, device: Device, memory: MemoryPlan, fitting: int, in_awq: Replan, has_fp8: bool
+) -> str:
+    """Why the plan does not fit. `fitting` is the largest batch that does, or 0.
+
+    `has_fp8` says whether the KV cache could be held in FP8 instead.
+    """
     parts = ", ".join(f"{name} {format_bytes(n)}" for name, n in memory.parts.items() if n)
     offloaded = " with its experts offloaded" * bool(memory.slots)
     who = "it" if model.shard.ranks == 1 else f"each of {model.shard.ranks} ranks"
+    advice = [*_advice(model, device, memory, fitting, in_awq)]
+    advice += _fp8_advice(model, memory) if has_fp8 else ()
     return (
         f"{model.repository.name} does not fit on {device}{offloaded}: {who} needs "
         f"{format_bytes(memory.needed_bytes)} ({parts}) at max_batch={memory.max_batch}, "
         f"and {format_bytes(memory.available_bytes)} are available{describe_pool(device)}. "
-        + " ".join(_advice(model, device, memory, fitting, in_awq))
+        + " ".join(advice)
     )
 
 
@@ -64,6 +71,15 @@ def _advice(
         if device.is_gpu and not more:
             yield "With more GPUs, tensor_parallel splits the weights among them."
     yield from more
+
+
+def _fp8_advice(model: Model, memory: MemoryPlan) -> Iterator[str]:
+    """It is given only if the KV cache is what does not fit."""
+    cache, excess = memory.parts["KV cache"], memory.needed_bytes - memory.available_bytes
+    if excess <= cache:
+        smaller = cache // model.dtype.itemsize
+        enough = ", which fits" * (excess <= cache - smaller)
+        yield f'kv_dtype="fp8" shrinks the KV cache to {format_bytes(smaller)}{enough}.'
 
 
 def _more_memory(device: Device, memory: MemoryPlan) -> Iterator[str]:

@@ -82,17 +82,20 @@ def _vetoes(ranks: Ranks, choices: Choices, graphs: bool) -> Vetoes:
 
 
 def _tightest(ranks: Ranks, memory: MemoryPlan, model: Model) -> MemoryPlan:
-    """Shrink the plan to the smallest batch and KV pool of any rank, so that all schedule alike.
+    """Shrink the plan to the smallest batch and caches of any rank, so that all schedule alike.
 
     The same free memory may go less far on another card.
     """
     plans = ranks.exchange(_DOING, memory)
     narrowest = min(plans, key=lambda plan: plan.max_batch)
     pages = min(plan.kv_pages for plan in plans)
+    snapshots = min(plan.snapshots for plan in plans)
     return attrs.evolve(
         memory,
         max_batch=narrowest.max_batch,
         graph_sizes=narrowest.graph_sizes,
+        snapshots=snapshots,
+        snapshot_bytes=snapshots * model.slot_bytes,
         kv_pages=pages,
         spare_kv_bytes=(pages - model.context_pages) * model.page_bytes,
         prefill_graph_bytes=memory.prefill_graph_bytes * all(p.prefill_graph_bytes for p in plans),

@@ -14,6 +14,8 @@ SMALL_CONTEXT = 4096
 _FIRST_CONTEXT = 32768
 """A context up to this long comes before any other use of spare memory."""
 
+_FP8_ADVICE = 'kv_dtype="fp8" fits at least twice the tokens into the KV cache'
+
 _WORKSPACE_SHARES = 8
 """Beyond that, a workspace that grows with the context gets one of this many shares of the rest.
 
@@ -27,7 +29,7 @@ class Found(NamedTuple):
     """The bytes that the plan may fill."""
 
     note: str | None
-    """What to tell the user, if a backend ended the search."""
+    """What to tell the user, if a backend ended the search, or if memory ended it early."""
 
 
 def find_context(arranger_at: Callable[[int], Arranger], longest: int) -> Found:
@@ -52,6 +54,9 @@ def find_context(arranger_at: Callable[[int], Arranger], longest: int) -> Found:
             return Found(context, allowance, note)
         budget = budget_at(candidate)
         if budget.left(budget.capped(max_batch or 1)) < 0:
+            if candidate <= _FIRST_CONTEXT and arranger.offers_fp8_kv():
+                note = f'max_context="auto" stops at {context} for lack of memory; {_FP8_ADVICE}'
+                return Found(context, allowance, note)
             break
         if candidate <= _FIRST_CONTEXT:
             first = budget

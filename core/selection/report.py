@@ -3,7 +3,7 @@
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from core.discovery.toolchain import required_toolchain
@@ -47,7 +47,11 @@ def as_dict(selection: Plan) -> dict[str, Any]:
             "max_batch": memory.max_batch,
             "max_context": model.max_context,
             "max_step_tokens": model.max_step_tokens,
+            "step_tokens_beside_decodes": selection.step_tokens_beside_decodes,
             "kv_tokens": memory.kv_pages * model.page_size,
+            "kv_dtype": "fp8" if model.kv_fp8 else format_dtype(model.dtype),
+            "prefix_cache": selection.prefix_cache,
+            "snapshots": memory.snapshots,
         },
         "cuda_graphs": selection.cuda_graphs,
         "memory": {
@@ -56,6 +60,7 @@ def as_dict(selection: Plan) -> dict[str, Any]:
             "planned_bytes": memory.planned_bytes,
             "available_bytes": memory.available_bytes,
             "prefill_graph_bytes": memory.prefill_graph_bytes,
+            "snapshot_bytes": memory.snapshot_bytes,
             "host_bytes": memory.host_bytes,
             "pool_bytes": memory.pool_bytes,
             "host_reserve_bytes": device.host_reserve_bytes,
@@ -110,7 +115,7 @@ def as_text(selection: Plan) -> str:
         sizes = {key: format_bytes(value) for key, value in memory.items() if key != "parts"}
         parts = _listing(f"{name} {format_bytes(n)}" for name, n in memory["parts"].items() if n)
         shape = "{name}, {dtype}, up to {max_batch} x {max_context} tokens".format(**model)
-        lines += _entry("model", shape)
+        lines += _entry("model", shape, _listing(_settings(model)))
         who = f"each of {model['tensor_parallel']} ranks " * (model["tensor_parallel"] > 1)
         lines += _entry(
             "memory",
@@ -119,6 +124,7 @@ def as_text(selection: Plan) -> str:
             + describe_pool(device),
             parts,
             f"{sizes['planned_bytes']} with the KV pool of {model['kv_tokens']} tokens"
+            + f" and {model['snapshots']} snapshot(s)" * bool(model["snapshots"])
             + " and the experts' slots" * bool(selection.memory.slots)
             + " and graphs for prefill" * bool(selection.memory.prefill_graph_bytes),
         )
@@ -129,6 +135,14 @@ def as_text(selection: Plan) -> str:
     remarks = [f"broken plugin {p['name']}: {p['error']}" for p in plan["broken_plugins"]]
     remarks += [f"note: {note}" for note in plan["notes"]]
     return "\n".join([*lines, "", *remarks]).rstrip()
+
+
+def _settings(model: dict[str, Any]) -> Iterator[str]:
+    yield f"steps of {model['max_step_tokens']} tokens"
+    if (beside := model["step_tokens_beside_decodes"]) < model["max_step_tokens"]:
+        yield f"or {beside} beside running decodes"
+    yield f"KV cache in {model['kv_dtype']}"
+    yield f"prefix cache {'on' if model['prefix_cache'] else 'off'}"
 
 
 def _expert_lines(selection: Plan) -> list[str]:

@@ -20,11 +20,12 @@ from core.selection import agreement
 from core.selection.choose import Candidates, Choice, Choices
 from core.selection.chooser import Chooser
 from core.selection.context import find_context
+from core.selection.step import first_step, larger_plans
 from core.verification.verifier import Verifier, describe
 
 
 class Workload(NamedTuple):
-    """What backends are selected for. With `max_context="auto"`, this is at the small context."""
+    """What backends are selected for. Under "auto", it has the small context and the usual step."""
 
     demand: Demand
     model: Model | None = None
@@ -35,9 +36,11 @@ class Workload(NamedTuple):
 class Rounds:
     workload: Workload
     is_context_auto: bool
+    is_step_auto: bool
     device: Device
     available: int
     max_batch: int | None
+    prefix_cache: bool
     expert_options: ExpertOptions
     verifier: Verifier
     verify: str
@@ -55,38 +58,62 @@ class Rounds:
         self, candidates: Candidates, cuda_graphs: bool | None
     ) -> tuple[Choices, Arrangement]:
         demand, model, _ = self.workload
-        while True:  # Every round but the last rules out a winner.
+        usual, may_grow = model.max_step_tokens if model else 0, True
+        while True:  # Of any two rounds but the last, one rules out a winner.
             if self.is_context_auto:
-                candidates = _at_any_context(candidates, self.verifier)
+                candidates = _at_any_context(candidates, self.verifier, usual)
             chooser = Chooser(candidates, demand, self.device, self.verifier, cuda_graphs)
             arranger = functools.partial(self._arranger, chooser, candidates, cuda_graphs)
             # Plan first, so that nobody waits for trials of a model that does not fit.
-            if self.is_context_auto:
-                plan = self._with_auto_context(arranger)
-            else:
-                plan = arranger(model, demand).arrange()
+            plan = self._plan(arranger, may_grow)
             choices, graphs = chooser.choose(plan.demand)
             choices = self._verify(choices, graphs)
             failures = (self.verifier.failures(c.winner, r, graphs) for r, c in choices.items())
             has_failed = any(failures)
-            if self.ranks and self.is_context_auto:  # They choose the next context together.
-                has_failed = agreement.on_any(self.ranks, has_failed)
+            if self.ranks and (self.is_context_auto or self.is_step_auto):
+                has_failed = agreement.on_any(self.ranks, has_failed)  # They plan again together.
             if not has_failed:
                 return choices, plan
+            # A winner that fails at a larger step keeps its place if it passes at the usual one.
+            may_grow = plan.model is None or plan.model.max_step_tokens <= usual
 
-    def _with_auto_context(self, arranger: Callable[[Model, Demand], Arranger]) -> Arrangement:
-        blueprint = self.workload.blueprint
-        assert blueprint
+    def _plan(
+        self, arranger: Callable[[Model | None, Demand], Arranger], may_grow: bool
+    ) -> Arrangement:
+        """Plan at the first step, with its context, and then spend what is left on a larger one."""
+        demand, model, blueprint = self.workload
+        if model is None or blueprint is None:
+            return arranger(model, demand).arrange()
+        context, step = model.max_context, model.max_step_tokens
+        known = {(context, step): arranger(model, demand)}
+        allowance, notes = None, list[str]()
 
-        @functools.cache
-        def arranger_at(context: int) -> Arranger:
-            model = blueprint.model(context)
-            return arranger(model, model_demand(model))
+        def at(context: int, step: int) -> Arranger:
+            if (context, step) not in known:
+                model = blueprint.model(context, step)
+                known[context, step] = arranger(model, model_demand(model))
+            return attrs.evolve(known[context, step], allowance=allowance)
 
-        found = find_context(arranger_at, blueprint.description.max_context)
-        context = agreement.least(self.ranks, found.context) if self.ranks else found.context
-        plan = attrs.evolve(arranger_at(context), allowance=found.allowance).arrange()
-        return attrs.evolve(plan, note=found.note if context == found.context else None)
+        if self.is_step_auto:
+            step = self._least(first_step(functools.partial(at, context), self.max_batch))
+            if step < model.max_step_tokens:
+                notes.append(
+                    f'max_step_tokens="auto" stops at {step}, which slows long prompts: the '
+                    "memory, the backends or the frozen plans allow no more"
+                )
+        if self.is_context_auto:
+            longest = blueprint.description.max_context
+            found = find_context(functools.partial(at, step=step), longest)
+            context, allowance = self._least(found.context), found.allowance
+            notes += [found.note] if found.note and context == found.context else []
+        plans = [attrs.evolve(at(context, step).arrange(), notes=tuple(notes))]
+        if not (self.is_step_auto and may_grow):
+            return plans[0]
+        plans += larger_plans(plans[0], at(context, step), functools.partial(at, context))
+        return plans[self._least(len(plans)) - 1]
+
+    def _least(self, value: int) -> int:
+        return agreement.least(self.ranks, value) if self.ranks else value
 
     def _arranger(
         self,
@@ -100,7 +127,7 @@ class Rounds:
             if model is None or (blueprint := self.workload.blueprint) is None:
                 return None
             try:
-                small = blueprint.in_awq(group).model(model.max_context)
+                small = blueprint.in_awq(group).model(model.max_context, model.max_step_tokens)
                 needs = model_demand(small)
                 other = Chooser(candidates, needs, self.device, self.verifier, cuda_graphs)
                 return (
@@ -116,6 +143,7 @@ class Rounds:
             model=model,
             available=self.available,
             max_batch=self.max_batch,
+            prefix_cache=self.prefix_cache,
             ranks_on_host=self.ranks.on_host if self.ranks else 1,
             in_awq=lambda group: None,
         )
@@ -143,10 +171,11 @@ class Rounds:
         return marked
 
 
-def _at_any_context(candidates: Candidates, verifier: Verifier) -> Candidates:
+def _at_any_context(candidates: Candidates, verifier: Verifier, step: int) -> Candidates:
     """Count what an attention backend did at one context against it at all of them.
 
     The search would otherwise pick it again on every rung of the ladder, with new trials on each.
+    A trial of more rows than `step` does not count, since those rows may be why it failed.
     """
     ruled_out = {
         (backend, request.op, graphs): reason
@@ -154,8 +183,9 @@ def _at_any_context(candidates: Candidates, verifier: Verifier) -> Candidates:
         if isinstance(request, AttentionRequest)
     }
     for job, verdict in verifier.verdicts.items():
-        if verdict.failure and isinstance(job.request, AttentionRequest):
-            reason = f"{describe(verdict)} (with max_context={job.request.max_context})"
+        tried = job.request
+        if verdict.failure and isinstance(tried, AttentionRequest) and tried.max_rows <= step:
+            reason = f"{describe(verdict)} (with max_context={tried.max_context})"
             for graphs in {True, job.captured}:  # A backend that fails eagerly is not captured.
-                ruled_out[job.backend, job.request.op, graphs] = reason
+                ruled_out[job.backend, tried.op, graphs] = reason
     return attrs.evolve(candidates, ruled_out=ruled_out)

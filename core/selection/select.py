@@ -16,7 +16,7 @@ from core.discovery.plugins import discover, families_of, readers_of
 from core.errors import ArchfitError, printable, require_count
 from core.models.describe import Blueprint, Description
 from core.models.shard import Shard
-from core.planning.demand import hand_made_demand, model_demand, typical_requests
+from core.planning.demand import hand_made_demand, model_demand, typical_requests, with_fp8_kv
 from core.planning.experts import ExpertOptions
 from core.planning.memory import DEFAULT_MAX_BATCH, shares_host_memory
 from core.ranks import Ranks
@@ -26,6 +26,7 @@ from core.selection.choose import Candidates
 from core.selection.context import SMALL_CONTEXT
 from core.selection.rounds import Rounds, Workload
 from core.selection.selection import Selection
+from core.selection.step import USUAL_STEP, usual_step
 from core.storage import give_triton_a_cache
 from core.units import parse_dtype, parse_memory
 from core.verification.verifier import Verifier
@@ -51,8 +52,9 @@ def select_backends(
     dtype: torch.dtype | str | None = None,
     max_batch: int | None = None,
     max_context: int | str = _DEFAULT_CONTEXT,
-    max_step_tokens: int = 2048,
+    max_step_tokens: int | str = USUAL_STEP,
     prefix_cache: bool = False,
+    kv_dtype: str | None = None,
     memory_limit: int | str | None = None,
     cuda_graphs: bool | None = None,
     verify: str | bool = "auto",
@@ -78,11 +80,17 @@ def select_backends(
         raise ArchfitError("tensor_parallel needs a model, whose layers it splits")
     if model is None and revision is not None:
         raise ArchfitError("revision needs a model on the hub")
-    context = _parse_context(max_context)
-    max_step_tokens = require_count("max_step_tokens", max_step_tokens)
+    context = _parse_tokens("max_context", max_context)
+    given_step = _parse_tokens("max_step_tokens", max_step_tokens)
     max_batch = None if max_batch is None else require_count("max_batch", max_batch)
+    step = given_step or usual_step(max_batch)
     if cuda_graphs not in (None, True, False):
         raise ArchfitError(f"cuda_graphs must be True, False or None, not {cuda_graphs!r}")
+    if not isinstance(prefix_cache, bool):
+        raise ArchfitError(f"prefix_cache must be True or False, not {prefix_cache!r}")
+    kv_fp8 = _parse_kv_dtype(kv_dtype)
+    if kv_fp8 and requests is not None:
+        raise ArchfitError("kv_dtype does not change your requests: set kv_fp8 in them instead")
     verify = _parse_verify(verify)
     expert_options = ExpertOptions.parse(moe_backend, moe_pool)
     if model is not None and requests is not None:
@@ -105,18 +113,18 @@ def select_backends(
         if ranks:
             kind = "a GPU" if device.is_gpu else "a CPU"
             ranks.require_same("LLM()", {"device": kind, "dtype": dtype, "config": config.values})
-        description = Description.read(repository, config, families_of(plugins), readers, context)
+        families = families_of(plugins)
+        description = Description.read(repository, config, families, readers, context, kv_fp8)
         if ranks:  # Their plugins may differ.
             ranks.require_same("LLM()", {"the family's model": attrs.asdict(description.decoder)})
         blueprint = Blueprint(
             description=description,
             readers=readers,
             dtype=dtype,
-            step_rows=max_step_tokens,
-            head_rows=min(most_sequences, max_step_tokens),
+            most_sequences=most_sequences,
             shard=shard,
         )
-        described = blueprint.model(context or SMALL_CONTEXT)
+        described = blueprint.model(context or SMALL_CONTEXT, step)
         workload = Workload(model_demand(described), described, blueprint)
         notes += [*remarks.replaced_built_ins(plugins), *described.notes]
         if context and not isinstance(max_context, _Default):
@@ -125,7 +133,8 @@ def select_backends(
         workload = Workload(hand_made_demand(requests))
     else:
         dtype = pick_dtype(dtype, None, device, notes)
-        workload = Workload(hand_made_demand(typical_requests(dtype, max_step_tokens)))
+        typical = typical_requests(dtype, step)
+        workload = Workload(hand_made_demand(map(with_fp8_kv, typical) if kv_fp8 else typical))
 
     if device.index is not None:
         give_triton_a_cache()
@@ -135,9 +144,11 @@ def select_backends(
     choices, plan = Rounds(
         workload=workload,
         is_context_auto=model is not None and context is None,
+        is_step_auto=model is not None and given_step is None,
         device=device,
         available=device.available_bytes if limit is None else limit,
         max_batch=max_batch,
+        prefix_cache=prefix_cache,
         expert_options=expert_options,
         verifier=verifier,
         verify=verify,
@@ -145,7 +156,7 @@ def select_backends(
     ).settle(candidates, cuda_graphs)
     graphs, experts = plan.cuda_graphs, plan.experts
 
-    notes += [plan.note] if plan.note else []
+    notes += plan.notes
     notes += remarks.failed_trials(verifier)
     if device.is_gpu and cuda_graphs is None and not graphs:
         notes.append(remarks.eager_backends(choices.values(), verifier))
@@ -166,7 +177,7 @@ def select_backends(
         memory=plan.memory,
         memory_limit=limit,
         prefix_cache=prefix_cache,
-        step_tokens_beside_decodes=max_step_tokens,
+        step_tokens_beside_decodes=min(step, plan.model.max_step_tokens) if plan.model else step,
         experts=experts,
         model=plan.model,
         ranks=ranks,
@@ -199,13 +210,20 @@ def pick_dtype(
     return torch.bfloat16
 
 
-def _parse_context(max_context: int | str) -> int | None:
+def _parse_tokens(keyword: str, tokens: int | str) -> int | None:
     """The number of tokens, or None for "auto"."""
-    if not isinstance(max_context, str):
-        return require_count("max_context", max_context)
-    if max_context != "auto":
-        raise ArchfitError(f'max_context must be a whole number or "auto", not {max_context!r}')
+    if not isinstance(tokens, str):
+        return require_count(keyword, tokens)
+    if tokens != "auto":
+        raise ArchfitError(f'{keyword} must be a whole number or "auto", not {tokens!r}')
     return None
+
+
+def _parse_kv_dtype(kv_dtype: str | None) -> bool:
+    """Whether the KV cache is in FP8."""
+    if kv_dtype not in (None, "fp8"):
+        raise ArchfitError(f'kv_dtype must be "fp8", or None for the dtype, not {kv_dtype!r}')
+    return kv_dtype is not None
 
 
 def _parse_verify(verify: str | bool) -> str:

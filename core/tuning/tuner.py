@@ -32,6 +32,12 @@ _MAX_COPIES = 24
 _FEW_ROWS, _CALLS_OF_FEW_ROWS, _CALLS = 64, 24, 8
 """Calls in a burst: enough that dependent launches overlap as they do in a model."""
 
+_MANY_ROWS = 2048
+"""Beyond this, a burst has fewer calls, so that it takes no longer than one of this many rows.
+
+It need not visit every copy of the weights, as such a call does not wait for memory.
+"""
+
 
 class Workload(Protocol):
     weights: Any
@@ -86,11 +92,14 @@ class Tuner:
         """Time each tactic in bursts over all the weights' copies, so that none is found in L2."""
         self.compile(tactics)
         least = _CALLS_OF_FEW_ROWS if rows <= _FEW_ROWS else _CALLS
-        bursts = []
+        others, bursts = self._others, []
+        if rows > _MANY_ROWS:
+            least = divide_up(_CALLS * _MANY_ROWS, rows)
+            others = others[: least - 1]
         for tactic in tactics:
             if isinstance(first := self._ops[repr(tactic)], str):
                 raise ArchfitError(f"{self._tunable.name} failed to build {tactic}: {first}")
-            ops = [first, *(other(tactic) for other in self._others)]
+            ops = [first, *(other(tactic) for other in others)]
             calls = [functools.partial(self._work.run, op, rows) for op in ops]
             for call in calls:  # A first call may load a kernel, or allocate a workspace.
                 call()

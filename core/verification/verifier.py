@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import attrs
 import psutil
 
 from core.device import Device
@@ -50,10 +51,10 @@ class Verifier:
 
     def failures(self, offer: Offer, request: Request, cuda_graphs: bool) -> list[str]:
         """The first failure among the verdicts known so far, if any. This runs no trial."""
-        if not self.verdicts:
-            return []
-        known = (self.verdicts.get(job) for _, job in self.tasks(offer, request, cuda_graphs))
-        return [describe(verdict) for verdict in known if verdict and verdict.failure][:1]
+        failed = {job: verdict for job, verdict in self.verdicts.items() if verdict.failure}
+        jobs = (job for _, job in self.tasks(offer, request, cuda_graphs)) if failed else ()
+        found = (failed[known] for job in jobs for known in failed if _includes(job, known))
+        return [describe(verdict) for verdict in found][:1]
 
     def recall(self, tasks: Sequence[Task]) -> None:
         """Load the tasks' cached verdicts."""
@@ -133,6 +134,14 @@ def describe(verdict: Verdict) -> str:
     if verdict.failure is None:
         return "passed"
     return f"{'failed verification' if verdict.lasting else 'was not verified'}: {verdict.failure}"
+
+
+def _includes(job: Job, other: Job) -> bool:
+    """Whether `job` asks all that `other` does, since it differs at most in having more rows."""
+    rows = job.request.max_rows
+    if other.request.max_rows >= rows:
+        return job == other
+    return job == attrs.evolve(other, request=attrs.evolve(other.request, max_rows=rows))
 
 
 def _room_for_children(device: Device, limit: int | None) -> int:

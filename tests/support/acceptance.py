@@ -7,7 +7,10 @@ from safetensors.torch import load_file
 from support import SHARED, relative_error
 from support.models import stepwise_logits
 
-UNQUANTIZED = ["llama-bf16", "qwen3-bf16", "qwen3_5-bf16", "qwen3_5_moe-bf16", "qwen3_moe-bf16"]
+UNQUANTIZED = [
+    f"{name}-bf16"
+    for name in ("llama", "qwen3", "qwen3-yarn", "qwen3_5", "qwen3_5_moe", "qwen3_moe")
+]
 INT4 = ["llama-awq-autoawq", "qwen3_moe-awq-autoawq", "qwen3-w4a16-compressed-tensors"]
 NVFP4 = ["qwen3-nvfp4-modelopt"] + [f"{m}-nvfp4-compressed-tensors" for m in ("qwen3", "qwen3_moe")]
 SUPPORTED = [SHARED / "checkpoints" / name for name in UNQUANTIZED + INT4 + NVFP4]

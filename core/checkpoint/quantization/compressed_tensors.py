@@ -10,6 +10,7 @@ from torch import Tensor
 from core.checkpoint.config import Config
 from core.checkpoint.parameters import Stored
 from core.checkpoint.quantization import floats
+from core.checkpoint.quantization.kv_cache import KVScheme
 from core.checkpoint.quantization.names import Modules
 from core.checkpoint.quantization.readers import QuantizationReader, method_of
 from core.checkpoint.quantization.scheme import (
@@ -18,7 +19,6 @@ from core.checkpoint.quantization.scheme import (
     Scheme,
     Unsupported,
     if_supported,
-    kv_cache_note,
 )
 from core.checkpoint.repository import Repository
 from core.formats import NVFP4_BLOCK, nibbles
@@ -37,13 +37,13 @@ def _read(settings: Config, repository: Repository) -> Quantization:
         raise settings.refusal(f"the sparse format {sparse!r} is not supported")
     if settings.section("moe_sparsity_config").values:
         raise settings.refusal("a moe_sparsity_config (pruned experts) is not supported")
-    notes = [kv_cache_note("a kv_cache_scheme")] if "kv_cache_scheme" in settings else []
     groups = settings.section("config_groups")
-    if not groups.values and not notes and not sparsity.values:
+    if not groups.values and "kv_cache_scheme" not in settings and not sparsity.values:
         raise settings.refusal("config_groups is missing")
     read_scheme = functools.partial(_scheme, layout=settings.text("format", ""))
     # The scheme of each target. If two groups list a target, the last one wins.
     schemes: dict[str, Scheme | Unsupported] = {}
+    notes = []
     for group in map(groups.section, groups.values):
         listed = group.items("targets", str)
         if "weights" not in group:
@@ -64,6 +64,7 @@ def _read(settings: Config, repository: Repository) -> Quantization:
         targets=tuple(_by_precedence(schemes, groups)),
         # llmcompressor lists a Gated DeltaNet as ignored even if the projections in it are not.
         ignored=Modules(settings.items("ignore", str), settings, exact=True),
+        kv_cache=KVScheme.read(settings),
         notes=tuple(dict.fromkeys(notes)),
     )
 

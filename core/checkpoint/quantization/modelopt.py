@@ -4,15 +4,10 @@ from collections import defaultdict
 
 from core.checkpoint.config import Config
 from core.checkpoint.quantization import floats
+from core.checkpoint.quantization.kv_cache import KVScheme
 from core.checkpoint.quantization.names import Modules
 from core.checkpoint.quantization.readers import QuantizationReader, method_of
-from core.checkpoint.quantization.scheme import (
-    Quantization,
-    Scheme,
-    Unsupported,
-    if_supported,
-    kv_cache_note,
-)
+from core.checkpoint.quantization.scheme import Quantization, Scheme, Unsupported, if_supported
 from core.checkpoint.repository import Repository
 from core.formats import NVFP4_BLOCK
 
@@ -44,10 +39,9 @@ def _read(settings: Config, repository: Repository) -> Quantization:
     def having(*keys: str) -> list[Config]:
         return [source for source in sources if any(key in source for key in keys)]
 
-    notes = [kv_cache_note(s.text("kv_cache_quant_algo")) for s in having("kv_cache_quant_algo")]
-    notes += [kv_cache_note("a kv_cache_scheme") for _ in having("kv_cache_scheme")]
-    if notes and not having("quant_algo"):
-        return Quantization(notes=tuple(notes[:1]))
+    kv_cache = _kv_cache(sources)
+    if kv_cache and not having("quant_algo"):
+        return Quantization(kv_cache=kv_cache)
     first, *others = having("quant_algo") or sources
     algorithm = first.text("quant_algo")
     for other in others:
@@ -60,7 +54,7 @@ def _read(settings: Config, repository: Repository) -> Quantization:
         return Quantization(
             default=_scheme(first),
             ignored=Modules(ignored if having(*lists) else ["lm_head"], first),
-            notes=tuple(notes[:1]),
+            kv_cache=kv_cache,
         )
     layers = (having("quantized_layers") or sources)[0].section("quantized_layers")
     if not layers.values:
@@ -72,8 +66,18 @@ def _read(settings: Config, repository: Repository) -> Quantization:
     return Quantization(
         targets=tuple((Modules(listed, layers), scheme) for scheme, listed in names.items()),
         ignored=Modules(ignored, first),
-        notes=tuple(notes[:1]),
+        kv_cache=kv_cache,
     )
+
+
+def _kv_cache(sources: list[Config]) -> KVScheme | None:
+    """The side file names an algorithm. config.json has a scheme, or the name in its place."""
+    for key in ("kv_cache_quant_algo", "kv_cache_scheme"):
+        for source in (source for source in sources if key in source):
+            if key == "kv_cache_scheme" and not isinstance(source.values[key], str):
+                return KVScheme.read(source)
+            return KVScheme(name=source.text(key))
+    return None
 
 
 def _scheme(settings: Config) -> Scheme:

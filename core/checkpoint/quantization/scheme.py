@@ -9,6 +9,7 @@ import torch
 
 from core.checkpoint.config import Config
 from core.checkpoint.parameters import Extent, Slice, Stored, size_of, whole_of
+from core.checkpoint.quantization.kv_cache import KVScheme
 from core.checkpoint.quantization.names import Modules
 from core.errors import ArchfitError
 from core.formats import Variant
@@ -108,6 +109,7 @@ class Quantization:
     """Lists of modules with their schemes. The closest match wins, and in a tie the first."""
 
     ignored: Modules | None = None
+    kv_cache: KVScheme | None = None
     notes: tuple[str, ...] = ()
 
     def scheme_of(self, module: str, only_if_listed: bool = False) -> Scheme:
@@ -134,7 +136,3 @@ class Quantization:
         lists = [modules for modules, _ in self.targets] + ([self.ignored] if self.ignored else [])
         named = {expert for modules in lists for expert in modules.experts_named(module)}
         return sorted(expert for expert in {0, count - 1} | named if expert < count)
-
-
-def kv_cache_note(kind: str) -> str:
-    return f"the KV cache is not quantized, though the checkpoint suggests {kind}"
