@@ -35,17 +35,17 @@ def recurrence():
 
 
 def attention():
-    """Decodes only. On a card of few multiprocessors, a warp takes more pages than it holds."""
+    """On a small card, a warp takes more pages than it holds, and no prompt is split."""
     fused = {"qk_norm": Norm(1e-6), "gated": True}
     for shape in (
         {"heads": 4, "kv_heads": 2, "head_dim": 256, "rotary_dim": 64, **fused},
-        {"heads": 9, "kv_heads": 1, "head_dim": 64, "rotary_dim": 22},
+        {"heads": 9, "kv_heads": 1, "head_dim": 64, "rotary_dim": 22, "kv_fp8": True},
         {"heads": 4, "kv_heads": 1, "head_dim": 128, "window": 19},
     ):
         request = AttentionRequest(dtype="bfloat16", **shape)
         for device in (here(), attrs.evolve(here(), multiprocessors=4)):
             exercise, run = layer("paged_attention.hopper", request, device)
-            run(exercise.call("", [(0, 1), None, (16, 1), (333, 1)]))
+            run(exercise.call("", [(0, 1), None, (16, 1), (333, 1), (1100, 5)]))
 
 
 def gemm():

@@ -177,7 +177,9 @@ class _Builder:
         request = block.mix.request
         project, out = self._projections(block.project), self._output(block.out)
         frequencies = block.rope.frequencies().to(self._device)
-        weights = ops.AttentionWeights(**self._weights(block.mix), frequencies=frequencies)
+        stored = self._weights(block.mix)
+        scales = {name: float(stored[name]) for name in ("k_scale", "v_scale") if name in stored}
+        weights = ops.AttentionWeights(**stored | scales, frequencies=frequencies)
         attend = self._selection.build(request, weights)
         cache = ops.KVCache.allocate(request, self._selection.memory.kv_pages, self._device)
         gated, dim = request.gated, request.head_dim

@@ -168,7 +168,9 @@ class ReferenceAttention:
     ) -> Tensor:
         size, k_scale, v_scale = self.request.page_size, self.weights.k_scale, self.weights.v_scale
         if self.request.kv_fp8:
-            k, v = _to_e4m3(k, k_scale), _to_e4m3(v, v_scale)
+            k, v = (
+                to_e4m3(x).to(cache.keys.dtype) for x in (k.float() / k_scale, v.float() / v_scale)
+            )
         out = q.new_zeros(q.shape)
         for span, rows in batch.real_spans():
             end = span.start + span.count
@@ -199,9 +201,9 @@ class ReferenceAttention:
         return out
 
 
-def _to_e4m3(x: Tensor, scale: float) -> Tensor:
-    """torch's own conversion turns values beyond the range into NaN."""
-    return (x.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+def to_e4m3(x: Tensor) -> Tensor:
+    """Round and saturate. torch's own conversion turns values beyond the range into NaN."""
+    return x.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
 
 
 def reference_attention(request: AttentionRequest, weights: AttentionWeights) -> Attention:

@@ -9,6 +9,9 @@ from core.testing.tensors import require_close, same_bits
 
 State = KVCache | RecurrentState
 
+_FP8_FACTOR = 2.5
+"""The tolerance for an FP8 cache grows by this. A value near a tie may be rounded either way."""
+
 
 def require_state(
     when: str, before: State, found: State, expected: State, batch: Batch, tolerance: float
@@ -21,7 +24,9 @@ def require_state(
         for places in _places(before, batch):
             untouched[places] = False
             ours, theirs = new[places], wanted[places]
-            if not is_copy:
+            if ours.element_size() == 1:
+                require_close(what, ours, theirs, _FP8_FACTOR * tolerance)
+            elif not is_copy:
                 require_close(what, ours, theirs, tolerance)
             elif not ((ours == theirs) | theirs.isnan()).all():  # NaN: no token has been there
                 raise Finding(f"{what} differ from its inputs")

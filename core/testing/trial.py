@@ -52,7 +52,8 @@ class Oracle:
         """A device that is only described gets tensors on the CPU, for Triton's interpreter."""
         self._where = home_of(device)
         self._dtype = request.dtype
-        precision = torch.bfloat16 if rounds else request.dtype
+        is_coarse = rounds or "kv_fp8" in request.features
+        precision = torch.bfloat16 if is_coarse else request.dtype
         self._tolerance = slack * TOLERANCE[precision]
         # Without a norm the input is quantized as given, so no earlier rounding needs allowing for.
         is_direct = rounds and isinstance(request, GemmRequest) and request.norm is None

@@ -20,12 +20,15 @@ inline void round_to(Block& block, float (*sums)[4]) {
   for (int i = 0; i < 4; ++i) block[i] = Value::pack(pair_of(sums, i).x, pair_of(sums, i).y);
 }
 
-// Lines of 16-byte pieces in shared memory, swizzled as mma.cuh describes.
+// Lines of 16-byte pieces in shared memory, swizzled as mma.cuh describes. Lines of only four
+// pieces are swizzled in twos, since two of them span the banks.
 template <int LINES, int PIECES>
 struct Swizzled {
   uint4 pieces[LINES][PIECES];
 
-  uint4* piece(u32 line, u32 nth) { return &pieces[line][nth ^ line % 8]; }
+  uint4* piece(u32 line, u32 nth) {
+    return &pieces[line][nth ^ (PIECES == 4 ? line / 2 % 4 : line % 8)];
+  }
 
   // The address that a lane gives to ldmatrix or stmatrix for the block at (16 * down, 16 *
   // across). With `transposed_block`, the flipped forms of those move the block's transpose.

@@ -9,12 +9,14 @@ import torch
 
 from core import ops
 from core.cuda.sizes import divide_up
+from core.ops.attention import to_e4m3
 from core.testing.exercises.base import Call, Exercise, R, Variation
 
 Chunk = tuple[int, int] | None
 """A sequence's (cached tokens, tokens in this step), or None for padding."""
 
 _DECODE_CONTEXT = 300
+_FP8_SCALES = (0.007, 0.005)  # for keys and values; a few of each then saturate
 _MIXED: list[Chunk] = [(0, 1), None, (16, 1), (299, 1), (0, 70), (5, 0), (63, 1), (100, 133)]
 
 
@@ -111,6 +113,8 @@ class AttentionExercise(SequenceExercise[ops.AttentionRequest]):
             q_norm=gains[0] if request.qk_norm else None,
             k_norm=gains[1] if request.qk_norm else None,
             frequencies=1e4 ** -(steps / pairs) if pairs else None,
+            k_scale=_FP8_SCALES[0] if request.kv_fp8 else 1.0,
+            v_scale=_FP8_SCALES[1] if request.kv_fp8 else 1.0,
         )
 
     def arguments(self, chunks: Sequence[Chunk], room: Sequence[int] = ()) -> tuple[Any, ...]:
@@ -135,6 +139,9 @@ class AttentionExercise(SequenceExercise[ops.AttentionRequest]):
             spans.append(ops.Span(start=start, count=count, slot=slot, pages=pages))
         pools = rng.normal(*shape, dtype=request.dtype)
         pools.masked_fill_(~filled.to(rng.where)[:, None, :, None], torch.nan)
+        if request.kv_fp8:
+            pools = torch.stack([pools[0] / _FP8_SCALES[0], pools[1] / _FP8_SCALES[1]])
+            pools = to_e4m3(pools)
         batch = ops.Batch.pack(spans, rng.where, divide_up(request.max_context, size))
 
         heads = [(1 + request.gated) * request.heads, request.kv_heads, request.kv_heads]

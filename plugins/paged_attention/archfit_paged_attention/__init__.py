@@ -19,7 +19,7 @@ def attention_backends() -> list[Backend]:
         tested_on=["sm_90"],
         capturable=True,
         dtypes=["bfloat16", "float16"],
-        features=["window"],
+        features=["window", "kv_fp8", "rotary_scale"],
         fused=True,
         shared_memory=shared_memory,
         requires=["triton>=3.6"],
@@ -37,5 +37,6 @@ def attention_backends() -> list[Backend]:
             shared_memory=hopper.SHARED_MEMORY,
             requires=["triton>=3.6", "nvrtc>=12.0"],
             limits=hopper.limits,
+            workspace=hopper.workspace,
         ),
     ]

@@ -10,7 +10,7 @@ from core import Device
 from core.cuda.sizes import divide_up, power_of_two_up
 from core.ops import AttentionRequest, AttentionWeights, Batch, KVCache, Norm
 
-Arguments = tuple[Tensor | int | None, ...]
+Arguments = tuple[Tensor | float | None, ...]
 
 
 class PagedAttention:
@@ -20,6 +20,9 @@ class PagedAttention:
         norm = request.qk_norm or Norm(0.0)
         self._request, self._device = request, device
         self._shape = (request.heads, request.kv_heads, request.page_size, request.head_dim)
+        self._rotation = (request.rotary_dim // 2, float(request.rotary_scale))
+        scales = (float(weights.k_scale), float(weights.v_scale))
+        self._scales = scales if request.kv_fp8 else (None, None)
         self._block_d = padded(request.head_dim)
         # Triton treats None as a constant, so kernels without a window hold no code for one.
         self._window = request.window if "window" in request.features else None
@@ -33,12 +36,16 @@ class PagedAttention:
         self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, cache: KVCache, batch: Batch
     ) -> Tensor:
         out = q.new_empty(q.shape)
-        qkv = (*_strided(q), *_strided(k), *_strided(v))
-        paged = (cache.keys, cache.values, batch.pages, batch.pages.stride(0))
+        qkv = (*strided(q), *strided(k), *strided(v))
+        keys, values = cache.keys, cache.values
+        if self._request.kv_fp8:  # Before sm_89, Triton has no such type.
+            keys, values = keys.view(torch.int8), values.view(torch.int8)
+        paged = (keys, values, *self._scales, batch.pages, batch.pages.stride(0))
         if batch.decodes:
-            self._decode(out, qkv, _strided(gate), paged, batch)
+            self._decode(out, qkv, strided(gate), paged, batch)
         if len(q) > batch.decodes:
-            self._prefill(out, qkv, _strided(gate), paged, batch)
+            self._prepare(out, qkv, paged, batch)
+            self._attend(out, gate, paged, batch)
         return out
 
     def _decode(
@@ -52,7 +59,7 @@ class PagedAttention:
         split_kernel[batch.decodes, tiles, splits](
             partials, lses, *qkv, *paged, batch.positions, self._window,
             *self._norm_and_rope, float(request.scale),
-            *self._shape, request.rotary_dim // 2, self._block_d, tile.queries, tile.keys, pdl,
+            *self._shape, *self._rotation, self._block_d, tile.queries, tile.keys, pdl,
             num_warps=tile.warps, num_stages=tile.stages, launch_pdl=pdl,
         )  # fmt: skip
         merge_kernel[batch.decodes, request.heads](
@@ -60,25 +67,28 @@ class PagedAttention:
             splits, request.head_dim, self._block_d, tile.keys, pdl, launch_pdl=pdl,
         )  # fmt: skip
 
-    def _prefill(
-        self, out: Tensor, qkv: Arguments, gate: Arguments, paged: Arguments, batch: Batch
-    ) -> None:
-        request, tile = self._request, self._prefill_tile
-        sequences = len(batch.slots) - batch.decodes
-        spans = (batch.offsets, batch.starts, batch.decodes)
+    def _prepare(self, out: Tensor, qkv: Arguments, paged: Arguments, batch: Batch) -> None:
+        """Write the prompts' keys and values to the cache, and their queries to `out`."""
+        request = self._request
         group = power_of_two_up(request.heads // request.kv_heads)
-        prepare_kernel[batch.longest, request.kv_heads, sequences](
-            out, *qkv, *paged, *spans, *self._norm_and_rope,
-            *self._shape, request.rotary_dim // 2, self._block_d, group,
+        prepare_kernel[batch.longest, request.kv_heads, len(batch.slots) - batch.decodes](
+            out, *qkv, *paged, batch.offsets, batch.starts, batch.decodes, *self._norm_and_rope,
+            *self._shape, *self._rotation, self._block_d, group,
             num_warps=max(1, group * self._block_d // 1024),
         )  # fmt: skip
-        attend_kernel[request.heads, divide_up(batch.longest, tile.queries), sequences](
-            out, *gate, *paged, *spans, self._window, float(request.scale),
+
+    def _attend(self, out: Tensor, gate: Tensor | None, paged: Arguments, batch: Batch) -> None:
+        """Replace the prompts' queries in `out` with their results."""
+        request, tile = self._request, self._prefill_tile
+        blocks = divide_up(batch.longest, tile.queries)
+        attend_kernel[request.heads, blocks, len(batch.slots) - batch.decodes](
+            out, *strided(gate), *paged, batch.offsets, batch.starts, batch.decodes,
+            self._window, float(request.scale),
             *self._shape, self._block_d, tile.queries, tile.keys,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
 
-def _strided(heads: Tensor | None) -> Arguments:
+def strided(heads: Tensor | None) -> Arguments:
     """The kernel arguments for a [rows, heads, head_dim] view: itself and two strides."""
     return (None, 0, 0) if heads is None else (heads, heads.stride(0), heads.stride(1))

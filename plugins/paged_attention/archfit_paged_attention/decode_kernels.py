@@ -38,12 +38,12 @@ def _split_size(length: Int, splits: Int, BLOCK_N: tl.constexpr) -> Int:
 def split_kernel(
     partials: Ptr, lses: Ptr, q: Ptr, q_row: Int, q_head: Int,
     k: Ptr, k_row: Int, k_head: Int, v: Ptr, v_row: Int, v_head: Int,
-    keys: Ptr, values: Ptr, block_tables: Ptr, table_stride: Int, positions: Ptr,
-    window: Int | None,
+    keys: Ptr, values: Ptr, k_scale: Float | None, v_scale: Float | None,
+    block_tables: Ptr, table_stride: Int, positions: Ptr, window: Int | None,
     q_gain: Ptr, k_gain: Ptr, eps: Float, offset: Float, frequencies: Ptr, scale: Float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
-    PAIRS: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    PDL: tl.constexpr,
+    PAIRS: tl.constexpr, ROTARY_SCALE: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (sequence, KV head x tile of its query heads, split).
 
@@ -70,19 +70,19 @@ def split_kernel(
     head, mask = kv_head * GROUP + in_group, in_group < GROUP
     queries = norm_and_rotate(
         q + row * q_row + head[:, None] * q_head, mask[:, None],
-        q_gain, eps, offset, frequencies, position, DIM, PAIRS, BLOCK_D,
-    ).to(keys.dtype.element_ty)  # fmt: skip
+        q_gain, eps, offset, frequencies, position, DIM, PAIRS, ROTARY_SCALE, BLOCK_D,
+    ).to(q.dtype.element_ty)  # fmt: skip
     if end > position:
         write_kv(
-            keys, values, block_table, position, kv_head,
+            keys, values, k_scale, v_scale, block_table, position, kv_head,
             k + row * k_row + kv_head * k_head, v + row * v_row + kv_head * v_head,
-            k_gain, eps, offset, frequencies, KV_HEADS, PAGE, DIM, PAIRS, BLOCK_D,
+            k_gain, eps, offset, frequencies, KV_HEADS, PAGE, DIM, PAIRS, ROTARY_SCALE, BLOCK_D,
         )  # fmt: skip
         tl.debug_barrier()  # Other threads of this program read the new token from the cache.
     # The whole split lies inside the window, so it needs no mask for that.
     y, lse = online_softmax(
-        queries, end - 1, None, keys, values, block_table, begin, end, kv_head, scale,
-        KV_HEADS, PAGE, DIM, BLOCK_N,
+        queries, end - 1, None, keys, values, k_scale, v_scale,
+        block_table, begin, end, kv_head, scale, KV_HEADS, PAGE, DIM, BLOCK_N,
     )  # fmt: skip
 
     d = tl.arange(0, BLOCK_D)[None, :]

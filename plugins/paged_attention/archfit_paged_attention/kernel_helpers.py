@@ -1,6 +1,7 @@
 """Triton functions that the decode and prefill kernels share.
 
 A `block_table` is one sequence's row of the batch's `block_tables`: the ids of its pages in order.
+An FP8 cache arrives as int8 with its `k_scale` and `v_scale`, which are None for any other.
 """
 
 from typing import TypeAlias
@@ -20,7 +21,7 @@ _OLD_TRITON = tl.constexpr(triton.__version__.startswith(("3.6.", "3.7.0")))
 @triton.jit
 def norm_and_rotate(
     heads: Tile, mask: Tile, gain: Ptr, eps: Float, offset: Float, frequencies: Ptr, position: Int,
-    DIM: tl.constexpr, PAIRS: tl.constexpr, BLOCK_D: tl.constexpr,
+    DIM: tl.constexpr, PAIRS: tl.constexpr, ROTARY_SCALE: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> Tile:  # fmt: skip
     """Load heads of q or k, apply the RMS norm and the rotary embedding, and return float32.
 
@@ -41,6 +42,30 @@ def norm_and_rotate(
             partner *= scale * (tl.load(gain + other).to(tl.float32) + offset)
         angle = position * tl.load(frequencies + d % PAIRS, rotated, 0)
         x = x * tl.cos(angle) + tl.where(d < PAIRS, -partner, partner) * tl.sin(angle)
+        if ROTARY_SCALE != 1:
+            x *= tl.where(rotated, ROTARY_SCALE, 1.0)
+    return x
+
+
+@triton.jit
+def _to_e4m3(x: Tile) -> Tile:
+    """Return the bits of the nearest e4m3 value, in arithmetic that every card has."""
+    size = tl.minimum(tl.abs(x), 448.0)
+    # Adding 2^20 times the value's power of two leaves three bits of its mantissa. The subnormals
+    # all have the power 2^-6.
+    power = (tl.maximum(size, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000) + (20 << 23)
+    large = power.to(tl.float32, bitcast=True)
+    bits = (((size + large) - large) * 2.0**-8).to(tl.float16).to(tl.int16, bitcast=True) >> 7
+    return tl.where(x < 0, bits - 128, bits).to(tl.int8)
+
+
+@triton.jit
+def _load_cached(address: Tile, mask: Tile) -> Tile:
+    """Load keys or values. Those in FP8 become float16, and 256 times too small."""
+    x = tl.load(address, mask, 0)
+    if x.dtype == tl.int8:
+        # The sign's extension leaves a copy of it in the exponent's top bit, which is cleared.
+        x = ((x.to(tl.int16) << 7) & ~0x4000).to(tl.float16, bitcast=True)
     return x
 
 
@@ -56,16 +81,21 @@ def _cache_offsets(
 
 @triton.jit
 def write_kv(
-    keys: Ptr, values: Ptr, block_table: Ptr, position: Int, kv_head: Int, k: Ptr, v: Ptr,
+    keys: Ptr, values: Ptr, k_scale: Float | None, v_scale: Float | None,
+    block_table: Ptr, position: Int, kv_head: Int, k: Ptr, v: Ptr,
     gain: Ptr, eps: Float, offset: Float, frequencies: Ptr,
     KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    ROTARY_SCALE: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """Normalize and rotate one token's key for one KV head, and cache it with its value."""
     d = tl.arange(0, BLOCK_D)[None, :]
     address = _cache_offsets(block_table, position, True, kv_head, KV_HEADS, PAGE, DIM) + d
     value = tl.load(v + d, d < DIM)
-    key = norm_and_rotate(k, True, gain, eps, offset, frequencies, position, DIM, PAIRS, BLOCK_D)
+    key = norm_and_rotate(
+        k, True, gain, eps, offset, frequencies, position, DIM, PAIRS, ROTARY_SCALE, BLOCK_D
+    )
+    if k_scale is not None:
+        key, value = _to_e4m3(key / k_scale), _to_e4m3(value.to(tl.float32) / v_scale)
     tl.store(keys + address, key, d < DIM)
     tl.store(values + address, value, d < DIM)
 
@@ -89,7 +119,8 @@ def window_start(position: Tile, window: Int) -> Tile:
 @triton.jit
 def online_softmax(
     q: Tile, last: Tile, window: Int | None,
-    keys: Ptr, values: Ptr, block_table: Ptr, begin: Int, end: Int, kv_head: Int, scale: Float,
+    keys: Ptr, values: Ptr, k_scale: Float | None, v_scale: Float | None,
+    block_table: Ptr, begin: Int, end: Int, kv_head: Int, scale: Float,
     KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> tuple[Tile, Tile]:  # fmt: skip
     """Attend with the rows of q to the cached positions in `range(begin, end)`.
@@ -98,6 +129,9 @@ def online_softmax(
     Returns the output and each row's log-sum-exp (LSE), in base 2.
     """
     d = tl.arange(0, q.shape[1])[None, :]
+    if k_scale is not None:
+        q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
+        scale *= 256 * k_scale
     # A window can hide a whole tile from a query. The running maximum then has to be finite,
     # because the difference of two infinities is NaN.
     row_max = tl.full((q.shape[0],), -float("inf") if window is None else -1e30, tl.float32)
@@ -108,7 +142,7 @@ def online_softmax(
         tokens = _cache_offsets(block_table, position, position < end, kv_head, KV_HEADS, PAGE, DIM)
         address = tokens[:, None] + d
         readable = (position < end)[:, None] & (d < DIM)
-        k = tl.load(keys + address, readable, 0)
+        k = _load_cached(keys + address, readable)
         if q.shape[0] >= 64:  # Triton uses wgmma only for 64 rows or more.
             _proxy_fence()
         scores = tl.dot(q, k.T) * (scale * 1.4426950408889634)
@@ -119,10 +153,12 @@ def online_softmax(
             scores = tl.where(position[None, :] >= oldest, scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         p, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
-        v = tl.load(values + address, readable, 0)
+        v = _load_cached(values + address, readable)
         acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None])
         row_sum = row_sum * rescale + tl.sum(p, 1)
         row_max = new_max
+    if v_scale is not None:
+        acc *= 256 * v_scale
     return acc / row_sum[:, None], row_max + tl.log2(row_sum)
 
 

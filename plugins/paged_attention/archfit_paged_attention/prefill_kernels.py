@@ -24,11 +24,13 @@ from archfit_paged_attention.kernel_helpers import (
 def prepare_kernel(
     out: Ptr, q: Ptr, q_row: Int, q_head: Int,
     k: Ptr, k_row: Int, k_head: Int, v: Ptr, v_row: Int, v_head: Int,
-    keys: Ptr, values: Ptr, block_tables: Ptr, table_stride: Int,
+    keys: Ptr, values: Ptr, k_scale: Float | None, v_scale: Float | None,
+    block_tables: Ptr, table_stride: Int,
     offsets: Ptr, starts: Ptr, first: Int,
     q_gain: Ptr, k_gain: Ptr, eps: Float, offset: Float, frequencies: Ptr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
-    PAIRS: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_GROUP: tl.constexpr,
+    PAIRS: tl.constexpr, ROTARY_SCALE: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (token, KV head, sequence)."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -41,12 +43,12 @@ def prepare_kernel(
     head = kv_head * GROUP + in_group
     queries = norm_and_rotate(
         q + row * q_row + head * q_head, in_group < GROUP,
-        q_gain, eps, offset, frequencies, position, DIM, PAIRS, BLOCK_D,
+        q_gain, eps, offset, frequencies, position, DIM, PAIRS, ROTARY_SCALE, BLOCK_D,
     )  # fmt: skip
     write_kv(
-        keys, values, block_tables + sequence * table_stride, position, kv_head,
+        keys, values, k_scale, v_scale, block_tables + sequence * table_stride, position, kv_head,
         k + row * k_row + kv_head * k_head, v + row * v_row + kv_head * v_head,
-        k_gain, eps, offset, frequencies, KV_HEADS, PAGE, DIM, PAIRS, BLOCK_D,
+        k_gain, eps, offset, frequencies, KV_HEADS, PAGE, DIM, PAIRS, ROTARY_SCALE, BLOCK_D,
     )  # fmt: skip
     tl.store(out + (row * HEADS + head) * DIM + d, queries, (in_group < GROUP) & (d < DIM))
 
@@ -54,7 +56,8 @@ def prepare_kernel(
 @triton.jit(do_not_specialize=["table_stride", "first", "window"])
 def attend_kernel(
     out: Ptr, gate: Ptr, gate_row: Int, gate_head: Int,
-    keys: Ptr, values: Ptr, block_tables: Ptr, table_stride: Int,
+    keys: Ptr, values: Ptr, k_scale: Float | None, v_scale: Float | None,
+    block_tables: Ptr, table_stride: Int,
     offsets: Ptr, starts: Ptr, first: Int, window: Int | None, scale: Float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -77,7 +80,7 @@ def attend_kernel(
     oldest = 0 if window is None else window_start(start + first_query, window)
     y, _ = online_softmax(
         tl.load(address, mask, 0), start + token, window,
-        keys, values, block_tables + sequence * table_stride,
+        keys, values, k_scale, v_scale, block_tables + sequence * table_stride,
         oldest, start + tl.minimum(first_query + BLOCK_M, count), head // (HEADS // KV_HEADS),
         scale, KV_HEADS, PAGE, DIM, BLOCK_N,
     )  # fmt: skip

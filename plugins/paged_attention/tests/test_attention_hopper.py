@@ -1,11 +1,13 @@
-"""paged_attention.hopper. Its prefill is flash's, so beyond the kit's cases these only decode."""
+"""paged_attention.hopper."""
 
 import attrs
 import pytest
 
 pytest.importorskip("triton")
 
-from core.ops import AttentionRequest, Batch, KVCache, Norm
+from archfit_paged_attention.hopper.config import prefill_splits
+from core.device import PROFILES
+from core.ops import AttentionRequest, Batch, KVCache, Norm, Span
 from core.testing.tensors import same_bits
 from support.hopper import batch_of, check_consecutive_decodes, kit_cases, unaligned, verdicts
 from support.rig import WHERE, has_gpu_memory, trial
@@ -22,6 +24,7 @@ SHAPES = {
     "twenty": {"heads": 20, "kv_heads": 1, "head_dim": 256, "rotary_dim": 250, **FUSED},
 }
 each_width = pytest.mark.parametrize("shape", ["qwen3.5", "llama", "smol"])
+each_cache = pytest.mark.parametrize("kv_fp8", [False, True], ids=["16-bit", "fp8"])
 
 
 def request(shape, dtype="float16", **changes):
@@ -30,8 +33,8 @@ def request(shape, dtype="float16", **changes):
 
 REQUESTS = [request("qwen3.5", "bfloat16"), request("llama")]
 COMPILED = [
-    request("smol", dtype, max_rows=2, max_context=32, window=window)
-    for dtype, window in (("bfloat16", None), ("float16", 19))
+    request("smol", "bfloat16", max_rows=2, max_context=32, kv_fp8=True),
+    request("smol", "float16", max_rows=2, max_context=32, window=19),
 ]
 
 
@@ -45,6 +48,7 @@ def test_contract(case):
     [
         ({"head_dim": 96}, "takes heads 64, 128 or 256 wide, not 96"),
         ({"page_size": 32}, "takes pages of 16 tokens, not 32"),
+        ({"scale": -1.0}, "takes a positive scale, not -1.0"),
     ],
 )
 def test_past_a_limit_the_triton_kernels_serve(changes, reason):
@@ -59,12 +63,45 @@ def test_it_serves_hopper_alone():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", SHAPES)
-def test_few_and_many_decodes_of_every_shape(shape):
+@each_cache
+def test_few_and_many_decodes_of_every_shape(shape, kv_fp8):
     """A small batch has many splits. A large one has one each, so a warp takes many pages."""
-    hopper = trial(HOPPER, request(shape))
+    hopper = trial(HOPPER, request(shape, kv_fp8=kv_fp8))
     few = batch_of(hopper, [(0, 1), None, (1, 1), (16, 1), (2500, 1)])
     many = batch_of(hopper, [(n * n // 16, 1) for n in range(130)])
     hopper.check([few, unaligned(few), many])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES)
+@each_cache
+def test_prompts_of_every_shape(shape, kv_fp8):
+    """The short prompts at the end of long contexts are split, and one has empty splits."""
+    hopper = trial(HOPPER, request(shape, "bfloat16", max_context=16_384, kv_fp8=kv_fp8))
+    whole = batch_of(hopper, [(7, 1), None, (0, 2900), (5, 0), (1000, 1300), (0, 2)])
+    split = batch_of(hopper, [(40, 1), (9000, 21), (0, 3)])
+    hopper.check([whole, split, unaligned(whole), unaligned(split)])
+
+
+@pytest.mark.gpu
+@each_width
+@pytest.mark.parametrize("window", [None, 1, 100, 1500])
+def test_prompts_around_the_edges_of_tiles(shape, window):
+    hopper = trial(HOPPER, request(shape, window=window, rotary_scale=1.25))
+    edges = [edge + more for edge in (32, 64, 80, 128, 160, 256) for more in (-1, 0, 1)]
+    hopper.check(batch_of(hopper, [(0, n), (n, 2), (n, n)]) for n in edges)
+    hopper.check(batch_of(hopper, [(2560 + more, 33)]) for more in (-33, -32, -1, 0, 1))
+
+
+def test_a_prefill_is_split_only_where_it_would_leave_the_card_idle():
+    qwen = request("qwen3.5", heads=16, kv_heads=4, max_context=65_536)
+
+    def splits(start, count, **changes):
+        batch = Batch.pack([Span(start=start, count=count, slot=0)], "cpu")
+        return prefill_splits(attrs.evolve(qwen, **changes), PROFILES["h200"], batch)
+
+    assert [splits(32_768, count) for count in (20, 100, 2048)] == [33, 8, 1]
+    assert splits(0, 100) == splits(32_768, 20, window=600) == 1
 
 
 @pytest.mark.gpu
@@ -83,11 +120,12 @@ def test_the_rotation_at_the_end_of_a_very_long_context():
 
 
 @pytest.mark.gpu
-def test_pages_past_two_to_the_31_elements():
+@pytest.mark.parametrize("count", [1, 40])
+def test_pages_past_two_to_the_31_elements(count):
     if not has_gpu_memory(gib=10):
         pytest.skip("needs 10 GiB of GPU memory")
     hopper = trial(HOPPER, request("llama"))
-    *inputs, near, batch = hopper.exercise.arguments([(100, 1)])
+    *inputs, near, batch = hopper.exercise.arguments([(100, count)])
     first, (span,) = 2**31 // near.keys[0].numel(), batch.spans
     far = KVCache.allocate(request("llama"), first + len(near.keys), WHERE)
     far.keys[first:], far.values[first:] = near.keys, near.values

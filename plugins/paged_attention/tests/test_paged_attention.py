@@ -6,8 +6,10 @@ pytest.importorskip("triton")
 
 from archfit_paged_attention.tiles import limits
 from core import testing
-from core.ops import AttentionRequest, Batch, KVCache, Norm, Span
+from core.ops import AttentionRequest, AttentionWeights, Batch, KVCache, Norm, Span
 from core.testing.exercises import Call
+from core.testing.rig import Rig
+from core.testing.trial import offer_for
 from support import described_gpu
 from support.architectures import compiled_on
 from support.rig import DTYPES, HALF, ON_GPU, WHERE, has_gpu_memory, trial
@@ -31,11 +33,12 @@ REQUESTS = [
     for shape in (SHAPES.values() if ON_GPU else [SHAPES["odd"]])
     for dtype in DTYPES
 ]
-# The kit would add a request with a window and another with large pages. This one is both.
-REQUESTS += [attrs.evolve(REQUESTS[-1], window=19, page_size=48)] * (not ON_GPU)
+# The kit would add a request for each feature and another with large pages. This one is all.
+FEATURES = {"window": 19, "kv_fp8": True, "rotary_scale": 1.25}
+REQUESTS += [attrs.evolve(REQUESTS[-1], **FEATURES, page_size=48)] * (not ON_GPU)
 QWEN, WINDOWED, WIDEST = [
     AttentionRequest(dtype="bfloat16", max_rows=40, **shape)
-    for shape in (SHAPES["qwen3.5"], SHAPES["llama"] | {"window": 100}, LARGEST)
+    for shape in (SHAPES["qwen3.5"], SHAPES["llama"] | FEATURES, LARGEST)
 ]
 COMPILED = compiled_on(
     t4=[WINDOWED, WIDEST],  # products in FMA, by four warps and by eight
@@ -57,6 +60,25 @@ def check(request, shares):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_mixed_batch_matches_the_reference(shape):
     check(AttentionRequest(dtype="bfloat16", **SHAPES[shape]), MIXED)
+
+
+@pytest.mark.parametrize("dtype", dict.fromkeys([*DTYPES, HALF]), ids=str)
+def test_an_fp8_cache_in_a_mixed_batch(dtype):
+    check(AttentionRequest(dtype=dtype, kv_fp8=True, **SHAPES["llama"]), MIXED)
+
+
+def test_every_float16_is_cached_as_its_nearest_e4m3_value_or_the_largest():
+    request = AttentionRequest(dtype="float16", heads=1, kv_heads=1, head_dim=256, kv_fp8=True)
+    every = torch.arange(-(2**15), 2**15, device=WHERE).short().view(torch.float16)
+    x = every.nan_to_num(0, torch.inf, -torch.inf).view(256, 1, 256)
+    cache = KVCache.allocate(request, 16, WHERE)
+    offer = offer_for(FLASH, request)
+    op = offer.build(request, AttentionWeights(), Rig.at_hand(offer, request).device)
+    batch = Batch.pack([Span(start=0, count=256, slot=0, pages=range(16))], WHERE)
+    assert op(torch.ones_like(x), x, x, None, cache, batch).isfinite().all()
+    expected = x.float().clamp(-448, 448).to(torch.float8_e4m3fn).float().flatten()
+    assert torch.equal(cache.keys.float().flatten(), expected)
+    assert torch.equal(cache.values.float().flatten(), expected)
 
 
 @pytest.mark.parametrize("start", [0, 1, 31, 32, 63, 64, 127, 128, 700])

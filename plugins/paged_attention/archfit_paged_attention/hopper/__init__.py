@@ -1,1 +1,1 @@
-"""Split-KV decode in CUDA C++, for sm_90a."""
+"""Split-KV decode and prefill in CUDA C++, for sm_90a."""

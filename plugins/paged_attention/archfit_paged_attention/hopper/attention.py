@@ -1,4 +1,4 @@
-"""Launches the CUDA decode kernels. Prefill is inherited, and runs on the Triton kernels."""
+"""Launches the CUDA kernels. Only the preparation of a prefill is inherited from Triton's."""
 
 import math
 from pathlib import Path
@@ -6,19 +6,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from archfit_paged_attention.attention import Arguments, PagedAttention
+from archfit_paged_attention.attention import Arguments, PagedAttention, strided
 from archfit_paged_attention.hopper.config import (
     KV_BUFFER_BYTES,
     LARGE_BATCH,
-    PAGE_SIZE,
+    PREFILL_TILES,
     SMALL_BATCH,
     TILE_HEADS,
     LaunchConfig,
     plan_decode,
+    prefill_splits,
 )
 from core import Device
 from core.cuda import Kernel
-from core.cuda.compiler import VALUES, Defines
+from core.cuda.arguments import PIECE_VALUES
+from core.cuda.compiler import VALUES, Defines, macros_of
 from core.cuda.sizes import WARP, divide_up
 from core.ops import AttentionRequest, AttentionWeights, Batch, Norm
 
@@ -36,14 +38,19 @@ class HopperAttention(PagedAttention):
         self._scoring = (float(norm.eps), weights.frequencies, request.scale * math.log2(math.e))
         group = request.heads // request.kv_heads
         self._head_tiles = request.kv_heads * divide_up(group, TILE_HEADS)
-        self._kernels = {config: self._compile(config) for config in (SMALL_BATCH, LARGE_BATCH)}
+        self._decode_kernels = {c: self._compile_decode(c) for c in (SMALL_BATCH, LARGE_BATCH)}
+        self._tile = PREFILL_TILES[request.head_dim]
+        shared = self._tile.shared_bytes(request.head_dim)
+        defines = {**macros_of(self._tile), "GATED": request.gated, "SHARED": shared}
+        self._prefill = self._compile("prefill.cu", "prefill", defines, shared)
+        self._merge_splits = self._compile("prefill.cu", "merge_splits", defines)
 
     def _decode(
         self, out: Tensor, qkv: Arguments, gate: Arguments, paged: Arguments, batch: Batch
     ) -> None:
         request, rows = self._request, batch.decodes
         config, splits = plan_decode(self._device, self._head_tiles, rows)
-        split_kv, merge = self._kernels[config]
+        split_kv, merge = self._decode_kernels[config]
         lses = out.new_empty((rows, request.heads, splits), dtype=torch.float32)
         partials = lses.new_empty((*lses.shape, request.head_dim))
         split_kv.launch(
@@ -56,24 +63,55 @@ class HopperAttention(PagedAttention):
             dependent=True,
         )  # fmt: skip
 
-    def _compile(self, config: LaunchConfig) -> list[Kernel]:
-        request, device = self._request, self._device
+    def _attend(self, out: Tensor, gate: Tensor | None, paged: Arguments, batch: Batch) -> None:
+        request, tile, tokens = self._request, self._tile, len(out) - batch.decodes
+        splits = prefill_splits(request, self._device, batch)
+        merged = tokens if splits > 1 else 0
+        lses = out.new_empty((merged, request.heads, splits), dtype=torch.float32)
+        partials = lses.new_empty((*lses.shape, request.head_dim))
+        results = (out, partials, lses, splits, *strided(_aligned(gate)))
+        blocks = divide_up(batch.longest * request.heads // request.kv_heads, tile.rows)
+        self._prefill.launch(
+            (blocks * splits, request.kv_heads, len(batch.slots) - batch.decodes),
+            (1 + tile.consumers) * 4 * WARP,
+            *results, *paged, batch.offsets, batch.starts, batch.decodes, self._scoring[-1],
+        )  # fmt: skip
+        # An empty grid launches nothing, but loads the kernel, so that no later request has to.
+        threads = request.head_dim // PIECE_VALUES
+        self._merge_splits.launch((merged, request.heads), threads, *results, batch.decodes)
+
+    def _compile_decode(self, config: LaunchConfig) -> tuple[Kernel, Kernel]:
+        request = self._request
         shared = KV_BUFFER_BYTES + 2 * TILE_HEADS * (request.head_dim + 8)
         defines: Defines = {
-            "VALUE": VALUES[request.dtype],
-            "HEADS": request.heads,
-            "KV_HEADS": request.kv_heads,
-            "HEAD_WIDTH": request.head_dim,
             "NORMS": request.qk_norm is not None,
             "PAIRS": request.rotary_dim // 2,
-            "WINDOW": self._window or 0,
+            "ROTARY_SCALE": repr(float(request.rotary_scale)),
             "SPLIT_WARPS": config.warps,
-            "STAGES": KV_BUFFER_BYTES // (config.warps * 4 * PAGE_SIZE * request.head_dim),
+            "STAGES": KV_BUFFER_BYTES // (config.warps * request.page_bytes // request.kv_heads),
             "PREFETCHES": config.prefetches,
             "MERGED_AT_ONCE": config.merged_at_once,
             "SHARED": shared,
         }
-        return [
-            Kernel(Path(__file__).with_name(f"{name}.cu"), name, device, defines=defines, shared=n)
-            for name, n in (("split_kv", shared), ("merge", 0))
-        ]
+        split_kv = self._compile("split_kv.cu", "split_kv", defines, shared)
+        return split_kv, self._compile("merge.cu", "merge", defines)
+
+    def _compile(self, source: str, name: str, defines: Defines, shared: int = 0) -> Kernel:
+        request = self._request
+        layer: Defines = {
+            "VALUE": VALUES[request.dtype],
+            "HEADS": request.heads,
+            "KV_HEADS": request.kv_heads,
+            "HEAD_WIDTH": request.head_dim,
+            "WINDOW": self._window or 0,
+            "KV_FP8": request.kv_fp8,
+        }
+        path = Path(__file__).with_name(source)
+        return Kernel(path, name, self._device, defines={**layer, **defines}, shared=shared)
+
+
+def _aligned(heads: Tensor | None) -> Tensor | None:
+    """Return the view itself if each of its heads begins on 16 bytes, and otherwise a copy."""
+    if heads is None or not (heads.data_ptr() | 2 * heads.stride(0) | 2 * heads.stride(1)) % 16:
+        return heads
+    return heads.clone(memory_format=torch.contiguous_format)

@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 from archfit_paged_attention import tiles
 from core import Device
-from core.cuda.sizes import power_of_two_down, power_of_two_up
-from core.ops import AttentionRequest
+from core.cuda.sizes import divide_up, power_of_two_down, power_of_two_up
+from core.ops import AttentionRequest, Batch
 
 PAGE_SIZE = 16
 TILE_HEADS = 8  # The most query heads that one thread block attends with.
 KV_BUFFER_BYTES = 96 * 1024  # A block's warps share this equally for their ring buffers.
-SHARED_MEMORY = KV_BUFFER_BYTES + 5 * 1024  # The extra bytes hold the widest queries.
+SHARED_MEMORY = 225 * 1024  # Prefill needs the most, for the widest heads.
+
+_LEAST_SPLIT_TOKENS = 512  # A shorter split of a prefill would not pay for merging.
 
 
 class LaunchConfig(NamedTuple):
@@ -46,10 +48,51 @@ def plan_decode(device: Device, head_tiles: int, sequences: int) -> tuple[Launch
     return config, power_of_two_down(splits)
 
 
+class PrefillTile(NamedTuple):
+    consumers: int
+    """Warpgroups that multiply. Each has 64 rows, and a row is one query head of one token."""
+
+    keys: int
+    overlap: int = 2
+    turns: int = 1
+    skips: int = 1
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.consumers
+
+    def shared_bytes(self, head_dim: int) -> int:
+        """The queries, two stages of keys and of values, and their barriers."""
+        return 2 * head_dim * (self.rows + 4 * self.keys) + 64
+
+
+PREFILL_TILES = {64: PrefillTile(2, 128), 128: PrefillTile(2, 128), 256: PrefillTile(2, 80)}
+"""By the width of a head."""
+
+
+def prefill_splits(request: AttentionRequest, device: Device, batch: Batch) -> int:
+    """How many splits the prompts' contexts get: as many as it takes to fill the card."""
+    prompts, rows = batch.spans[batch.decodes :], PREFILL_TILES[request.head_dim].rows
+    group = request.heads // request.kv_heads
+    blocks = request.kv_heads * sum(divide_up(span.count * group, rows) for span in prompts)
+    context = max(span.start + span.count for span in prompts)
+    attended = min(context, request.window or context)
+    return max(1, min(device.multiprocessors // blocks, attended // _LEAST_SPLIT_TOKENS))
+
+
+def workspace(request: AttentionRequest, device: Device) -> int:
+    """Decode's partial outputs, or those of a split prefill, or an aligned copy of the gate."""
+    rows = device.multiprocessors * PREFILL_TILES[request.head_dim].rows
+    gate = 2 * request.max_rows * request.heads * request.head_dim * request.gated
+    return max(tiles.workspace(request, device), 4 * rows * (request.head_dim + 1) + gate)
+
+
 def limits(request: AttentionRequest, device: Device) -> Iterator[str]:
     if request.head_dim not in (64, 128, 256):
         yield f"takes heads 64, 128 or 256 wide, not {request.head_dim}"
     else:
-        yield from tiles.limits(request, device)  # Prefill runs on the Triton kernels.
+        yield from tiles.limits(request, device)  # Prefill writes the cache with a Triton kernel.
+    if request.scale <= 0:
+        yield f"takes a positive scale, not {request.scale}"
     if request.page_size != PAGE_SIZE:
         yield f"takes pages of {PAGE_SIZE} tokens, not {request.page_size}"

@@ -1,4 +1,4 @@
-// The layer's shape, and how a context is divided into splits.
+// The layer's shape, and the format of its cache.
 #pragma once
 #include "approximate.cuh"
 #include "ptx.cuh"
@@ -8,26 +8,10 @@ using Value = VALUE;
 constexpr int kHeads = HEADS, kKvHeads = KV_HEADS, kGroup = kHeads / kKvHeads;
 constexpr int kWidth = HEAD_WIDTH, kHeadPieces = kWidth / 8;  // a piece is 16 bytes
 constexpr int kPage = 16;  // in tokens
-constexpr int kSplitWarps = SPLIT_WARPS;
 constexpr int kWindow = WINDOW;  // in tokens, the new one included; 0 means that there is none
 
 // The oldest position that the token at `position` attends to.
 inline int window_start(int position) { return kWindow ? max(position + 1 - kWindow, 0) : 0; }
-
-// The splits of the tokens that a sequence had cached before this step, as ranges of its block
-// table. They are computed on the device, so one CUDA graph serves every length.
-struct Splits {
-  int first_page, end_page, pages_per_split;
-
-  // Each page of the range holds a token to attend to, so no split has an empty softmax. With a
-  // window of one token there is no such page.
-  Splits(int position, int max_splits)
-      : first_page(window_start(position) / kPage),
-        end_page(kWindow == 1 ? first_page : divide_up(max(position, 0), kPage)),
-        pages_per_split(max(divide_up(end_page - first_page, max_splits), kSplitWarps)) {}
-
-  int count() const { return divide_up(end_page - first_page, pages_per_split); }
-};
 
 // A strided view of shape [rows, heads, width].
 struct Heads {
@@ -39,3 +23,36 @@ struct Heads {
 
 inline float widen(u16 value) { return Value::unpack(value).x; }
 inline u16 narrow(float value) { return Value::pack(value, 0); }
+
+// ---- The cache holds Values, or e4m3. ----
+
+constexpr bool kFp8 = KV_FP8;
+constexpr int kCachedPieces = kFp8 ? kHeadPieces / 2 : kHeadPieces;  // of one head of one token
+
+// What the tensor cores multiply. One instruction turns two e4m3 values into float16, and none
+// turns them into bfloat16.
+#if KV_FP8
+using Operand = Float16;
+#else
+using Operand = Value;
+#endif
+
+// A pair of a query's values as an Operand. In float16 they saturate, as the keys do.
+inline u32 as_operand(u32 pair) {
+  if constexpr (Operand::kIsBfloat16 == Value::kIsBfloat16) return pair;
+  const auto clamp = [](float x) { return fminf(fmaxf(x, -65504), 65504); };
+  return Operand::pack(clamp(Value::unpack(pair).x), clamp(Value::unpack(pair).y));
+}
+
+// The nearest e4m3 value, or the largest.
+inline u8 to_e4m3(float value) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
+  return pair;
+}
+
+inline u32 e4m3_to_float16(u16 pair) {
+  u32 wide;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+  return wide;
+}

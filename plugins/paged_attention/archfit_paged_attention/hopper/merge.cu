@@ -5,6 +5,7 @@
 // are ready. While `split_kv` still runs, this kernel scores the new token and writes it to the
 // cache. It waits only before it reads the partial outputs.
 #include "norm_rope.cuh"
+#include "splits.cuh"
 
 constexpr int kAtOnce = MERGED_AT_ONCE;  // how many splits are loaded together; at most 32
 
@@ -39,13 +40,27 @@ inline u32 load_pair(const u16* head) {
   return __ldcg(head + 2 * threadIdx.x) | u32(__ldcg(head + 2 * threadIdx.x + 1)) << 16;
 }
 
+// Rounds a value as the cache does, and returns it as later steps will read it. With `stores`, it
+// also becomes the pool's `nth` value.
+inline float as_cached(float value, float scale, void* pool, i64 nth, bool stores) {
+  if constexpr (kFp8) {
+    const u8 bits = to_e4m3(value / scale);
+    if (stores) static_cast<u8*>(pool)[nth] = bits;
+    return Float16::unpack(e4m3_to_float16(bits)).x * scale;
+  } else {
+    if (stores) static_cast<u16*>(pool)[nth] = narrow(value);
+    return widen(narrow(value));
+  }
+}
+
 // The grid is (head, sequence), with one thread for every two values of the head. `scale`
 // includes the factor log2(e), because the softmax is computed in base 2.
 extern "C" __global__ void __launch_bounds__(kWidth / 2) merge(
     u32* out, const float2* partials, const float* lses, int max_splits,
     const u16* q, int q_row, int q_head, const u16* k, int k_row, int k_head,
     const u16* v, int v_row, int v_head, const u16* gate, int gate_row, int gate_head,
-    u16* keys, u32* values, const int* block_tables, int table_stride, const int* positions,
+    void* keys, void* values, float k_scale, float v_scale,
+    const int* block_tables, int table_stride, const int* positions,
     const float* q_gains, const float* k_gains, float eps, const float* frequencies, float scale) {
   const int head = blockIdx.x, kv_head = head / kGroup, row = blockIdx.y, position = positions[row];
   const i64 head_index = i64(row) * kHeads + head;
@@ -58,22 +73,24 @@ extern "C" __global__ void __launch_bounds__(kWidth / 2) merge(
   }
 
   const i64 page = block_tables[i64(row) * table_stride + position / kPage];
-  const u32 value = load_pair(Heads{v, v_row, v_head}.at(row, kv_head));
+  float2 value = Value::unpack(load_pair(Heads{v, v_row, v_head}.at(row, kv_head)));
   const u32 gates = gate ? load_pair(Heads{gate, gate_row, gate_head}.at(row, head)) : 0;
-  u16 query[kPerLane], key[kPerLane];
+  float query[kPerLane], key[kPerLane];
   NormRope(q_gains, eps, frequencies, position)(query, Heads{q, q_row, q_head}.at(row, head));
   NormRope(k_gains, eps, frequencies, position)(key, Heads{k, k_row, k_head}.at(row, kv_head));
   const i64 address = ((page * kKvHeads + kv_head) * kPage + position % kPage) * kWidth;
   const bool appends = head % kGroup == 0;
-  if (appends) values[address / 2 + threadIdx.x] = value;
+  value.x = as_cached(value.x, v_scale, values, address + 2 * threadIdx.x, appends);
+  value.y = as_cached(value.y, v_scale, values, address + 2 * threadIdx.x + 1, appends);
   float score = 0;
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
-    score += widen(query[i]) * widen(key[i]);
-    if (appends && threadIdx.x < kWarp) keys[address + NormRope::index(i)] = key[i];
+    const bool stores = appends && threadIdx.x < kWarp;
+    key[i] = as_cached(key[i], k_scale, keys, address + NormRope::index(i), stores);
+    score += widen(narrow(query[i])) * key[i];
   }
 
-  Merged merged = {warp_sum(score) * scale, 1, Value::unpack(value)};
+  Merged merged = {warp_sum(score) * scale, 1, value};
   const int count = Splits(position, max_splits).count();
   await_previous_kernel();
 #pragma unroll 1

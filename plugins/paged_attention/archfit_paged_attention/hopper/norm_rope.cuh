@@ -4,6 +4,7 @@
 
 constexpr bool kNorms = NORMS;
 constexpr int kPairs = PAIRS;  // how many pairs of a head's values are rotated
+constexpr float kRotaryScale = ROTARY_SCALE;
 constexpr int kPerLane = kWidth / kWarp;  // how many of a head's values a lane holds
 constexpr int kRotatedPerLane = divide_up(2 * kPairs, kWarp);
 
@@ -32,14 +33,15 @@ class NormRope {
       float angle = __fmul_rn(position, frequency);
       const float turns = rintf(angle * 0.159154937f);
       angle = fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
-      self_factor[i] *= __cosf(angle);
+      const float stretch = d < 2 * kPairs ? kRotaryScale : 1;
+      self_factor[i] *= stretch * __cosf(angle);
       partner_factor[i] =
-          (kNorms ? gains[partner_of(d)] : 1) * __sinf(d < kPairs ? -angle : angle);
+          (kNorms ? gains[partner_of(d)] : 1) * stretch * __sinf(d < kPairs ? -angle : angle);
     }
   }
 
-  void operator()(u16 (&result)[kPerLane], const u16* head) const {
-    float y[kPerLane], squares = 0;
+  void operator()(float (&y)[kPerLane], const u16* head) const {
+    float squares = 0;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       const float x = widen(__ldcg(head + index(i)));
@@ -50,6 +52,6 @@ class NormRope {
     }
     const float scale = kNorms ? inverse_root(warp_sum(squares) * (1.f / kWidth) + eps) : 1;
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) result[i] = narrow(y[i] * scale);
+    for (int i = 0; i < kPerLane; ++i) y[i] *= scale;
   }
 };

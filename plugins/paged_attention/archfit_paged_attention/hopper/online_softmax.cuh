@@ -4,14 +4,13 @@
 // The products are transposed, as K Q^T and V^T P^T, so that up to eight query heads are the eight
 // columns of an `mma`.
 #pragma once
-#include "blocks.cuh"
-#include "layer.cuh"
+#include "page.cuh"
+#include "splits.cuh"
 #include "streaming.cuh"
 
 constexpr int kStages = STAGES;  // how many pages a warp's ring buffer holds
 constexpr int kColumns = 8, kSteps = kWidth / 16;
 
-using Page = Swizzled<kPage, kHeadPieces>;
 using Queries = u16[kColumns][kWidth + 8];  // the padding of 8 avoids bank conflicts
 
 // A stage's keys and its values are separate cp.async groups. Each is refilled with a later page as
@@ -34,7 +33,7 @@ struct Pages {
   int tokens(int nth) const { return position - table_index(nth) * kPage; }
   int skipped(int nth) const { return window_start(position) - table_index(nth) * kPage; }
   int id(int nth) const { return table_index(nth) < end ? block_table[table_index(nth)] : -1; }
-  static i64 start_of(int id) { return i64(id) * (kKvHeads * kPage * kHeadPieces); }
+  static i64 start_of(int id) { return i64(id) * (kKvHeads * kPage * kCachedPieces); }
 
   // Prefetches a page into L2. It is used for the page after those in the ring buffer, so that
   // memory stays busy while the warp waits.
@@ -51,9 +50,9 @@ struct Pages {
       const u32 lane = threadIdx.x % kWarp;
       const uint4* from = pool + start_of(id) + lane;
 #pragma unroll
-      for (int i = 0; i < kPage * kHeadPieces; i += kWarp) {
-        const int token = i / kHeadPieces + lane / kHeadPieces;
-        uint4* to = page.piece(token, lane % kHeadPieces);
+      for (int i = 0; i < kPage * kCachedPieces; i += kWarp) {
+        const int token = i / kCachedPieces + lane / kCachedPieces;
+        uint4* to = page.piece(token, lane % kCachedPieces);
         const uint4* source = from + i;
         bool attended = token < tokens(nth);
         if constexpr (kWindow > 0) attended &= token >= skipped(nth);
@@ -86,19 +85,19 @@ struct Softmax {
     u32 q[kSteps][2];
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i)
-      q[i / 2][i % 2] = reinterpret_cast<const u32&>(queries[row_of(0)][column_of(2 * i)]);
+      q[i / 2][i % 2] = reinterpret_cast<const u32&>(queries[row_of(0)][query_column(i)]);
     Cursor<kStages> at;
 #pragma unroll 1
     for (int nth = 0; nth < pages.count(); ++nth, at.advance()) {
       const int next = pages.id(nth + kStages), after_next = pages.id(nth + kStages + 1);
       Page &keys = ring.keys[at.stage], &values = ring.values[at.stage];
-      Block block;
+      Blocks blocks;
       float scores[2][4] = {};  // two accumulators, so that consecutive mmas are independent
       await_next_copy();
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {
-        load_matrices(block, keys.block(0, i));
-        mma<Value>(scores + i % 2, block, q[i][0], q[i][1]);
+        if (i % kLoadedSteps == 0) load_keys(blocks, keys, i / kLoadedSteps);
+        mma<Operand>(scores + i % 2, blocks[i % kLoadedSteps], q[i][0], q[i][1]);
       }
       __syncwarp();
       pages.fetch(keys, pages.keys, next, nth + kStages);
@@ -112,13 +111,13 @@ struct Softmax {
         p[i] = attended ? (scores[0][i] + scores[1][i]) * scale : -3e38f;
       }
       update(p);
-      const u32 p_low = flip(Value::pack(p[0], p[1]));
-      const u32 p_high = flip(Value::pack(p[2], p[3]));
+      const u32 p_low = flip(Operand::pack(p[0], p[1]));
+      const u32 p_high = flip(Operand::pack(p[2], p[3]));
       await_next_copy();
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {
-        load_flipped(block, values.transposed_block(0, i));
-        mma<Value>(acc + i, block, p_low, p_high);
+        if (i % kLoadedSteps == 0) load_values(blocks, values, i / kLoadedSteps);
+        mma<Operand>(acc + i, blocks[i % kLoadedSteps], p_low, p_high);
       }
       __syncwarp();
       pages.fetch(values, pages.values, next, nth + kStages);

@@ -23,14 +23,15 @@ inline void store_result(WarpResult& result, const Softmax& softmax) {
 #pragma unroll
   for (int i = 0; i < 4 * kSteps; ++i) {
     const int column = column_of(0) + i % 2;
-    result.acc[column][i / 4 * 16 + row_of(i / 2)] = softmax.acc[i / 4][i % 4];
+    result.acc[column][i / 4 * 16 + summed_row(i / 2)] = softmax.acc[i / 4][i % 4];
     if (i < 2 && row_of(0) == 0)
       result.row_max[column] = softmax.row_max[i], result.row_sum[column] = softmax.row_sum[i];
   }
 }
 
-// Merges the warps' results for one query head into the split's partial output and LSE.
-inline void merge_warps(float4* values, float* lse, const Shared& shared, int column) {
+// Merges the warps' results for one query head into the split's partial output and LSE. `scale`
+// is that of the cached values.
+inline void merge_warps(float4* values, float* lse, const Shared& shared, int column, float scale) {
   float new_max = -1e30f, row_sum = 0, weights[kSplitWarps];
   for (const auto& warp : shared.warps) new_max = fmaxf(new_max, warp.result.row_max[column]);
 #pragma unroll
@@ -38,7 +39,7 @@ inline void merge_warps(float4* values, float* lse, const Shared& shared, int co
     weights[i] = two_to(shared.warps[i].result.row_max[column] - new_max);
     row_sum += weights[i] * shared.warps[i].result.row_sum[column];
   }
-  const float inverse_sum = __fdividef(1, row_sum);
+  const float inverse_sum = __fdividef(scale, row_sum);
   for (int quad = threadIdx.x % kWarp; quad < kWidth / 4; quad += kWarp) {
     float4 sum = {};
 #pragma unroll
@@ -58,8 +59,9 @@ inline void merge_warps(float4* values, float* lse, const Shared& shared, int co
 // log2(e), because the softmax is computed in base 2.
 extern "C" __global__ void __launch_bounds__(kSplitWarps * kWarp, 2) split_kv(
     float4* partials, float* lses, const u16* q, int q_row, int q_head,
-    const uint4* keys, const uint4* values, const int* block_tables, int table_stride,
-    const int* positions, const float* q_gains, float eps, const float* frequencies, float scale) {
+    const uint4* keys, const uint4* values, float k_scale, float v_scale,
+    const int* block_tables, int table_stride, const int* positions,
+    const float* q_gains, float eps, const float* frequencies, float scale) {
   extern __shared__ __align__(128) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   // The shuffle tells the compiler that all lanes have the same value.
@@ -72,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(kSplitWarps * kWarp, 2) split_kv(
   const int end = min(first + splits.pages_per_split, splits.end_page);
   if (first >= end) return await_previous_kernel();
 
-  const int head_start = kv_head * kPage * kHeadPieces;
+  const int head_start = kv_head * kPage * kCachedPieces;
   const Pages pages = {keys + head_start, values + head_start,
                        block_tables + i64(row) * table_stride, first + warp, end, position};
   // The first pages are fetched before the previous kernel has ended. That is safe for all but the
@@ -86,19 +88,20 @@ extern "C" __global__ void __launch_bounds__(kSplitWarps * kWarp, 2) split_kv(
   admit_next_kernel();
 
   for (int column = warp; column < kColumns; column += kSplitWarps) {
-    u16 query[kPerLane] = {};
+    float query[kPerLane] = {};
     if (column < heads) norm_rope(query, Heads{q, q_row, q_head}.at(row, first_head + column));
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) shared.queries[column][NormRope::index(i)] = query[i];
+    for (int i = 0; i < kPerLane; ++i)
+      shared.queries[column][NormRope::index(i)] = as_operand(narrow(query[i]));
   }
   __syncthreads();
 
   Softmax softmax;
-  softmax.run(shared.warps[warp].ring, pages, shared.queries, scale);
+  softmax.run(shared.warps[warp].ring, pages, shared.queries, kFp8 ? scale * k_scale : scale);
   store_result(shared.warps[warp].result, softmax);
   __syncthreads();
   for (int column = warp; column < heads; column += kSplitWarps) {
     const i64 index = (i64(row) * kHeads + first_head + column) * gridDim.z + split;
-    merge_warps(partials + index * (kWidth / 4), lses + index, shared, column);
+    merge_warps(partials + index * (kWidth / 4), lses + index, shared, column, kFp8 ? v_scale : 1);
   }
 }
