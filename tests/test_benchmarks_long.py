@@ -1,5 +1,6 @@
 """The benchmarks of long conversations and against vLLM, at tiny sizes and without vLLM."""
 
+import contextlib
 import json
 import math
 import subprocess
@@ -19,6 +20,7 @@ from benchmarks.end_to_end.versus_vllm.cells import Sizes, require_sound_outputs
 from benchmarks.end_to_end.versus_vllm.protocol import Outcome, Reply, Setup, Work
 from benchmarks.end_to_end.versus_vllm.worker import Worker
 from support import ROOT
+from support.loop import wait_until
 
 SIZES = Sizes(long_prompt=40, serving_prompt=5, serving_reply=2, decode_prompt=3, decode_steps=4)
 SETUP = Setup(TINY, context=8, sequences=1, memory_bytes=0)
@@ -50,16 +52,8 @@ answer_driver(Peer)
 
 def wait_for_end(pid):
     """An orphan stays a zombie where nothing reaps it."""
-    while True:
-        try:
-            process = psutil.Process(pid)
-            if process.status() == psutil.STATUS_ZOMBIE:
-                return
-            process.wait(0.05)
-        except psutil.NoSuchProcess:
-            return
-        except psutil.TimeoutExpired:
-            continue
+    with contextlib.suppress(psutil.NoSuchProcess):
+        wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
 
 
 def test_every_measure_of_long_conversations_runs(capsys):

@@ -24,7 +24,7 @@ from core.cli.bench.loaded import Loaded
 from core.cuda import Kernel
 from core.cuda.pinned import Pinned
 from core.device import resolve_device
-from core.engine.pool import CachePool
+from core.engine.cache.manager import CacheManager
 from core.engine.runner import Runner
 from core.units import MiB
 from support import ROOT, warm_python
@@ -145,7 +145,7 @@ def test_a_soak_finds_a_leak(tight_heap, soaked, monkeypatch, where):
 
 
 def test_a_soak_finds_pages_that_stay_held(soaked, monkeypatch):
-    monkeypatch.setattr(CachePool, "release", lambda pool, sequence: None)
+    monkeypatch.setattr(CacheManager, "release", lambda pool, sequence: None)
     with pytest.raises(core.ArchfitError, match="pages held"):
         soaked(CPU, 10)
 

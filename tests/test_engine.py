@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import core
+from core.engine.cache.manager import CacheManager
 from core.engine.engine import Engine
-from core.engine.pool import CachePool
 from core.engine.runner import Runner
 from core.engine.warm_up import warm_up
 from support.loop import assert_all_returned, held, interrupt_at_step
@@ -121,8 +121,8 @@ def test_stops_in_a_crowd(hybrid, device, alone):
     ("owner", "method", "call", "error", "seen"),
     [
         (Runner, "sample", 5, ZeroDivisionError("by design"), "ZeroDivisionError: by design"),
-        (CachePool, "reserve", 3, SystemExit(), "the engine failed with SystemExit"),
-        (CachePool, "release", 1, KeyError(3), "KeyError"),
+        (CacheManager, "grow", 3, SystemExit(), "the engine failed with SystemExit"),
+        (CacheManager, "release", 1, KeyError(3), "KeyError"),
         (Runner, "forward", 2, torch.OutOfMemoryError("no room"), "ran out of memory"),
     ],
 )

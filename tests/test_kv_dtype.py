@@ -110,7 +110,6 @@ def test_the_scales_decide_the_rounding_alike_on_any_number_of_ranks(editable, t
 
 
 @pytest.mark.hub
-@pytest.mark.xfail(raises=AssertionError, reason="rounding the keys' largest channels costs 2.1%")
 def test_smollm2s_perplexity_rises_by_under_two_percent(record_property):
     text, perplexities = topics["types"] + topics["execmodel"], []
     for kv_dtype in (None, "fp8"):

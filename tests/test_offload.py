@@ -91,6 +91,19 @@ def require_the_same_bits(folder, rounds, kernel, graphs, **keywords):
         ] == []
 
 
+def test_the_prefix_cache_gives_offloaded_experts_the_same_hits(moe, device):
+    def two_turns(llm):
+        (first,) = llm.generate(prompt := random_tokens(100), 41, logprobs=0)
+        return llm.generate([[*prompt, *first.token_ids, 1], prompt], 4, logprobs=0)
+
+    keywords = {"device": device, "prefix_cache": True}
+    with core.LLM(moe, **SMALL | keywords, moe_backend="fused") as llm:
+        expected = two_turns(llm)
+    with offloaded(moe, **keywords) as llm:
+        assert (found := two_turns(llm)) == expected
+    assert [completion.cached_tokens for completion in found] == [140, 96]
+
+
 def test_offload_equals_resident_on_the_cpu(placement, tiny):
     placement()
     require_the_same_bits(tiny("granitemoe")[0], 2, "reference.torch", graphs=False, device="cpu")

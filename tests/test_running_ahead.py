@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import core
-from core.engine.pool import CachePool
+from core.engine.cache.manager import CacheLayout, CacheManager
 from core.engine.runner import PendingStep, Runner
 from core.engine.sampling_params import SamplingParams
 from core.engine.scheduler import Scheduler
@@ -32,11 +32,18 @@ def token_after(tokens):
 
 class Toy:
     def __init__(self):
-        self.cells, self.states = {}, {}
+        self.cells, self.states, self.caches = {}, {}, self
 
-    def __call__(self, tokens, batch):
+    def copy(self, copies):
+        for group, source, target in copies:
+            if group is None:
+                self.states[target] = self.states[source]
+            else:
+                self.cells |= {(target, i): self.cells.get((source, i)) for i in range(PAGE)}
+
+    def __call__(self, tokens, batches):
         logits = torch.zeros(len(tokens), VOCABULARY)
-        for span, rows in batch.real_spans():
+        for span, rows in batches[0].real_spans():
             cells = [(span.pages[i // PAGE], i % PAGE) for i in range(span.start + span.count)]
             new = tokens[rows].tolist()
             self.cells |= zip(cells[span.start :], new, strict=True)
@@ -54,8 +61,9 @@ def toy_engine(hybrid):
     with core.LLM(hybrid, device="cpu") as llm:
         engine = llm._loop.engine
 
-        def reset(slots, pages, step_tokens, runs_ahead=True):
-            engine.scheduler = Scheduler(CachePool(slots, pages, PAGE), step_tokens)
+        def reset(slots, pages, step_tokens, runs_ahead=True, **caching):
+            layout = CacheLayout(sequences=slots, pages=pages, page_size=PAGE, **caching)
+            engine.scheduler = Scheduler(CacheManager(layout), step_tokens)
             engine.runs_ahead = runs_ahead
             engine._runner._network = engine._runner._prefill = Toy()
             return engine
@@ -94,7 +102,7 @@ def test_running_ahead_changes_no_token_and_only_stops_change_a_step(
             sequences_for(requests, stops, **keywords),
         )
         steps = [(step.spans, step.sample_indices) for step in engine.generate(sequences)]
-        assert not engine.scheduler.pool.block_tables
+        assert not engine.scheduler.cache.block_tables
         return outcome(sequences), steps
 
     (plain, plain_steps), (ahead, ahead_steps) = run(False), run(True)
@@ -121,7 +129,26 @@ def test_sequences_may_join_or_be_cancelled_with_a_step_in_flight(
             assert found.tokens == tokens[: len(found.tokens)] != tokens
         else:
             assert (found.tokens, found.finish_reason) == (tokens, reason)
-    assert not engine.scheduler.pool.block_tables
+    assert not engine.scheduler.cache.block_tables
+
+
+@settings(deadline=None, max_examples=150, derandomize=True)
+@given(STOPS, LIMITS, st.integers(0, 3), st.randoms(use_true_random=True))
+def test_a_snapshot_is_labelled_by_what_its_slot_has_consumed(
+    toy_engine, stops, limits, snapshots, random
+):
+    """Running ahead, a slot is past what the host has read, most of all when a reply stops."""
+    engine = toy_engine(*limits, is_recurrent=True, prefix_cache=True, snapshots=snapshots)
+    sequences, requests = [Sequence([1] * 5, 5)], []
+    for _ in range(8):
+        earlier = random.choice(sequences).tokens[: random.choice([7, 11, 11])]
+        requests.append(([*earlier, random.randrange(2)], random.randint(1, 4)))
+        sequences += sequences_for(requests[-1:], stops)
+        engine.add(sequences[-1])
+        for _ in range(random.randrange(8)):
+            engine.step()
+    list(engine.generate([]))
+    assert outcome(sequences[1:]) == greedy_outcome(requests, stops)
 
 
 @pytest.fixture
@@ -153,4 +180,4 @@ def test_a_sequence_preempted_with_its_stop_token_in_flight_is_not_started_again
     assert first.sequences == sequences
     assert {sequence for step in later for sequence in step.sequences} == {sequences[0]}
     assert outcome(sequences) == greedy_outcome(requests, stops)
-    assert not engine.scheduler.pool.block_tables
+    assert not engine.scheduler.cache.block_tables

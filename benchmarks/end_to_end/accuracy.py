@@ -109,7 +109,7 @@ def _decoded_logits(engine: Engine, tokens: Tensor, decoded: int) -> Tensor:
     """[sequences, decoded, vocabulary], from steps that each take the next token of every text."""
     prompts = tokens[:, :-decoded]
     sequences = [Sequence(prompt, limit=tokens.shape[1] + 1) for prompt in prompts.tolist()]
-    scheduler = Scheduler(engine.scheduler.pool, prompts.numel())
+    scheduler = Scheduler(engine.scheduler.cache, prompts.numel())
     for sequence in sequences:
         scheduler.add(sequence)
 

@@ -78,7 +78,7 @@ def _serve(loaded: Loaded, requests: int, rng: random.Random) -> int:
         sequences = [_request(loaded, rng) for _ in range(count)]
         for _ in loaded.engine.generate(sequences):
             pass
-        is_held = loaded.engine.scheduler.pool.block_tables
+        is_held = loaded.engine.scheduler.cache.block_tables
         if is_held or any(len(s.tokens) != s.limit for s in sequences):
             raise ArchfitError("a call ended with a request unfinished, or with its pages held")
         requests -= count

@@ -25,7 +25,7 @@ for command in (
     with_selection_options(chat.chat, defaults=_FOR_CONVERSATIONS, vllm_names=True),
     with_selection_options(commands.plan),
     with_selection_options(commands.generate),
-    with_selection_options(commands.bench, without=["tensor_parallel"]),
+    with_selection_options(commands.bench, without=["tensor_parallel", "prefix_cache"]),
     with_selection_options(machine.check, without=["verify"]),
     with_selection_options(tune.tune, without=["verify", "tuning"]),
     machine.devices,

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from core.engine.capture import Capture, capture_sizes, weak_ref_tensor
-from core.engine.network import Network
+from core.engine.network import Batches, Network
 from core.ops import PADDING, Batch, Span
 
 
 @attrs.frozen
 class _Graphs:
     tokens: Tensor
-    batch: Batch
+    batches: Batches
     forward: torch.cuda.CUDAGraph
     logits: Tensor
     sampling: tuple[torch.cuda.CUDAGraph, Tensor] | None
@@ -38,7 +38,11 @@ class DecodeGraphs:
     ) -> None:
         self._sizes, self.has_sampler = sizes, sample is not None
         tokens = torch.zeros(sizes[-1], dtype=torch.int64, device=device)
-        batches = {size: Batch.pack([PADDING] * size, device, context_pages) for size in sizes}
+        groups = network.caches.layout.windows
+        batches = {
+            size: [Batch.pack([PADDING] * size, device, context_pages) for _ in groups]
+            for size in sizes
+        }
 
         def decode(size: int) -> Tensor:
             """Run one decode step. Its rows are all padding here, so it writes no state."""
@@ -63,15 +67,16 @@ class DecodeGraphs:
     def size_for(self, rows: int) -> int:
         return self._sizes[bisect.bisect_left(self._sizes, rows)]
 
-    def forward(self, tokens: Tensor, spans: Sequence[Span]) -> Tensor:
+    def forward(self, tokens: Tensor, group_spans: Sequence[Sequence[Span]]) -> Tensor:
         """Return the logits."""
-        rows, size = len(spans), self.size_for(len(spans))
+        rows, size = len(tokens), self.size_for(len(tokens))
         captured = self._graphs[size]
         captured.tokens[:rows].copy_(tokens)
         # Padding rows are routed too. Equal ones all go to the same experts.
         if rows < size:
             captured.tokens[rows:].zero_()
-        captured.batch.refill([*spans, *[PADDING] * (size - rows)])
+        for batch, spans in zip(captured.batches, group_spans, strict=True):
+            batch.refill([*spans, *[PADDING] * (size - rows)])
         captured.forward.replay()
         return captured.logits[:rows]
 

@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
+import attrs
 import torch
 from torch import Tensor
 
 from core.checkpoint.parameters import Read
 from core.device.allocation import explaining_shortage
+from core.engine.cache.manager import CacheManager
+from core.engine.cache.tensors import layout_of
 from core.engine.logprobs import LogprobsCopy
-from core.engine.pool import CachePool
 from core.engine.runner import ForwardPass, PendingStep, Runner, release_memory
 from core.engine.scheduler import Scheduler, Step
 from core.engine.sequence import Sequence, for_logits
@@ -28,8 +30,10 @@ from core.units import format_dtype
 
 class Engine:
     def __init__(self, selection: Selection, model: Model, read: Read) -> None:
-        pool = CachePool(selection.memory.max_batch, selection.memory.kv_pages, model.page_size)
-        self.scheduler = Scheduler(pool, model.max_step_tokens)
+        layout, step_tokens = layout_of(selection, model), model.max_step_tokens
+        # The warm-up needs steps of exact sizes, which hits and snapshots would change.
+        uncached = attrs.evolve(layout, prefix_cache=False)
+        self.scheduler = Scheduler(CacheManager(uncached), step_tokens)
         self.runs_ahead = selection.device.is_gpu
         """Whether a forward pass is launched before the last step's tokens are read."""
 
@@ -49,7 +53,8 @@ class Engine:
                 warm_up(self, selection, model)
                 selection.pools.restart_count()
                 self.counts.clear()
-                self.scheduler.preemptions = 0
+            beside_decodes = selection.step_tokens_beside_decodes
+            self.scheduler = Scheduler(CacheManager(layout), step_tokens, beside_decodes)
         except BaseException as error:
             drop_tracebacks(error, until=callers_error)
             with contextlib.suppress(Exception):  # a broken device must not hide what broke it
@@ -171,6 +176,8 @@ class Engine:
                 self.counts["generated_tokens"] += 1
             if sequence.finish_reason:
                 self.scheduler.remove(sequence)
+            if token == NOT_FINITE:  # A kernel may have spread NaNs to the pages before them too.
+                self.scheduler.cache.forget_prefixes()
 
     def _score_prompts(self, forward: ForwardPass, runner: Runner) -> None:
         """Give prompts their logits or logprobs, if they want them. That waits for the device."""

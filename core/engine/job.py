@@ -46,6 +46,9 @@ class Completion:
     stop_string: str | None = attrs.field(default=None, eq=False)
     """The one of `stop` that has ended the reply, if any has."""
 
+    cached_tokens: int = attrs.field(default=0, eq=False)
+    """How many of the prompt's tokens came from the prefix cache."""
+
 
 class Job:
     """A prompt that the engine is working on. Any thread may read it, as often as it likes."""
@@ -166,4 +169,5 @@ class Job:
             prompt_logprobs=list(sequence.prompt_logprobs) if has_prompt else None,
             message=message,
             stop_string=decoder.stop_string,
+            cached_tokens=sequence.cached_tokens or 0,
         )

@@ -30,6 +30,7 @@ from core.selection.select import select_backends
 from core.syntax.tools import tools_of
 from core.text.conversation import Tools
 from core.text.grammar import grammar_of
+from core.text.resume_points import resume_points
 from core.text.thinking import thought_after
 from core.text.tokenizer import Tokenizer
 from core.text.tool_calling import ToolCalling, ToolChoice
@@ -253,10 +254,12 @@ class LLM:
         offered = tools_of(reader.tools or ())
         grammar = self._calling.grammar(offered, tool_choice, grammar_of(json_schema, regex))
         params = self._sequences.apply_checkpoint(SamplingParams(**keywords), grammar)
+        takes_snapshots = self.selection.prefix_cache and self._model.slot_bytes
         for name, prompt in prompts.items():
             tokens = reader.tokens(prompt, 1, name)
             thought = thought_after(tokens, self._tokenizer)
-            submission = Submission(name, tokens, params, grammar, thought, offered)
+            points = resume_points(tokens, self._tokenizer) if takes_snapshots else ()
+            submission = Submission(name, tokens, params, grammar, thought, offered, points)
             yield Feed(submission, self._sequences(submission))
 
     def _reader(self, tools: Tools | None, template_args: Mapping[str, Any] | None) -> PromptReader:

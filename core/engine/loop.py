@@ -90,10 +90,11 @@ class Loop(Publisher):
             "steps": counts["steps"],
             "running": max(0, len(self._feeds) - waiting),
             "waiting": waiting + len(self._arriving),
-            "used_kv_pages": scheduler.pool.pages - len(scheduler.pool.free_pages),
-            "kv_pages": scheduler.pool.pages,
+            "used_kv_pages": scheduler.cache.used_pages,
+            "kv_pages": scheduler.cache.layout.pages,
             "preemptions": scheduler.preemptions,
             "prompt_tokens": counts["prompt_tokens"],
+            "cached_tokens": scheduler.cached_tokens,
             "generated_tokens": counts["generated_tokens"],
         }
 

@@ -10,6 +10,7 @@ from core import ops
 from core.checkpoint.parameters import Matrix, Parameter, Read
 from core.cuda import CAPTURE_LOCK
 from core.engine import vocabulary
+from core.engine.cache.tensors import CacheTensors, layout_of
 from core.errors import CLOSED, ArchfitError
 from core.models.layers import (
     AttentionBlock,
@@ -25,12 +26,15 @@ from core.models.layers import (
 from core.ops.layer_ops import layer_ops_for
 from core.selection.selection import Selection
 
+Batches = Sequence[ops.Batch]
+"""A step's batch for each KV group."""
+
 
 class Mixer(NamedTuple):
     """Attention or a recurrence, with its cache. Nothing else lets one row see another."""
 
     run: Callable[..., Tensor]
-    """(batch, *inputs) -> [rows, width]"""
+    """(batches, *inputs) -> [rows, width]"""
 
     width: int
 
@@ -47,8 +51,9 @@ class Network:
         self._model, self._ranks = model, selection.ranks
         if model.shard.ranks > 1 and self._ranks is None:
             raise ArchfitError("a plan for several ranks runs only in core.LLM, on all of them")
+        self.caches = CacheTensors(layout_of(selection, model), selection.device.torch_device)
         builder = _Builder(
-            selection, lambda p: self._embedding if p is model.embedding else read(p)
+            selection, self.caches, lambda p: self._embedding if p is model.embedding else read(p)
         )
         self._scale, self.dtype = model.embedding_scale, model.dtype
         self.mixer_widths = builder.mixer_widths
@@ -70,9 +75,9 @@ class Network:
             vars(self).clear()  # The traceback holds this object, and would keep its weights alive.
             raise
 
-    def __call__(self, tokens: Tensor, batch: ops.Batch) -> Tensor:
+    def __call__(self, tokens: Tensor, batches: Batches) -> Tensor:
         """The residual stream after the last block."""
-        return self.run(tokens, lambda mixer, *inputs: mixer.run(batch, *inputs))
+        return self.run(tokens, lambda mixer, *inputs: mixer.run(batches, *inputs))
 
     def run(self, tokens: Tensor, mix: Mix) -> Tensor:
         if self._ranks is None:
@@ -89,8 +94,8 @@ class Network:
 
 
 class _Builder:
-    def __init__(self, selection: Selection, read: Read) -> None:
-        self._selection, self._source = selection, read
+    def __init__(self, selection: Selection, caches: CacheTensors, read: Read) -> None:
+        self._selection, self._caches, self._source = selection, caches, read
         self._device = selection.device.torch_device
         self._ranks = selection.ranks
         self._is_first = self._ranks is None or self._ranks.rank == 0
@@ -178,16 +183,18 @@ class _Builder:
         project, out = self._projections(block.project), self._output(block.out)
         frequencies = block.rope.frequencies().to(self._device)
         stored = self._weights(block.mix)
-        scales = {name: float(stored[name]) for name in ("k_scale", "v_scale") if name in stored}
-        weights = ops.AttentionWeights(**stored | scales, frequencies=frequencies)
+        k_scale, v_scale = (float(stored.pop(name, 1)) for name in ("k_scale", "v_scale"))
+        weights = ops.AttentionWeights(
+            **stored, frequencies=frequencies, k_scale=k_scale, v_scale=v_scale
+        )
         attend = self._selection.build(request, weights)
-        cache = ops.KVCache.allocate(request, self._selection.memory.kv_pages, self._device)
+        cache, group = self._caches.add_kv(request), self._caches.group_of(request)
         gated, dim = request.gated, request.head_dim
 
-        def run(batch: ops.Batch, *projected: Tensor) -> Tensor:
+        def run(batches: Batches, *projected: Tensor) -> Tensor:
             q, k, v = (part.unflatten(1, (-1, dim)) for part in projected)
             q, gate = (q[:, 0::2], q[:, 1::2]) if gated else (q, None)
-            return attend(q, k, v, gate, cache, batch).flatten(1)
+            return attend(q, k, v, gate, cache, batches[group]).flatten(1)
 
         mixer = self._mixer(run, block.out)
         return lambda x, mix: out(mix(mixer, *project(x)), x)
@@ -197,10 +204,10 @@ class _Builder:
         project, out = self._projections(block.project), self._output(block.out)
         weights = ops.RecurrenceWeights(**self._weights(block.mix))
         recur = self._selection.build(request, weights)
-        state = ops.RecurrentState.allocate(request, self._selection.memory.max_batch, self._device)
+        state = self._caches.add_state(request)
 
-        def run(batch: ops.Batch, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor) -> Tensor:
-            return recur(qkv, z, b, a, state, batch)
+        def run(batches: Batches, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor) -> Tensor:
+            return recur(qkv, z, b, a, state, batches[0])
 
         mixer = self._mixer(run, block.out)
         return lambda x, mix: out(mix(mixer, *project(x)), x)

@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from core.engine.capture import Capture, capture_sizes, weak_ref_tensor
-from core.engine.network import Mixer, Network
-from core.ops import Batch
+from core.engine.network import Batches, Mixer, Network
 
 
 class _Piece(NamedTuple):
@@ -37,14 +36,14 @@ class EagerPrefill:
     def __init__(self, network: Network, sizes: Sequence[int]) -> None:
         self._network, self._sizes = network, sizes
 
-    def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, tokens: Tensor, batches: Batches) -> Tensor:
         """Return the final residual stream, without the padding rows."""
         rows = len(tokens)
         if not (padding := self._size_for(rows) - rows):
-            return self._network(tokens, batch)
+            return self._network(tokens, batches)
 
         def mix(mixer: Mixer, *inputs: Tensor) -> Tensor:
-            return F.pad(mixer.run(batch, *(x[:rows] for x in inputs)), (0, 0, 0, padding))
+            return F.pad(mixer.run(batches, *(x[:rows] for x in inputs)), (0, 0, 0, padding))
 
         return self._network.run(F.pad(tokens, (0, padding)), mix)[:rows]
 
@@ -69,11 +68,11 @@ class PiecewiseGraphs(EagerPrefill):
 
         self._graphs = capture_sizes(sizes, self._warm_up, self._capture, device)
 
-    def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, tokens: Tensor, batches: Batches) -> Tensor:
         rows = len(tokens)
         size = self._size_for(rows)
         if (piecewise := self._graphs.get(size)) is None:
-            return super().__call__(tokens, batch)
+            return super().__call__(tokens, batches)
         self._tokens[:rows].copy_(tokens)
         # Padding rows are routed too. Equal ones all go to the same experts.
         if rows < size:
@@ -82,7 +81,7 @@ class PiecewiseGraphs(EagerPrefill):
         outputs = {width: buffer[:rows] for width, buffer in self._mixer_outputs.items()}
         for graph, mixer, inputs in piecewise.pieces:
             graph.replay()
-            outputs[mixer.width].copy_(mixer.run(batch, *[x[:rows] for x in inputs]))
+            outputs[mixer.width].copy_(mixer.run(batches, *[x[:rows] for x in inputs]))
         piecewise.last.replay()
         return piecewise.hidden[:rows]
 

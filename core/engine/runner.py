@@ -81,11 +81,13 @@ class Runner:
 
     def forward(self, step: Step, last: PendingStep | None = None) -> ForwardPass:
         """Launch the model. Placeholders are filled from `last`, which may still be running."""
+        self._network.caches.copy(step.copies)
         tokens = self._tokens(step, last)
         if self._graphs and step.is_decode:
-            return ForwardPass(step, self._graphs.forward(tokens, step.spans), None)
+            return ForwardPass(step, self._graphs.forward(tokens, step.group_spans), None)
         forward = self._network if step.is_decode else self._prefill
-        sampled = hidden = forward(tokens, Batch.pack(step.spans, self._device))
+        batches = [Batch.pack(spans, self._device) for spans in step.group_spans]
+        sampled = hidden = forward(tokens, batches)
         if not step.is_decode:
             ends = list(accumulate(span.count for span in step.spans))
             sampled = hidden[upload([ends[i] - 1 for i in step.sample_indices], self._device)]
@@ -116,7 +118,7 @@ class Runner:
             if self._on_gpu:
                 torch.cuda.synchronize(self._device)
             self._graphs = None
-            for part in (self._inputs, self._prefill, self._network):
+            for part in (self._inputs, self._prefill, self._network.caches, self._network):
                 vars(part).clear()
             del self._sampler
             release_memory(self._selection)

@@ -17,14 +17,14 @@ _MOST_TEMPERATURE = torch.finfo(torch.float32).max
 
 @attrs.define
 class _Uploaded:
-    """Whose bias and history a slot's rows hold."""
+    """Whose bias and history a sampler row holds."""
 
     sequence: Sequence
     tokens: int = 0
 
 
 class SamplingInputs:
-    """A sequence's history and bias are in the rows of its slot, and masks are made each step."""
+    """A sequence's history and bias are kept in its sampler row, and masks are made each step."""
 
     def __init__(self, model: Model, slots: int, device: torch.device) -> None:
         self._device, self._vocabulary = device, model.vocabulary
@@ -45,7 +45,7 @@ class SamplingInputs:
         All their earlier tokens must have been read, since masks and penalties depend on them.
         """
         live = {
-            row: (step.sequences[index], step.spans[index].slot)
+            row: (step.sequences[index], step.sampler_rows[index])
             for row, index in enumerate(step.sample_indices)
             if not step.sequences[index].finish_reason
         }

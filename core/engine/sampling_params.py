@@ -27,6 +27,7 @@ _CHECKPOINT_SETTINGS = (
 
 # The loop does this work between steps, so more of it would slow every other reply.
 _MAX_LOGPROBS, _MAX_STOPS, _MAX_STOP_LENGTH = 20, 256, 1000
+_MAX_SALT_LENGTH = 1000
 
 
 class Keywords(TypedDict, total=False):
@@ -51,6 +52,7 @@ class Keywords(TypedDict, total=False):
     tools: Tools | None
     tool_choice: ToolChoice
     template_args: Mapping[str, Any] | None
+    cache_salt: str | None
 
 
 def require_known(keywords: Iterable[str]) -> None:
@@ -140,6 +142,12 @@ def _stop_token_ids(value: Any) -> frozenset[int]:
     return frozenset(require_count("a stop token id", token, least=0) for token in _listed(value))
 
 
+def _cache_salt(value: Any) -> str | None:
+    if value is None or (isinstance(value, str) and 0 < len(value) <= _MAX_SALT_LENGTH):
+        return value
+    raise ArchfitError(f"cache_salt must be a string of 1 to {_MAX_SALT_LENGTH} characters")
+
+
 @attrs.frozen(kw_only=True)
 class SamplingParams:
     """docs/generation.md explains them. They are plain data, which other ranks can be sent."""
@@ -159,6 +167,7 @@ class SamplingParams:
     stop_token_ids: frozenset[int] = attrs.field(default=None, converter=_stop_token_ids)
     logprobs: int | None = _optional_count("logprobs", _MAX_LOGPROBS)
     prompt_logprobs: int | None = _optional_count("prompt_logprobs", _MAX_LOGPROBS)
+    cache_salt: str | None = attrs.field(default=None, converter=_cache_salt, repr=False)
 
     @property
     def has_penalties(self) -> bool:

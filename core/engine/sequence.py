@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from core.device.allocation import explaining_shortage
+from core.engine.cache.keys import PrefixKeys
 from core.engine.logprobs import Logprobs
 from core.engine.sampling_params import SamplingParams
 from core.errors import ArchfitError
@@ -31,6 +32,13 @@ class Sequence:
     logits: Tensor | None = None
     """Where the logits after each token go, for a sequence whose `limit` is its prompt's length."""
 
+    resume_points: tuple[int, ...] = ()
+    """Where later prompts are likely to branch off, in ascending order. The default is its end."""
+
+    keys: PrefixKeys | None = attrs.field(init=False, default=None)
+    cached_tokens: int | None = attrs.field(init=False, default=None)
+    """How much of the prompt the prefix cache had, once it has first joined the batch."""
+
     prompt_length: int = attrs.field(
         init=False, default=attrs.Factory(lambda self: len(self.tokens), takes_self=True)
     )
@@ -45,6 +53,11 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether it needs logits for all of its prompt, which no cache holds."""
+        return self.limit == self.prompt_length or self.params.prompt_logprobs is not None
 
     def unscored(self, positions: range) -> range:
         """Those of the positions whose logits it still needs, for `logits` or `prompt_logprobs`."""

@@ -32,6 +32,8 @@ class Submission:
     tools: Mapping[str, Tool] = attrs.field(factory=dict)
     """The tools whose calls are looked for in the reply."""
 
+    resume_points: tuple[int, ...] = ()
+
 
 class SequenceFactory:
     def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
@@ -68,6 +70,7 @@ class SequenceFactory:
             text=ReplyText(self._tokenizer.detokenizer(tokens), params.stop)
             if params.stop
             else None,
+            resume_points=submission.resume_points,
         )
 
     def close(self) -> None:

@@ -80,11 +80,11 @@ class Builder:
                 rotary_scale=rotary_scale,
                 gated=block.gated,
                 window=window,
-                kv_fp8=self.kv_fp8,
                 page_size=PAGE_SIZE,
                 max_context=self.max_context,
                 **self._common,
             )
+        whole = whole.with_fp8_kv() if self.kv_fp8 else whole
         heads = partial(self.shard.split, name, whole.heads, "heads")
         kv_heads = partial(self.shard.split_or_replicate, name, whole.kv_heads, "KV heads")
         request = attrs.evolve(whole, heads=size_of(heads()), kv_heads=size_of(kv_heads()))

@@ -169,6 +169,12 @@ class Model:
         return sum(b.mix.request.page_bytes for b in self.blocks if isinstance(b, AttentionBlock))
 
     @property
+    def windows(self) -> tuple[int | None, ...]:
+        """The attention layers' distinct windows. Without such layers, pages take no memory."""
+        blocks = (block for block in self.blocks if isinstance(block, AttentionBlock))
+        return tuple(dict.fromkeys(block.mix.request.window for block in blocks)) or (None,)
+
+    @property
     def slot_bytes(self) -> int:
         """The size of one sequence's state, summed over the recurrent layers."""
         return sum(b.mix.request.slot_bytes for b in self.blocks if isinstance(b, RecurrenceBlock))

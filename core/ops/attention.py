@@ -15,6 +15,8 @@ from core.ops.batch import Batch
 from core.ops.layer_ops import LayerOps, Norm, ReferenceLayerOps, optional_norm
 from core.ops.request import Request, finite, flag, positive, require_tensors, whole
 
+HADAMARD_SIZE = 8
+
 _QUERY_BLOCK = 256  # queries that the reference scores at a time, which bounds its memory
 
 
@@ -51,6 +53,13 @@ class AttentionRequest(Request["Attention"]):
     A step attends to its own tokens as the cache holds them.
     """
 
+    hadamard: bool = attrs.field(default=False, validator=flag)
+    """Whether every eight values of q and k are then multiplied by Sylvester's Hadamard matrix.
+
+    k is also divided by 8, so no score changes and no key grows. But a key's few large values are
+    spread out, and an FP8 cache then loses much less.
+    """
+
     @scale.default
     def _inverse_root(self) -> float:
         return float(require_count("head_dim", self.head_dim) ** -0.5)
@@ -60,12 +69,19 @@ class AttentionRequest(Request["Attention"]):
             raise ArchfitError(f"{self.heads} heads cannot share {self.kv_heads} KV heads evenly")
         if self.rotary_dim % 2 or not 0 <= self.rotary_dim <= self.head_dim:
             raise ArchfitError(f"cannot rotate {self.rotary_dim} of {self.head_dim} head values")
+        if self.hadamard and self.head_dim % HADAMARD_SIZE:
+            raise ArchfitError(f"hadamard needs a multiple of 8 head values, not {self.head_dim}")
 
     @property
     def features(self) -> frozenset[str]:
         """A window that holds the whole context changes nothing, so any backend may ignore it."""
         slides = self.window is not None and self.window < self.max_context
-        needs = {"window": slides, "kv_fp8": self.kv_fp8, "rotary_scale": self.rotary_scale != 1}
+        needs = {
+            "window": slides,
+            "kv_fp8": self.kv_fp8,
+            "hadamard": self.hadamard,
+            "rotary_scale": self.rotary_scale != 1,
+        }
         return frozenset(feature for feature, is_needed in needs.items() if is_needed)
 
     @property
@@ -76,9 +92,15 @@ class AttentionRequest(Request["Attention"]):
     def page_bytes(self) -> int:
         return 2 * self.kv_heads * self.page_size * self.head_dim * self.kv_dtype.itemsize
 
+    def with_fp8_kv(self) -> "AttentionRequest":
+        """The request as `kv_dtype="fp8"` makes it."""
+        return attrs.evolve(self, kv_fp8=True, hadamard=self.head_dim % HADAMARD_SIZE == 0)
+
     def plain(self) -> "AttentionRequest":
         """The request for the cache write and the attention alone."""
-        return attrs.evolve(self, qk_norm=None, rotary_dim=0, rotary_scale=1.0, gated=False)
+        return attrs.evolve(
+            self, qk_norm=None, rotary_dim=0, rotary_scale=1.0, hadamard=False, gated=False
+        )
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -150,10 +172,22 @@ def wrap_attention(
         q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, cache: KVCache, batch: Batch
     ) -> Tensor:
         q, k = prepare(q, weights.q_norm, batch), prepare(k, weights.k_norm, batch)
+        if request.hadamard:
+            q, k = (
+                _hadamard(q.float()).to(q.dtype),
+                _hadamard(k.float() / HADAMARD_SIZE).to(k.dtype),
+            )
         out = plain(q, k, v, None, cache, batch)
         return out if gate is None else ops.gate(out, gate)
 
     return attention
+
+
+def _hadamard(x: Tensor) -> Tensor:
+    for distance in (1, 2, 4):
+        first, second = x.unflatten(-1, (-1, 2, distance)).unbind(-2)
+        x = torch.stack([first + second, first - second], -2).flatten(-3)
+    return x
 
 
 @attrs.frozen
@@ -168,9 +202,8 @@ class ReferenceAttention:
     ) -> Tensor:
         size, k_scale, v_scale = self.request.page_size, self.weights.k_scale, self.weights.v_scale
         if self.request.kv_fp8:
-            k, v = (
-                to_e4m3(x).to(cache.keys.dtype) for x in (k.float() / k_scale, v.float() / v_scale)
-            )
+            stored = cache.keys.dtype  # The kit widens a cache to float32.
+            k, v = to_e4m3(k.float() / k_scale).to(stored), to_e4m3(v.float() / v_scale).to(stored)
         out = q.new_zeros(q.shape)
         for span, rows in batch.real_spans():
             end = span.start + span.count

@@ -93,6 +93,7 @@ _SPECS = (
         features={
             "window": {"window": 19},
             "kv_fp8": {"kv_fp8": True},
+            "hadamard": {"hadamard": True},
             "rotary_scale": {"rotary_scale": 1.25, "rotary_dim": 16},
         },
         typical={"heads": 8, "kv_heads": 2, "head_dim": 128, "rotary_dim": 128, "qk_norm": _NORM},

@@ -53,6 +53,4 @@ def typical_requests(
 
 def with_fp8_kv(request: ops.Request) -> ops.Request:
     """The request under `kv_dtype="fp8"`, which changes only attention's."""
-    if isinstance(request, ops.AttentionRequest):
-        return attrs.evolve(request, kv_fp8=True)
-    return request
+    return request.with_fp8_kv() if isinstance(request, ops.AttentionRequest) else request

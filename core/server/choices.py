@@ -32,6 +32,7 @@ class Choice:
     """A reader that must know the very token at which something happens turns this off."""
 
     tokens: int = 0
+    cached_tokens: int = 0
     finish_reason: str | None = None
     """"stop", "tool_calls", or "length", which is also for a call that is left incomplete."""
 
@@ -52,6 +53,7 @@ class Choice:
                     if piece.message.tool_calls:
                         piece = self._note_calls(piece)
                     self._note_tokens(len(piece.token_ids))
+                    self.cached_tokens = piece.cached_tokens
                     if piece.finish_reason:
                         self.stop_string = piece.stop_string
                         self._finish(piece.finish_reason)

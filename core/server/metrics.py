@@ -54,6 +54,9 @@ class _EngineCollector(Collector):
             (gauge, "num_requests_waiting", "Sequences in the queue.", stats["waiting"]),
             (gauge, "kv_cache_usage_perc", "The used share of the KV cache, 0 to 1.", usage),
             (counter, "prompt_tokens", "Tokens of prompts.", stats["prompt_tokens"]),
+            (counter, "prompt_tokens_cached", "Of those, not computed.", stats["cached_tokens"]),
+            (counter, "prefix_cache_queries", "Tokens looked up.", stats["prompt_tokens"]),
+            (counter, "prefix_cache_hits", "Of those, found.", stats["cached_tokens"]),
             (counter, "generation_tokens", "Tokens of replies.", stats["generated_tokens"]),
             (counter, "num_preemptions", "Sequences preempted.", stats["preemptions"]),
         ):

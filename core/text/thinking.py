@@ -22,19 +22,24 @@ _EDGE_TOKENS = 48
 
 def thought_after(prompt: Sequence[int], tokenizer: Tokenizer) -> Thought:
     """Judge by the last turn, which follows the last token that could mark one."""
-
-    def text(ids: Sequence[int]) -> str:
-        return tokenizer.detokenizer([], shown=THINK_TAGS).add(ids, last=True)
-
     markers = tokenizer.markers
     turn = list(itertools.takewhile(lambda i: i not in markers, reversed(prompt)))[::-1]
-    end = text(turn[-_EDGE_TOKENS:]).rstrip()
+    end = _text(turn[-_EDGE_TOKENS:], tokenizer).rstrip()
     if end.endswith(parser.OPEN) or (
-        _OPENS_TURN.match(text(turn[:_EDGE_TOKENS])) and parser.CLOSE not in text(turn)
+        opens_with_thought(turn, 0, tokenizer) and parser.CLOSE not in _text(turn, tokenizer)
     ):
         return Thought.BEGUN
     may_think = parser.OPEN in tokenizer.chat_template and not end.endswith(parser.CLOSE)
     return Thought.OPTIONAL if may_think else Thought.NONE
+
+
+def opens_with_thought(ids: Sequence[int], start: int, tokenizer: Tokenizer) -> bool:
+    """Whether the turn that follows a marker, from `start` on, begins by thinking."""
+    return bool(_OPENS_TURN.match(_text(ids[start : start + _EDGE_TOKENS], tokenizer)))
+
+
+def _text(ids: Sequence[int], tokenizer: Tokenizer) -> str:
+    return tokenizer.detokenizer([], shown=THINK_TAGS).add(ids, last=True)
 
 
 class Thinking:

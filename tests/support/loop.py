@@ -71,7 +71,7 @@ def hosted(llm):
 def assert_all_returned(llm):
     engine, memory = llm._loop.engine, llm.selection.memory
     wait_until(lambda: not (engine.is_busy or llm.stats()["running"] or llm.stats()["waiting"]))
-    pool = engine.scheduler.pool
-    assert not pool.block_tables
-    assert sorted(pool.free_pages) == list(range(memory.kv_pages))
-    assert sorted(pool.free_slots) == list(range(memory.max_batch))
+    cache = engine.scheduler.cache
+    assert not cache.block_tables
+    assert {group.pool.available for group in cache.groups} == {memory.kv_pages}
+    assert cache.slots.available == memory.max_batch + memory.snapshots

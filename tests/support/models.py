@@ -198,7 +198,7 @@ def stepwise_logits(llm, prompts, prefilled):
     """Each prompt's logits from position `prefilled` - 1 on, by teacher-forced decode steps."""
     engine = llm._loop.engine
     # The loop's own scheduler stays empty, so that its thread does nothing meanwhile.
-    scheduler = Scheduler(engine.scheduler.pool, llm.selection.model.max_step_tokens)
+    scheduler = Scheduler(engine.scheduler.cache, llm.selection.model.max_step_tokens)
     texts = {Sequence(prompt[:prefilled], limit=len(prompt) + 1): prompt for prompt in prompts}
     rows = {sequence: [] for sequence in texts}
     for sequence in texts:

@@ -68,7 +68,10 @@ def answer_driver(start: Callable[[Setup], Engine]) -> None:
     engine = start(driver.recv())
     driver.send(engine.settings())
     while True:
-        work = driver.recv()
+        try:
+            work = driver.recv()
+        except (EOFError, ConnectionError):  # Exiting could outrun the thread, and leave children.
+            _end_with_driver()
         began = time.perf_counter()
         replies = engine.generate(work)
         seconds = time.perf_counter() - began

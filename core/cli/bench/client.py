@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -72,6 +73,7 @@ class Client:
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
+            "cache_salt": secrets.token_hex(16),  # No earlier run's prompts are found again.
         }
         bodies = [json.dumps(settings | {"prompt": prompt}).encode() for prompt in prompts]
         return asyncio.run(self._run(iter(bodies), output_tokens, clients))

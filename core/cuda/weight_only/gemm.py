@@ -21,6 +21,13 @@ from core.ops import Gemm, GemmRequest, GemmWeights
 
 _PASS_THREADS = 256
 
+_BAND_ROWS = 2048
+"""The most rows of one launch.
+
+The blocks that run together take the same weights for different rows. With more rows than this
+they would share no part of x, and read all of it from memory again for every tile of weights.
+"""
+
 
 class WeightOnlyGemm:
     """A packed weight. Called with a tactic, it returns the operation, as `TacticSet` asks."""
@@ -68,14 +75,22 @@ class WeightOnlyGemm:
         kernel = self._kernel(self._gemm_source, "gemm", shared, **macros)
         prepare = in_whole_pieces if norms else self._norm()
 
-        def gemm(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            out, x = self._result(x, residual), prepare(x)
+        def launch(out: Tensor, x: Tensor, residual: Tensor | None) -> None:
             kernel.launch(
                 tactic.blocks(outputs, len(x)), tactic.warps * WARP,
                 self._slabs, self._scales, self._tiles, inputs,
                 x, x.stride(0), len(x), self._gains, self._eps, *self._epilogue(out, residual),
                 cluster=tactic.split, dependent=True,
             )  # fmt: skip
+
+        def gemm(x: Tensor, residual: Tensor | None = None) -> Tensor:
+            out, x = self._result(x, residual), prepare(x)
+            if len(x) <= _BAND_ROWS:
+                launch(out, x, residual)
+                return out
+            for first in range(0, len(x), _BAND_ROWS):
+                band = slice(first, first + _BAND_ROWS)
+                launch(out[band], x[band], None if residual is None else residual[band])
             return out
 
         return gemm

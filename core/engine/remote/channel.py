@@ -57,6 +57,7 @@ class Update(NamedTuple):
     tokens: list[int]
     logprobs: list[Logprobs]
     prompt_logprobs: list[Logprobs | None] | None
+    cached_tokens: int | None
     queue_seconds: float | None
     finish_reason: str | None
     problem: str | None

@@ -106,6 +106,7 @@ class Host:
             sequence.tokens[sequence.prompt_length + start : sequence.prompt_length + job.sent],
             sequence.logprobs[start : job.sent],
             sequence.prompt_logprobs if start == 0 < job.sent else None,
+            sequence.cached_tokens,
             feed.queue_seconds,
             reason,
             str(feed.error) if reason == "error" else None,

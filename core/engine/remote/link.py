@@ -100,6 +100,7 @@ class Link(Publisher):
     def _apply(self, update: Update) -> None:
         feed = self._feeds.pop(update.id) if update.finish_reason else self._feeds[update.id]
         feed.queue_seconds, sequence = update.queue_seconds, feed.sequence
+        sequence.cached_tokens = update.cached_tokens
         sequence.tokens += update.tokens
         sequence.logprobs += update.logprobs
         sequence.prompt_logprobs = update.prompt_logprobs or sequence.prompt_logprobs

@@ -41,11 +41,12 @@ class Sampling(Body):
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    cache_salt: str | None = None
     stream: bool = False
 
     def sampling_keywords(self) -> dict[str, Any]:
         """A `top_p` of 0 keeps the likeliest token, and vLLM's `top_k` of -1 keeps all."""
-        keywords = {"temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k}
+        keywords = self.model_dump(include={"temperature", "top_p", "top_k", "cache_salt"})
         if self.top_p == 0:
             return keywords | {"top_p": 1, "top_k": 1}
         return keywords | {"top_k": 0} if self.top_k == -1 else keywords

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -30,6 +31,9 @@ from core.server.service import Query, ThisExchange
 from core.server.wire import Events, EventStream, Json, named_event, new_id
 
 router = APIRouter()
+
+_BILLING = re.compile(r"x-anthropic-billing-header:.*")
+"""Claude Code's first system block. It changes with each request, so no prefix would ever match."""
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -124,7 +128,13 @@ class CountRequest(Body):
     thinking: Thinking = Thinking()
 
     def query(self, **fields: Any) -> Query:
-        system = text_in(self.system, "system", separator="\n\n")
+        blocks = (
+            self.system
+            if isinstance(self.system, list)
+            else [{"type": "text", "text": self.system}]
+        )
+        kept = [b for b in blocks if not _BILLING.fullmatch(str(b.get("text")))]
+        system = text_in(kept, "system", separator="\n\n")
         chat: list[Object] = [{"role": "system", "content": system}] if system else []
         chat += [turn for message in self.messages for turn in message.for_template()]
         template_args = {"enable_thinking": self.thinking.type != "disabled"}
@@ -226,4 +236,10 @@ def _ending(choice: Choice) -> Object:
 
 
 def _usage(choice: Choice) -> Object:
-    return {"input_tokens": len(choice.prompt), "output_tokens": choice.tokens}
+    """Here the input does not include what was cached. That is known only from the first token."""
+    return {
+        "input_tokens": len(choice.prompt) - choice.cached_tokens,
+        "cache_read_input_tokens": choice.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": choice.tokens,
+    }

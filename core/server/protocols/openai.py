@@ -129,7 +129,13 @@ def envelope(prefix: str, kind: str, model: str) -> Object:
 def usage(choices: list[Choice], n: int) -> Object:
     prompt = sum(len(choice.prompt) for choice in choices[::n])
     reply = sum(choice.tokens for choice in choices)
-    return {"prompt_tokens": prompt, "completion_tokens": reply, "total_tokens": prompt + reply}
+    cached = sum(choice.cached_tokens for choice in choices[::n])
+    return {
+        "prompt_tokens": prompt,
+        "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens": reply,
+        "total_tokens": prompt + reply,
+    }
 
 
 def chunk_stream(

@@ -259,7 +259,7 @@ def _part(block: Block) -> Object:
 def _usage(choice: Choice, reasoning_tokens: int) -> Object:
     return {
         "input_tokens": len(choice.prompt),
-        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "input_tokens_details": {"cached_tokens": choice.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": choice.tokens,
         "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
         "total_tokens": len(choice.prompt) + choice.tokens,

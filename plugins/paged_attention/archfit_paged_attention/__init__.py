@@ -19,7 +19,7 @@ def attention_backends() -> list[Backend]:
         tested_on=["sm_90"],
         capturable=True,
         dtypes=["bfloat16", "float16"],
-        features=["window", "kv_fp8", "rotary_scale"],
+        features=["window", "kv_fp8", "hadamard", "rotary_scale"],
         fused=True,
         shared_memory=shared_memory,
         requires=["triton>=3.6"],

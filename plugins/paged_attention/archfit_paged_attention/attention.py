@@ -20,7 +20,7 @@ class PagedAttention:
         norm = request.qk_norm or Norm(0.0)
         self._request, self._device = request, device
         self._shape = (request.heads, request.kv_heads, request.page_size, request.head_dim)
-        self._rotation = (request.rotary_dim // 2, float(request.rotary_scale))
+        self._rotation = (request.rotary_dim // 2, float(request.rotary_scale), request.hadamard)
         scales = (float(weights.k_scale), float(weights.v_scale))
         self._scales = scales if request.kv_fp8 else (None, None)
         self._block_d = padded(request.head_dim)

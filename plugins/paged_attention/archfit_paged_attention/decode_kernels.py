@@ -13,6 +13,7 @@ from archfit_paged_attention.kernel_helpers import (
     Int,
     Ptr,
     apply_gate,
+    hadamard,
     norm_and_rotate,
     online_softmax,
     window_start,
@@ -42,7 +43,7 @@ def split_kernel(
     block_tables: Ptr, table_stride: Int, positions: Ptr, window: Int | None,
     q_gain: Ptr, k_gain: Ptr, eps: Float, offset: Float, frequencies: Ptr, scale: Float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
-    PAIRS: tl.constexpr, ROTARY_SCALE: tl.constexpr,
+    PAIRS: tl.constexpr, ROTARY_SCALE: tl.constexpr, HADAMARD: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (sequence, KV head x tile of its query heads, split).
@@ -71,17 +72,20 @@ def split_kernel(
     queries = norm_and_rotate(
         q + row * q_row + head[:, None] * q_head, mask[:, None],
         q_gain, eps, offset, frequencies, position, DIM, PAIRS, ROTARY_SCALE, BLOCK_D,
-    ).to(q.dtype.element_ty)  # fmt: skip
+    )  # fmt: skip
+    if HADAMARD:
+        queries = hadamard(queries)
     if end > position:
         write_kv(
             keys, values, k_scale, v_scale, block_table, position, kv_head,
             k + row * k_row + kv_head * k_head, v + row * v_row + kv_head * v_head,
-            k_gain, eps, offset, frequencies, KV_HEADS, PAGE, DIM, PAIRS, ROTARY_SCALE, BLOCK_D,
+            k_gain, eps, offset, frequencies,
+            KV_HEADS, PAGE, DIM, PAIRS, ROTARY_SCALE, HADAMARD, BLOCK_D,
         )  # fmt: skip
         tl.debug_barrier()  # Other threads of this program read the new token from the cache.
     # The whole split lies inside the window, so it needs no mask for that.
     y, lse = online_softmax(
-        queries, end - 1, None, keys, values, k_scale, v_scale,
+        queries.to(q.dtype.element_ty), end - 1, None, keys, values, k_scale, v_scale,
         block_table, begin, end, kv_head, scale, KV_HEADS, PAGE, DIM, BLOCK_N,
     )  # fmt: skip
 

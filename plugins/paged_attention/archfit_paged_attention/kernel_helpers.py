@@ -48,6 +48,19 @@ def norm_and_rotate(
 
 
 @triton.jit
+def _butterfly(x: Tile, DISTANCE: tl.constexpr) -> Tile:
+    """Replace every two values that are so far apart with their sum and their difference."""
+    pairs = tl.reshape(x, (x.shape[0], x.shape[1] // (2 * DISTANCE), 2, DISTANCE))
+    sums, is_second = tl.sum(pairs, 2, keep_dims=True), tl.arange(0, 2)[None, None, :, None] == 1
+    return tl.reshape(tl.where(is_second, sums - 2 * pairs, sums), x.shape)
+
+
+@triton.jit
+def hadamard(x: Tile) -> Tile:
+    return _butterfly(_butterfly(_butterfly(x, 1), 2), 4)
+
+
+@triton.jit
 def _to_e4m3(x: Tile) -> Tile:
     """Return the bits of the nearest e4m3 value, in arithmetic that every card has."""
     size = tl.minimum(tl.abs(x), 448.0)
@@ -85,7 +98,7 @@ def write_kv(
     block_table: Ptr, position: Int, kv_head: Int, k: Ptr, v: Ptr,
     gain: Ptr, eps: Float, offset: Float, frequencies: Ptr,
     KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
-    ROTARY_SCALE: tl.constexpr, BLOCK_D: tl.constexpr,
+    ROTARY_SCALE: tl.constexpr, HADAMARD: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """Normalize and rotate one token's key for one KV head, and cache it with its value."""
     d = tl.arange(0, BLOCK_D)[None, :]
@@ -94,6 +107,8 @@ def write_kv(
     key = norm_and_rotate(
         k, True, gain, eps, offset, frequencies, position, DIM, PAIRS, ROTARY_SCALE, BLOCK_D
     )
+    if HADAMARD:
+        key = hadamard(key / 8)
     if k_scale is not None:
         key, value = _to_e4m3(key / k_scale), _to_e4m3(value.to(tl.float32) / v_scale)
     tl.store(keys + address, key, d < DIM)

@@ -13,6 +13,7 @@ from archfit_paged_attention.kernel_helpers import (
     Int,
     Ptr,
     apply_gate,
+    hadamard,
     norm_and_rotate,
     online_softmax,
     window_start,
@@ -29,7 +30,7 @@ def prepare_kernel(
     offsets: Ptr, starts: Ptr, first: Int,
     q_gain: Ptr, k_gain: Ptr, eps: Float, offset: Float, frequencies: Ptr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
-    PAIRS: tl.constexpr, ROTARY_SCALE: tl.constexpr,
+    PAIRS: tl.constexpr, ROTARY_SCALE: tl.constexpr, HADAMARD: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (token, KV head, sequence)."""
@@ -45,10 +46,13 @@ def prepare_kernel(
         q + row * q_row + head * q_head, in_group < GROUP,
         q_gain, eps, offset, frequencies, position, DIM, PAIRS, ROTARY_SCALE, BLOCK_D,
     )  # fmt: skip
+    if HADAMARD:
+        queries = hadamard(queries)
     write_kv(
         keys, values, k_scale, v_scale, block_tables + sequence * table_stride, position, kv_head,
         k + row * k_row + kv_head * k_head, v + row * v_row + kv_head * v_head,
-        k_gain, eps, offset, frequencies, KV_HEADS, PAGE, DIM, PAIRS, ROTARY_SCALE, BLOCK_D,
+        k_gain, eps, offset, frequencies,
+        KV_HEADS, PAGE, DIM, PAIRS, ROTARY_SCALE, HADAMARD, BLOCK_D,
     )  # fmt: skip
     tl.store(out + (row * HEADS + head) * DIM + d, queries, (in_group < GROUP) & (d < DIM))
 

@@ -24,7 +24,8 @@ SHAPES = {
     "twenty": {"heads": 20, "kv_heads": 1, "head_dim": 256, "rotary_dim": 250, **FUSED},
 }
 each_width = pytest.mark.parametrize("shape", ["qwen3.5", "llama", "smol"])
-each_cache = pytest.mark.parametrize("kv_fp8", [False, True], ids=["16-bit", "fp8"])
+FP8 = {"kv_fp8": True, "hadamard": True}
+each_cache = pytest.mark.parametrize("cache", [{}, FP8], ids=["16-bit", "fp8"])
 
 
 def request(shape, dtype="float16", **changes):
@@ -33,7 +34,7 @@ def request(shape, dtype="float16", **changes):
 
 REQUESTS = [request("qwen3.5", "bfloat16"), request("llama")]
 COMPILED = [
-    request("smol", "bfloat16", max_rows=2, max_context=32, kv_fp8=True),
+    request("smol", "bfloat16", max_rows=2, max_context=32, **FP8),
     request("smol", "float16", max_rows=2, max_context=32, window=19),
 ]
 
@@ -64,9 +65,9 @@ def test_it_serves_hopper_alone():
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", SHAPES)
 @each_cache
-def test_few_and_many_decodes_of_every_shape(shape, kv_fp8):
+def test_few_and_many_decodes_of_every_shape(shape, cache):
     """A small batch has many splits. A large one has one each, so a warp takes many pages."""
-    hopper = trial(HOPPER, request(shape, kv_fp8=kv_fp8))
+    hopper = trial(HOPPER, request(shape, **cache))
     few = batch_of(hopper, [(0, 1), None, (1, 1), (16, 1), (2500, 1)])
     many = batch_of(hopper, [(n * n // 16, 1) for n in range(130)])
     hopper.check([few, unaligned(few), many])
@@ -75,9 +76,9 @@ def test_few_and_many_decodes_of_every_shape(shape, kv_fp8):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", SHAPES)
 @each_cache
-def test_prompts_of_every_shape(shape, kv_fp8):
+def test_prompts_of_every_shape(shape, cache):
     """The short prompts at the end of long contexts are split, and one has empty splits."""
-    hopper = trial(HOPPER, request(shape, "bfloat16", max_context=16_384, kv_fp8=kv_fp8))
+    hopper = trial(HOPPER, request(shape, "bfloat16", max_context=16_384, **cache))
     whole = batch_of(hopper, [(7, 1), None, (0, 2900), (5, 0), (1000, 1300), (0, 2)])
     split = batch_of(hopper, [(40, 1), (9000, 21), (0, 3)])
     hopper.check([whole, split, unaligned(whole), unaligned(split)])

@@ -34,7 +34,7 @@ REQUESTS = [
     for dtype in DTYPES
 ]
 # The kit would add a request for each feature and another with large pages. This one is all.
-FEATURES = {"window": 19, "kv_fp8": True, "rotary_scale": 1.25}
+FEATURES = {"window": 19, "kv_fp8": True, "hadamard": True, "rotary_scale": 1.25}
 REQUESTS += [attrs.evolve(REQUESTS[-1], **FEATURES, page_size=48)] * (not ON_GPU)
 QWEN, WINDOWED, WIDEST = [
     AttentionRequest(dtype="bfloat16", max_rows=40, **shape)
@@ -64,7 +64,7 @@ def test_a_mixed_batch_matches_the_reference(shape):
 
 @pytest.mark.parametrize("dtype", dict.fromkeys([*DTYPES, HALF]), ids=str)
 def test_an_fp8_cache_in_a_mixed_batch(dtype):
-    check(AttentionRequest(dtype=dtype, kv_fp8=True, **SHAPES["llama"]), MIXED)
+    check(AttentionRequest(dtype=dtype, **SHAPES["llama"]).with_fp8_kv(), MIXED)
 
 
 def test_every_float16_is_cached_as_its_nearest_e4m3_value_or_the_largest():

@@ -87,6 +87,7 @@ class HopperAttention(PagedAttention):
             "NORMS": request.qk_norm is not None,
             "PAIRS": request.rotary_dim // 2,
             "ROTARY_SCALE": repr(float(request.rotary_scale)),
+            "HADAMARD": request.hadamard,
             "SPLIT_WARPS": config.warps,
             "STAGES": KV_BUFFER_BYTES // (config.warps * request.page_bytes // request.kv_heads),
             "PREFETCHES": config.prefetches,

@@ -56,6 +56,7 @@ class PrefillTile(NamedTuple):
     overlap: int = 2
     turns: int = 1
     skips: int = 1
+    held: int = 0
 
     @property
     def rows(self) -> int:

@@ -78,6 +78,7 @@ extern "C" __global__ void __launch_bounds__(kWidth / 2) merge(
   float query[kPerLane], key[kPerLane];
   NormRope(q_gains, eps, frequencies, position)(query, Heads{q, q_row, q_head}.at(row, head));
   NormRope(k_gains, eps, frequencies, position)(key, Heads{k, k_row, k_head}.at(row, kv_head));
+  hadamard(query, 1), hadamard(key, 1.f / 8);
   const i64 address = ((page * kKvHeads + kv_head) * kPage + position % kPage) * kWidth;
   const bool appends = head % kGroup == 0;
   value.x = as_cached(value.x, v_scale, values, address + 2 * threadIdx.x, appends);

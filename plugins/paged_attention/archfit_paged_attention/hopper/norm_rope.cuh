@@ -1,4 +1,4 @@
-// The RMS norm and the rotary embedding of one head of q or k, computed by one warp.
+// What happens to one head of q or k before attention, computed by one warp.
 #pragma once
 #include "layer.cuh"
 
@@ -55,3 +55,17 @@ class NormRope {
     for (int i = 0; i < kPerLane; ++i) y[i] *= scale;
   }
 };
+
+// Multiplies every eight values of a head, which neighbouring lanes hold, by a Hadamard matrix.
+inline void hadamard(float (&y)[kPerLane], float factor) {
+  if constexpr (!HADAMARD) return;
+#pragma unroll
+  for (float& value : y) {
+    value *= factor;
+#pragma unroll
+    for (int distance = 1; distance < 8; distance *= 2) {
+      const float other = __shfl_xor_sync(kAllLanes, value, distance);
+      value = threadIdx.x & distance ? other - value : other + value;
+    }
+  }
+}

@@ -31,6 +31,7 @@ class Consumer {
     if constexpr (Operand::kIsBfloat16 != Value::kIsBfloat16) {
       for_each_piece([](int, int, int, uint4& q) {
         q = {as_operand(q.x), as_operand(q.y), as_operand(q.z), as_operand(q.w)};
+        __syncwarp();  // one piece at a time, since all of them would not fit in the registers
       });
     }
     fence_async_proxy();
@@ -41,8 +42,34 @@ class Consumer {
     Scores scores;
     Probabilities p;
     float rescale[2];
+#if OVERLAP == 0
+#pragma unroll 1
+    for (int nth = 0; nth < work.tiles; ++nth) {
+      start_scores(scores, shared.rows[group], await_tile(0, nth));
+      await_wgmmas<0>();
+      pin(scores);
+      release_tile(0, nth);
+      exponentiate(scores, rescale, nth);
+      round(p, scores);
+      if (__any_sync(kAllLanes, rescale[0] != 1 || rescale[1] != 1)) scale_sums(rescale);
+      pin(sums);
+      start_sums(sums, p, await_tile(1, nth));
+      await_wgmmas<0>();
+      pin(sums), pin(p);
+      release_tile(1, nth);
+    }
+    return;
+#endif
+#if HELD
+    Block queries[kWidth / 16];
+#pragma unroll
+    for (int step = 0; step < kWidth / 16; ++step) load_matrices(queries[step], own_block(step));
+    pin(queries);
+#else
+    const auto& queries = shared.rows[group];
+#endif
     if (group == kConsumers - 1) pass_turn();
-    start_scores(scores, shared.rows[group], await_tile(0, 0));
+    start_scores(scores, queries, await_tile(0, 0));
     await_wgmmas<0>();
     pin(scores);
     release_tile(0, 0);
@@ -52,7 +79,7 @@ class Consumer {
     for (int nth = 1; nth < work.tiles; ++nth) {
       const Tile<kKeys>& keys = await_tile(0, nth);
       await_turn();
-      start_scores(scores, shared.rows[group], keys);
+      start_scores(scores, queries, keys);
       start_sums(sums, p, await_tile(1, nth - 1));
       pass_turn();
       await_wgmmas<OVERLAP != 0>();
@@ -90,13 +117,12 @@ class Consumer {
 
   // The results pass through shared memory, so that they leave in whole pieces.
   void store_results(uint4* out, const Gate& gate) {
-    const int lane = threadIdx.x % kWarp;
     sync_group();  // no wgmma reads the queries any more
 #pragma unroll
     for (int step = 0; step < kWidth / 16; ++step) {
       Block block;
       round_to<Value>(block, sums + 2 * step);
-      store_block(&shared.rows[group].piece(first_line() + lane % 16, 2 * step + lane / 16), block);
+      store_block(own_block(step), block);
     }
     sync_group();
     uint4 gates[kThreadPieces];  // all are asked for before the first is used
@@ -129,6 +155,12 @@ class Consumer {
   static int first_line() { return threadIdx.x % kGroupThreads / kWarp * 16; }
   int own_row(int i) const {
     return work.first_row + group * kGroupRows + first_line() + row_of(i);
+  }
+
+  // What a lane gives to ldmatrix or stmatrix for the warp's rows, from column 16 * step on.
+  uint4* own_block(int step) {
+    const int lane = threadIdx.x % kWarp;
+    return &shared.rows[group].piece(first_line() + lane % 16, 2 * step + lane / 16);
   }
 
   // Visits this thread's share of the group's rows: (count so far, row, piece of it, its place).

@@ -90,6 +90,7 @@ extern "C" __global__ void __launch_bounds__(kSplitWarps * kWarp, 2) split_kv(
   for (int column = warp; column < kColumns; column += kSplitWarps) {
     float query[kPerLane] = {};
     if (column < heads) norm_rope(query, Heads{q, q_row, q_head}.at(row, first_head + column));
+    hadamard(query, 1);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i)
       shared.queries[column][NormRope::index(i)] = as_operand(narrow(query[i]));

@@ -1,0 +1,1 @@
+"""All state that outlives a step: KV pages, recurrent state, and the prefix cache of both."""
