@@ -37,9 +37,10 @@ def recurrence():
 def attention():
     """On a small card, a warp takes more pages than it holds, and no prompt is split."""
     fused = {"qk_norm": Norm(1e-6), "gated": True}
+    fp8 = {"kv_fp8": True, "hadamard": True}
     for shape in (
         {"heads": 4, "kv_heads": 2, "head_dim": 256, "rotary_dim": 64, **fused},
-        {"heads": 9, "kv_heads": 1, "head_dim": 64, "rotary_dim": 22, "kv_fp8": True},
+        {"heads": 9, "kv_heads": 1, "head_dim": 64, "rotary_dim": 22, **fp8},
         {"heads": 4, "kv_heads": 1, "head_dim": 128, "window": 19},
     ):
         request = AttentionRequest(dtype="bfloat16", **shape)

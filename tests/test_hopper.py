@@ -16,9 +16,15 @@ from support.sanitizer import run_sanitized
 from support.sass import disassemble_for_hopper
 
 MODELS = {
-    "dense.hopper": ["Qwen3.5-4B"],
-    "gdn.hopper": ["Qwen3.5-4B", "Qwen3.5-27B-NVFP4"],
-    "paged_attention.hopper": ["Qwen3.5-4B", "Qwen3.5-35B-A3B", "Llama-3.1-8B-AWQ"],
+    "dense.hopper": [("Qwen3.5-4B", None)],
+    "gdn.hopper": [("Qwen3.5-4B", None), ("Qwen3.5-27B-NVFP4", None)],
+    "paged_attention.hopper": [
+        ("Qwen3.5-4B", None),
+        ("Qwen3.5-35B-A3B", None),
+        ("Qwen3.5-35B-A3B", "fp8"),
+        ("Llama-3.1-8B-AWQ", None),
+        ("Llama-3.1-8B-AWQ", "fp8"),
+    ],
 }
 
 
@@ -30,8 +36,9 @@ def test_no_kernel_of_a_real_model_spills_or_has_an_odd_descriptor(backend, tmp_
     ptxas 13.0 can emit it for cp.async with a cache policy, which streaming.cuh works around.
     """
     with dry_run() as recipes:
-        for model in MODELS[backend]:
-            selection = core.select_backends(ROOT / "benchmarks/configs" / model, device="h200")
+        for model, kv_dtype in MODELS[backend]:
+            config = ROOT / "benchmarks/configs" / model
+            selection = core.select_backends(config, device="h200", kv_dtype=kv_dtype)
             served = [r for r, choice in selection.choices.items() if choice.winner.name == backend]
             assert served
             for request in served:

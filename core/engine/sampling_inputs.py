@@ -26,13 +26,15 @@ class _Uploaded:
 class SamplingInputs:
     """A sequence's history and bias are kept in its sampler row, and masks are made each step."""
 
-    def __init__(self, model: Model, slots: int, device: torch.device) -> None:
+    def __init__(self, model: Model, sequences: int, device: torch.device) -> None:
         self._device, self._vocabulary = device, model.vocabulary
-        self._packed = SamplingBatch.pack([_GREEDY] * slots).to(device)
-        self._histories = torch.empty(slots, model.max_context, dtype=torch.int32, device=device)
-        self._biases = torch.empty(slots, model.vocabulary, dtype=torch.float32, device=device)
+        self._packed = SamplingBatch.pack([_GREEDY] * sequences).to(device)
+        self._histories = torch.empty(
+            sequences, model.max_context, dtype=torch.int32, device=device
+        )
+        self._biases = torch.empty(sequences, model.vocabulary, dtype=torch.float32, device=device)
         words = model.sampling.mask_words
-        self._masks = torch.empty(slots, words, dtype=torch.int32, device=device)
+        self._masks = torch.empty(sequences, words, dtype=torch.int32, device=device)
         self._uploaded: dict[int, _Uploaded] = {}
 
     def padding(self, size: int) -> SamplingBatch:
@@ -49,7 +51,7 @@ class SamplingInputs:
             for row, index in enumerate(step.sample_indices)
             if not step.sequences[index].finish_reason
         }
-        self._update_slots(list(live.values()))
+        self._update_rows(list(live.values()))
         matchers = {
             row: sequence.matcher for row, (sequence, _) in live.items() if sequence.matcher
         }
@@ -58,8 +60,8 @@ class SamplingInputs:
         mask_of = {row: place for place, row in enumerate(matchers)}
 
         rows = [_GREEDY] * size
-        for row, (sequence, slot) in live.items():
-            rows[row] = self._row(sequence, slot, mask_of.get(row, -1))
+        for row, (sequence, sampler_row) in live.items():
+            rows[row] = self._row(sequence, sampler_row, mask_of.get(row, -1))
         upload_into(self._packed[:size], SamplingBatch.pack(rows))
         return self._batch(rows)
 
@@ -72,7 +74,7 @@ class SamplingInputs:
             masks=self._masks,
         )
 
-    def _row(self, sequence: Sequence, slot: int, mask: int) -> SamplingRow:
+    def _row(self, sequence: Sequence, sampler_row: int, mask: int) -> SamplingRow:
         params = sequence.params
         is_greedy = params.temperature < _LEAST_TEMPERATURE
         return SamplingRow(
@@ -86,8 +88,8 @@ class SamplingInputs:
             presence_penalty=params.presence_penalty,
             position=len(sequence.tokens),
             prompt_length=sequence.prompt_length,
-            history=slot if params.has_penalties else -1,
-            bias=slot if params.logit_bias else -1,
+            history=sampler_row if params.has_penalties else -1,
+            bias=sampler_row if params.logit_bias else -1,
             mask=mask,
         )
 
@@ -97,21 +99,21 @@ class SamplingInputs:
         matchers[0].owner.fill_masks(matchers, masks.numpy())
         upload_into(target, masks)
 
-    def _update_slots(self, owners: list[tuple[Sequence, int]]) -> None:
-        """Upload the bias of a sequence that is new to its slot, and what its history lacks."""
+    def _update_rows(self, owners: list[tuple[Sequence, int]]) -> None:
+        """Upload the bias of a sequence that is new to its row, and what its history lacks."""
         places: list[int] = []
         tokens: list[int] = []
-        for sequence, slot in owners:
-            params, held = sequence.params, self._uploaded.get(slot)
+        for sequence, sampler_row in owners:
+            params, held = sequence.params, self._uploaded.get(sampler_row)
             if not (params.has_penalties or params.logit_bias):
                 continue
             if held is None or held.sequence is not sequence:
-                held = self._uploaded[slot] = _Uploaded(sequence)
+                held = self._uploaded[sampler_row] = _Uploaded(sequence)
                 if bias := params.logit_bias:
                     values = upload(list(bias.values()), self._device, torch.float32)
-                    self._biases[slot].zero_()[upload(list(bias), self._device)] = values
+                    self._biases[sampler_row].zero_()[upload(list(bias), self._device)] = values
             if params.has_penalties:
-                first = slot * self._histories.shape[1]
+                first = sampler_row * self._histories.shape[1]
                 places += range(first + held.tokens, first + len(sequence.tokens))
                 tokens += sequence.tokens[held.tokens :]
                 held.tokens = len(sequence.tokens)

@@ -53,10 +53,7 @@ class PrefillTile(NamedTuple):
     """Warpgroups that multiply. Each has 64 rows, and a row is one query head of one token."""
 
     keys: int
-    overlap: int = 2
-    turns: int = 1
-    skips: int = 1
-    held: int = 0
+    """How many keys it multiplies at once."""
 
     @property
     def rows(self) -> int:
@@ -67,8 +64,8 @@ class PrefillTile(NamedTuple):
         return 2 * head_dim * (self.rows + 4 * self.keys) + 64
 
 
-PREFILL_TILES = {64: PrefillTile(2, 128), 128: PrefillTile(2, 128), 256: PrefillTile(2, 80)}
-"""By the width of a head."""
+PREFILL_TILES = {64: PrefillTile(3, 128), 128: PrefillTile(3, 128), 256: PrefillTile(2, 80)}
+"""By the width of a head. These were tuned on an H200."""
 
 
 def prefill_splits(request: AttentionRequest, device: Device, batch: Batch) -> int:

@@ -17,9 +17,12 @@ template <int LINES>
 struct Tile {
   static constexpr int kPanelPieces = LINES * 8;
 
-  uint4 panels[kWidth / 64][LINES][8];
+  uint4 pieces[kWidth / 64 * kPanelPieces];
 
-  uint4& piece(u32 line, u32 nth) { return panels[nth / 8][line][nth % 8 ^ line % 8]; }
+  static u32 index(u32 line, u32 nth) {
+    return nth / 8 * kPanelPieces + line * 8 + (nth % 8 ^ line % 8);
+  }
+  uint4& piece(u32 line, u32 nth) { return pieces[index(line, nth)]; }
 };
 
 // The output gate, if the layer has one. Its heads begin on whole pieces.

@@ -1,8 +1,9 @@
 // A warpgroup that attends with 64 rows, by an online softmax over the block's tiles.
 //
-// The exponentials take half as long as the products, so they are hidden in two ways, as in
-// FlashAttention-3 (Shah et al., 2024). A tile's softmax runs beside the previous tile's product
-// with the values. And the warpgroups take turns at the tensor cores.
+// The exponentials take half as long as the products, and must not leave the tensor cores idle.
+// Three warpgroups keep them busy without help. Where the registers allow only two, they work as in
+// FlashAttention-3 (Shah et al., 2024): a tile's softmax runs beside the previous tile's product
+// with the values, and the warpgroups take turns at the tensor cores.
 #pragma once
 #include "prefill_products.cuh"
 
@@ -31,7 +32,6 @@ class Consumer {
     if constexpr (Operand::kIsBfloat16 != Value::kIsBfloat16) {
       for_each_piece([](int, int, int, uint4& q) {
         q = {as_operand(q.x), as_operand(q.y), as_operand(q.z), as_operand(q.w)};
-        __syncwarp();  // one piece at a time, since all of them would not fit in the registers
       });
     }
     fence_async_proxy();
@@ -39,69 +39,8 @@ class Consumer {
   }
 
   void attend() {
-    Scores scores;
-    Probabilities p;
-    float rescale[2];
-#if OVERLAP == 0
-#pragma unroll 1
-    for (int nth = 0; nth < work.tiles; ++nth) {
-      start_scores(scores, shared.rows[group], await_tile(0, nth));
-      await_wgmmas<0>();
-      pin(scores);
-      release_tile(0, nth);
-      exponentiate(scores, rescale, nth);
-      round(p, scores);
-      if (__any_sync(kAllLanes, rescale[0] != 1 || rescale[1] != 1)) scale_sums(rescale);
-      pin(sums);
-      start_sums(sums, p, await_tile(1, nth));
-      await_wgmmas<0>();
-      pin(sums), pin(p);
-      release_tile(1, nth);
-    }
-    return;
-#endif
-#if HELD
-    Block queries[kWidth / 16];
-#pragma unroll
-    for (int step = 0; step < kWidth / 16; ++step) load_matrices(queries[step], own_block(step));
-    pin(queries);
-#else
-    const auto& queries = shared.rows[group];
-#endif
-    if (group == kConsumers - 1) pass_turn();
-    start_scores(scores, queries, await_tile(0, 0));
-    await_wgmmas<0>();
-    pin(scores);
-    release_tile(0, 0);
-    exponentiate(scores, rescale, 0);
-    round(p, scores);
-#pragma unroll 1
-    for (int nth = 1; nth < work.tiles; ++nth) {
-      const Tile<kKeys>& keys = await_tile(0, nth);
-      await_turn();
-      start_scores(scores, queries, keys);
-      start_sums(sums, p, await_tile(1, nth - 1));
-      pass_turn();
-      await_wgmmas<OVERLAP != 0>();
-      pin(scores);
-      release_tile(0, nth);
-      if (!OVERLAP) release_tile(1, nth - 1);
-      exponentiate(scores, rescale, nth);
-      // The assembler would move the next wait before the exponentials, and so end the overlap. This
-      // loop stops it: the tile is here and no sum is negative, but it cannot know that.
-      if (OVERLAP == 2) await_tile(1, nth - (row_sum[0] + row_sum[1] < 0 ? 3 : 1));
-      await_wgmmas<0>();
-      pin(sums), pin(p);
-      if (OVERLAP) release_tile(1, nth - 1);
-      round(p, scores);
-      // In a long context, few tiles raise a maximum.
-      if (!SKIPS || __any_sync(kAllLanes, rescale[0] != 1 || rescale[1] != 1)) scale_sums(rescale);
-      pin(sums);
-    }
-    if (group == 0) await_turn();  // the one that the last group has passed on
-    start_sums(sums, p, await_tile(1, work.tiles - 1));
-    await_wgmmas<0>();
-    pin(sums);
+    if constexpr (kConsumers == 2) attend_in_turns();
+    else attend_tile_by_tile();
   }
 
   // Turns the sums into results, for values that were cached with that scale.
@@ -152,6 +91,65 @@ class Consumer {
   }
 
  private:
+  void attend_tile_by_tile() {
+#pragma unroll 1
+    for (int nth = 0; nth < work.tiles; ++nth) {
+      Scores scores;
+      Probabilities p;
+      float rescale[2];
+      start_scores(scores, shared.rows[group], await_tile(0, nth));
+      await_scores<0>(scores, nth);
+      exponentiate(scores, rescale, nth);
+      round(p, scores);
+      rescale_sums(rescale);
+      start_sums(sums, p, await_tile(1, nth));
+      await_sums(p, nth);
+    }
+  }
+
+  void attend_in_turns() {
+    Scores scores;
+    Probabilities p;
+    float rescale[2];
+    if (group == 1) pass_turn();
+    start_scores(scores, shared.rows[group], await_tile(0, 0));
+    await_scores<0>(scores, 0);
+    exponentiate(scores, rescale, 0);
+    round(p, scores);
+#pragma unroll 1
+    for (int nth = 1; nth < work.tiles; ++nth) {
+      const Tile<kKeys>& keys = await_tile(0, nth);
+      await_turn();
+      start_scores(scores, shared.rows[group], keys);
+      start_sums(sums, p, await_tile(1, nth - 1));
+      pass_turn();
+      await_scores<1>(scores, nth);
+      exponentiate(scores, rescale, nth);
+      // The assembler would move `await_sums` before the exponentials, and so end the overlap. This
+      // wait stops it: the tile is here and no sum is negative, but it cannot know that.
+      await_tile(1, nth - (row_sum[0] + row_sum[1] < 0 ? 3 : 1));
+      await_sums(p, nth - 1);
+      round(p, scores);
+      rescale_sums(rescale);
+    }
+    if (group == 0) await_turn();  // the last one that the other group has passed on
+    start_sums(sums, p, await_tile(1, work.tiles - 1));
+    await_sums(p, work.tiles - 1);
+  }
+
+  // Each waits for its product with the nth tile, and hands the tile back to its producer.
+  template <int LATER_PRODUCTS>
+  void await_scores(Scores& scores, int nth) {
+    await_wgmmas<LATER_PRODUCTS>();
+    pin(scores);
+    release_tile(0, nth);
+  }
+  void await_sums(Probabilities& p, int nth) {
+    await_wgmmas<0>();
+    pin(sums), pin(p);
+    release_tile(1, nth);
+  }
+
   static int first_line() { return threadIdx.x % kGroupThreads / kWarp * 16; }
   int own_row(int i) const {
     return work.first_row + group * kGroupRows + first_line() + row_of(i);
@@ -186,10 +184,9 @@ class Consumer {
   }
 
   // Named barriers from 1 on: one for each group's turn, and then one for each group alone.
-  void await_turn() const { if (TURNS) sync_some(1 + group, 2 * kGroupThreads); }
+  void await_turn() const { sync_some(1 + group, 2 * kGroupThreads); }
   void pass_turn() const {
-    const int next = (group + 1) % kConsumers;
-    if (TURNS) asm volatile("bar.arrive %0, %1;" :: "r"(1 + next), "n"(2 * kGroupThreads) : "memory");
+    asm volatile("bar.arrive %0, %1;" :: "r"(1 + (group ^ 1)), "n"(2 * kGroupThreads) : "memory");
   }
   void sync_group() const { sync_some(1 + kConsumers + group, kGroupThreads); }
 
@@ -237,6 +234,12 @@ class Consumer {
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) round_to<Operand>(p[step], scores + 2 * step);
     pin(p);
+  }
+
+  // In a long context, few tiles raise a maximum.
+  void rescale_sums(const float (&rescale)[2]) {
+    if (__any_sync(kAllLanes, rescale[0] != 1 || rescale[1] != 1)) scale_sums(rescale);
+    pin(sums);
   }
 
   void scale_sums(const float (&factors)[2]) {

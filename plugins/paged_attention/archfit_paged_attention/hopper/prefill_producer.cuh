@@ -35,7 +35,10 @@ struct Producer {
   static int token_of(int i) { return i / kCachedPieces + threadIdx.x % kWarp / kCachedPieces; }
   uint4& place(int page, int i, int half = 0) const {
     const u32 piece = threadIdx.x % kWarp % kCachedPieces;
-    return (&tile.piece(token_of(i), kFp8 ? 2 * piece + half : piece))[page * kPage * 8];
+    u32 first = tile.index(token_of(0), kFp8 ? 2 * piece : piece) + page * kPage * 8;
+    pin(first);  // Otherwise each address gets a register of its own, and a producer has few.
+    const int line = i / kCachedPieces;
+    return tile.pieces[(first ^ line % 8 ^ half) + line * 8];
   }
 
   // Tokens that no row attends to may be NaN in the cache, so they become zeros.
@@ -50,13 +53,13 @@ struct Producer {
   }
 
   void widen_in_place() const {
+    constexpr int kAtOnce = 2;  // more would spill
     const auto widen_two = [](u32 first, u32 second) -> uint4 {
       return {e4m3_to_float16(first), e4m3_to_float16(first >> 16),
               e4m3_to_float16(second), e4m3_to_float16(second >> 16)};
     };
 #pragma unroll 1
     for (int page = 0; page < kPages; ++page) {
-      constexpr int kAtOnce = kPagePieces < 4 * kWarp ? 2 : 4;
 #pragma unroll
       for (int first = 0; first < kPagePieces; first += kAtOnce * kWarp) {
         uint4 bytes[kAtOnce];

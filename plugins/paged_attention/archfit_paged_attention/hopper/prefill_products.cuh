@@ -19,19 +19,8 @@ using Sums = float[kWidth / 8][4];
 // Starts sums = a * b^T, or with ADDS sums += a * b^T. Both operands are in shared memory.
 template <int N, bool ADDS>
 inline void wgmma_shared(float (*sums)[4], i64 a, i64 b) {
-  IN_EACH_TYPE(64, "%32, %33, %34, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADDS)))
   IN_EACH_TYPE(80, "%40, %41, %42, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADDS)))
-  IN_EACH_TYPE(96, "%48, %49, %50, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADDS)))
   IN_EACH_TYPE(128, "%64, %65, %66, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADDS)))
-  IN_EACH_TYPE(160, "%80, %81, %82, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADDS)))
-}
-
-// The same, with `a` in registers.
-template <int N, bool ADDS>
-inline void wgmma_held(float (*sums)[4], const Block& a, i64 b) {
-#define A_AND_B "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADDS))
-  IN_EACH_TYPE(128, "{%64,%65,%66,%67}, %68, %69, 1, 1, 0", A_AND_B)
-#undef A_AND_B
 }
 
 // Starts sums += a * b, where the lines of b run along its N columns.
@@ -56,16 +45,6 @@ inline void start_scores(Scores& scores, const Tile<kGroupRows>& queries, const 
     wgmma_shared<kKeys, true>(scores, a + panel * queries.kPanelPieces + piece,
                               b + panel * keys.kPanelPieces + piece);
   }
-  commit_wgmmas();
-}
-
-inline void start_scores(Scores& scores, const Block* queries, const Tile<kKeys>& keys) {
-  const i64 b = describe_swizzled(&keys);
-  open_wgmmas();
-  wgmma_held<kKeys, false>(scores, queries[0], b);
-#pragma unroll
-  for (int step = 1; step < kWidth / 16; ++step)
-    wgmma_held<kKeys, true>(scores, queries[step], b + step / 4 * keys.kPanelPieces + step % 4 * 2);
   commit_wgmmas();
 }
 
