@@ -102,6 +102,8 @@ def test_the_requests_are_the_workloads(bench, tmp_path):
         assert bench(url, "--requests", 3, "--max-batch", 1, "--repeats", 2)[0] == 0
     prompts = Workload(3, 5, 2).prompts(50)
     assert [each.pop("prompt") for each in requests] == prompts[:1] + prompts * 2
+    salts = [each.pop("cache_salt") for each in requests]
+    assert [salts.index(salt) for salt in salts] == [0, 1, 1, 1, 4, 4, 4]  # one for each run
     assert requests[0] == {
         "model": str(tmp_path),
         "max_tokens": 2,

@@ -179,5 +179,5 @@ def test_typical_requests_take_it_and_hand_made_ones_do_not():
 
 @pytest.mark.parametrize("value", ["auto", "int8", True, torch.float8_e5m2])
 def test_another_type_is_refused(value):
-    with pytest.raises(core.ArchfitError, match='kv_dtype must be "fp8", or None'):
+    with pytest.raises(core.ArchfitError, match='kv_dtype must be "fp8", or left out'):
         plan(kv_dtype=value)

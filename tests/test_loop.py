@@ -115,7 +115,7 @@ def test_stats_count_what_waits_and_what_has_been_done(hybrid):
     assert 10 <= stats.pop("steps") <= 11
     assert stats.pop("kv_pages") == llm.selection.memory.kv_pages
     idle = dict.fromkeys(("running", "waiting", "used_kv_pages", "preemptions"), 0)
-    assert stats == idle | {"prompt_tokens": 27, "generated_tokens": 15}
+    assert stats == idle | {"prompt_tokens": 27, "cached_tokens": 0, "generated_tokens": 15}
 
 
 def test_a_reader_whose_event_loop_has_gone_does_no_harm(llm):

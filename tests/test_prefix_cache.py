@@ -121,6 +121,14 @@ def test_a_next_turn_resumes_at_the_end_of_the_reply(pair, new):
     assert hits == [computed if pair.is_hybrid else computed // PAGE * PAGE] * 3
 
 
+@only_hybrid
+def test_the_end_of_a_reply_is_found_after_a_short_turn_has_filled_its_page(pair):
+    (reply,) = pair.generate(TEXT[:50], new=100)
+    history = TEXT[:50] + reply.token_ids
+    turns = [history + TEXT[:count] for count in (12, 12, 20)]
+    assert pair.hits(*turns, new=2) == [149] * 3
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_hits_among_concurrent_prefills_and_decodes(pair, seed):
     """Prompts share a step's budget, so chunks end anywhere, and slots are soon reused."""

@@ -52,17 +52,18 @@ def common(ours, theirs):
 class Client:
     """Holds a conversation, and notes how much of each prompt was old and yet computed."""
 
-    def __init__(self, llm, thinks, returns_reasoning=True, system=SYSTEM, tools=None):
+    def __init__(self, llm, thinks, returns_reasoning=True, system=SYSTEM, tools=None, salt=None):
         self.llm, self.thinks, self.returns_reasoning = llm, thinks, returns_reasoning
         self.keywords = {"tools": tools, "template_args": {"enable_thinking": thinks}}
-        self.messages, self.earlier, self.recomputed = [system], [], []
+        self.messages, self.earlier, self.recomputed, self.salt = [system], [], [], salt
 
     def send(self, role, reply, words=""):
         thought = "Let me think about that for a while, one step after another.\n</think>\n\n"
         content = words + saying(thought * self.thinks + reply)
         self.messages.append({"role": role, "content": content})
         prompt = self.llm.tokenize(self.messages, **self.keywords)
-        found = self.llm.submit(prompt, 400, tools=self.keywords["tools"]).result()
+        tools = self.keywords["tools"]
+        found = self.llm.submit(prompt, 400, tools=tools, cache_salt=self.salt).result()
         old = max((common(prompt, e) for e in self.earlier), default=0)
         self.recomputed.append(old - found.cached_tokens)
         self.earlier.append(prompt + found.token_ids)
@@ -98,6 +99,18 @@ def test_tool_loops_that_are_longer_than_there_are_snapshots(llm, thinks, return
         client.send("tool", ANSWER)
     client.send("user", ANSWER)
     assert max(client.recomputed) <= MOST_RECOMPUTED
+
+
+def test_as_many_tool_loops_in_turns_as_there_are_sequences(folder):
+    """Each needs four slots, so a snapshot that is superseded has to be the first to go."""
+    settings = {"device": "cpu", "max_context": 4096, "max_batch": 4, "prefix_cache": True}
+    with scripted(folder), core.LLM(folder, **settings) as llm:
+        clients = [Client(llm, thinks=True, tools=TOOLS, salt=salt) for salt in "abcd"]
+        call, question = xml_call("weather", city="Oslo"), "What is the weather like? " * 5
+        for role, reply in [("user", call), ("tool", call), ("tool", ANSWER), ("user", ANSWER)]:
+            for client in clients:
+                client.send(role, reply, question)
+    assert max(count for client in clients for count in client.recomputed) <= MOST_RECOMPUTED
 
 
 @each_thinking

@@ -54,6 +54,7 @@ def test_the_cache_takes_only_what_comes_after_it(model, most, context):
         assert tokens >= min(32768, without.model.max_context)
         assert on.kv_pages * 16 >= max(tokens, 1024 * on.max_batch)
         assert on.snapshots <= 3 * on.max_batch
+        assert ("no memory is left for snapshots" in str(selection)) == (not on.snapshots)
         if context == "auto" and (on.max_batch > 4 or on.prefill_graph_bytes):
             assert on.snapshots >= 12
 

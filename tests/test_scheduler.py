@@ -173,9 +173,9 @@ TestScheduling.settings = settings(max_examples=100, deadline=None, derandomize=
 def test_a_long_walk_through_many_hits(windows, is_recurrent):
     """Hypothesis keeps its runs short, so few of them come to resume at the end of a reply."""
     rng, machine = random.Random(0), Scheduling()
-    sizes = {"sequences": 3, "pages": 20, "page_size": PAGE, "windows": windows, "snapshots": 2}
+    sizes = {"sequences": 3, "pages": 17, "page_size": PAGE, "windows": windows, "snapshots": 2}
     machine.start(CacheLayout(**sizes, is_recurrent=is_recurrent, prefix_cache=True), 5, 4)
-    for _ in range(1000):
+    for _ in range(2000):
         own, points = rng.choices(range(3), k=rng.randint(1, 4)), {rng.randrange(CONTEXT)}
         shared = rng.choice([rng.randrange(CONTEXT), 3, CONTEXT])
         machine.add([(rng.randrange(3), shared, own, rng.randrange(8), None, points)])

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from support.scripted import FAIL, saying
-from support.server import KEY, WEATHER, ask, xml_call
+from support.server import KEY, WEATHER, ask, uncached, xml_call
 from support.templates import needs_templates
 
 pytestmark = needs_templates
@@ -35,9 +35,9 @@ def summary(message):
 def send(client, messages, **fields):
     """The plain reply, once the streamed one has been seen to equal it."""
     fields = {"model": "any", "messages": messages, "max_tokens": 2000} | fields
-    fields["extra_body"] = {"temperature": 0}
-    plain = client.messages.create(**fields)
-    with client.messages.stream(**fields) as stream:
+    greedy = {"temperature": 0}
+    plain = client.messages.create(**fields, extra_body=greedy | uncached())
+    with client.messages.stream(**fields, extra_body=greedy | uncached()) as stream:
         assert summary(stream.get_final_message()) == summary(plain)
     return plain
 

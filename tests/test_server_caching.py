@@ -78,6 +78,13 @@ def test_claude_codes_billing_block_does_not_end_the_match(server):
     assert found == [(length, 0), (length, (length - 1) // 16 * 16)]
 
 
+@pytest.mark.parametrize("between", [" ", "\n", "\n\n"])
+def test_what_follows_the_billing_header_stays(server, between):
+    system = f"x-anthropic-billing-header: cc_version=2.1; cch=1f3a9;{between}Be brief; a=b."
+    found, plain = (counts(server, "/v1/messages", system=s) for s in (system, "Be brief; a=b."))
+    assert found[0] == plain[0]
+
+
 @pytest.mark.parametrize("salt", ["", 7])
 def test_a_bad_salt_is_refused(server, salt):
     status, reply = server.call("/v1/completions", {"prompt": "a", "cache_salt": salt})

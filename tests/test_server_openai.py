@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from support.models import oracle_logits
 from support.scripted import FAIL, saying
-from support.server import KEY, WEATHER, ask, xml_call
+from support.server import KEY, WEATHER, ask, uncached, xml_call
 from support.templates import needs_templates
 
 pytestmark = [needs_templates, pytest.mark.filterwarnings("ignore:deprecated")]  # completions
@@ -54,9 +54,11 @@ def chat(client, messages, **fields):
     from openai.lib.streaming.chat import ChatCompletionStreamState
 
     fields = {"model": "any", "messages": messages, "seed": 1} | fields
-    plain, state = client.chat.completions.create(**fields), ChatCompletionStreamState()
-    options = {"include_usage": True}
-    for chunk in client.chat.completions.create(**fields, stream=True, stream_options=options):
+    create, state = client.chat.completions.create, ChatCompletionStreamState()
+    extra = fields.pop("extra_body", {})
+    plain = create(**fields, extra_body=extra | uncached())
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    for chunk in create(**fields, **streaming, extra_body=extra | uncached()):
         state.handle_chunk(chunk)
     assert summary(state.current_completion_snapshot) == summary(plain)
     return plain
@@ -192,9 +194,9 @@ def test_streamed_completions_equal_plain_ones(server):
         "n": 2,
     }
     options = {"include_usage": True, "continuous_usage_stats": True}
-    _, plain = server.call("/v1/completions", body)
+    _, plain = server.call("/v1/completions", body | uncached())
     _, (*chunks, usage, done) = server.call(
-        "/v1/completions", body | {"stream": True, "stream_options": options}
+        "/v1/completions", body | uncached() | {"stream": True, "stream_options": options}
     )
     for index, choice in enumerate(plain["choices"]):
         parts = [c["choices"][0] for c in chunks if c["choices"][0]["index"] == index]
@@ -213,8 +215,9 @@ def respond(client, given, **fields):
     def without_ids(response):
         return [item.model_dump(exclude={"id", "call_id"}) for item in response.output]
 
-    plain = client.responses.create(model="any", input=given, **fields)
-    events = list(client.responses.create(model="any", input=given, **fields, stream=True))
+    fields = {"model": "any", "input": given} | fields
+    plain = client.responses.create(**fields, extra_body=uncached())
+    events = list(client.responses.create(**fields, stream=True, extra_body=uncached()))
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert (events[0].type, events[-1].type) == ("response.created", f"response.{plain.status}")
     streamed = events[-1].response

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from core.device.allocation import explaining_shortage
-from core.engine.cache.keys import PrefixKeys
 from core.engine.logprobs import Logprobs
+from core.engine.prefix_keys import PrefixKeys
 from core.engine.sampling_params import SamplingParams
 from core.errors import ArchfitError
 from core.text.grammar import Matcher

@@ -131,10 +131,12 @@ class Arranger:
         """Whether `kv_dtype="fp8"` would shrink the KV cache, and keep attention's backends."""
         winners, graphs = self.winners(offload=False)
         unquantized = [r for r in self.demand if isinstance(r, AttentionRequest) and not r.kv_fp8]
-        return bool(unquantized) and all(
-            Rejection(winners[request], ()) in self.chooser.rejections(with_fp8_kv(request), graphs)
-            for request in unquantized
-        )
+
+        def keeps_its_winner(request: AttentionRequest) -> bool:
+            without_reasons = Rejection(winners[request], ())
+            return without_reasons in self.chooser.rejections(with_fp8_kv(request), graphs)
+
+        return bool(unquantized) and all(map(keeps_its_winner, unquantized))
 
     def budget(self, offload: bool) -> Budget:
         """The model's budget with its experts in one place, whether or not it fits."""

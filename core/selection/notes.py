@@ -8,7 +8,7 @@ from core.discovery.plugins import Plugin
 from core.ops import PlacementRequest, Request
 from core.ops.matrix import MatrixRequest
 from core.ops.table import OPERATIONS
-from core.planning.experts import ExpertOptions, ExpertPlacement
+from core.planning.experts import Arrangement, ExpertOptions, ExpertPlacement
 from core.selection.choose import Choice
 from core.selection.judge import takes_format
 from core.units import format_dtype
@@ -18,6 +18,14 @@ from core.verification.verifier import Verifier, describe
 def lowered_context(asked: int, given: int) -> Iterator[str]:
     if given < asked:
         yield f"max_context is lowered from {asked} to {given}, which is the model's limit"
+
+
+def no_snapshots(plan: Arrangement) -> Iterator[str]:
+    if plan.model and plan.model.slot_bytes and not plan.memory.snapshots:
+        yield (
+            "no memory is left for snapshots of recurrent state, so the prefix cache finds little "
+            f"while {plan.memory.max_batch} sequence(s) run: lower max_batch or max_context"
+        )
 
 
 def failed_trials(verifier: Verifier) -> Iterator[str]:

@@ -59,7 +59,7 @@ class Rounds:
     ) -> tuple[Choices, Arrangement]:
         demand, model, _ = self.workload
         usual, may_grow = model.max_step_tokens if model else 0, True
-        while True:  # Of any two rounds but the last, one rules out a winner.
+        while True:  # A failed round rules out a winner, or else the larger steps.
             if self.is_context_auto:
                 candidates = _at_any_context(candidates, self.verifier, usual)
             chooser = Chooser(candidates, demand, self.device, self.verifier, cuda_graphs)
@@ -88,10 +88,10 @@ class Rounds:
         known = {(context, step): arranger(model, demand)}
         allowance, notes = None, list[str]()
 
-        def at(context: int, step: int) -> Arranger:
+        def at(context: int, step: int, allowance: int | None = None) -> Arranger:
             if (context, step) not in known:
-                model = blueprint.model(context, step)
-                known[context, step] = arranger(model, model_demand(model))
+                sized = blueprint.model(context, step)
+                known[context, step] = arranger(sized, model_demand(sized))
             return attrs.evolve(known[context, step], allowance=allowance)
 
         if self.is_step_auto:
@@ -106,11 +106,12 @@ class Rounds:
             found = find_context(functools.partial(at, step=step), longest)
             context, allowance = self._least(found.context), found.allowance
             notes += [found.note] if found.note and context == found.context else []
-        plans = [attrs.evolve(at(context, step).arrange(), notes=tuple(notes))]
+        at_step = functools.partial(at, context, allowance=allowance)
+        plan = attrs.evolve(at_step(step).arrange(), notes=tuple(notes))
         if not (self.is_step_auto and may_grow):
-            return plans[0]
-        plans += larger_plans(plans[0], at(context, step), functools.partial(at, context))
-        return plans[self._least(len(plans)) - 1]
+            return plan
+        larger = larger_plans(plan, at_step(step), at_step)
+        return [plan, *larger][self._least(len(larger))]  # the largest that every rank has
 
     def _least(self, value: int) -> int:
         return agreement.least(self.ranks, value) if self.ranks else value

@@ -162,6 +162,7 @@ def select_backends(
         notes.append(remarks.eager_backends(choices.values(), verifier))
     notes += remarks.fallbacks(choices.values()) if device.is_gpu else ()
     notes += remarks.exact_activations(choices.values()) if plan.model else ()
+    notes += remarks.no_snapshots(plan) if prefix_cache else ()
     notes += remarks.idle_options(choices.values(), options or {})
     notes += remarks.idle_offload(expert_options, candidates.forced, experts, choices)
     if experts and experts.is_offloaded and shares_host_memory(device):
@@ -222,7 +223,7 @@ def _parse_tokens(keyword: str, tokens: int | str) -> int | None:
 def _parse_kv_dtype(kv_dtype: str | None) -> bool:
     """Whether the KV cache is in FP8."""
     if kv_dtype not in (None, "fp8"):
-        raise ArchfitError(f'kv_dtype must be "fp8", or None for the dtype, not {kv_dtype!r}')
+        raise ArchfitError(f'kv_dtype must be "fp8", or left out for the dtype, not {kv_dtype!r}')
     return kv_dtype is not None
 
 

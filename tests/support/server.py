@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import re
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -50,6 +51,11 @@ def write_model(folder, name="qwen3_5_think", tags="added", context=8192):
     sizes = {"vocab_size": 288, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     write_checkpoint("qwen2", folder, max_position_embeddings=context, **sizes)
     return write_chat_tokenizer(folder, template(name), tags)
+
+
+def uncached():
+    """A field that gives a request no hit, so that its usage equals that of its twin."""
+    return {"cache_salt": secrets.token_hex()}
 
 
 def xml_call(name, **arguments):

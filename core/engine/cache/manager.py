@@ -11,7 +11,6 @@ from typing import NamedTuple
 import attrs
 
 from core.engine.cache.groups import GIVEN_BACK, KVGroup
-from core.engine.cache.keys import PrefixKeys
 from core.engine.cache.pool import BlockPool
 from core.engine.cache.prefix import (
     SNAPSHOT_GAP_PAGES,
@@ -20,6 +19,7 @@ from core.engine.cache.prefix import (
     place_snapshots,
     worth_keeping,
 )
+from core.engine.prefix_keys import PrefixKeys
 from core.engine.sequence import Sequence
 
 _PAGES_WORTH_A_WAIT = 3
@@ -176,14 +176,13 @@ class CacheManager:
     def _is_being_computed(self, keys: PrefixKeys, match: Match, most: int) -> bool:
         """Whether a running sequence is about to publish something that is worth waiting for."""
         further = match.junction + _PAGES_WORTH_A_WAIT * self._page_size
-        return any(
-            max(match.hit, table.published_pages * self._page_size) < count
-            and count <= min(most, len(sequence.tokens))
-            and table.keys.of_tokens(count) == keys.of_tokens(count)
-            for sequence, table in self.block_tables.items()
-            if table.keys
-            for count in (further, *table.next_snapshots)
-        )
+        for other, table in self.block_tables.items():
+            known = max(match.hit, table.published_pages * self._page_size)
+            coming = range(known + 1, min(most, len(other.tokens)) + 1)
+            for count in (further, *table.next_snapshots):
+                if count in coming and table.keys and keys.agree(table.keys, count):
+                    return True
+        return False
 
     def _cached_pages(self, group: KVGroup, keys: PrefixKeys | None, hit: int) -> list[int]:
         """The block table of the hit's whole pages."""
@@ -205,8 +204,9 @@ class CacheManager:
                 group.pool.touch(last)
                 pages.append(self._copy_of(last, index))
         points = sequence.resume_points or (sequence.prompt_length - 1,)
+        places = place_snapshots(match, points, self._page_size)
         if keys and match.snapshots:
-            for count in worth_keeping(match, points):
+            for count in worth_keeping(match, points, takes_newer=bool(places)):
                 self.slots.touch(self.slots.published[keys.of_tokens(count)])
             slot = self._copy_of(self.slots.published[keys.of_tokens(match.hit)], group=None)
         else:
@@ -220,9 +220,7 @@ class CacheManager:
             keys=keys,
             published_pages=match.hit // self._page_size,
             last_snapshot=match.hit,
-            next_snapshots=place_snapshots(match, points, self._page_size)
-            if takes_snapshots
-            else [],
+            next_snapshots=places if takes_snapshots else [],
         )
 
     def _copy_of(self, source: int, group: int | None) -> int:

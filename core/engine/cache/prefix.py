@@ -4,12 +4,12 @@ Keys and values can be cut after any page, but a recurrent state cannot be rewou
 model a hit ends at a snapshot: a slot that holds the state after exactly those tokens.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from core.engine.cache.groups import KVGroup
-from core.engine.cache.keys import PrefixKeys
 from core.engine.cache.pool import BlockPool
+from core.engine.prefix_keys import PrefixKeys, length_of
 
 SNAPSHOT_GAP_PAGES = 2
 """A snapshot that is closer to the previous one would save less than it costs."""
@@ -33,17 +33,19 @@ def find_match(
 ) -> Match:
     """Match up to `most` tokens. `states` is None for a model without recurrent layers."""
     whole = keys.of_pages(most // page_size)
-    ends = sorted(set.intersection(*(set(g.resumable(whole, most // page_size)) for g in groups)))
-    junction = ends[-1] * page_size
+    ends = set.intersection(*(set(g.resumable(whole, most // page_size)) for g in groups))
+    junction = max(ends) * page_size
     if states is None:
         return Match(junction, junction)
-    snapshots = [pages * page_size for pages in ends if whole[pages] in states.published]
-    # Only a reply's end has a snapshot inside a page. That page is the first that does not match.
-    pools = [states, *(group.pool for group in groups)]
-    for count in range(junction + 1, min(junction + page_size - 1, most) + 1):
-        key = keys.of_tokens(count)
-        if all(key in pool.published for pool in pools):
-            snapshots.append(count)
+
+    def can_resume_at(key: bytes) -> bool:
+        pages, rest = divmod(count := length_of(key), page_size)
+        if count > most or pages not in ends or keys.of_tokens(count) != key:
+            return False
+        # A reply may end inside a page, which is then published under the snapshot's key.
+        return not rest or all(key in group.pool.published for group in groups)
+
+    snapshots = sorted(length_of(key) for key in states.published if can_resume_at(key))
     return Match(max(snapshots, default=0), junction, tuple(snapshots))
 
 
@@ -58,11 +60,14 @@ def place_snapshots(match: Match, resume_points: Iterable[int], page_size: int) 
     return places[1:]
 
 
-def worth_keeping(match: Match, resume_points: Iterable[int]) -> list[int]:
-    """Return the snapshots that a sequence vouches for, the most valuable last.
+def worth_keeping(match: Match, resume_points: Sequence[int], takes_newer: bool) -> list[int]:
+    """Return the snapshots that a sequence saves from eviction, the most valuable last.
 
-    Its own snapshot at its last resume point will supersede the hit, but not those at the others.
+    They are the nearest to each resume point but the last, and the hit. But a chat that merely
+    continues from its hit, and takes a newer snapshot, has no more use for that.
     """
-    *earlier, _ = resume_points
+    earlier = resume_points[:-1]
     nearest = (max((s for s in match.snapshots if s <= point), default=0) for point in earlier)
-    return [snapshot for snapshot in (match.hit, *sorted(nearest, reverse=True)) if snapshot]
+    is_superseded = earlier and takes_newer and match.junction <= match.hit
+    kept = [] if is_superseded else [match.hit]
+    return [snapshot for snapshot in (*kept, *sorted(nearest, reverse=True)) if snapshot]

@@ -32,8 +32,8 @@ from core.server.wire import Events, EventStream, Json, named_event, new_id
 
 router = APIRouter()
 
-_BILLING = re.compile(r"x-anthropic-billing-header:.*")
-"""Claude Code's first system block. It changes with each request, so no prefix would ever match."""
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\s]*;)*\s*")
+"""It opens Claude Code's system prompt and changes with each request, so no prefix would match."""
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -128,13 +128,7 @@ class CountRequest(Body):
     thinking: Thinking = Thinking()
 
     def query(self, **fields: Any) -> Query:
-        blocks = (
-            self.system
-            if isinstance(self.system, list)
-            else [{"type": "text", "text": self.system}]
-        )
-        kept = [b for b in blocks if not _BILLING.fullmatch(str(b.get("text")))]
-        system = text_in(kept, "system", separator="\n\n")
+        system = _BILLING.sub("", text_in(self.system, "system", separator="\n\n"))
         chat: list[Object] = [{"role": "system", "content": system}] if system else []
         chat += [turn for message in self.messages for turn in message.for_template()]
         template_args = {"enable_thinking": self.thinking.type != "disabled"}

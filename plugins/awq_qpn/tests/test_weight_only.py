@@ -84,6 +84,13 @@ def test_every_candidate_matches_the_reference(request_, bucket):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("request_", RAGGED, ids=str)
+def test_rows_beyond_one_launch(request_):
+    """4,096 rows are two whole bands, and 2,049 leave one row for the second."""
+    BENCH.check_candidates(attrs.evolve(request_, max_rows=4096), here(), [4096])
+
+
+@pytest.mark.gpu
 def test_f4_splits_that_do_not_divide_the_groups():
     """100 groups among eight warps, and among eight blocks where there are clusters."""
     request = int4(12_800, 520, dtype=torch.float16)

@@ -3,6 +3,8 @@
 import hashlib
 from array import array
 
+_LENGTH_BYTES = 4
+
 
 class PrefixKeys:
     """The keys of one sequence's prefixes. They are cryptographic, so nobody can forge a match."""
@@ -11,7 +13,8 @@ class PrefixKeys:
         """`tokens` is the sequence's own list, which may grow."""
         self._tokens, self._page_size = tokens, page_size
         # Another function than the pages', so that no salt can stand for the middle of a sequence.
-        self._whole_pages = [hashlib.blake2s((salt or "").encode(errors="surrogatepass")).digest()]
+        salted = hashlib.blake2s((salt or "").encode(errors="surrogatepass")).digest()
+        self._whole_pages = [bytes(_LENGTH_BYTES) + salted]
 
     def of_pages(self, pages: int) -> list[bytes]:
         """Return a list in which item n is the key of the first n pages, at least up to `pages`."""
@@ -25,5 +28,15 @@ class PrefixKeys:
         key = self.of_pages(pages)[pages]
         return self._chain(key, count - rest, count) if rest else key
 
+    def agree(self, other: "PrefixKeys", count: int) -> bool:
+        """Whether both have the same salt and the same first `count` tokens."""
+        return self.of_tokens(count) == other.of_tokens(count)
+
     def _chain(self, before: bytes, start: int, stop: int) -> bytes:
-        return hashlib.sha256(before + array("i", self._tokens[start:stop]).tobytes()).digest()
+        digest = hashlib.sha256(before + array("i", self._tokens[start:stop]).tobytes()).digest()
+        return stop.to_bytes(_LENGTH_BYTES) + digest
+
+
+def length_of(key: bytes) -> int:
+    """The number of tokens that a key stands for."""
+    return int.from_bytes(key[:_LENGTH_BYTES])
