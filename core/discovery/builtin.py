@@ -19,6 +19,7 @@ from core.models.families import (
     qwen3_5_moe,
     qwen3_moe,
 )
+from core.ops.matrix import DYNAMIC_INPUTS
 from core.ops.table import OPERATIONS, OpSpec
 
 NAME = "reference"
@@ -67,7 +68,7 @@ def _references(spec: OpSpec, formats: Sequence[WeightFormat]) -> list[Backend]:
         name="emulated",
         build=lambda request, weights, device: reference.build(request, weights, round_inputs=True),
         priority=Priority.REFERENCE - 1,
-        formats=[each.name for each in formats if each.takes("quantized_inputs")],
+        formats=[f.name for f in formats if f.takes("quantized_inputs") or f.takes(DYNAMIC_INPUTS)],
         quantizes_inputs=True,
     )
     return [attrs.evolve(exact, formats=[each.name for each in formats]), emulated]

@@ -64,6 +64,7 @@ class Variant:
     group_size: int | None = None
     zero_points: bool = False
     quantized_inputs: bool = False
+    dynamic_inputs: bool = False
 
     def in_use(self) -> list[str]:
         return [name for name, value in attrs.asdict(self).items() if value]
@@ -88,6 +89,10 @@ class WeightFormat:
     )
     """How many inputs are packed or scaled together, apart from any `group_size`."""
 
+    ragged_groups: bool = False
+    """Whether a row's last group may be short. `group_size` must then be a power of two, so that
+    it follows from a record's shapes."""
+
     variants: Sequence[Variant] = attrs.field(
         default=(Variant(),),
         validator=validators.deep_iterable(validators.instance_of(Variant), validators.min_len(1)),
@@ -104,7 +109,7 @@ class WeightFormat:
         return any(setting in variant.in_use() for variant in self.variants)
 
     def input_block(self, variant: Variant) -> int:
-        """A matrix, and a rank's part of one, has a multiple of this many inputs."""
+        """A rank's slice has a multiple of this many inputs. So has a matrix, unless ragged."""
         return math.lcm(self.input_multiple, variant.group_size or 1)
 
     def _require_fusable(self, variant: Variant) -> None:

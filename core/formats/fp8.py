@@ -8,6 +8,8 @@ from core.formats.base import Field, Variant, Weight, WeightFormat
 
 FP8_MAX = 448.0
 
+_LEAST_DYNAMIC_SCALE = 2.0**-100  # so that a kernel may multiply by its reciprocal
+
 
 @attrs.frozen(kw_only=True, eq=False)
 class Fp8Weight(Weight):
@@ -26,12 +28,21 @@ class Fp8Weight(Weight):
         return self.values[..., rows, :].float() * self.scales[..., rows, None]
 
     def round_inputs(self, x: Tensor) -> Tensor:
-        assert self.input_scale is not None
+        if self.input_scale is None:
+            return round_dynamically(x)
         return round_to_fp8(divide(x.float(), self.input_scale)) * self.input_scale
 
 
 def round_to_fp8(x: Tensor) -> Tensor:
     return x.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).float()
+
+
+def round_dynamically(x: Tensor) -> Tensor:
+    """Round each vector of the last axis to FP8, with the scale that makes its peak 448."""
+    peaks = x.abs().amax(-1, keepdim=True).float()
+    # The divisor is a tensor, because CUDA would multiply by a scalar's rounded inverse.
+    scales = (peaks / torch.full_like(peaks, FP8_MAX)).clamp_(min=_LEAST_DYNAMIC_SCALE)
+    return round_to_fp8(x / scales) * scales
 
 
 def divide(x: Tensor, scale: Tensor) -> Tensor:
@@ -67,5 +78,8 @@ def _fields(outputs: int, inputs: int, dtype: torch.dtype, variant: Variant) -> 
 
 
 FP8 = WeightFormat(
-    name="fp8", record=Fp8Weight, fields=_fields, variants=[Variant(quantized_inputs=True)]
+    name="fp8",
+    record=Fp8Weight,
+    fields=_fields,
+    variants=[Variant(quantized_inputs=True), Variant(dynamic_inputs=True)],
 )

@@ -29,9 +29,7 @@ class Nvfp4Weight(Weight):
     """float32 [], if the request has `quantized_inputs`."""
 
     def dequantize(self, rows: slice = slice(None)) -> Tensor:
-        # An E2M1 value's bits, at their places in a float16, are that value times 2^-14.
-        codes = nibbles(self.codes[..., rows, :]).short()
-        values = ((codes & 7) << 9 | (codes & 8) << 12).view(torch.float16).float().mul_(2**14)
+        values = decode_e2m1(self.codes[..., rows, :])
         scales = self.block_scales[..., rows, :].float() * self.scales[..., rows, None]
         return torch.unflatten(values, -1, (-1, NVFP4_BLOCK)).mul_(scales[..., None]).flatten(-2)
 
@@ -45,6 +43,12 @@ class Nvfp4Weight(Weight):
         values = divide(blocks, scales).clamp(-_FP4_MAX, _FP4_MAX)
         spacing = 0.5 + 0.5 * (values.abs() >= 2) + 1.0 * (values.abs() >= 4)
         return ((values / spacing).round() * spacing * scales).flatten(-2)  # ties to even
+
+
+def decode_e2m1(pairs: Tensor) -> Tensor:
+    """An E2M1 value's bits, at their places in a float16, are that value times 2^-14."""
+    codes = nibbles(pairs).short()
+    return ((codes & 7) << 9 | (codes & 8) << 12).view(torch.float16).float().mul_(2**14)
 
 
 def _fields(outputs: int, inputs: int, dtype: torch.dtype, variant: Variant) -> dict[str, Field]:

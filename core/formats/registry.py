@@ -6,10 +6,12 @@ from core.errors import ArchfitError
 from core.formats.base import WeightFormat
 from core.formats.dense import DENSE
 from core.formats.fp8 import FP8
+from core.formats.fp8_block import FP8_BLOCK
 from core.formats.int4 import INT4
+from core.formats.mxfp4 import MXFP4
 from core.formats.nvfp4 import NVFP4
 
-BUILT_IN = (DENSE, FP8, INT4, NVFP4)
+BUILT_IN = (DENSE, FP8, FP8_BLOCK, INT4, MXFP4, NVFP4)
 
 _known = {each.name: each for each in BUILT_IN}
 

@@ -1,6 +1,13 @@
 """The operations: for each one its request, its weights, its call signature and its reference."""
 
-from core.formats import DenseWeight, Fp8Weight, Int4Weight, Nvfp4Weight
+from core.formats import (
+    DenseWeight,
+    Fp8BlockWeight,
+    Fp8Weight,
+    Int4Weight,
+    Mxfp4Weight,
+    Nvfp4Weight,
+)
 from core.ops.attention import Attention, AttentionRequest, AttentionWeights, KVCache
 from core.ops.batch import PADDING, Batch, Span
 from core.ops.gemm import Gemm, GemmRequest, GemmWeights
@@ -35,6 +42,7 @@ __all__ = [
     "AttentionWeights",
     "Batch",
     "DenseWeight",
+    "Fp8BlockWeight",
     "Fp8Weight",
     "Gemm",
     "GemmRequest",
@@ -48,6 +56,7 @@ __all__ = [
     "Moe",
     "MoeRequest",
     "MoeWeights",
+    "Mxfp4Weight",
     "Norm",
     "Nvfp4Weight",
     "Placement",

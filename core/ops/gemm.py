@@ -113,7 +113,7 @@ def linear(x: Tensor, weight: Weight, round_inputs: bool = False) -> Tensor:
 def linear_workspace(request: MatrixRequest, inputs: int) -> int:
     """Room to dequantize one slab, and to round the input if the request allows that."""
     slab = 0 if request.format == "dense" else 16 * _SLAB_VALUES
-    return slab + 24 * request.max_rows * inputs * request.quantized_inputs
+    return slab + 24 * request.max_rows * inputs * request.allows_rounding
 
 
 def reference_gemm_workspace(request: GemmRequest) -> int:

@@ -11,6 +11,9 @@ from core.ops.request import Built, Request, flag, positive, require_tensors
 
 W = TypeVar("W", bound=Weight, covariant=True, default=DenseWeight)
 
+DYNAMIC_INPUTS = "dynamic_inputs"
+"""The one feature that only a backend with `quantizes_inputs` needs, as no other could misread."""
+
 
 @attrs.frozen(kw_only=True)
 class MatrixRequest(Request[Built]):
@@ -25,6 +28,18 @@ class MatrixRequest(Request[Built]):
 
     quantized_inputs: bool = attrs.field(default=False, validator=flag)
     """Whether the weights have an input scale, so that a backend may quantize its input."""
+
+    dynamic_inputs: bool = attrs.field(default=False, validator=flag)
+    """Whether a backend may quantize its input with scales that it takes from that input."""
+
+    @property
+    def allows_rounding(self) -> bool:
+        """Whether the checkpoint asks for quantized activations, of either kind."""
+        return self.quantized_inputs or self.dynamic_inputs
+
+    @property
+    def features(self) -> frozenset[str]:
+        return frozenset([DYNAMIC_INPUTS] if self.dynamic_inputs else [])
 
     @property
     def weight_format(self) -> str:
@@ -52,7 +67,14 @@ class MatrixRequest(Request[Built]):
         for setting in variant.in_use():
             if not weight_format.takes(setting):
                 raise ArchfitError(f"{setting} is not for {self.format} weights")
-        if inputs % (size := weight_format.input_block(variant)):
+        if self.quantized_inputs and self.dynamic_inputs:
+            raise ArchfitError("quantized_inputs and dynamic_inputs exclude each other")
+        size, group = weight_format.input_block(variant), self.group_size or 1
+        if weight_format.ragged_groups:
+            size = weight_format.input_multiple
+            if group.bit_count() > 1:
+                raise ArchfitError(f"a {self.format} group is a power of two, not {group}")
+        if inputs % size:
             raise ArchfitError(f"{inputs} inputs are not whole {self.format} groups of {size}")
 
     def require_weight(self, name: str, weight: Weight, device: torch.device, *shape: int) -> None:

@@ -7,6 +7,7 @@ import attrs
 
 from core.formats import Variant, WeightFormat
 from core.ops import attention, gemm, layer_ops, load, moe, placement, recurrence, sampling
+from core.ops.matrix import DYNAMIC_INPUTS
 from core.ops.request import Request
 
 Keywords = Mapping[str, Any]
@@ -74,6 +75,7 @@ class OpSpec:
 
 
 _NORM = layer_ops.Norm(1e-6)
+_MATRIX_FEATURES = {DYNAMIC_INPUTS: {"dynamic_inputs": True, "quantized_inputs": False}}
 _SPECS = (
     OpSpec(
         request=gemm.GemmRequest,
@@ -81,6 +83,7 @@ _SPECS = (
         reference=Reference(gemm.reference_gemm, gemm.reference_gemm_workspace, capturable=True),
         wrap=gemm.wrap_gemm,
         matrix_inputs=("in_features",),
+        features=_MATRIX_FEATURES,
         tunable=True,
         typical={"in_features": 1024, "out_features": 1024, "norm": _NORM, "residual": True},
         exercise="rows:GemmExercise",
@@ -113,6 +116,7 @@ _SPECS = (
         weights=moe.MoeWeights,
         reference=Reference(moe.reference_moe, moe.reference_moe_workspace),
         matrix_inputs=("hidden", "intermediate"),
+        features=_MATRIX_FEATURES,
         typical={"hidden": 1024, "intermediate": 256, "experts": 16, "top_k": 4},
         exercise="moe:MoeExercise",
     ),

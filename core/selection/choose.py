@@ -44,8 +44,8 @@ class Candidates:
     forced: Mapping[str, str]
     """Operation -> a plugin's or a backend's name."""
 
-    has_input_scales: bool
-    """Whether any layer has an input scale.
+    some_allow_rounding: bool
+    """Whether the checkpoint asks for quantized activations in any layer.
 
     If so, forcing a backend that quantizes its inputs does not apply to the weight-only layers.
     """
@@ -61,14 +61,14 @@ class Candidates:
         force: Mapping[str, str] | str | None,
         requests: Iterable[Request],
     ) -> Self:
-        has_input_scales = any(map(_has_input_scale, requests))
+        some_allow_rounding = any(map(_allows_rounding, requests))
         offers = [offer for plugin in plugins for offer in plugin.offers]
         offers.sort(key=lambda offer: (-offer.backend.priority, offer.name))
         if isinstance(force, str):
             forced = {offer.op: force for offer in offers if _answers_to(offer, force)}
             if not forced:
                 raise not_found(f"cannot force {force!r}", plugins)
-            return cls(tuple(offers), forced, has_input_scales)
+            return cls(tuple(offers), forced, some_allow_rounding)
         if not isinstance(force, Mapping | None):
             raise ArchfitError(f"force must be a name, or map operations to names, not {force!r}")
         for op, name in (force or {}).items():
@@ -77,7 +77,7 @@ class Candidates:
                 raise ArchfitError(f"cannot force {op!r}: the operations are {known}")
             if not any(offer.op == op and _answers_to(offer, name) for offer in offers):
                 raise not_found(f"cannot force {name!r} for {op}", plugins)
-        return cls(tuple(offers), force or {}, has_input_scales)
+        return cls(tuple(offers), force or {}, some_allow_rounding)
 
     def rejections(self, request: Request, setting: Setting, verifier: Verifier) -> list[Rejection]:
         """Judge every backend of the request's operation. One that can run it has no reasons."""
@@ -130,7 +130,7 @@ class Candidates:
         )
 
     def is_forced(self, offer: Offer, request: Request) -> bool:
-        is_exempt = self.has_input_scales and not _has_input_scale(request)
+        is_exempt = self.some_allow_rounding and not _allows_rounding(request)
         return (
             _answers_to(offer, self.forced.get(request.op))
             and takes_format(offer.backend, request)
@@ -138,8 +138,8 @@ class Candidates:
         )
 
 
-def _has_input_scale(request: Request) -> bool:
-    return isinstance(request, MatrixRequest) and request.quantized_inputs
+def _allows_rounding(request: Request) -> bool:
+    return isinstance(request, MatrixRequest) and request.allows_rounding
 
 
 def _unless_forced(verdict: Rejection, device: Device) -> Rejection:

@@ -12,7 +12,7 @@ from core.discovery.offer import as_served
 from core.discovery.toolchain import needs
 from core.errors import summarize
 from core.ops import Request
-from core.ops.matrix import MatrixRequest
+from core.ops.matrix import DYNAMIC_INPUTS, MatrixRequest
 from core.ops.table import OPERATIONS
 from core.units import format_bytes, format_dtype
 
@@ -83,9 +83,10 @@ def _against_request(backend: Backend, request: Request, setting: Setting) -> It
         yield f"{setting.device.arch} has no bfloat16"
     if not takes_format(backend, request):
         yield f"takes {' or '.join(backend.formats)} weights, not {request.weight_format}"
-    elif isinstance(request, MatrixRequest) and backend.quantizes_inputs > request.quantized_inputs:
+    elif isinstance(request, MatrixRequest) and backend.quantizes_inputs > request.allows_rounding:
         yield "quantizes its inputs, which these weights have no scale for"
-    for feature in sorted(as_served(backend, request).features.difference(backend.features)):
+    lacking = as_served(backend, request).features.difference(backend.features)
+    for feature in sorted(lacking if backend.quantizes_inputs else lacking - {DYNAMIC_INPUTS}):
         yield f"lacks the feature {feature}"
     if not (spec := OPERATIONS[request.op]).runs_in_steps:
         return

@@ -105,7 +105,7 @@ def exact_activations(choices: Collection[Choice]) -> Iterator[str]:
         (choice.request.format, format_dtype(choice.request.dtype))
         for choice in choices
         if isinstance(choice.request, MatrixRequest)
-        and choice.request.quantized_inputs
+        and choice.request.allows_rounding
         and not choice.winner.backend.quantizes_inputs
     }
     for weights, dtype in sorted(kept):

@@ -49,7 +49,7 @@ class Tunable:
         """Return the key of a plan: the plain request, with its bucket as `max_rows`."""
         request = request.plain()
         if isinstance(request, MatrixRequest) and not self.quantizes_inputs:
-            request = attrs.evolve(request, quantized_inputs=False)
+            request = attrs.evolve(request, quantized_inputs=False, dynamic_inputs=False)
         bucket = bucket_of(rows)
         return attrs.evolve(request, max_rows=min(bucket, self.max_rows or bucket))
 

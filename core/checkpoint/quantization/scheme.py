@@ -32,6 +32,7 @@ class Scheme:
     group_size: int | None = None
     zero_points: bool = False
     quantized_inputs: bool = False
+    dynamic_inputs: bool = False
     spell: Spelling = attrs.field(eq=False)
     outputs_per_word: int = attrs.field(default=1, eq=False)
     inputs_per_word: int = attrs.field(default=1, eq=False)
