@@ -4,7 +4,7 @@ It exports what a plugin needs to write a quantization reader.
 """
 
 from core.checkpoint.config import Config
-from core.checkpoint.parameters import Stored
+from core.checkpoint.parameters import Rule, Stored
 from core.checkpoint.quantization.kv_cache import KVScheme
 from core.checkpoint.quantization.names import Modules
 from core.checkpoint.quantization.readers import QuantizationReader
@@ -18,6 +18,7 @@ __all__ = [
     "Quantization",
     "QuantizationReader",
     "Repository",
+    "Rule",
     "Scheme",
     "Stored",
 ]

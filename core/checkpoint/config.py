@@ -84,6 +84,13 @@ class Config:
     def text(self, key: str, default: str | None = None) -> str:
         return str(self._get(key, default, "a string", lambda value: type(value) is str))
 
+    def choice(self, key: str, *supported: str) -> str:
+        """One of the supported texts, in lower case. The first is the default."""
+        if (found := self.text(key, supported[0]).lower()) not in supported:
+            known = ", ".join(supported)
+            raise self.refusal(f"{self.quote(key)} is not supported; these are: {known}")
+        return found
+
     def items(self, key: str, kind: type) -> list[Any]:
         """A list of values of one type. A lone value is a list of one."""
 
@@ -93,9 +100,20 @@ class Config:
         found = self._get(key, [], f"a list of {kind.__name__} values", valid)
         return list(map(kind, _listed(found)))
 
+    def flattened(self, key: str) -> list[str]:
+        """A list of strings, which may be grouped into lists."""
+        lists = _listed(self.values[key]) if key in self else []
+        values = {key: [value for each in lists for value in _listed(each)]}
+        return Config(values, self.origin).items(key, str)
+
     def section(self, key: str) -> "Config":
         values = self._get(key, {}, "an object", lambda value: type(value) is dict)
         return Config(values, f"{key} in {self.origin}")
+
+    def under(self, overrides: "Config") -> "Config":
+        """These values, with those of `overrides` laid over them."""
+        given = {key: value for key, value in overrides.values.items() if value is not None}
+        return Config({**self.values, **given}, overrides.origin)
 
     def require(self, key: str, value: object) -> None:
         """Refuse a config that sets the key to anything else."""
@@ -104,6 +122,11 @@ class Config:
 
     def quote(self, key: str) -> str:
         return f"{key} {reprlib.repr(self.values[key])}"
+
+    def cite(self, *keys: str) -> str:
+        """Say where the config is and what it has for the keys, to explain an expectation."""
+        said = (self.quote(key) if key in self else f"no {key}" for key in keys)
+        return f"{self.origin} has {', '.join(said)}"
 
     def refusal(self, problem: str) -> ArchfitError:
         return ArchfitError(f"{self.origin}: {problem}")

@@ -9,6 +9,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from core.errors import ArchfitError
 from core.formats import Field, Weight
 
 
@@ -30,6 +31,21 @@ def size_of(extent: Extent) -> int:
 
 def whole_of(extent: Extent) -> int:
     return extent.whole if isinstance(extent, Slice) else extent
+
+
+def range_of(extent: Extent) -> range:
+    start = extent.start if isinstance(extent, Slice) else 0
+    return range(start, start + size_of(extent))
+
+
+class Rule(NamedTuple):
+    """What the values of a stored tensor must satisfy."""
+
+    holds: Callable[[Tensor], Tensor]
+    """A stack of such tensors -> a stack of booleans, all of which must be true."""
+
+    problem: str
+    """What is wrong otherwise. It is worded to follow the tensor's name."""
 
 
 class Region(NamedTuple):
@@ -69,10 +85,21 @@ class Stored:
     region: Region | None = None
     """Which part of the stored tensor is read, if not all of it."""
 
+    aliases: tuple[str, ...] = ()
+    """The keys under which other writers keep it."""
+
+    other_dtypes: tuple[torch.dtype, ...] = ()
+    """Further dtypes that its conversion takes."""
+
+    rule: Rule | None = None
+
+    cut: Callable[[range, range], Callable[[Tensor], Tensor]] | None = None
+    """For a small tensor that every rank reads whole: (outputs, inputs) -> its `convert`."""
+
     @classmethod
-    def scalar(cls, name: str, copies: int = 1) -> "Stored":
+    def scalar(cls, name: str, copies: int = 1, aliases: tuple[str, ...] = ()) -> "Stored":
         """One stored number, repeated so that each of a projection's rows has its own."""
-        return cls(name, (), convert=_repeated(copies))
+        return cls(name, (), convert=_repeated(copies), aliases=aliases)
 
     @classmethod
     def rows(cls, name: str, rows: Extent, *rest: int) -> "Stored":
@@ -90,6 +117,17 @@ class Stored:
         (axis,) = (axis for axis, size in enumerate(whole) if size != self.shape[axis])
         run, pitch = (math.prod(shape[axis:]) // sections for shape in (self.shape, whole))
         return attrs.evolve(self, region=Region(whole, place.start * run // place.size, run, pitch))
+
+    def as_stored(self, is_stored: Callable[[str], bool]) -> "Stored":
+        """This tensor under the first of its names that the checkpoint has."""
+        if not self.aliases or is_stored(self.name):
+            return self
+        return attrs.evolve(self, name=next(filter(is_stored, self.aliases), self.name))
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether it is read into a tensor of its own, to be checked or converted there."""
+        return bool(self.convert or self.rule)
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
@@ -128,6 +166,12 @@ class Parameter:
     default: float | None = None
     """For one that a checkpoint may leave out: its value when it has no parts."""
 
+    implied: Parts = lambda is_stored: []
+    """Stored tensors whose values follow from the config. They are checked, and then dropped."""
+
+    source: str = ""
+    """The settings that call for its parts. Errors about those quote it."""
+
     @classmethod
     def stored_as(cls, dtype: torch.dtype, *parts: Stored) -> "Parameter":
         """The parts joined along their first axis."""
@@ -138,6 +182,10 @@ class Parameter:
     @property
     def nbytes(self) -> int:
         return self.field.nbytes
+
+    def contradiction(self, problem: str) -> ArchfitError:
+        """The error for a stored tensor that is not what the config describes."""
+        return ArchfitError(f"{problem} ({self.source})" if self.source else problem)
 
 
 Read = Callable[[Parameter], Tensor]

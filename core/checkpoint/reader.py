@@ -26,6 +26,9 @@ class _PendingRead(NamedTuple):
     stacks: list[Tensor]
     """The parameter itself, or if it needs converting, a stack for each run of similar parts."""
 
+    implied: list[Tensor]
+    """A stack for each run of the tensors that are only checked."""
+
     wait: Callable[[], None]
 
 
@@ -47,9 +50,11 @@ class Reader:
 
     def __call__(self, parameter: Parameter) -> Tensor:
         is_ahead = parameter in self._ahead
-        stacks, wait = self._ahead.pop(parameter) if is_ahead else self._begin(parameter)
+        stacks, implied, wait = self._ahead.pop(parameter) if is_ahead else self._begin(parameter)
         self._read_ahead()
         wait()
+        for run, stack in zip(_runs(self._tensors.implied_by(parameter)), implied, strict=True):
+            _require_rule(parameter, run, stack)
         parts = self._tensors.locate(parameter)
         tensor = self._convert(parameter, parts, stacks) if _is_converted(parts) else stacks[0]
         if parameter.quantized or _may_overflow(parts, tensor.dtype):
@@ -76,23 +81,26 @@ class Reader:
         parts = self._tensors.locate(parameter)
         if not parts and parameter.default is not None:
             tensor = self._empty(parameter.field.shape, parameter.field.dtype)
-            return _PendingRead([tensor.fill_(parameter.default)], lambda: None)
+            return _PendingRead([tensor.fill_(parameter.default)], [], lambda: None)
         if _is_converted(parts):
             runs = _runs(parts)
-            stacks = [
-                self._empty((len(run), *run[0].stored.shape), DTYPES[run[0].entry.dtype])
-                for run in runs
-            ]
+            stacks = list(map(self._stack, runs))
         else:
             runs, stacks = [parts], [self._empty(parameter.field.shape, parameter.field.dtype)]
-        transfers = itertools.chain.from_iterable(map(_transfers, runs, stacks))
-        return _PendingRead(stacks, self._load.start(list(transfers)))
+        checked = _runs(self._tensors.implied_by(parameter))
+        implied = list(map(self._stack, checked))
+        transfers = itertools.chain.from_iterable(map(_transfers, runs + checked, stacks + implied))
+        return _PendingRead(stacks, implied, self._load.start(list(transfers)))
+
+    def _stack(self, run: list[Part]) -> Tensor:
+        return self._empty((len(run), *run[0].stored.shape), DTYPES[run[0].entry.dtype])
 
     def _convert(self, parameter: Parameter, parts: list[Part], stacks: list[Tensor]) -> Tensor:
         tensor = self._empty(parameter.field.shape, parameter.field.dtype)
         rest = tensor.view(-1)
         for run, stack in zip(_runs(parts), stacks, strict=True):
             stored = run[0].stored
+            _require_rule(parameter, run, stack)
             for some in stack.split(max(1, _AT_ONCE_BYTES // stack[0].nbytes)):
                 with blaming(f"converting {stored.name}"), explaining_shortage(self._device):
                     values = stored.convert(some) if stored.convert else some
@@ -123,7 +131,7 @@ class Reader:
 
 
 def _is_converted(parts: list[Part]) -> bool:
-    return any(stored.convert for stored, _ in parts)
+    return any(stored.is_staged for stored, _ in parts)
 
 
 def _has_rows(values: Tensor, parameter: Parameter) -> bool:
@@ -142,7 +150,7 @@ def _runs(parts: list[Part]) -> list[list[Part]]:
     """Group neighbouring parts that can be converted together, such as a bank's hundreds."""
 
     def kind(part: Part) -> object:
-        return part.stored.convert, part.stored.shape, part.entry.dtype
+        return part.stored.convert, part.stored.rule, part.stored.shape, part.entry.dtype
 
     return [list(run) for _, run in itertools.groupby(parts, kind)]
 
@@ -158,6 +166,16 @@ def _transfers(parts: list[Part], tensor: Tensor) -> Iterator[Transfer]:
         elif stored.region and stored.region.run < stored.count:
             view, pitch = view.view(-1, stored.region.run), stored.region.pitch
         yield Transfer(file=entry.file, offset=part.offset, dtype=dtype, into=view, pitch=pitch)
+
+
+def _require_rule(parameter: Parameter, run: list[Part], stack: Tensor) -> None:
+    if (rule := run[0].stored.rule) is None:
+        return
+    with blaming(f"checking {run[0].stored.name}"), explaining_shortage(stack.device):
+        verdicts = rule.holds(stack).reshape(len(run), -1).all(1).tolist()
+    if not all(verdicts):
+        entry = run[verdicts.index(False)].entry
+        raise parameter.contradiction(f"{entry.file}: {entry.key} {rule.problem}")
 
 
 def _may_overflow(parts: list[Part], dtype: torch.dtype) -> bool:

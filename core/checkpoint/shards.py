@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from core.checkpoint.files import NO_GGUF, NO_PICKLES
+from core.checkpoint.header import read_header
+from core.checkpoint.quantization.names import PREFIX
 from core.checkpoint.repository import ADAPTER, Repository, adapter_refusal
 from core.errors import ArchfitError
 
@@ -43,6 +45,16 @@ def find_shards(repository: Repository) -> Iterator[Path]:
         elif single := repository.find(name):
             return iter([single])
     raise ArchfitError(f"{repository.lacks(' or '.join(names))}{_advice(repository.folder)}")
+
+
+def tensor_names(repository: Repository) -> set[str]:
+    """The stored tensors' names without a prefix, as far as they are known without a download."""
+    if (single := repository.folder / _SINGLE).is_file():
+        keys = [entry.key for entry in read_header(single)]
+    else:
+        listed = (repository.read_json(_INDEX) or {}).get("weight_map")
+        keys = list(listed) if isinstance(listed, dict) else []
+    return {PREFIX.sub("", key) for key in keys}
 
 
 def _listed(repository: Repository, weight_map: object, index: str) -> Iterator[Path]:

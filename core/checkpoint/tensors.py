@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +24,9 @@ Tools graft them onto a checkpoint, sometimes beside an older copy.
 _UNNEEDED = re.compile(
     r"""
       (layers\.\d+\.self_attn\.)? rotary_emb\.((original_)?inv_freq|cos_cached|sin_cached)
-    | (layers\.\d+\..+|lm_head)\.(weight_shape|input_scale|input_global_scale)  # if weight-only
+    | (layers\.\d+\..+|lm_head)\.(  # if weight-only
+          weight_shape | input_scale | input_global_scale | activation_scale | qscale_act
+      )
     | layers\.\d+\.self_attn\.(  # for a quantized KV cache
           (attn\.)? ([qkv]|kv|prob|prob_output)_(scale|zero_point)
         | [qkv]_proj\.([qkv]_scale|[kv]_bias|output_scale)
@@ -68,6 +71,7 @@ class CheckpointTensors:
         self._name = repository.name
         self._entries: dict[str, Entry] = {}
         self._parts: dict[Parameter, list[Part]] = {}
+        self._implied: dict[Parameter, list[Part]] = {}
         self._tied_head: Entry | None = None
         self._stamps: dict[Path, tuple[int, ...] | None] = {}
         for file in find_shards(repository):
@@ -98,7 +102,8 @@ class CheckpointTensors:
         if is_tied and _HEAD in unused:  # a writer may keep either name of a shared tensor
             self._entries.setdefault(_EMBEDDING, self._entries[_HEAD])
         for parameter, parts in wanted.items():
-            self._parts[parameter] = self._match(parts)
+            self._parts[parameter] = self._match(parameter, parts)
+            unused.difference_update(stored.name for stored, _ in self.implied_by(parameter))
         if _HEAD in unused and _EMBEDDING in names:
             unused.remove(_HEAD)
             if (embedding := self._entries[_EMBEDDING]) is not self._entries[_HEAD]:
@@ -111,8 +116,15 @@ class CheckpointTensors:
 
     def locate(self, parameter: Parameter) -> list[Part]:
         if parameter not in self._parts:
-            self._parts[parameter] = self._match(parameter.parts(self._entries.__contains__))
+            parts = parameter.parts(self._entries.__contains__)
+            self._parts[parameter] = self._match(parameter, parts)
         return self._parts[parameter]
+
+    def implied_by(self, parameter: Parameter) -> list[Part]:
+        if parameter not in self._implied:
+            parts = parameter.implied(self._entries.__contains__)
+            self._implied[parameter] = self._match(parameter, parts)
+        return self._implied[parameter]
 
     def tied_copy_of(self, parameter: Parameter) -> Part | None:
         """For a tied embedding, the separate `lm_head` that `check` found.
@@ -130,8 +142,11 @@ class CheckpointTensors:
             if _stamp(file) != stamp:
                 raise ArchfitError(f"{file} changed while it was being loaded")
 
-    def _match(self, parts: list[Stored]) -> list[Part]:
-        return [Part(stored, self._entry(stored)) for stored in parts]
+    def _match(self, parameter: Parameter, parts: list[Stored]) -> list[Part]:
+        try:
+            return [Part(stored, self._entry(stored)) for stored in parts]
+        except ArchfitError as error:
+            raise parameter.contradiction(str(error)) from None
 
     def _entry(self, part: Stored) -> Entry:
         entry = self._entries.get(part.name)
@@ -141,11 +156,12 @@ class CheckpointTensors:
             stored = ", ".join(sorted(name.removeprefix(f"{module}.") for name in beside))
             hint = f"; {module} has {stored}, so the config may misdescribe it" * bool(stored)
             raise ArchfitError(f"{self._name} lacks the tensor {part.name}{hint}")
-        if part.dtype is None and entry.dtype not in FLOATS:
-            raise ArchfitError(f"{entry.file}: {part.name} is {entry.dtype}, not a plain float")
-        if part.dtype not in (None, DTYPES.get(entry.dtype)):
-            raise ArchfitError(f"{entry.file}: {part.name} is {entry.dtype}, not {part.dtype}")
-        if entry.shape != (shape := part.whole_shape) and (entry.shape, shape) != ((1,), ()):
+        usual = [part.dtype] if part.dtype else FLOATS.values()
+        if (dtype := DTYPES.get(entry.dtype)) not in usual and dtype not in part.other_dtypes:
+            wanted = part.dtype or "a plain float"
+            raise ArchfitError(f"{entry.file}: {part.name} is {entry.dtype}, not {wanted}")
+        # Writers give a scalar any number of axes.
+        if entry.shape != (shape := part.whole_shape) and (shape or math.prod(entry.shape) != 1):
             raise ArchfitError(
                 f"{entry.file}: {part.name} has shape {list(entry.shape)}, "
                 f"but the config calls for {list(shape)}"

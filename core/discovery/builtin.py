@@ -6,7 +6,14 @@ from types import SimpleNamespace
 import attrs
 
 from core.backend import API_VERSION, Backend, Priority
-from core.checkpoint.quantization import autoawq, compressed_tensors, modelopt
+from core.checkpoint.quantization import (
+    auto_round,
+    autoawq,
+    compressed_tensors,
+    fp8,
+    gptq,
+    modelopt,
+)
 from core.formats import WeightFormat, registry
 from core.hookspecs import hookimpl
 from core.models.families import (
@@ -24,7 +31,7 @@ from core.ops.table import OPERATIONS, OpSpec
 
 NAME = "reference"
 
-_READERS = (autoawq, compressed_tensors, modelopt)
+_READERS = (autoawq, compressed_tensors, modelopt, fp8, gptq, auto_round)
 _FAMILIES = (llama, mistral, qwen2, qwen3, qwen3_moe, qwen3_5, qwen3_5_moe, granite_moe)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import pkgutil
 from collections.abc import Mapping, Sequence
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeGuard
 
 import attrs
 
@@ -13,7 +13,8 @@ from core.device import Device
 from core.device.cap import Cap
 from core.discovery.toolchain import installed_version
 from core.errors import ArchfitError
-from core.ops import Request
+from core.formats.act_order import ACT_ORDER
+from core.ops import GemmRequest, MoeRequest, Request, act_order
 from core.ops.table import OPERATIONS
 from core.tuning.dispatch import Dispatcher
 from core.tuning.planner import UNTIMED, Planner
@@ -55,6 +56,10 @@ class Offer:
     def weight_bytes(self, request: Request, device: Device) -> int | None:
         """The size of the backend's own layout, or None if it keeps the records as they are."""
         declared = self.backend.weight_bytes
+        if is_sorted_for(request, self.backend):
+            served = act_order.sorted_request(request)
+            packed = self.weight_bytes(served, device)
+            return (packed or served.record_bytes) + act_order.order_bytes(request)
         if declared is None or request.weight_format is None:
             return None
         return int(declared(as_served(self.backend, request), device, **self.options(device)))
@@ -105,5 +110,17 @@ class NoBackendError(ArchfitError):
 
 
 def as_served(backend: Backend, request: Request) -> Request:
-    """The request that the backend gets to see, which is the plain one unless it is fused."""
-    return request.plain() if OPERATIONS[request.op].wrap and not backend.fused else request
+    """The request that the backend gets to see. Core does the rest of the work around it."""
+    request = request.plain() if is_wrapped(backend, request) else request
+    return act_order.sorted_request(request) if is_sorted_for(request, backend) else request
+
+
+def is_wrapped(backend: Backend, request: Request) -> bool:
+    """Whether core adds the fused steps, since the backend does not."""
+    return OPERATIONS[request.op].wrap is not None and not backend.fused
+
+
+def is_sorted_for(request: Request, backend: Backend) -> TypeGuard[GemmRequest | MoeRequest]:
+    """Whether core turns weights in activation order into plain int4 for the backend."""
+    is_needed = request.weight_format == ACT_ORDER.name and ACT_ORDER.name not in backend.formats
+    return is_needed and "int4" in backend.formats

@@ -1,5 +1,6 @@
 """Weight formats: the records in which backends get matrices, whoever wrote the checkpoint."""
 
+from core.formats.act_order import ActOrderWeight
 from core.formats.base import Field, Variant, Weight, WeightFormat, nibbles, tensors_of
 from core.formats.dense import DenseWeight
 from core.formats.fp8 import Fp8Weight
@@ -11,6 +12,7 @@ from core.formats.nvfp4 import NVFP4_BLOCK, Nvfp4Weight
 __all__ = [
     "MXFP4_BLOCK",
     "NVFP4_BLOCK",
+    "ActOrderWeight",
     "DenseWeight",
     "Field",
     "Fp8BlockWeight",

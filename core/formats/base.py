@@ -43,6 +43,12 @@ class Field:
     They lie along the last axis.
     """
 
+    per_projection: bool = False
+    """Whether it has one row for a whole projection, and not one for each output.
+
+    Such projections are not fused, except for an expert's gate and up.
+    """
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
@@ -65,6 +71,7 @@ class Variant:
     zero_points: bool = False
     quantized_inputs: bool = False
     dynamic_inputs: bool = False
+    input_slices: int | None = None
 
     def in_use(self) -> list[str]:
         return [name for name, value in attrs.asdict(self).items() if value]
@@ -120,7 +127,7 @@ class WeightFormat:
                 raise ArchfitError(f"{self.record.__name__} has no attrs field {name!r}")
             rest = field.shape[1:]
             fusable = ((), ()) if field.merge else ((256, *rest), (512, *rest))
-            if (field.shape, large[name].shape) != fusable:
+            if (field.shape, large[name].shape) != fusable and not field.per_projection:
                 raise ArchfitError(
                     f"{name} of the format {self.name} must have the outputs as its first axis, "
                     "or be a scalar with a merge"

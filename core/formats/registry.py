@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from core.errors import ArchfitError
+from core.formats.act_order import ACT_ORDER
 from core.formats.base import WeightFormat
 from core.formats.dense import DENSE
 from core.formats.fp8 import FP8
@@ -11,7 +12,7 @@ from core.formats.int4 import INT4
 from core.formats.mxfp4 import MXFP4
 from core.formats.nvfp4 import NVFP4
 
-BUILT_IN = (DENSE, FP8, FP8_BLOCK, INT4, MXFP4, NVFP4)
+BUILT_IN = (DENSE, FP8, FP8_BLOCK, INT4, ACT_ORDER, MXFP4, NVFP4)
 
 _known = {each.name: each for each in BUILT_IN}
 

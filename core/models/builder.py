@@ -27,7 +27,7 @@ from core.models.layers import (
     RecurrenceBlock,
     Weights,
 )
-from core.models.matrices import Piece, bank, fuse
+from core.models.matrices import Piece, bank, fuse, fusion_key
 from core.models.shard import Shard, end_to_end, require_clean_cuts
 from core.ops import AttentionRequest, GemmRequest, MoeRequest, RecurrenceRequest
 
@@ -189,7 +189,7 @@ class Builder:
                 experts=block.experts,
                 top_k=block.top_k,
                 renormalize=block.renormalize,
-                **self._common | scheme.keywords,
+                **self._common | scheme.keywords_for(inner),
             )
         parts = {"gate_up": block.projections[:2], "down": block.projections[2:]}
         stacked = {key: f"{module}.{each}" for key, each in zip(parts, block.stacked, strict=True)}
@@ -223,14 +223,14 @@ class Builder:
         only_if_listed: bool = False,
         **fusion: Any,
     ) -> Projections:
-        """The `parts` of `module` that share an input, fused wherever their schemes are equal."""
+        """The `parts` of `module` that share an input, fused wherever their schemes allow."""
         prefix = f"{module}." if module else ""
         pieces = [
             (prefix + part, outputs, self.quantization.scheme_of(prefix + part, only_if_listed))
             for part, taken in parts.items()
             for outputs in (taken if isinstance(taken, list) else [taken])
         ]
-        runs = [list(run) for _, run in groupby(pieces, key=lambda piece: piece[2])]
+        runs = [list(run) for _, run in groupby(pieces, key=fusion_key)]
         if len(runs) > 1:
             fusion.pop("swiglu", None)
         return tuple(
@@ -255,7 +255,7 @@ class Builder:
                 in_features=size_of(inputs),
                 out_features=sum(widths.values()),
                 norm=self.decoder.norm if norm else None,
-                **self._common | scheme.keywords | fusion,
+                **self._common | scheme.keywords_for(inputs) | fusion,
             )
 
         def list_weights() -> Weights:

@@ -8,10 +8,18 @@ import attrs
 from core.checkpoint.parameters import Extent, Matrix, Parameter, Stored, size_of, whole_of
 from core.checkpoint.quantization.scheme import Scheme
 from core.errors import ArchfitError, blaming
+from core.formats import Field
+from core.ops import GemmRequest
 from core.ops.matrix import MatrixRequest
 
 Piece = tuple[str, Extent, Scheme]
 """A stored projection: its module, its outputs and its scheme."""
+
+
+def fusion_key(piece: Piece) -> object:
+    """Neighbouring pieces are fused if this is equal."""
+    module, _, scheme = piece
+    return scheme if scheme.is_fusable else module
 
 
 def fuse(request: MatrixRequest, pieces: Sequence[Piece], inputs: Extent) -> Matrix:
@@ -57,29 +65,66 @@ def _matrix(
     first: Piece,
     pieces: Callable[[Callable[[str], bool]], Sequence[Piece] | Stored],
 ) -> Matrix:
-    def parameter(name: str) -> Parameter:
+    def parameter(name: str, field: Field) -> Parameter:
+        row = field.shape[len(shape) - 1 :]
+        # In activation order, a slice of the inputs needs the scales of all groups.
+        is_whole = request.input_slices and field.shape == unsliced[name].shape
+        taken = whole_of(inputs) if is_whole else inputs
+
         def parts(is_stored: Callable[[str], bool]) -> list[Stored]:
             if isinstance(found := pieces(is_stored), Stored):
                 return [found]
-            return [scheme.stored(name, module, n, inputs) for module, n, scheme in found]
+            if field.per_projection:  # A rank may hold several slices of one projection.
+                found = _projections(found)
+            return [s.stored(name, module, n, taken).as_stored(is_stored) for module, n, s in found]
 
-        field = fields[name]
+        is_converted = _checked(request, first, taken, name, None if field.merge else row).is_staged
         if field.merge:  # each fused projection has its own value, until the matrix is read
             field = attrs.evolve(field, shape=(*field.shape, fused))
-        is_converted = _checked(request, first, inputs, name).convert is not None
-        row_values = math.prod(fields[name].shape[len(shape) - 1 :])
-        return Parameter(field, parts, request.format != "dense", is_converted, row_values)
+        is_quantized, source = request.format != "dense", first[2].source
+        return Parameter(field, parts, is_quantized, is_converted, math.prod(row), source=source)
 
-    fields = request.fields(*shape)
-    return Matrix(request.record, {name: parameter(name) for name in fields})
+    def implied(is_stored: Callable[[str], bool]) -> list[Stored]:
+        if isinstance(found := pieces(is_stored), Stored):
+            return []
+        return [stored for stored in _implied(request, found, inputs) if is_stored(stored.name)]
+
+    unsliced = attrs.evolve(request, input_slices=None).fields(*shape[:-1], whole_of(inputs))
+    parameters = {name: parameter(name, field) for name, field in request.fields(*shape).items()}
+    # The implied tensors are read with the smallest parameter, when the most room is free.
+    name = min(parameters, key=lambda name: parameters[name].nbytes)
+    parameters[name] = attrs.evolve(parameters[name], implied=implied)
+    return Matrix(request.record, parameters)
 
 
-def _checked(request: MatrixRequest, piece: Piece, inputs: Extent, tensor: str) -> Stored:
-    """Locate one tensor of the piece. Unless it is converted, it must have the record's shape."""
+def _projections(pieces: Sequence[Piece]) -> list[Piece]:
+    """The projections that the pieces are slices of."""
+    return list({module: (module, whole_of(n), s) for module, n, s in pieces}.values())
+
+
+def _implied(request: MatrixRequest, pieces: Sequence[Piece], inputs: Extent) -> list[Stored]:
+    """The pieces' implied tensors. Those of one kind are neighbours, to be checked together."""
+    has_bias = isinstance(request, GemmRequest) and request.bias
+    found = (
+        stored
+        for module, outputs, scheme in _projections(pieces)
+        for stored in scheme.implied(module, size_of(outputs), whole_of(inputs))
+        if not (has_bias and stored.name == f"{module}.bias")
+    )
+    return sorted(found, key=lambda stored: stored.name.rpartition(".")[2])
+
+
+def _checked(
+    request: MatrixRequest, piece: Piece, inputs: Extent, tensor: str, row: tuple[int, ...] | None
+) -> Stored:
+    """Locate one tensor of the piece. Unless it is converted, it must have the record's shape.
+
+    That is a `row` for each output, or for None a scalar.
+    """
     module, outputs, scheme = piece
     with blaming(f"the quantization reader's spelling of {module}"):
         stored = scheme.stored(tensor, module, outputs, inputs)
-    wanted = request.fields(size_of(outputs), size_of(inputs))[tensor].shape
+    wanted = () if row is None else (size_of(outputs), *row)
     is_copied = not stored.convert and not stored.row_bytes
     if is_copied and [n for n in stored.shape if n != 1] != [n for n in wanted if n != 1]:
         raise ArchfitError(

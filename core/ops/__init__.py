@@ -1,6 +1,7 @@
 """The operations: for each one its request, its weights, its call signature and its reference."""
 
 from core.formats import (
+    ActOrderWeight,
     DenseWeight,
     Fp8BlockWeight,
     Fp8Weight,
@@ -37,6 +38,7 @@ __all__ = [
     "NOTHING_ALLOWED",
     "NOT_FINITE",
     "PADDING",
+    "ActOrderWeight",
     "Attention",
     "AttentionRequest",
     "AttentionWeights",

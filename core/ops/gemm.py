@@ -43,6 +43,10 @@ class GemmRequest(MatrixRequest["Gemm"]):
         if self.swiglu and (self.residual or self.alpha != 1 or self.out_features % 2):
             raise ArchfitError("swiglu takes an even out_features, and neither residual nor alpha")
 
+    @property
+    def record_bytes(self) -> int:
+        return self.nbytes(self.out_features, self.in_features)
+
     def plain(self) -> "GemmRequest":
         """The request for the matrix product alone."""
         return attrs.evolve(self, norm=None, swiglu=False, bias=False, residual=False, alpha=1.0)

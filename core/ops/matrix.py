@@ -32,6 +32,14 @@ class MatrixRequest(Request[Built]):
     dynamic_inputs: bool = attrs.field(default=False, validator=flag)
     """Whether a backend may quantize its input with scales that it takes from that input."""
 
+    input_slices: int | None = attrs.field(
+        default=None, validator=attrs.validators.optional(positive)
+    )
+    """In activation order: the inputs are one of this many slices of the quantized matrix's.
+
+    For experts it concerns the down projection.
+    """
+
     @property
     def allows_rounding(self) -> bool:
         """Whether the checkpoint asks for quantized activations, of either kind."""
@@ -58,6 +66,10 @@ class MatrixRequest(Request[Built]):
         *experts, outputs, inputs = shape
         fields = format_named(self.format).fields(outputs, inputs, self.dtype, self.variant)
         return {name: attrs.evolve(f, shape=(*experts, *f.shape)) for name, f in fields.items()}
+
+    def nbytes(self, *shape: int) -> int:
+        """The size of the record for a matrix or a bank."""
+        return sum(field.nbytes for field in self.fields(*shape).values())
 
     def require_valid_format(self, inputs: int) -> None:
         """Refuse settings that the format lacks, and a matrix that is not whole groups."""

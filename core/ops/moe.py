@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from core.errors import ArchfitError
-from core.formats import Weight, tensors_of
+from core.formats import Field, Weight, tensors_of
 from core.ops.gemm import linear, linear_workspace
 from core.ops.layer_ops import ReferenceLayerOps
 from core.ops.matrix import MatrixRequest, W
@@ -39,6 +39,20 @@ class MoeRequest(MatrixRequest["Moe"]):
         return {
             "gate_up": (self.experts, 2 * self.intermediate, self.hidden),
             "down": (self.experts, self.hidden, self.intermediate),
+        }
+
+    @property
+    def record_bytes(self) -> int:
+        return sum(self.nbytes(*shape) for shape in self.bank_shapes.values())
+
+    def fields(self, *shape: int) -> dict[str, Field]:
+        if shape != self.bank_shapes["gate_up"]:
+            return super().fields(*shape)
+        # This bank holds two projections, and ranks never split its inputs.
+        fields = MatrixRequest.fields(attrs.evolve(self, input_slices=None), *shape)
+        return {
+            name: attrs.evolve(f, shape=(self.experts, 2, *f.shape[2:])) if f.per_projection else f
+            for name, f in fields.items()
         }
 
 

@@ -4,7 +4,7 @@ import attrs
 
 from core.checkpoint.parameters import Matrix
 from core.device import Device
-from core.discovery.offer import Winners, as_served
+from core.discovery.offer import Winners, as_served, is_sorted_for
 from core.models.layers import Layer, Model, layers_of
 from core.ops import (
     GemmRequest,
@@ -13,6 +13,7 @@ from core.ops import (
     PlacementRequest,
     Request,
     SamplingRequest,
+    act_order,
 )
 from core.units import MiB
 
@@ -36,8 +37,7 @@ def bank_bytes(request: MoeRequest, winners: Winners, device: Device) -> int:
     """The size of one layer's experts, in their kernel's layout."""
     if (packed := winners[request].weight_bytes(request, device)) is not None:
         return packed
-    records = (request.fields(*shape) for shape in request.bank_shapes.values())
-    return sum(field.nbytes for fields in records for field in fields.values())
+    return request.record_bytes
 
 
 def loading_bytes(model: Model, winners: Winners, device: Device, is_offloaded: bool) -> int:
@@ -52,6 +52,8 @@ def loading_bytes(model: Model, winners: Winners, device: Device, is_offloaded: 
             size += _record_bytes(model, layer) + workspace_bytes(request, winners, device)
         else:  # Until a tensor has been converted, its stored form is on the device too.
             size += sum(p.nbytes for p in layer.parameters if p.is_converted)
+        if is_sorted_for(request, winners[request].backend):
+            size += act_order.sorting_bytes(request)
         if is_offloaded and isinstance(request, MoeRequest):
             size += bank_bytes(request, winners, device)
         return size
@@ -111,7 +113,8 @@ def workspace_bytes(
     backend = winners[request].backend
     if rows is not None and rows < request.max_rows:
         request = attrs.evolve(request, max_rows=rows)
-    return int(backend.workspace(as_served(backend, request), device))
+    gathered = act_order.gather_bytes(request) if is_sorted_for(request, backend) else 0
+    return int(backend.workspace(as_served(backend, request), device)) + gathered
 
 
 def _repacks(request: Request, winners: Winners, device: Device) -> bool:

@@ -3,7 +3,7 @@
 import attrs
 
 from core.device import Device
-from core.discovery.offer import NoBackendError, Rejection, Winners, as_served
+from core.discovery.offer import NoBackendError, Rejection, Winners, is_wrapped
 from core.discovery.toolchain import needs, shortfalls
 from core.ops import MoeRequest, Request
 from core.ops.layer_ops import layer_ops_for
@@ -54,7 +54,7 @@ class Chooser:
         choices = {r: choose(r, names, setting, verifier) for r, names in demand.items()}
         for request, choice in list(choices.items()):
             around = layer_ops_for(request)
-            if as_served(choice.winner.backend, request) is not request and around not in choices:
+            if is_wrapped(choice.winner.backend, request) and around not in choices:
                 choices[around] = choose(around, [], setting, verifier)
         return choices, graphs
 

@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 
 from core.backend import Backend
 from core.device import Device, Target
-from core.discovery.offer import as_served
+from core.discovery.offer import as_served, is_sorted_for
 from core.discovery.toolchain import needs
 from core.errors import summarize
 from core.ops import Request
@@ -32,7 +32,7 @@ def reaches(backend: Backend, device: Device) -> bool:
 
 
 def takes_format(backend: Backend, request: Request) -> bool:
-    return request.weight_format in (None, *backend.formats)
+    return request.weight_format in (None, *backend.formats) or is_sorted_for(request, backend)
 
 
 def objections(backend: Backend, request: Request, setting: Setting) -> list[str]:
@@ -85,12 +85,13 @@ def _against_request(backend: Backend, request: Request, setting: Setting) -> It
         yield f"takes {' or '.join(backend.formats)} weights, not {request.weight_format}"
     elif isinstance(request, MatrixRequest) and backend.quantizes_inputs > request.allows_rounding:
         yield "quantizes its inputs, which these weights have no scale for"
-    lacking = as_served(backend, request).features.difference(backend.features)
+    served = as_served(backend, request)
+    lacking = served.features.difference(backend.features)
     for feature in sorted(lacking if backend.quantizes_inputs else lacking - {DYNAMIC_INPUTS}):
         yield f"lacks the feature {feature}"
     if not (spec := OPERATIONS[request.op]).runs_in_steps:
         return
-    if backend.max_rows is not None and request.max_rows > backend.max_rows:
-        yield f"takes a batch of at most {backend.max_rows} rows, not {request.max_rows}"
+    if backend.max_rows is not None and served.max_rows > backend.max_rows:
+        yield f"takes a batch of at most {backend.max_rows} rows, not {served.max_rows}"
     if setting.cuda_graphs and spec.is_in_model_graph and not backend.capturable:
         yield "cannot be captured in a CUDA graph"

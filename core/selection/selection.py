@@ -1,6 +1,7 @@
 """The outcome of selecting: what was chosen and why, and the way to build it."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -9,8 +10,9 @@ import torch
 
 from core import ops
 from core.device.allocation import explaining_shortage
-from core.discovery.offer import as_served
+from core.discovery.offer import Offer, is_sorted_for, is_wrapped
 from core.errors import ArchfitError, printable, summarize
+from core.ops.act_order import build_sorted
 from core.ops.layer_ops import layer_ops_for
 from core.ops.placement import placement_for
 from core.ops.request import Built
@@ -37,14 +39,13 @@ class Selection(Plan):
                 raise ArchfitError(f"{request.op} takes {record.__name__}, not {type(weights)}")
             weights.check(request, device)
         winner = self.choices[request].winner
-        served = as_served(winner.backend, request)
+        wraps = is_wrapped(winner.backend, request)
         with self._building(request):
-            built = winner.build(
-                served, weights if served is request else weights.plain(), self.device
-            )
+            job = (request.plain(), weights.plain()) if wraps else (request, weights)
+            built = self._build_with(winner, *job)
         if isinstance(request, ops.MoeRequest) and request in self.memory.slots:
             built = self._place(request, built)
-        if spec.wrap and served is not request:
+        if spec.wrap and wraps:
             built = spec.wrap(built, request, weights, self.build(layer_ops_for(request)))
         return cast(Built, built)
 
@@ -62,6 +63,11 @@ class Selection(Plan):
         return printable(report.as_text(self))
 
     __repr__ = __str__
+
+    def _build_with(self, winner: Offer, request: ops.Request, weights: Any) -> Any:
+        if is_sorted_for(request, winner.backend):
+            return build_sorted(request, weights, functools.partial(self._build_with, winner))
+        return winner.build(request, weights, self.device)
 
     def _place(self, request: ops.MoeRequest, moe: ops.Moe) -> ops.Moe:
         placement, slots = placement_for(request), self.memory.slots[request]

@@ -23,7 +23,17 @@ def _read(settings: Config, repository: Repository) -> Quantization:
     _refuse_other_layouts(settings)
     key = settings.spelling("group_size", "q_group_size")
     group = None if settings.values.get(key) == -1 else settings.count(key, 128)
+    # AutoAWQ matches an entry as a substring of a module's name. So do we, unless the entry could
+    # name a router, or has a number: `layers.1` must not match `layers.11`.
+    listed = settings.items("modules_to_not_convert", str)
+    pieces = [f"*{entry}*" for entry in listed if re.fullmatch(r"[a-z_.]+(?<!gate)", entry)]
+    head = [] if settings.flag("lm_head", False) else ["lm_head"]  # Only GPTQModel sets this.
+    return Quantization(
+        default=scheme(settings, group), ignored=Modules([*listed, *pieces, *head], settings)
+    )
 
+
+def scheme(settings: Config, group: int | None) -> Scheme:
     def spell(module: str, outputs: int, inputs: int) -> dict[str, Stored]:
         if outputs % 8:
             raise settings.refusal(f"AWQ packs eight outputs to a word, and {module} has {outputs}")
@@ -34,22 +44,14 @@ def _read(settings: Config, repository: Repository) -> Quantization:
             "zeros": Stored(f"{module}.qzeros", (groups, words), torch.int32, _zeros),
         }
 
-    # AutoAWQ matches an entry as a substring of a module's name. So do we, unless the entry could
-    # name a router, or has a number: `layers.1` must not match `layers.11`.
-    listed = settings.items("modules_to_not_convert", str)
-    pieces = [f"*{entry}*" for entry in listed if re.fullmatch(r"[a-z_.]+(?<!gate)", entry)]
-    head = [] if settings.flag("lm_head", False) else ["lm_head"]  # Only GPTQModel sets this.
     # The layout always has zero points. With `zero_point` false, AutoRound fills them with 8.
-    return Quantization(
-        default=Scheme(
-            format="int4",
-            group_size=group,
-            zero_points=True,
-            spell=spell,
-            outputs_per_word=8,
-            inputs_per_word=2,
-        ),
-        ignored=Modules([*listed, *pieces, *head], settings),
+    return Scheme(
+        format="int4",
+        group_size=group,
+        zero_points=True,
+        spell=spell,
+        outputs_per_word=8,
+        inputs_per_word=2,
     )
 
 

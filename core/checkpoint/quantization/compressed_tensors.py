@@ -4,12 +4,13 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
+import attrs
 import torch
 from torch import Tensor
 
 from core.checkpoint.config import Config
 from core.checkpoint.parameters import Stored
-from core.checkpoint.quantization import floats
+from core.checkpoint.quantization import floats, groups
 from core.checkpoint.quantization.kv_cache import KVScheme
 from core.checkpoint.quantization.names import Modules
 from core.checkpoint.quantization.readers import QuantizationReader, method_of
@@ -21,7 +22,8 @@ from core.checkpoint.quantization.scheme import (
     if_supported,
 )
 from core.checkpoint.repository import Repository
-from core.formats import NVFP4_BLOCK, nibbles
+from core.formats import MXFP4_BLOCK, NVFP4_BLOCK, nibbles
+from core.formats.act_order import ACT_ORDER
 
 
 def _recognizes(settings: Config) -> bool:
@@ -37,14 +39,14 @@ def _read(settings: Config, repository: Repository) -> Quantization:
         raise settings.refusal(f"the sparse format {sparse!r} is not supported")
     if settings.section("moe_sparsity_config").values:
         raise settings.refusal("a moe_sparsity_config (pruned experts) is not supported")
-    groups = settings.section("config_groups")
-    if not groups.values and "kv_cache_scheme" not in settings and not sparsity.values:
+    config_groups = settings.section("config_groups")
+    if not config_groups.values and "kv_cache_scheme" not in settings and not sparsity.values:
         raise settings.refusal("config_groups is missing")
     read_scheme = functools.partial(_scheme, layout=settings.text("format", ""))
     # The scheme of each target. If two groups list a target, the last one wins.
     schemes: dict[str, Scheme | Unsupported] = {}
     notes = []
-    for group in map(groups.section, groups.values):
+    for group in map(config_groups.section, config_groups.values):
         listed = group.items("targets", str)
         if "weights" not in group:
             schemes |= dict.fromkeys(listed, DENSE)
@@ -53,15 +55,13 @@ def _read(settings: Config, repository: Repository) -> Quantization:
         if classes := [name for name in listed if name[:1].isupper() and name != "Linear"]:
             raise group.refusal(f"quantizing {classes[0]} modules is not supported; Linear is")
         schemes |= dict.fromkeys(listed, scheme := if_supported(read_scheme, group))
-        if (
-            isinstance(scheme, Scheme)
-            and "input_activations" in group
-            and not scheme.quantized_inputs
-        ):
-            notes.append(f"{scheme.format} layers without a static input scale run weight-only")
+        if isinstance(scheme, Unsupported) or scheme.quantized_inputs or scheme.dynamic_inputs:
+            continue
+        if (inputs := group.section("input_activations")).values:
+            notes.append(floats.weight_only_note(scheme, _rounding(inputs)))
     return Quantization(
         default=schemes.get("Linear", DENSE),
-        targets=tuple(_by_precedence(schemes, groups)),
+        targets=tuple(_by_precedence(schemes, config_groups)),
         # llmcompressor lists a Gated DeltaNet as ignored even if the projections in it are not.
         ignored=Modules(settings.items("ignore", str), settings, exact=True),
         kv_cache=KVScheme.read(settings),
@@ -84,18 +84,23 @@ def _by_precedence(
 
 
 def _scheme(group: Config, layout: str) -> Scheme:
-    layout = group.text("format", layout)
+    scheme, weights = _in_layout(group, group.text("format", layout)), group.section("weights")
+    keys = ("type", "num_bits", "strategy", "group_size", "block_structure", "actorder")
+    return attrs.evolve(scheme, source=weights.cite(*filter(weights.__contains__, keys)))
+
+
+def _in_layout(group: Config, layout: str) -> Scheme:
     weights, inputs = group.section("weights"), group.section("input_activations")
     if "output_activations" in group:
         raise group.refusal("quantized output_activations are not supported")
-    if weights.values.get("actorder") not in (None, False, "weight", "static"):
-        raise weights.refusal("activation reordering by group (actorder, g_idx) is not supported")
     kind, strategy = _kind(weights), weights.text("strategy", "group")
     symmetric, inputs_kind = weights.flag("symmetric", True), inputs.values and _kind(inputs)
+    rounding = inputs.values and _rounding(inputs)
     match layout, kind, strategy:
         case "pack-quantized", "int4", "group" | "channel" if not inputs_kind:
             whole_row = strategy == "channel" or weights.values.get("group_size") == -1
-            return _int4(None if whole_row else weights.count("group_size"), not symmetric)
+            size = None if whole_row else weights.count("group_size")
+            return _int4(size, not symmetric, _is_act_order(weights) and not whole_row)
         case "nvfp4-pack-quantized", "float4", "tensor_group" if (
             symmetric and weights.count("group_size") == NVFP4_BLOCK
         ):
@@ -103,11 +108,21 @@ def _scheme(group: Config, layout: str) -> Scheme:
             return floats.nvfp4(inputs_kind == kind, *names, inverted=True)
         case "float-quantized" | "naive-quantized", "float8", "tensor" | "channel" if symmetric:
             static = inputs_kind == kind and not inputs.values.get("dynamic")
-            return floats.fp8(static, per_row=strategy == "channel")
+            by_token = rounding == "dynamic float8 by token"
+            return floats.fp8(static, by_token, row=(1,) if strategy == "channel" else None)
+        case "float-quantized" | "naive-quantized", "float8", "block" if symmetric:
+            block = floats.block_of(weights, "block_structure")
+            by_group = rounding == f"dynamic float8 by group of {block[1]}"
+            return floats.fp8_block(block, by_group, "weight_scale", has_exponents=True)
+        case "mxfp4-pack-quantized", "float4", "group" if (
+            symmetric and weights.count("group_size") == MXFP4_BLOCK
+        ):
+            return floats.mxfp4()
     activations = f" and {inputs_kind} activations" if inputs_kind else ""
     raise group.refusal(
         f"the format {layout!r} with {kind} weights by {strategy}{activations} is not supported; "
-        "pack-quantized int4, nvfp4-pack-quantized, and float-quantized by tensor or channel are"
+        "pack-quantized int4, nvfp4-pack-quantized, mxfp4-pack-quantized, and float-quantized by "
+        "tensor, channel or block are"
     )
 
 
@@ -115,24 +130,46 @@ def _kind(values: Config) -> str:
     return f"{values.text('type', 'int')}{values.count('num_bits')}"
 
 
-def _int4(group: int | None, zero_points: bool) -> Scheme:
+def _rounding(inputs: Config) -> str:
+    """Describe how activations are to be quantized, as in "dynamic float8 by token"."""
+    when = "dynamic" if inputs.values.get("dynamic") else "static"
+    kind = _kind(inputs) if inputs.flag("symmetric", True) else f"asymmetric {_kind(inputs)}"
+    size = f" of {inputs.values['group_size']}" if "group_size" in inputs else ""
+    return f"{when} {kind} by {inputs.text('strategy', 'tensor')}{size}"
+
+
+def _is_act_order(weights: Config) -> bool:
+    """Only an order by group changes the layout. Early releases wrote it as true."""
+    if isinstance(flag := weights.values.get("actorder"), bool):
+        return flag
+    order = weights.choice("actorder", "weight", "static", "group", "dynamic")
+    return order in ("group", "dynamic")
+
+
+def _int4(group: int | None, zero_points: bool, act_order: bool) -> Scheme:
     """The int4 scheme. A word packs eight inputs in order, so its bytes need no conversion."""
 
     def spell(module: str, outputs: int, inputs: int) -> dict[str, Stored]:
-        groups = inputs // (group or inputs)
-        words, zero_words = (outputs, -(-inputs // 8)), (-(-outputs // 8), groups)
+        count = inputs // (group or inputs)
+        words, zero_words = (outputs, -(-inputs // 8)), (-(-outputs // 8), count)
         zeros = _zeros(outputs)
         return {
             "codes": Stored(f"{module}.weight_packed", words, torch.int32, row_bytes=inputs // 2),
-            "scales": Stored(f"{module}.weight_scale", (outputs, groups)),
+            "scales": Stored(f"{module}.weight_scale", (outputs, count)),
             "zeros": Stored(f"{module}.weight_zero_point", zero_words, torch.int32, zeros),
+            "g_idx": groups.scattered(f"{module}.weight_g_idx", inputs, group or inputs),
         }
 
+    def implied(module: str, outputs: int, inputs: int) -> list[Stored]:
+        g_idx = groups.consecutive(f"{module}.weight_g_idx", inputs, group, "actorder")
+        return [] if act_order else [g_idx]
+
     return Scheme(
-        format="int4",
+        format=ACT_ORDER.name if act_order else "int4",
         group_size=group,
         zero_points=zero_points,
         spell=spell,
+        implied=implied,
         outputs_per_word=8 if zero_points else 1,
         inputs_per_word=8,
     )

@@ -1,4 +1,4 @@
-"""FP8 and NVFP4 tensors, whose layout ModelOpt and compressed-tensors share."""
+"""FP8 and FP4 tensors, whose layouts the quantizers share under different names."""
 
 import functools
 from collections.abc import Callable
@@ -6,21 +6,110 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from core.checkpoint.parameters import Stored
+from core.checkpoint.config import Config
+from core.checkpoint.parameters import Rule, Stored
 from core.checkpoint.quantization.scheme import Scheme
-from core.formats import NVFP4_BLOCK
+from core.formats import MXFP4_BLOCK, NVFP4_BLOCK
+
+_EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
+_NOT_NAN = Rule(lambda scales: _bytes(scales) < 255, "holds a NaN, which is the exponent 255")
 
 
-def fp8(quantized_inputs: bool, per_row: bool = False) -> Scheme:
+def weight_only_note(scheme: Scheme, activations: str) -> str:
+    return f"{scheme.format} layers run weight-only, as none rounds activations to {activations}"
+
+
+def fp8(
+    quantized_inputs: bool = False, dynamic_inputs: bool = False, row: tuple[int, ...] | None = None
+) -> Scheme:
+    """The FP8 scheme with one scale, or with a scale of the shape `row` for each row."""
+
     def spell(module: str, outputs: int, inputs: int) -> dict[str, Stored]:
-        scale = f"{module}.weight_scale"
+        def scalar(copies: int, *keys: str) -> Stored:
+            name, *aliases = (f"{module}.{key}" for key in keys)
+            return Stored.scalar(name, copies, tuple(aliases))
+
+        if row is None:  # Despite its name, weight_scale_inv is the same multiplier.
+            scales = scalar(outputs, "weight_scale", "weight_scale_inv", "qscale_weight")
+        else:
+            scales = Stored(f"{module}.weight_scale", (outputs, *row))
         return {
             "values": Stored(f"{module}.weight", (outputs, inputs), torch.float8_e4m3fn),
-            "scales": Stored(scale, (outputs, 1)) if per_row else Stored.scalar(scale, outputs),
-            "input_scale": Stored.scalar(f"{module}.input_scale"),
+            "scales": scales,
+            "input_scale": scalar(1, "input_scale", "activation_scale", "qscale_act"),
         }
 
-    return Scheme(format="fp8", quantized_inputs=quantized_inputs, spell=spell)
+    return Scheme(
+        format="fp8", quantized_inputs=quantized_inputs, dynamic_inputs=dynamic_inputs, spell=spell
+    )
+
+
+def block_of(settings: Config, key: str) -> tuple[int, int]:
+    """The outputs and inputs of a block. The tensors do not tell, as an edge block may be short."""
+    match settings.items(key, int):
+        case [rows, columns] if 0 < rows < 2**31 and 0 < columns < 2**31:
+            return rows, columns
+    raise settings.refusal(f"FP8 by block is not supported without two sizes in {key}")
+
+
+def fp8_block(
+    block: tuple[int, int],
+    dynamic_inputs: bool,
+    scale: str,
+    has_exponents: bool = False,
+    spacer: tuple[int, ...] = (),
+) -> Scheme:
+    """The block FP8 scheme under a writer's name for the scales.
+
+    `has_exponents` says that these may be E8M0. `spacer` follows each axis of their shape.
+    """
+    rows, columns = block
+
+    def spell(module: str, outputs: int, inputs: int) -> dict[str, Stored]:
+        return {
+            "values": Stored(f"{module}.weight", (outputs, inputs), torch.float8_e4m3fn),
+            "scales": Stored(
+                f"{module}.{scale}",
+                (-(-outputs // rows), *spacer, -(-inputs // columns), *spacer),
+                other_dtypes=_EXPONENTS if has_exponents else (),
+                cut=functools.partial(_for_each_row, rows, columns),
+            ),
+        }
+
+    return Scheme(
+        format="fp8_block", group_size=columns, dynamic_inputs=dynamic_inputs, spell=spell
+    )
+
+
+@functools.cache
+def _for_each_row(
+    rows: int, columns: int, outputs: range, inputs: range
+) -> Callable[[Tensor], Tensor]:
+    """Give each of those outputs the scales of its blocks."""
+
+    def convert(stored: Tensor) -> Tensor:
+        scales = stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored
+        taken = scales.float().flatten(2)[..., inputs.start // columns : -(-inputs.stop // columns)]
+        return taken[:, torch.arange(outputs.start, outputs.stop, device=stored.device) // rows]
+
+    return convert
+
+
+def mxfp4() -> Scheme:
+    def spell(module: str, outputs: int, inputs: int) -> dict[str, Stored]:
+        name, blocks = f"{module}.weight_scale", (outputs, inputs // MXFP4_BLOCK)
+        return {
+            "codes": Stored(f"{module}.weight_packed", (outputs, inputs // 2), torch.uint8),
+            "exponents": Stored(
+                name, blocks, torch.uint8, _bytes, other_dtypes=_EXPONENTS, rule=_NOT_NAN
+            ),
+        }
+
+    return Scheme(format="mxfp4", spell=spell)
+
+
+def _bytes(exponents: Tensor) -> Tensor:
+    return exponents.view(torch.uint8)
 
 
 def nvfp4(

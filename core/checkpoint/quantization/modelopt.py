@@ -13,8 +13,10 @@ from core.formats import NVFP4_BLOCK
 
 _SIDE_FILE = "hf_quant_config.json"
 _NVFP4_NAMES = ("weight", "weight_scale_2", "input_scale")
+_BY_BLOCK = "FP8_PB_WO"
 _SCHEMES = {
     "FP8": floats.fp8(quantized_inputs=True),
+    "FP8_PER_CHANNEL_PER_TOKEN": floats.fp8(dynamic_inputs=True, row=()),
     "NVFP4": floats.nvfp4(True, *_NVFP4_NAMES, inverted=False),
     "W4A16_NVFP4": floats.nvfp4(False, *_NVFP4_NAMES, inverted=False),
 }
@@ -81,8 +83,11 @@ def _kv_cache(sources: list[Config]) -> KVScheme | None:
 
 
 def _scheme(settings: Config) -> Scheme:
-    if (algorithm := settings.text("quant_algo")) not in _SCHEMES:
-        known = ", ".join(_SCHEMES)
+    if (algorithm := settings.text("quant_algo")) == _BY_BLOCK:
+        size = settings.count("group_size", 128, most=2**31)
+        return floats.fp8_block((size, size), False, "weight_scale", spacer=(1,))
+    if algorithm not in _SCHEMES:
+        known = ", ".join([*_SCHEMES, _BY_BLOCK])
         raise settings.refusal(f"the quant_algo {algorithm!r} is not supported; these are: {known}")
     scheme = _SCHEMES[algorithm]
     if scheme.format == "nvfp4" and settings.count("group_size", NVFP4_BLOCK) != NVFP4_BLOCK:

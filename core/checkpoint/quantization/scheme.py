@@ -8,11 +8,11 @@ import attrs
 import torch
 
 from core.checkpoint.config import Config
-from core.checkpoint.parameters import Extent, Slice, Stored, size_of, whole_of
+from core.checkpoint.parameters import Extent, Slice, Stored, range_of, size_of, whole_of
 from core.checkpoint.quantization.kv_cache import KVScheme
 from core.checkpoint.quantization.names import Modules
 from core.errors import ArchfitError
-from core.formats import Variant
+from core.formats import Field, Variant
 from core.formats.registry import format_named
 
 _PROBE = 4096  # more than any block of rows or columns that share a stored value
@@ -34,6 +34,12 @@ class Scheme:
     quantized_inputs: bool = False
     dynamic_inputs: bool = False
     spell: Spelling = attrs.field(eq=False)
+    implied: Callable[[str, int, int], list[Stored]] = attrs.field(default=lambda *_: [], eq=False)
+    """Like `spell`, for optional tensors that the config makes redundant. Each has a `rule`."""
+
+    source: str = attrs.field(default="", eq=False)
+    """The settings that it was read from, for errors about a tensor that contradicts them."""
+
     outputs_per_word: int = attrs.field(default=1, eq=False)
     inputs_per_word: int = attrs.field(default=1, eq=False)
     """How many values the file packs into one word. A word is never split between ranks."""
@@ -41,6 +47,17 @@ class Scheme:
     @functools.cached_property
     def keywords(self) -> dict[str, Any]:
         return attrs.asdict(self, filter=lambda field, _: bool(field.eq))
+
+    def keywords_for(self, inputs: Extent) -> dict[str, Any]:
+        """The keywords of the request of a rank that has those inputs."""
+        if isinstance(inputs, Slice) and format_named(self.format).takes("input_slices"):
+            return self.keywords | {"input_slices": inputs.whole // inputs.size}
+        return self.keywords
+
+    @functools.cached_property
+    def is_fusable(self) -> bool:
+        """Whether its projections can share a GEMM. Each may have an order of its own, for one."""
+        return not any(field.per_projection for field in self._fields(1, _PROBE).values())
 
     @property
     def inputs_per_group(self) -> int:
@@ -57,8 +74,9 @@ class Scheme:
         grown = [(n * _PROBE, k), (n, k * _PROBE)]
         sizes = [(n, k), *(grown if by_outputs else reversed(grown))]
         part, along, across = (self.spell(module, *size) for size in sizes)
-        variant = Variant(**{name: getattr(self, name) for name in attrs.fields_dict(Variant)})
-        for tensor in format_named(self.format).fields(n, k, torch.float16, variant):
+        for tensor in self._fields(n, k):
+            if part[tensor].cut:
+                continue
             shapes = zip(*(each[tensor].shape for each in (part, along, across)), strict=True)
             axes = [(size, *others) for size, *others in shapes if others[0] != size]
             if len(axes) > 1 or any(axis != (axis[0], axis[0] * _PROBE, axis[0]) for axis in axes):
@@ -70,11 +88,17 @@ class Scheme:
 
         A slice is spelled as a smaller projection, and then placed within the whole one.
         """
-        part = self.spell(module, size_of(outputs), size_of(inputs))[tensor]
-        if isinstance(outputs, int) and isinstance(inputs, int):
-            return part
         whole = self.spell(module, whole_of(outputs), whole_of(inputs))[tensor]
+        if whole.cut:
+            return attrs.evolve(whole, convert=whole.cut(range_of(outputs), range_of(inputs)))
+        if isinstance(outputs, int) and isinstance(inputs, int):
+            return whole
+        part = self.spell(module, size_of(outputs), size_of(inputs))[tensor]
         return part.within(whole.shape, outputs if isinstance(outputs, Slice) else inputs)
+
+    def _fields(self, outputs: int, inputs: int) -> dict[str, Field]:
+        variant = Variant(**{key: value for key, value in self.keywords.items() if key != "format"})
+        return format_named(self.format).fields(outputs, inputs, torch.float16, variant)
 
 
 DENSE = Scheme(
@@ -110,6 +134,9 @@ class Quantization:
     """Lists of modules with their schemes. The closest match wins, and in a tie the first."""
 
     ignored: Modules | None = None
+    is_quantized: Callable[[str], bool] | None = None
+    """Decides it for every module that is not ignored, where lists cannot say it."""
+
     kv_cache: KVScheme | None = None
     notes: tuple[str, ...] = ()
 
@@ -121,7 +148,9 @@ class Quantization:
         """
         if self.ignored and self.ignored.closeness(module):
             return DENSE
-        closest, found = 0, DENSE if only_if_listed else self.default
+        if self.is_quantized and not self.is_quantized(module):
+            return DENSE
+        closest, found = 0, DENSE if only_if_listed and not self.is_quantized else self.default
         for modules, scheme in self.targets:
             if (closeness := modules.closeness(module)) > closest:
                 closest, found = closeness, scheme

@@ -1,0 +1,42 @@
+"""`quant_method: fp8`, as Qwen, DeepSeek and Mistral ship it: scales by block or by tensor."""
+
+import attrs
+
+from core.checkpoint.config import Config
+from core.checkpoint.quantization import floats
+from core.checkpoint.quantization.names import Modules
+from core.checkpoint.quantization.readers import QuantizationReader
+from core.checkpoint.quantization.scheme import Quantization
+from core.checkpoint.repository import Repository
+from core.checkpoint.shards import tensor_names
+
+
+def _read(settings: Config, repository: Repository) -> Quantization:
+    settings.choice("fmt", "e4m3")
+    settings.choice("expert_dtype", "fp8")
+    if "weight_scale_semantics" in settings:
+        raise settings.refusal(
+            "GPTQModel's FP8 (weight_scale_semantics), whose scales are divisors, is not supported"
+        )
+    is_dynamic = settings.choice("activation_scheme", "dynamic", "static") == "dynamic"
+    has_exponents = settings.choice("scale_fmt", "float", "ue8m0") == "ue8m0"
+    notes: tuple[str, ...] = ()
+    if "weight_block_size" in settings:
+        block = floats.block_of(settings, "weight_block_size")
+        scheme = floats.fp8_block(block, is_dynamic, "weight_scale_inv", has_exponents)
+        if not is_dynamic:
+            notes = (floats.weight_only_note(scheme, "static float8"),)
+    else:
+        scheme = floats.fp8(quantized_inputs=not is_dynamic, dynamic_inputs=is_dynamic)
+    source = settings.cite("quant_method", "weight_block_size", "activation_scheme", "scale_fmt")
+    lists = ("modules_to_not_convert", "ignored_layers")
+    ignored = [name for key in lists for name in settings.items(key, str)]
+    # Most writers leave the head as it is, and need not list it.
+    if "lm_head" not in ignored and "lm_head.weight_scale_inv" not in tensor_names(repository):
+        ignored.append("lm_head")
+    return Quantization(
+        default=attrs.evolve(scheme, source=source), ignored=Modules(ignored, settings), notes=notes
+    )
+
+
+READER = QuantizationReader(name="fp8", read=_read)
