@@ -29,7 +29,7 @@ def here():
 
 
 @contextlib.contextmanager
-def ampere_here():
+def older_card_here(profile):
     """A device whose kernels run on this GPU as PTX, which the driver compiles."""
 
     def as_ptx(source, target, defines):
@@ -37,7 +37,10 @@ def ampere_here():
 
     afresh = functools.cache(kernel._cubin.__wrapped__)
     with mock.patch.object(cache, "cubin", as_ptx), mock.patch.object(kernel, "_cubin", afresh):
-        yield attrs.evolve(PROFILES["rtx3090"], index=here().index)
+        yield attrs.evolve(PROFILES[profile], index=here().index)
+
+
+ampere_here = functools.partial(older_card_here, "rtx3090")
 
 
 def trial(backend, request):

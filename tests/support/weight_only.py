@@ -24,7 +24,7 @@ ROWS = {
     Tactic("mma", 2, 2, 1, 4, 2, 1, 2, 3): 3,
     Tactic("mma", 32, 3, 2, 2, 1, 1, 1, 3): 35,
     Tactic("wgmma", 16, 4, 1, 2, 2, 8, 2, 3): 19,
-    Tactic("wgmma", 128, 8, 2, 1, 2, 3, 1, 4): 131,
+    Tactic("wgmma", 128, 8, 2, 1, 2, 3, 1, 3): 131,
     CUBLAS: 12,
 }
 """A tactic of each kind on Hopper, with rows that leave its last block of tokens ragged."""
@@ -36,7 +36,8 @@ class Bench:
 
     def specializer(self, request, weights, device=None):
         device = device or here()
-        return self.backend.build(request, weights, device, cuda.targets(device)[0])
+        options = {name: option.on(device)[0] for name, option in self.backend.options.items()}
+        return self.backend.build(request, weights, device, **options)
 
     def each_kind(self, request, weight):
         """An operation for each kind of tactic that this GPU has."""

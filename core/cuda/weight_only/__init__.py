@@ -4,6 +4,25 @@ docs/cuda.md says how it works, and what a format has to provide.
 """
 
 from core.cuda.weight_only.format import Format
-from core.cuda.weight_only.slabs import NVFP4_SLAB, Slab, int4_limits, int4_slab, pack_arguments
+from core.cuda.weight_only.slabs import (
+    NVFP4_SLAB,
+    Packable,
+    Slab,
+    int4_limits,
+    int4_slab,
+    pack_arguments,
+    row_scales,
+    slab_for,
+)
 
-__all__ = ["NVFP4_SLAB", "Format", "Slab", "int4_limits", "int4_slab", "pack_arguments"]
+__all__ = [
+    "NVFP4_SLAB",
+    "Format",
+    "Packable",
+    "Slab",
+    "int4_limits",
+    "int4_slab",
+    "pack_arguments",
+    "row_scales",
+    "slab_for",
+]

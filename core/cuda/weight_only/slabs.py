@@ -1,4 +1,4 @@
-"""The host's side of a `Slab`, and of the two that include/weight_only has for 4-bit weights."""
+"""The host's side of a `Slab`, and of those that include/weight_only has for built-in formats."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,15 +7,19 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from core.cuda.compiler import VALUES, Defines
 from core.cuda.kernel import Argument
 from core.cuda.sizes import divide_up
 from core.cuda.weight_only.tactic import CHUNK_INPUTS, TILE_ROWS
-from core.ops import GemmRequest, Int4Weight, MoeRequest, Nvfp4Weight
+from core.ops import Fp8BlockWeight, Fp8Weight, GemmRequest, Int4Weight, MoeRequest, Nvfp4Weight
 
 NORM = Path(__file__).with_name("norm.cu")
 """The one kernel of the GEMM that is the same for every slab."""
+
+Packable = Fp8Weight | Fp8BlockWeight | Int4Weight | Nvfp4Weight
+"""The records that a `pack` kernel reads. MXFP4 becomes NVFP4 first."""
 
 _SMALLEST_GROUP = 32
 
@@ -60,13 +64,49 @@ def int4_slab(request: GemmRequest | MoeRequest) -> Slab:
     return Slab(TILE_ROWS * row_bytes, 2, defines, {torch.float16: 1.0, torch.bfloat16: 2.0**-6})
 
 
+def _fp8_slab(request: GemmRequest | MoeRequest) -> Slab:
+    if request.format == "fp8":
+        decoded = {torch.float16: 2.0**-8, torch.bfloat16: 1.0}
+        return Slab(TILE_ROWS * CHUNK_INPUTS, 1, {"GROUP_INPUTS": 0}, decoded)
+    inputs = 2 * CHUNK_INPUTS
+    group = math.gcd(request.group_size or 0, inputs)
+    row_bytes, decoded = inputs + inputs // group * 2, {torch.float16: 2.0**7, torch.bfloat16: 1.0}
+    return Slab(TILE_ROWS * row_bytes, 2, {"GROUP_INPUTS": group}, decoded)
+
+
+def slab_for(request: GemmRequest | MoeRequest) -> Slab:
+    """Return the slab of a built-in quantized format."""
+    if request.format in ("nvfp4", "mxfp4"):
+        return NVFP4_SLAB
+    return int4_slab(request) if request.format == "int4" else _fp8_slab(request)
+
+
 def int4_limits(request: GemmRequest | MoeRequest) -> Iterator[str]:
+    """Say if a slab cannot hold the request's groups. Block FP8 has the same limit."""
     if (group := request.group_size) and group % _SMALLEST_GROUP:
         yield f"takes groups of a multiple of {_SMALLEST_GROUP} or a whole row, not {group}"
 
 
-def pack_arguments(weight: Int4Weight | Nvfp4Weight) -> tuple[Argument, ...]:
+def pack_arguments(weight: Packable) -> tuple[Argument, ...]:
     """Return the trailing arguments of the format's `pack` kernel."""
-    if isinstance(weight, Nvfp4Weight):
-        return weight.codes, weight.block_scales
-    return weight.codes, weight.scales, weight.zeros, weight.scales.shape[-1]
+    match weight:
+        case Fp8Weight():
+            return weight.values, None, 0
+        case Fp8BlockWeight():
+            return weight.values, weight.scales / row_scales(weight)[..., None], weight.group_size
+        case Int4Weight():
+            return weight.codes, weight.scales, weight.zeros, weight.scales.shape[-1]
+        case Nvfp4Weight():
+            return weight.codes, weight.block_scales
+
+
+def row_scales(weight: Fp8Weight | Fp8BlockWeight | Nvfp4Weight) -> Tensor:
+    """Return what the slabs leave out of each row.
+
+    With block FP8 that is the power of two above the row's scales. The slabs hold those in 16 bits,
+    which changes none that a checkpoint stores in the same type.
+    """
+    if not isinstance(weight, Fp8BlockWeight):
+        return weight.scales
+    largest = weight.scales.abs().amax(-1)
+    return torch.where(largest > 0, largest / largest.frexp().mantissa, 1)

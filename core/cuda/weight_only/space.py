@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from core.cuda.sizes import divide_up, power_of_two_up
+from core.cuda.sizes import WARP, divide_up, power_of_two_up
 from core.cuda.weight_only.tactic import MAX_STAGE_CHUNKS, TILE_ROWS, Tactic
 from core.device import Device
 
@@ -26,7 +26,7 @@ def tactics(outputs: int, rows: int, device: Device, chunk_bytes: int) -> Iterat
             for depth_warps, warp_chunks in itertools.product(depths, (1, 2, 4)):
                 sizes = (row_warps, warp_tiles, depth_warps, warp_chunks)
                 tactic = Tactic(product, tokens, *sizes, split, resident)
-                if _is_legal(tactic):
+                if _is_legal(tactic, chunk_bytes):
                     yield from _with_stages(tactic, device, chunk_bytes)
 
 
@@ -60,12 +60,13 @@ def _heights(product: str, tiles: int, row_blocks: float) -> list[tuple[int, int
     return [pair for pair in pairs if pair[0] * pair[1] in (height, height + 1, 8, 16)]
 
 
-def _is_legal(tactic: Tactic) -> bool:
+def _is_legal(tactic: Tactic, chunk_bytes: int) -> bool:
     """Whether a tactic is within the kernel's limits, and has the registers that ptxas needs.
 
     The register counts are those that ptxas was seen to use.
     """
-    packed = 3 * tactic.warp_tiles * tactic.warp_chunks
+    words = chunk_bytes // (WARP * 16) * 4  # a lane's part of a chunk, without the scales
+    packed = (words - 1) * tactic.warp_tiles * tactic.warp_chunks
     others = 46 if tactic.product == "wgmma" else 24 + 4 * tactic.warp_tiles
     others += tactic.sums // 2 if tactic.product == "mma" and tactic.tokens > 32 else 0
     return (

@@ -4,6 +4,8 @@ import attrs
 
 from archfit_dense.hopper import gemm_shape as hopper
 from archfit_dense.tiles import SHARED_MEMORY, workspace
+from archfit_dense.w8a8 import declaration as w8a8
+from archfit_dense.w8a16 import declaration as w8a16
 from core import Backend, Priority, hookimpl
 
 ARCHFIT_API = 1
@@ -36,20 +38,8 @@ def gemm_backends() -> list[Backend]:
             requires=["triton>=3.6", "nvrtc>=12.0"],
             limits=hopper.limits,
         ),
-        attrs.evolve(
-            fused, name="fp8_weight_only", build="archfit_dense.fp8:WeightOnlyGemm", formats=["fp8"]
-        ),
-        attrs.evolve(
-            fused,
-            name="fp8_w8a8",
-            build="archfit_dense.fp8:W8A8Gemm",
-            priority=Priority.SPECIALIZED,
-            targets=["sm_89"],
-            formats=["fp8"],
-            quantizes_inputs=True,
-            # Older releases widen FP8 to 16 bits there, so that rounding the inputs gains nothing.
-            requires_on={"sm_121a": ["triton>=3.8"]},
-        ),
+        w8a16.backend(),
+        w8a8.backend(),
         Backend(
             name="cublas",
             build="archfit_dense.cublas:build",

@@ -9,17 +9,11 @@ from archfit_dense.tiles import SKINNY_ROWS, gemv_tile, skinny_tile
 from core import Device
 from core.cuda.arguments import row_stride
 from core.cuda.sizes import divide_up, power_of_two_up
-from core.ops import DenseWeight, Fp8Weight, GemmRequest, GemmWeights, Norm
+from core.ops import GemmRequest, GemmWeights, Norm
 
 
 class FusedGemm:
-    _scales: Tensor | None = None
-    _input_scale: Tensor | None = None
-    """The two scales are set only for FP8."""
-
-    def __init__(
-        self, request: GemmRequest, weights: GemmWeights[DenseWeight | Fp8Weight], device: Device
-    ) -> None:
+    def __init__(self, request: GemmRequest, weights: GemmWeights, device: Device) -> None:
         self._weight, self._gain, self._bias = weights.weight.values, weights.norm, weights.bias
         self._dtype, self._norm = request.dtype, request.norm or Norm(0.0)
         self._swiglu, self._alpha = request.swiglu, float(request.alpha)
@@ -33,14 +27,11 @@ class FusedGemm:
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if (rows := x.shape[0]) == 1:
             return self._gemv(x, residual)
-        x = self._prepare(x)
+        if self._gain is not None:  # A launch costs less than repeating it in every program.
+            x = self._ops.norm(x, self._gain, self._norm)
         if 0 < rows <= SKINNY_ROWS[-1]:
             return self._skinny(x, residual)
         return self._prefill(x, residual)
-
-    def _prepare(self, x: Tensor) -> Tensor:
-        """Apply the norm in its own launch, which costs less than repeating it in every program."""
-        return x if self._gain is None else self._ops.norm(x, self._gain, self._norm)
 
     def _prefill(self, x: Tensor, residual: Tensor | None) -> Tensor:
         y = torch.mm(x, self._weight.T)
@@ -52,8 +43,7 @@ class FusedGemm:
         tile, (outputs, inputs) = self._gemv_tile, self._weight.shape
         out = x.new_empty((1, self._width))
         gemv_kernel[(divide_up(outputs, tile.n),)](
-            out, x, self._weight, self._scales, self._input_scale,
-            self._gain, float(self._norm.eps), float(self._norm.offset),
+            out, x, self._weight, self._gain, float(self._norm.eps), float(self._norm.offset),
             self._bias, self._alpha, residual,
             outputs, inputs, self._swiglu, tile.n, tile.k, tile.ahead, self._pdl,
             num_warps=tile.warps, launch_pdl=self._pdl,
@@ -66,11 +56,11 @@ class FusedGemm:
         tile = self._skinny_tiles[block_m]
         whole = tile.parts == 1
         if whole:
-            out = x.new_empty((rows, self._width), dtype=self._dtype)
+            out = x.new_empty((rows, self._width))
         else:
             out = x.new_empty((rows, tile.parts, outputs), dtype=torch.float32)
         skinny_kernel[divide_up(outputs, tile.used_n), tile.parts](
-            out, x, x.stride(0), rows, self._weight, self._scales, self._input_scale,
+            out, x, x.stride(0), rows, self._weight,
             self._bias, self._alpha, residual, row_stride(residual),
             outputs, inputs, self._swiglu and whole, tile.parts,
             tile.used_n, block_m, tile.n, tile.k, self._pdl,

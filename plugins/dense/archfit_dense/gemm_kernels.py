@@ -3,8 +3,6 @@
 With dependent launch (PDL) a kernel's programs start while the kernel before it drains, and wait
 only when they need its result. They let the next kernel launch after that wait and not before, so
 at most one product's programs ever stand idle on the multiprocessors.
-
-An FP8 weight comes with `scales`, and with `input_scale` if x is rounded to FP8 too.
 """
 
 import triton
@@ -12,7 +10,6 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
-from archfit_dense.e4m3 import decode, encode
 from archfit_dense.layer_kernels import Float, Int, Ptr, Tile, apply_epilogue
 
 _OLD_TRITON = tl.constexpr(triton.__version__.startswith(("3.6.", "3.7.0")))
@@ -35,40 +32,16 @@ def _load(
 ) -> Tile:
     """Load a step of K. With ONCE it is evicted from L2 first, sparing small kernels' code."""
     k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-    # Each thread loads eight values of any dtype, so that it holds the x for its own weights.
+    # Each thread loads eight values of any dtype, so that it holds the gains for its own weights.
     places = tl.max_contiguous(rows + k, (1, 8))
     return tl.load(places, k < K, 0.0, eviction_policy="evict_first" if ONCE else "")
 
 
 @triton.jit
-def _inverse_rms(x: Ptr, eps: Float, K: tl.constexpr, BLOCK_K: tl.constexpr) -> Float:
-    squares = tl.zeros((1, BLOCK_K), tl.float32)
-    for step in tl.static_range((K + BLOCK_K - 1) // BLOCK_K):
-        values = _load(x, step, K, BLOCK_K).to(tl.float32)
-        squares += values * values
-    return tl.rsqrt(tl.sum(squares) / K + eps)
-
-
-@triton.jit
-def _proxy_fence() -> None:
+def proxy_fence() -> None:
     """Hopper's wgmma needs this before it reads what cp.async wrote. Triton adds it from 3.7.1."""
     if _OLD_TRITON and cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0):
         tl.inline_asm_elementwise("fence.proxy.async.shared::cta;", "=r", [], tl.int32, False, 1)
-
-
-@triton.jit
-def accumulate(sums: Tile, weights: Tile, x: Tile, x_scale: Float) -> Tile:
-    """Return sums + weights @ x.T. Given the scale of x, this uses FP8 tensor cores."""
-    _proxy_fence()
-    if x_scale is None:
-        sums = tl.dot(decode(weights, x.dtype), x.T, sums)
-    else:
-        if x.dtype != weights.dtype:
-            x = encode(x, x_scale)
-        # The FP8 tensor cores of Ada and Hopper accumulate in about 14 bits, so each tile starts a
-        # new sum, which is then added in float32.
-        sums += tl.dot(weights, x.T) * x_scale
-    return sums
 
 
 @triton.jit
@@ -92,12 +65,12 @@ def tile_epilogue(
 
 @triton.jit
 def gemv_kernel(
-    out: Ptr, x: Ptr, weight: Ptr, scales: Ptr, input_scale: Ptr,
+    out: Ptr, x: Ptr, weight: Ptr,
     gain: Ptr, eps: Float, offset: Float, bias: Ptr, alpha: Float, residual: Ptr,
     N: tl.constexpr, K: tl.constexpr, SWIGLU: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Multiply one row, in float32. The norm's scale is applied last, unless x is quantized.
+    """Multiply one row, in float32. The norm's scale is applied last.
 
     The first AHEAD weight tiles go into registers before the wait, which keeps the memory bus busy
     through the tail of the previous kernel.
@@ -106,8 +79,6 @@ def gemv_kernel(
     block = tl.program_id(0)
     n = weight_rows(block, N, BLOCK_N, BLOCK_N, SWIGLU)
     rows = weight + n[:, None] * K
-    factors = None if scales is None else tl.load(scales + n)[None, :]
-    x_scale = None if input_scale is None else tl.load(input_scale)
     tiles = ()
     for step in tl.static_range(min(STEPS, AHEAD)):
         tiles += (_load(rows, step, K, BLOCK_K, True),)  # type: ignore[assignment]
@@ -115,8 +86,6 @@ def gemv_kernel(
         gdc_wait()
         gdc_launch_dependents()
 
-    if gain is not None and x_scale is not None:
-        inverse_rms = _inverse_rms(x, eps, K, BLOCK_K)
     sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     squares = tl.zeros((1, BLOCK_K), tl.float32)
     for step in tl.static_range(STEPS):
@@ -124,25 +93,17 @@ def gemv_kernel(
         if gain is not None:
             squares += values * values
             values *= _load(gain, step, K, BLOCK_K).to(tl.float32) + offset
-        if x_scale is not None:
-            values = encode(values if gain is None else values * inverse_rms, x_scale).to(
-                tl.float32
-            )
         tile = tiles[step] if step < AHEAD else _load(rows, step, K, BLOCK_K, True)
-        sums += decode(tile, tl.float32) * values
+        sums += tile.to(tl.float32) * values
     y = tl.sum(sums, 1)[None, :]
-    if factors is not None:
-        y *= factors
-    if x_scale is not None:
-        y *= x_scale
-    elif gain is not None:
+    if gain is not None:
         y *= tl.rsqrt(tl.sum(squares) / K + eps)
     tile_epilogue(out, y, 1, block, bias, alpha, residual, 0, N, BLOCK_N, SWIGLU)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def skinny_kernel(
-    out: Ptr, x: Ptr, x_stride: Int, rows: Int, weight: Ptr, scales: Ptr, input_scale: Ptr,
+    out: Ptr, x: Ptr, x_stride: Int, rows: Int, weight: Ptr,
     bias: Ptr, alpha: Float, residual: Ptr, residual_stride: Int,
     N: tl.constexpr, K: tl.constexpr, SWIGLU: tl.constexpr, PARTS: tl.constexpr,
     USED_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -157,8 +118,6 @@ def skinny_kernel(
     block = tl.program_id(0)
     m, n = tl.arange(0, BLOCK_M), weight_rows(block, N, USED_N, BLOCK_N, SWIGLU)[:, None]
     mine = tl.arange(0, BLOCK_N)[:, None] < USED_N
-    factors = None if scales is None else tl.load(scales + n)
-    x_scale = None if input_scale is None else tl.load(input_scale)
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
@@ -168,9 +127,9 @@ def skinny_kernel(
         k = (tl.program_id(1) * STEPS + step) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         inside = EVEN | (k < K)
         values = tl.load(x + m[:, None] * x_stride + k, (m[:, None] < rows) & inside, 0.0)
-        sums = accumulate(sums, tl.load(weight + n * K + k, mine & inside, 0.0), values, x_scale)
-    if factors is not None:
-        sums *= factors
+        weights = tl.load(weight + n * K + k, mine & inside, 0.0)
+        proxy_fence()
+        sums = tl.dot(weights, values.T, sums)
 
     if PARTS == 1:
         tile_epilogue(

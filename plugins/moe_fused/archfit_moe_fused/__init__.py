@@ -22,7 +22,7 @@ def moe_backends() -> list[Backend]:
             tested_on=["sm_90"],
             capturable=True,
             dtypes=["bfloat16", "float16"],
-            formats=["dense", "fp8", "int4", "nvfp4"],
+            formats=["dense", "fp8", "fp8_block", "int4", "mxfp4", "nvfp4"],
             shared_memory=99 * 1024,
             requires=["nvrtc>=12.0"],
             limits=_limits,

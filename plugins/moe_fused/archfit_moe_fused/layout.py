@@ -7,7 +7,7 @@ import torch
 
 from core import Device
 from core.cuda.sizes import divide_up
-from core.cuda.weight_only import NVFP4_SLAB, Slab, int4_slab
+from core.cuda.weight_only import Slab, slab_for
 from core.ops import MoeRequest
 
 TILE_ROWS, PANEL_TILES = 16, 8
@@ -16,11 +16,7 @@ PANEL_ROWS = TILE_ROWS * PANEL_TILES
 PACKED_AT_ONCE = 2**25
 """How many bytes of a bank are packed at a time. It is always at least one expert."""
 
-_SLABS = {
-    "dense": Slab(2048),
-    "fp8": Slab(1024, decoded={torch.float16: 2.0**-8, torch.bfloat16: 1.0}),
-    "nvfp4": NVFP4_SLAB,
-}
+_DENSE_SLAB = Slab(2048)
 _ROUTE_BYTES = 32  # its id, its weight, its sorted index, and at worst a group of its own
 
 
@@ -51,14 +47,14 @@ class Matrix(NamedTuple):
 
 def matrices(request: MoeRequest) -> tuple[Matrix, Matrix]:
     """Return the gate-and-up matrix, padded to match down's inputs, and the down matrix."""
-    slab = int4_slab(request) if request.format == "int4" else _SLABS[request.format]
+    slab = _DENSE_SLAB if request.format == "dense" else slab_for(request)
     hidden, inner = request.hidden, request.intermediate
     down = Matrix(slab, divide_up(hidden, PANEL_ROWS), divide_up(inner, slab.inputs))
     return Matrix(slab, 2 * down.inputs // PANEL_ROWS, divide_up(hidden, slab.inputs)), down
 
 
 def has_row_scales(request: MoeRequest) -> bool:
-    return request.format in ("fp8", "nvfp4")
+    return request.format not in ("dense", "int4")
 
 
 def bank_specs(request: MoeRequest) -> list[tuple[torch.dtype, tuple[int, ...]]]:

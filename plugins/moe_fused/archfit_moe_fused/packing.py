@@ -9,22 +9,22 @@ from torch import Tensor
 
 from archfit_moe_fused import layout
 from archfit_moe_fused.layout import PANEL_TILES, TILE_ROWS, Matrix
-from archfit_moe_fused.sources import kernel_for
+from archfit_moe_fused.sources import header_for, kernel_for
 from core import Device
 from core.cuda.sizes import WARP
-from core.cuda.weight_only import pack_arguments
-from core.ops import DenseWeight, Fp8Weight, Int4Weight, MoeRequest, MoeWeights, Nvfp4Weight
+from core.cuda.weight_only import Packable, pack_arguments, row_scales
+from core.formats import tensors_of
+from core.ops import DenseWeight, MoeRequest, MoeWeights, Mxfp4Weight
 
 
 def pack(request: MoeRequest, weights: MoeWeights[Any], device: Device) -> tuple[Tensor, ...]:
     """Return the banks, in the order of `layout.bank_specs`."""
     gate_up, down = layout.matrices(request)
-    packers = [
-        _Packer(request, device, gate_up, weights.gate_up, is_gated=True),
-        _Packer(request, device, down, weights.down, is_gated=False),
+    packed = [
+        _Packer(request, device, gate_up, is_gated=True).pack(weights.gate_up),
+        _Packer(request, device, down, is_gated=False).pack(weights.down),
     ]
-    scales = [packer.row_scales() for packer in packers if layout.has_row_scales(request)]
-    return (*(packer.bank() for packer in packers), *scales)
+    return tuple(bank for pair in zip(*packed, strict=True) for bank in pair if bank is not None)
 
 
 @attrs.frozen
@@ -32,25 +32,25 @@ class _Packer:
     request: MoeRequest
     device: Device
     matrix: Matrix
-    weight: Any
     is_gated: bool
 
-    def row_scales(self) -> Tensor:
-        return self._in_quads(self.weight.scales).contiguous()
-
-    def bank(self) -> Tensor:
-        matrix, experts = self.matrix, self.request.experts
-        names = [f.name for f in attrs.fields(type(self.weight)) if f.name != "input_scale"]
-        tensors = {n: t for n in names if (t := getattr(self.weight, n)) is not None}
-        bank: Tensor = tensors[names[0]].new_empty((experts, *matrix.shape), dtype=torch.uint8)
+    def pack(self, weight: Any) -> tuple[Tensor, Tensor | None]:
+        """Return the bank of slabs, and that of the rows' scales if the format has them."""
+        matrix, experts, tensors = self.matrix, self.request.experts, _by_row(weight)
+        like = next(iter(tensors.values()))
+        bank, scales = like.new_empty((experts, *matrix.shape), dtype=torch.uint8), None
+        if layout.has_row_scales(self.request):
+            scales = like.new_empty((experts, matrix.rows), dtype=torch.float32)
         step = max(1, layout.PACKED_AT_ONCE // matrix.nbytes)
         for some in (slice(first, first + step) for first in range(0, experts, step)):
-            record = type(self.weight)(**{n: self._in_tiles(t[some]) for n, t in tensors.items()})
-            slabs = self._slabs(record).view(
-                -1, matrix.panels, PANEL_TILES, matrix.slabs, matrix.slab.nbytes
-            )
-            bank[some] = slabs.transpose(2, 3)
-        return bank
+            record = type(weight)(**{name: tensor[some] for name, tensor in tensors.items()})
+            record = record.as_nvfp4() if isinstance(record, Mxfp4Weight) else record
+            if scales is not None:
+                scales[some] = self._in_quads(row_scales(record))
+            record = type(record)(**{n: self._in_tiles(t) for n, t in _by_row(record).items()})
+            shape = (-1, matrix.panels, PANEL_TILES, matrix.slabs, matrix.slab.nbytes)
+            bank[some] = self._slabs(record).view(shape).transpose(2, 3)
+        return bank, scales
 
     def _in_quads(self, tensor: Tensor) -> Tensor:
         """Interleave the gate and up rows of [experts, rows, ...], and pad them to whole panels."""
@@ -64,20 +64,24 @@ class _Packer:
         strips = self._in_quads(tensor).reshape(-1, 8, 4, *tensor.shape[2:])
         return strips.transpose(1, 2).flatten(0, 2).contiguous()
 
-    def _slabs(self, record: DenseWeight | Fp8Weight | Int4Weight | Nvfp4Weight) -> Tensor:
+    def _slabs(self, record: DenseWeight | Packable) -> Tensor:
         """Return the record's bytes as [tiles][slabs]."""
-        if isinstance(record, DenseWeight | Fp8Weight):
+        if isinstance(record, DenseWeight):
             values = F.pad(record.values, (0, self.matrix.inputs - record.values.shape[1]))
-            # A row is g + 8 * h, and an input 32 * half + 16 * step + 8 * c + 2 * t + e.
-            axes = ["tile", "h", "g", "slab", "half", "step", "c", "t", "e"]
-            stored = "half step g t c h e" if values.itemsize == 2 else "half g t step c e h"
-            values = values.view(-1, 2, 8, self.matrix.slabs, 2, 2, 2, 4, 2)
-            order = [axes.index(axis) for axis in ("tile", "slab", *stored.split())]
+            # A row is g + 8 * h, and an input 16 * step + 8 * c + 2 * t + e.
+            axes = ["tile", "h", "g", "slab", "step", "c", "t", "e"]
+            order = [axes.index(axis) for axis in ("tile", "slab", "step", "g", "t", "c", "h", "e")]
+            values = values.view(-1, 2, 8, self.matrix.slabs, 4, 2, 4, 2)
             return values.permute(order).contiguous().view(torch.uint8)
-        rows, inputs = len(record.codes), 2 * record.codes.shape[1]
+        request, rows = self.request, len(record.scales)
+        inputs = request.hidden if self.is_gated else request.intermediate
         grid = (rows // TILE_ROWS, self.matrix.slabs)
-        slabs = record.codes.new_empty((*grid, self.matrix.slab.nbytes))
-        header = f"<weight_only/{self.request.format}/pack.cuh>"
-        kernel = kernel_for(self.request, self.device, "pack", PACK_HEADER=header)
+        slabs = record.scales.new_empty((*grid, self.matrix.slab.nbytes), dtype=torch.uint8)
+        kernel = kernel_for(request, self.device, "pack", PACK_HEADER=header_for(request, "pack"))
         kernel.launch(grid, WARP, slabs, rows, inputs, False, *pack_arguments(record))
         return slabs
+
+
+def _by_row(weight: Any) -> dict[str, Tensor]:
+    """Return the record's tensors but for its input scale, which the kernels do not use."""
+    return {name: tensor for name, tensor in tensors_of(weight).items() if name != "input_scale"}

@@ -8,12 +8,14 @@ from core.cuda import Kernel
 from core.ops import MoeRequest
 
 _FOLDER = Path(__file__).with_name("kernels")
-_HEADERS = {
-    "dense": "dense.cuh",
-    "fp8": "fp8.cuh",
-    "int4": "weight_only/int4/slab.cuh",
-    "nvfp4": "weight_only/nvfp4/slab.cuh",
-}
+_SHARES_SLAB_OF = {"fp8_block": "fp8", "mxfp4": "nvfp4"}
+
+
+def header_for(request: MoeRequest, name: str) -> str:
+    """Return the header "slab" or "pack" of the request's weight format, as #include takes it."""
+    if request.format == "dense":
+        return "<dense.cuh>"
+    return f"<weight_only/{_SHARES_SLAB_OF.get(request.format, request.format)}/{name}.cuh>"
 
 
 def kernel_for(
@@ -23,7 +25,7 @@ def kernel_for(
     slab = matrices(request)[0].slab
     macros |= {
         **slab.macros(request.dtype),
-        "SLAB_HEADER": f"<{_HEADERS[request.format]}>",
+        "SLAB_HEADER": header_for(request, "slab"),
         "DECODE_SCALE": repr(1 / slab.decoded[request.dtype]),
         "ROW_SCALES": has_row_scales(request),
     }

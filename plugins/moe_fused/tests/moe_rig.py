@@ -12,6 +12,7 @@ from support import relative_error
 from support.rig import WHERE, here, randn
 
 INT4 = {"format": "int4", "group_size": 128, "zero_points": True}
+FP8_BLOCK = {"format": "fp8_block", "group_size": 128, "dynamic_inputs": True}
 
 
 def request_for(hidden, intermediate, experts, top_k, dtype="bfloat16", max_rows=512, **weights):
@@ -24,6 +25,8 @@ RAGGED = [
     request_for(264, 200, 24, 3, "float16", format="fp8", quantized_inputs=True),
     request_for(352, 96, 16, 2, format="int4", group_size=32, renormalize=False),
     request_for(272, 80, 18, 2, "float16", format="nvfp4"),
+    request_for(333, 200, 16, 2, **FP8_BLOCK),
+    request_for(288, 96, 16, 2, format="mxfp4"),
 ]
 """No size is a whole number of slabs or panels, and each layer has every path."""
 

@@ -15,11 +15,11 @@ from support.architectures import compiled_on
 from support.rig import WHERE, ampere_here, has_gpu_memory, here, needs_nvrtc, randn
 from support.sanitizer import TOOLS, run_sanitized
 
-from .moe_rig import INT4, RAGGED, Layer, request_for, weights_for
+from .moe_rig import FP8_BLOCK, INT4, RAGGED, Layer, request_for, weights_for
 
 pytestmark = needs_nvrtc
 
-FORMATS = [{}, {"format": "fp8"}, INT4, {"format": "nvfp4"}]
+FORMATS = [{}, {"format": "fp8"}, FP8_BLOCK, INT4, {"format": "nvfp4"}]
 REGULAR = [
     request_for(1024, 768, 32, 4, dtype, **weights)
     for weights in FORMATS
@@ -34,7 +34,7 @@ EXTREME = [
 COMPILED = compiled_on(
     rtx3090=[
         request_for(256, 256, 8, 8),
-        request_for(256, 256, 8, 8, "float16", max_rows=2, format="fp8"),
+        request_for(256, 256, 8, 8, "float16", max_rows=2, **FP8_BLOCK),
         request_for(256, 256, 8, 8, "float16", max_rows=2, **INT4),
     ],
     rtx5090=[request_for(256, 256, 8, 8, format="nvfp4")],  # bulk copies, without wgmma
@@ -189,7 +189,7 @@ def test_unaligned_and_transposed_arguments():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("weights", FORMATS, ids=str)
+@pytest.mark.parametrize("weights", [*FORMATS, {"format": "mxfp4"}], ids=str)
 def test_it_holds_no_more_than_it_declares(weights):
     def requested(figure):
         return torch.cuda.memory_stats()[f"requested_bytes.all.{figure}"]

@@ -13,10 +13,11 @@ from core.cuda.sizes import round_up
 from core.device import PROFILES
 from support.rig import needs_nvrtc
 
-from .moe_rig import INT4, RAGGED, request_for, weights_for
+from .moe_rig import FP8_BLOCK, INT4, RAGGED, request_for, weights_for
 
 H200 = PROFILES["h200"]
 FORMATS = [{}, {"format": "fp8"}, INT4, {"format": "int4", "group_size": 32}, {"format": "nvfp4"}]
+FORMATS += [FP8_BLOCK, FP8_BLOCK | {"group_size": 32}]
 
 
 @pytest.fixture
@@ -87,6 +88,7 @@ def test_the_banks_are_as_large_as_declared(launched, request_):
 )
 def test_arguments_that_a_kernel_would_misread_are_refused(launched, spoil, message):
     layer = built(RAGGED[1])
+    launched.clear()
     with pytest.raises(ArchfitError, match=message):
         layer.run(*spoil(layer.banks, *arguments(RAGGED[1], 3)))
     assert not launched
@@ -121,7 +123,7 @@ def test_every_tile_has_a_ring_that_fits_and_divides_the_inputs(weights, sizes):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("weights", [{}, {"format": "fp8"}, INT4, {"format": "nvfp4"}], ids=str)
+@pytest.mark.parametrize("weights", [{}, {"format": "fp8"}, FP8_BLOCK, INT4, {"format": "nvfp4"}], ids=str)
 def test_on_hopper_nothing_spills_and_no_wgmma_is_serialized(recipes, weights):
     moe.Experts(request_for(2048, 768, 128, 8, max_rows=4096, **weights), H200)
     for source, target, defines in recipes:

@@ -36,6 +36,7 @@ RAGGED = [
     nvfp4(48, 77, norm=NORM, bias=True, residual=True),
 ]
 REGULAR = [nvfp4(5120, 34_816, norm=NORM, swiglu=True), nvfp4(6144, 5120, residual=True)]
+MXFP4 = attrs.evolve(nvfp4(288, 78, norm=NORM, swiglu=True), format="mxfp4")
 ONE_ROW = nvfp4(1024, 512, norm=NORM, swiglu=True, max_rows=1)
 
 
@@ -43,7 +44,7 @@ ONE_ROW = nvfp4(1024, 512, norm=NORM, swiglu=True, max_rows=1)
     "case",
     testing.cases(
         "nvfp4.weight_only",
-        [attrs.evolve(request, max_rows=300) for request in RAGGED] + REGULAR,
+        [attrs.evolve(request, max_rows=300) for request in [*RAGGED, MXFP4]] + REGULAR,
         compiled=compiled_on(rtx3090=[ONE_ROW], h100=[ONE_ROW]),
     ),
     ids=str,

@@ -14,15 +14,13 @@ from core.cuda import Kernel
 from core.cuda.arguments import in_whole_pieces, row_stride
 from core.cuda.compiler import VALUES, Defines, macros_of
 from core.cuda.sizes import divide_up
-from core.ops import DenseWeight, Fp8Weight, GemmRequest, GemmWeights
+from core.ops import GemmRequest, GemmWeights
 
 _THREADS = 256
 
 
 class HopperGemm(FusedGemm):
-    def __init__(
-        self, request: GemmRequest, weights: GemmWeights[DenseWeight | Fp8Weight], device: Device
-    ) -> None:
+    def __init__(self, request: GemmRequest, weights: GemmWeights, device: Device) -> None:
         super().__init__(request, weights, device)
         self._request, self._device = request, device
         self._weight = in_whole_pieces(self._weight)

@@ -1,2 +1,2 @@
-// Core's kernel `pack` for a 4-bit format.
+// Core's kernel `pack` for a quantized format.
 #include PACK_HEADER

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from core import Backend, Device, Option, Priority
 from core.cuda.weight_only import NVFP4_SLAB, Format, pack_arguments
-from core.ops import GemmRequest, GemmWeights, Nvfp4Weight
+from core.ops import GemmRequest, GemmWeights, Mxfp4Weight, Nvfp4Weight
 from core.tuning import Specialize, TacticSet
 
 _HERE = Path(__file__).parent
@@ -20,7 +20,7 @@ def backend() -> Backend:
         tested_on=["sm_90"],
         capturable=True,
         dtypes=["bfloat16", "float16"],
-        formats=["nvfp4"],
+        formats=["nvfp4", "mxfp4"],
         fused=True,
         shared_memory=99 * 1024,
         requires=["nvrtc>=12.0"],
@@ -39,9 +39,13 @@ def backend() -> Backend:
 
 
 def build(
-    request: GemmRequest, weights: GemmWeights[Nvfp4Weight], device: Device, target: str
+    request: GemmRequest,
+    weights: GemmWeights[Nvfp4Weight | Mxfp4Weight],
+    device: Device,
+    target: str,
 ) -> Specialize:
     weight = weights.weight
+    weight = weight.as_nvfp4() if isinstance(weight, Mxfp4Weight) else weight
     return _FORMAT.build(
         request,
         weights,

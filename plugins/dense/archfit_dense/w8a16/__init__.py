@@ -1,0 +1,1 @@
+"""`dense.fp8_weight_only`: FP8 weights with 16-bit activations, on core's weight-only GEMM."""

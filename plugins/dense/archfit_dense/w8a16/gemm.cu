@@ -1,0 +1,2 @@
+#include "weight_only/fp8/slab.cuh"
+#include "weight_only/gemm.cuh"

@@ -1,0 +1,85 @@
+"""The host's side of layout.cuh: the operands' sizes, and packing the weights."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from core import Device
+from core.cuda.sizes import divide_up, round_up
+from core.ops import Fp8BlockWeight, Fp8Weight, GemmRequest
+
+STEP_INPUTS, STRIP_ROWS, PANEL_ROWS = 128, 32, 128
+LINE_BYTES = STEP_INPUTS + 4
+"""A row's part of a step, with its scale."""
+
+BAND_ROWS = 2048
+"""The most rows of x that are rounded and multiplied at a time, so that they stay in L2."""
+
+_MAX_INPUTS = 2**16  # that a block can hold in its registers to round them
+_PACKED_AT_ONCE = 2**24
+
+
+def limits(request: GemmRequest, device: Device) -> Iterator[str]:
+    if request.format == "fp8_block" and request.group_size != STEP_INPUTS:
+        yield f"takes blocks of {STEP_INPUTS} inputs, not {request.group_size or 'a whole row'}"
+    if request.in_features > _MAX_INPUTS:
+        yield f"takes up to {_MAX_INPUTS} inputs, not {request.in_features}"
+
+
+def grid(request: GemmRequest) -> tuple[int, int]:
+    """Return how many panels the matrix has, and how many steps each panel."""
+    return divide_up(request.out_features, PANEL_ROWS), divide_up(request.in_features, STEP_INPUTS)
+
+
+def weight_bytes(request: GemmRequest, device: Device) -> int:
+    panels, steps = grid(request)
+    scales = steps if request.format == "fp8_block" else 1
+    return panels * PANEL_ROWS * (steps * STEP_INPUTS + 4 * scales)
+
+
+def workspace(request: GemmRequest, device: Device) -> int:
+    """Count the larger of a call's temporaries and, for packing, a second copy of the weight.
+
+    A call holds a band's rounded rows, and a copy of those of x if they are not aligned.
+    """
+    _, steps = grid(request)
+    rows = min(request.max_rows, BAND_ROWS)
+    call = steps * ((rows + 256) * LINE_BYTES + 2 * rows * STEP_INPUTS)
+    some_rows = min(round_up(_rows_at_once(steps), PANEL_ROWS), grid(request)[0] * PANEL_ROWS)
+    return max(call, weight_bytes(request, device) + 2 * some_rows * steps * LINE_BYTES)
+
+
+def pack(request: GemmRequest, weight: Fp8Weight | Fp8BlockWeight) -> tuple[Tensor, Tensor]:
+    """Return the packed values, as uint8, and scales."""
+    (panels, steps), values = grid(request), weight.values.view(torch.uint8)
+    strips = values.new_empty((panels, steps, PANEL_ROWS // STRIP_ROWS, 4, 8, 8, 16))
+    scales = weight.scales.view(len(values), -1)
+    packed_scales = scales.new_empty((panels, scales.shape[1], PANEL_ROWS))
+    order = in_packed_order(request, torch.arange(len(values), device=values.device))
+    pieces = torch.arange(8, device=values.device)
+    at_once = divide_up(_rows_at_once(steps), PANEL_ROWS)
+    for first in range(0, panels, at_once):
+        some = slice(first, first + at_once)
+        rows = order[some.start * PANEL_ROWS : some.stop * PANEL_ROWS]
+        spare = -len(rows) % PANEL_ROWS
+        packed_scales[some] = (
+            F.pad(scales[rows], (0, 0, 0, spare)).unflatten(0, (-1, PANEL_ROWS)).mT
+        )
+        padded = F.pad(values[rows], (0, -values.shape[1] % STEP_INPUTS, 0, spare))
+        # Its axes are the panel, strip, g, i, step, piece and value.
+        lines = padded.view(-1, PANEL_ROWS // STRIP_ROWS, 8, 4, steps, 8, 16)
+        for g in range(8):
+            strips[some, :, :, :, g] = lines[:, :, g, :, :, pieces ^ g].permute(0, 3, 1, 2, 4, 5)
+        del padded, lines
+    return strips, packed_scales
+
+
+def in_packed_order(request: GemmRequest, values: Tensor) -> Tensor:
+    """Reorder a value for each row of the matrix, so that gate and up alternate."""
+    return values.view(2, -1).T.flatten() if request.swiglu else values
+
+
+def _rows_at_once(steps: int) -> int:
+    return divide_up(_PACKED_AT_ONCE, steps * STEP_INPUTS)

@@ -1,0 +1,119 @@
+// From a tile's sums to the result.
+#pragma once
+#include "consumer.cuh"
+#include "weight_only/epilogue.cuh"
+
+class Output {
+  static constexpr bool kWholeQuads = WHOLE_QUADS;  // whether the result's width is a multiple of 4
+  static constexpr bool kBiased = BIASED;
+  static constexpr int kOwnTokens = 2 * kOctets;
+
+  Shared& shared;
+  Epilogue epilogue;
+  const int rank, team, tokens, first_token, first_quad, own_quad;  // the last within the tile
+  float4 row_scales = {1, 1, 1, 1}, bias = {};
+
+ public:
+  // A lane has the same outputs for all its tokens. So it loads their scales and bias once, before
+  // the product, and the epilogue gets no bias.
+  Output(Shared& shared, const Operands& given, const Epilogue& whole, const Work& work, int warp)
+      : shared(shared), epilogue(whole), rank(work.rank), team(warp / kStrips),
+        tokens(given.tokens), first_token(work.token_block() * kTokens),
+        first_quad(work.first_strip() * kStripQuads),
+        own_quad(warp % kStrips * kStripQuads + threadIdx.x % kWarp / 4) {
+    epilogue.bias = nullptr;
+    const int quad = first_quad + own_quad;
+    if (!epilogue.has(4 * quad)) return;
+    if (!kByBlock) row_scales = given.weight_scales[quad];
+    if (kBiased && team == 0 && (kSplit == 1 || rank == 0)) bias = whole.bias[quad];
+  }
+
+  void store(const Sums& sums) const {
+    if constexpr (kParts > 1) {
+      publish(sums);
+      add_up();
+      // Others may still be reading our sums. Our own reads have ended, as each has fed a store.
+      if constexpr (kSplit > 1) sync_cluster();
+    } else if (epilogue.swiglu) {
+      from_registers(sums, true);
+    } else {
+      from_registers(sums, false);
+    }
+  }
+
+ private:
+  float4 quad_of(const Sums& sums, int i) const {
+    const float4 y = sums.quad(i), by = row_scales;
+    if (!kBiased) return {y.x * by.x, y.y * by.y, y.z * by.z, y.w * by.w};
+    return {y.x * by.x + bias.x, y.y * by.y + bias.y, y.z * by.z + bias.z, y.w * by.w + bias.w};
+  }
+
+  // `swiglu` is a constant in each call, so that the compiler leaves out the other epilogue.
+  void from_registers(const Sums& sums, bool swiglu) const {
+    constexpr int kAtOnce = !kWholeQuads ? 1 : kOwnTokens <= 16 ? kOwnTokens : kOwnTokens / 2;
+    Epilogue own = epilogue;
+    own.swiglu = swiglu;
+    const int output = 4 * (first_quad + own_quad), end = own.has(output) ? tokens : 0;
+#pragma unroll
+    for (int first = 0; first < kOwnTokens; first += kAtOnce) {
+      uint2 residuals[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int token = first_token + Sums::token(first + i);
+        residuals[i] = own.fetch<kWholeQuads>(token, output, token < end && !swiglu);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int token = first_token + Sums::token(first + i);
+        own.finish<kWholeQuads>(token, output, token < end, quad_of(sums, first + i), residuals[i]);
+      }
+    }
+  }
+
+  void publish(const Sums& sums) const {
+    sync_some(1, kConsumers);  // the ring is free
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i)
+      shared.sums[team][Sums::token(i)][own_quad] = quad_of(sums, i);
+    if constexpr (kSplit > 1) publish_to_cluster(); else sync_some(1, kConsumers);
+  }
+
+  // Each block takes a portion of the tile's quads, and adds their parts in a fixed order.
+  void add_up() const {
+    constexpr int kMost = divide_up(kTokens * kQuads, kSplit * kConsumers);
+    constexpr int kAtOnce = kLoneInputs || kParts > 4 ? 1 : kMost < 4 ? kMost : 4;
+    const u32 quads = min(tokens - first_token, kTokens) * kQuads;
+    const u32 portion = divide_up(quads, kSplit), end = min(quads, portion * (rank + 1));
+    auto token = [&](u32 quad) { return first_token + quad / kQuads; };
+    auto output = [&](u32 quad) { return 4 * (first_quad + quad % kQuads); };
+    auto exists = [&](u32 quad) { return quad < end && epilogue.has(output(quad)); };
+#pragma unroll 1
+    for (u32 first = portion * rank + threadIdx.x; first < end; first += kAtOnce * kConsumers) {
+      uint2 residuals[kAtOnce];
+      float4 totals[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const u32 quad = first + i * kConsumers;
+        residuals[i] = epilogue.fetch<kWholeQuads>(token(quad), output(quad), exists(quad));
+        totals[i] = total_of(min(quad, end - 1), exists(quad));
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const u32 quad = first + i * kConsumers;
+        epilogue.finish<kWholeQuads>(
+            token(quad), output(quad), exists(quad), totals[i], residuals[i]);
+      }
+    }
+  }
+
+  float4 total_of(u32 quad, bool wanted) const {
+    float4 total = {};
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const float4* place = &shared.sums[part % kTeams][quad / kQuads][quad % kQuads];
+      if constexpr (kSplit > 1) total += load_from_block(part / kTeams, place, wanted);
+      else total += *place;
+    }
+    return total;
+  }
+};

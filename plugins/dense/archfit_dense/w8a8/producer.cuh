@@ -1,0 +1,94 @@
+// The warps that fill the ring, of which the copy engine needs just one thread.
+//
+// Weights depend on no earlier kernel, so a whole ring of them is asked for before the wait: memory
+// stays busy while the kernel ahead drains. The ring runs on from one tile into the next.
+#pragma once
+#include "block.cuh"
+
+// The same bytes to the same place in both blocks of a pair, whose barriers both expect them.
+inline void copy_to_pair(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+               ".multicast::cluster [%0], [%1], %2, [%3], %4;"
+               :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)),
+                  "h"(u16(0b11)) : "memory");
+}
+
+inline void expect_bytes(int bytes, Barrier& barrier) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;"
+               :: "r"(shared_address(&barrier)), "r"(bytes) : "memory");
+}
+
+struct Producer {
+  Shared& shared;
+  const Operands& given;
+  Work work;
+
+  void run() {
+    int ahead = kBulk ? min(work.steps, kStages) : 0;
+    for (int i = 0; i < ahead; ++i) load_weights(i, work.first_strip(), work.first_step + i);
+    await_previous_kernel();
+    admit_next_kernel();  // no earlier, so that one kernel at most takes bandwidth from this one
+
+    Cursor<kStages> at;
+    for (; work.has_tile(); work.advance(), ahead = 0) {
+      const int first_strip = work.first_strip(), token_block = work.token_block();
+#pragma unroll 1
+      for (int i = 0; i < work.steps; ++i, at.advance()) {
+        shared.empty[at.stage].wait(at.parity ^ 1);
+        if (i >= ahead) load_weights(at.stage, first_strip, work.first_step + i);
+        load_x(at.stage, token_block, work.first_step + i);
+        if (kBulk) shared.full[at.stage].arrive(); else shared.full[at.stage].arrive_after_copies();
+      }
+    }
+    if (!kBulk) await_copies();
+    // The block must not end while its partner may still arrive at its barriers.
+    for (int i = 0; kPaired && i < kStages; ++i, at.advance())
+      shared.empty[at.stage].wait(at.parity ^ 1);
+  }
+
+ private:
+  template <int BYTES>
+  void copy(int stage, void* to, const void* from, bool once) const {
+    if constexpr (kBulk) {
+      copy_bulk(to, from, BYTES, shared.full[stage], once);
+    } else {
+#pragma unroll
+      for (int first = 0; first < BYTES / 16; first += kProducers) {
+        if (const int piece = first + threadIdx.x - kConsumers; piece < BYTES / 16)
+          copy_async(static_cast<uint4*>(to) + piece, static_cast<const uint4*>(from) + piece);
+      }
+    }
+  }
+
+  // The last tile repeats the last panel rather than read past it.
+  void load_weights(int stage, u32 first_strip, int step) const {
+    constexpr int kAtOnce = kStrips < kPanelStrips ? kStrips : kPanelStrips;
+    constexpr int kBytes = kAtOnce * sizeof(Strip);
+#pragma unroll
+    for (int strip = 0; strip < kStrips; strip += kAtOnce) {
+      const i64 panel = min(int((first_strip + strip) / kPanelStrips), given.panels - 1);
+      const i64 nth = (panel * given.steps + step) * kPanelStrips + first_strip % kPanelStrips;
+      Strip* to = &shared.ring.weights[stage][strip];
+      if constexpr (kPaired) {  // Each block fetches one panel for both.
+        expect_bytes(kBytes, shared.full[stage]);
+        if (strip / kPanelStrips == work.rank)
+          copy_to_pair(to, given.weights + nth, kBytes, shared.full[stage]);
+      } else {
+        copy<kBytes>(stage, to, given.weights + nth, work.reads_weights_once());
+      }
+      if constexpr (kByBlock) {
+        copy<kAtOnce * kStripQuads * sizeof(float4)>(
+            stage, &shared.ring.weight_scales[stage][strip * kStripQuads],
+            given.weight_scales + nth * kStripQuads, work.reads_weights_once());
+      }
+    }
+  }
+
+  void load_x(int stage, i64 token_block, int step) const {
+#if !LONE_INPUTS
+    const i64 line = (token_block * given.steps + step) * kTokens;
+    copy<kTokens * sizeof(Line)>(stage, shared.ring.x[stage], given.x + line * kLinePieces, false);
+    copy<kTokens * sizeof(float)>(stage, shared.ring.x_scales[stage], given.x_scales + line, false);
+#endif
+  }
+};
