@@ -118,6 +118,13 @@ class Stored:
         run, pitch = (math.prod(shape[axis:]) // sections for shape in (self.shape, whole))
         return attrs.evolve(self, region=Region(whole, place.start * run // place.size, run, pitch))
 
+    def of_stack(self, name: str, index: int, count: int) -> "Stored":
+        """Find this tensor in the stored tensor `name`, which stacks `count` like it."""
+        size = math.prod(self.whole_shape)
+        whole, first, run, pitch = self.region or Region(self.shape, 0, size, size)
+        region = Region((count, *whole), index * size + first, run, pitch)
+        return attrs.evolve(self, name=name, region=region)
+
     def as_stored(self, is_stored: Callable[[str], bool]) -> "Stored":
         """This tensor under the first of its names that the checkpoint has."""
         if not self.aliases or is_stored(self.name):

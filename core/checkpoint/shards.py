@@ -9,22 +9,20 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from core.checkpoint.files import NO_GGUF, NO_PICKLES
-from core.checkpoint.header import read_header
-from core.checkpoint.quantization.names import PREFIX
 from core.checkpoint.repository import ADAPTER, Repository, adapter_refusal
 from core.errors import ArchfitError
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _OUTSIDE = re.compile(r"^/|^[A-Za-z]:|\\|(^|/)\.\.(/|$)")  # on Windows too
 _NO_NAME = re.compile(r"^$|[\0-\x1f\ud800-\udfff]")
 _NEAR_MISSES = {
     r"model.*-of-\d+\.safetensors": (
-        f"so download the index too, or if that file is the whole model, rename it to {_SINGLE}"
+        f"so download the index too, or if that file is the whole model, rename it to {SINGLE}"
     ),
     r"(?!training_args|optimizer|scheduler|rng_state).*\.(bin|pt|pth|ckpt|pkl)": NO_PICKLES,
     r".*\.gguf": NO_GGUF,
     r"(?!adapter).*\.safetensors": (
-        f"so if that is the whole model, with transformers' tensor names, rename it to {_SINGLE}"
+        f"so if that is the whole model, with transformers' tensor names, rename it to {SINGLE}"
     ),
 }
 
@@ -35,7 +33,7 @@ def find_shards(repository: Repository) -> Iterator[Path]:
         raise adapter_refusal(repository.name)
     config = repository.read_json("config.json") or {}
     if (chosen := config.get("transformers_weights")) is None:
-        names = [_SINGLE, _INDEX]
+        names = [SINGLE, INDEX]
     else:
         names = [_inside(chosen, f"the config.json of {repository.name}")]
     for name in names:
@@ -45,16 +43,6 @@ def find_shards(repository: Repository) -> Iterator[Path]:
         elif single := repository.find(name):
             return iter([single])
     raise ArchfitError(f"{repository.lacks(' or '.join(names))}{_advice(repository.folder)}")
-
-
-def tensor_names(repository: Repository) -> set[str]:
-    """The stored tensors' names without a prefix, as far as they are known without a download."""
-    if (single := repository.folder / _SINGLE).is_file():
-        keys = [entry.key for entry in read_header(single)]
-    else:
-        listed = (repository.read_json(_INDEX) or {}).get("weight_map")
-        keys = list(listed) if isinstance(listed, dict) else []
-    return {PREFIX.sub("", key) for key in keys}
 
 
 def _listed(repository: Repository, weight_map: object, index: str) -> Iterator[Path]:

@@ -10,7 +10,7 @@ from core.discovery.offer import Offer, Rejection
 from core.discovery.plugins import Plugin, discover
 from core.errors import ArchfitError
 from core.ops import Request
-from core.ops.table import OPERATIONS
+from core.ops.table import OPERATIONS, varied
 from core.planning.demand import typical_requests
 from core.selection.choose import Candidates
 from core.selection.judge import reaches
@@ -83,8 +83,7 @@ def _beyond_typical(typical: Selection, keywords: dict[str, Any]) -> list[tuple[
     first = next(iter(typical.choices))
     requests = [r for r in typical_requests(first.dtype, first.max_rows, added) if r.weight_format]
     for request in typical.choices:
-        features = OPERATIONS[request.op].features.values()
-        requests += [attrs.evolve(request, **fields) for fields in features]
+        requests += varied([request], OPERATIONS[request.op].features.values())
     # A forced backend may not take all of these, so select without `force` and filter afterwards.
     changes: dict[str, Any] = {"requests": requests, "force": None, "moe_backend": "fused"}
     changes["kv_dtype"] = None  # The typical requests carry it already.

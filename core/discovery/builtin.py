@@ -63,7 +63,7 @@ def _references(spec: OpSpec, formats: Sequence[WeightFormat]) -> list[Backend]:
         tested_on=["cpu", "sm_90"],
         capturable=reference.capturable,
         dtypes=["float32", "bfloat16", "float16"],
-        features=list(spec.features),
+        features=[name for name in spec.features if name != DYNAMIC_INPUTS],
         fused=True,
         workspace=lambda request, device: reference.workspace(request),
     )
@@ -76,6 +76,7 @@ def _references(spec: OpSpec, formats: Sequence[WeightFormat]) -> list[Backend]:
         build=lambda request, weights, device: reference.build(request, weights, round_inputs=True),
         priority=Priority.REFERENCE - 1,
         formats=[f.name for f in formats if f.takes("quantized_inputs") or f.takes(DYNAMIC_INPUTS)],
+        features=list(spec.features),
         quantizes_inputs=True,
     )
     return [attrs.evolve(exact, formats=[each.name for each in formats]), emulated]

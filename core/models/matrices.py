@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import attrs
 
@@ -9,6 +10,7 @@ from core.checkpoint.parameters import Extent, Matrix, Parameter, Stored, size_o
 from core.checkpoint.quantization.scheme import Scheme
 from core.errors import ArchfitError, blaming
 from core.formats import Field
+from core.models.shard import end_to_end
 from core.ops import GemmRequest
 from core.ops.matrix import MatrixRequest
 
@@ -39,8 +41,8 @@ def bank(
 ) -> Matrix:
     """Make a bank from each expert's `parts` in the module `experts`.
 
-    Dense experts may instead be stored together, as the one tensor `whole`. `extents` are the
-    outputs and inputs that are taken of each part, by default all of them.
+    Dense and block FP8 experts may instead be stored together, as the one tensor `whole`. `extents`
+    are the outputs and inputs that are taken of each part, by default all of them.
     """
     count = shape[0]
     outputs, inputs = extents or (shape[1] // len(parts), shape[2])
@@ -53,8 +55,31 @@ def bank(
             return Stored(whole, shape).within(stored, outputs, sections=len(parts))
         return [(f"{experts}.{e}.{part}", outputs, scheme) for e in range(count) for part in parts]
 
+    def stacked(tensor: str) -> list[Stored]:
+        """transformers stacks `weight` as `whole`, and `weight_scale_inv` as `whole_scale_inv`."""
+        rows = end_to_end(*[outputs] * len(parts))
+        found = [scheme.stored(tensor, whole, each, inputs) for each in rows]
+        name = found[0].name.replace(f"{whole}.weight", whole)
+        return [stored.of_stack(name, e, count) for e in range(count) for stored in found]
+
     first = (f"{experts}.0.{parts[0]}", outputs, scheme)
-    return _matrix(request, shape, inputs, len(parts), first, pieces)
+    matrix = _matrix(request, shape, inputs, len(parts), first, pieces)
+    if request.format != "fp8_block":
+        return matrix
+    parameters = {n: _or_else(p, partial(stacked, n)) for n, p in matrix.parameters.items()}
+    return attrs.evolve(matrix, parameters=parameters)
+
+
+def _or_else(parameter: Parameter, other: Callable[[], list[Stored]]) -> Parameter:
+    """The parameter with the `other` parts, if only those are stored."""
+
+    def parts(is_stored: Callable[[str], bool]) -> list[Stored]:
+        usual = parameter.parts(is_stored)
+        if not is_stored(usual[0].name) and is_stored((found := other())[0].name):
+            return found
+        return usual
+
+    return attrs.evolve(parameter, parts=parts)
 
 
 def _matrix(

@@ -1,10 +1,13 @@
 """What each operation is. The hooks, the references, selection and the kit follow this table."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
 
+from core.errors import ArchfitError
 from core.formats import Variant, WeightFormat
 from core.ops import attention, gemm, layer_ops, load, moe, placement, recurrence, sampling
 from core.ops.matrix import DYNAMIC_INPUTS
@@ -72,6 +75,13 @@ class OpSpec:
         block = weights.input_block(variant)
         inputs = {name: -(-fields[name] // block) * block for name in self.matrix_inputs}
         return {**fields, **inputs, "format": weights.name, **attrs.asdict(variant)}
+
+
+def varied(requests: Iterable[Request], changes: Iterable[Keywords]) -> Iterator[Request]:
+    """Each request with each change that it can take. Not every format has every setting."""
+    for change, request in itertools.product(changes, requests):
+        with contextlib.suppress(ArchfitError):
+            yield attrs.evolve(request, **change)
 
 
 _NORM = layer_ops.Norm(1e-6)

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-import attrs
-
 from core.discovery.offer import Offer
 from core.errors import ArchfitError
 from core.formats.registry import format_named, is_known
 from core.ops import Request
-from core.ops.table import OPERATIONS
+from core.ops.table import OPERATIONS, varied
 from core.testing.exercises import Variation, exercise_class
 
 
@@ -18,7 +16,10 @@ def samples(offer: Offer, rows: int) -> Iterator[Request]:
     shapes = exercise_class(offer.op).samples
     if spec.matrix_inputs:
         formats = [format_named(name) for name in backend.formats if is_known(name)]
-        shapes = [spec.in_format(s, f, v) for s in shapes for f in formats for v in f.variants]
+        variants = [(f, v) for f in formats for v in f.variants]
+        if backend.quantizes_inputs:
+            variants = [(f, v) for f, v in variants if v.quantized_inputs or v.dynamic_inputs]
+        shapes = [spec.in_format(shape, *variant) for shape in shapes for variant in variants]
     rows = min(backend.max_rows or rows, rows)
     for dtype in backend.dtypes:
         for shape in shapes:
@@ -55,6 +56,6 @@ def _cover(
     variation: Variation, requests: Sequence[Request], admits: Callable[[Request], bool]
 ) -> Request | None:
     """Return an admitted request of that kind: one of `requests`, or else a changed copy of one."""
-    changed = (attrs.evolve(r, **change) for change in variation.changes for r in requests)
+    changed = varied(requests, variation.changes)
     fitting = (r for r in (*requests, *changed) if variation.is_covered_by(r) and admits(r))
     return next(fitting, None)

@@ -28,6 +28,8 @@ FORMAT_VERSION = 1
 _log = logging.getLogger("archfit")
 _CORE = Path(__file__).parents[1]
 _COMPILER_VARIABLES = ("TRITON_INTERPRET", "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")
+_NEWER_DEFAULTS = re.compile(r"(dynamic_inputs=False|input_slices=None), ")
+"""Request fields that are newer than this format. At their defaults they are not in a name."""
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
@@ -101,7 +103,7 @@ class VerdictCache:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _path(self, offer: Offer, job: Job) -> Path:
-        name = sha(f"{self._environment_of(offer)} {job!r}".encode())
+        name = sha(f"{self._environment_of(offer)} {_NEWER_DEFAULTS.sub('', repr(job))}".encode())
         return self._folder / offer.name / f"{name}.json"
 
     def _environment_of(self, offer: Offer) -> str:

@@ -4,11 +4,10 @@ import attrs
 
 from core.checkpoint.config import Config
 from core.checkpoint.quantization import floats
-from core.checkpoint.quantization.names import Modules
+from core.checkpoint.quantization.names import Modules, tensor_names
 from core.checkpoint.quantization.readers import QuantizationReader
 from core.checkpoint.quantization.scheme import Quantization
 from core.checkpoint.repository import Repository
-from core.checkpoint.shards import tensor_names
 
 
 def _read(settings: Config, repository: Repository) -> Quantization:

@@ -11,11 +11,10 @@ from torch import Tensor
 from core.checkpoint.config import Config
 from core.checkpoint.parameters import Rule, Stored
 from core.checkpoint.quantization import groups
-from core.checkpoint.quantization.names import Modules
+from core.checkpoint.quantization.names import Modules, tensor_names
 from core.checkpoint.quantization.readers import QuantizationReader, method_of
 from core.checkpoint.quantization.scheme import Quantization, Scheme, Unsupported, if_supported
 from core.checkpoint.repository import Repository
-from core.checkpoint.shards import tensor_names
 from core.formats import nibbles
 from core.formats.act_order import ACT_ORDER
 

@@ -1,4 +1,4 @@
-"""The lists of modules in quantization configs."""
+"""The names of modules, as quantization configs list them and as a checkpoint stores them."""
 
 import fnmatch
 import re
@@ -7,6 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from core.checkpoint.config import Config
+from core.checkpoint.header import read_header
+from core.checkpoint.repository import Repository
+from core.checkpoint.shards import INDEX, SINGLE
 
 PREFIX = re.compile(r"^((model|language_model)\.)+")
 """What writers put before the language model's own names."""
@@ -48,7 +51,7 @@ class Modules:
         match.
         """
         parts = module.split(".")
-        for size in range(len(parts), 0, -1):
+        for size in range(len(parts) if self._names else 0, 0, -1):
             runs = [parts[i : i + size] for i in range(len(parts) - size + 1)]
             if self._exact:
                 runs = runs[:1] if size == len(parts) or parts[size - 1] == "experts" else []
@@ -60,6 +63,16 @@ class Modules:
     def experts_named(self, module: str) -> set[int]:
         """The indices of the experts in `module` that some entry may single out."""
         return self._experts[None] | self._experts[_layer_of(module)]
+
+
+def tensor_names(repository: Repository) -> set[str]:
+    """The stored tensors' names without a prefix, as far as they are known without a download."""
+    if (single := repository.folder / SINGLE).is_file():
+        keys = [entry.key for entry in read_header(single)]
+    else:
+        listed = (repository.read_json(INDEX) or {}).get("weight_map")
+        keys = list(listed) if isinstance(listed, dict) else []
+    return {PREFIX.sub("", key) for key in keys}
 
 
 def _compile(entry: str, origin: Config) -> re.Pattern[str]:
