@@ -139,7 +139,7 @@ def test_a_name_that_is_neither_a_folder_nor_on_the_hub(monkeypatch):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "disagree"),
         ({"tie_word_embeddings": True}, "lm_head.weight differs"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"intermediate_size": 64}, r"gate_proj.weight has shape \[192, 128\]"),
         ({"attention_bias": True}, "lacks the tensor layers.0.self_attn.q_proj.bias"),
         ({"num_hidden_layers": 1, "layer_types": None}, "no place, such as layers.1"),

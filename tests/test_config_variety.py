@@ -205,8 +205,8 @@ def test_quantization_is_found_wherever_it_is_declared(quantized, folder):
 
 
 def test_a_side_file_of_another_method_is_refused_by_name(tmp_path):
-    (tmp_path / "quantize_config.json").write_text('{"quant_method": "gptq", "bits": 4}')
-    with pytest.raises(core.ArchfitError, match=r"quantize_config\.json.*'gptq' is not supported"):
+    (tmp_path / "quantize_config.json").write_text('{"quant_method": "hqq", "bits": 4}')
+    with pytest.raises(core.ArchfitError, match=r"quantize_config\.json.*'hqq' is not supported"):
         plan(tmp_path, FOUR_B)
 
 

@@ -170,7 +170,7 @@ MISTAKES = {
     "Git LFS": lfs_pointer,
     "truncated": truncated,
     "model family": configured(model_type="gpt2"),
-    "quant_method": configured(quantization_config={"quant_method": "gptq"}),
+    "quant_method": configured(quantization_config={"quant_method": "hqq"}),
     "sliding window": configured(model_type="llama", sliding_window=16, use_sliding_window=None),
     "the context of": lambda editable: load(editable).generate([1] * 300),
     "no tokenizer.json": lambda editable: load(editable).generate("text"),

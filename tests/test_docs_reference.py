@@ -139,7 +139,8 @@ def test_what_a_plugin_declares():
     assert listed(page, "field of `core.Backend`") == set(attrs.fields_dict(core.Backend))
     assert listed(page, "field of `SamplingBatch`") == set(attrs.fields_dict(ops.SamplingBatch))
     features = {(op, name) for op, spec in OPERATIONS.items() for name in spec.features}
-    assert {(r["operation"], r["feature"].strip("`")) for r in page.rows("feature")} == features
+    rows = [(r["operation"].split(", "), r["feature"].strip("`")) for r in page.rows("feature")]
+    assert {(op, name) for operations, name in rows for op in operations} == features
     bands = {row["band"].strip("`"): int(row["value"]) for row in page.rows("band")}
     assert bands == core.Priority.__members__
     tactics = Page.at("docs/tuning.md").section("For plugin authors")

@@ -7,6 +7,8 @@ from safetensors.torch import load_file
 import core
 from support import SHARED, needs_shared, relative_error
 from support.acceptance import (
+    BLOCK_FP8,
+    GPTQ,
     INT4,
     NVFP4,
     SUPPORTED,
@@ -155,6 +157,7 @@ def test_smollm2_matches_transformers():
 
 @needs_shared
 def test_the_other_acceptance_checkpoints_are_refused_by_name():
-    for folder in set(SHARED.glob("checkpoints/*-*")) - set(SUPPORTED):
+    read = {*SUPPORTED, *(SHARED / "checkpoints" / name for name in BLOCK_FP8 + GPTQ)}
+    for folder in set(SHARED.glob("checkpoints/*-*")) - read:
         with pytest.raises(core.ArchfitError, match=r"'[\w-]+' is not supported"):
             core.LLM(folder, device="cpu")

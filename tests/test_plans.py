@@ -190,7 +190,7 @@ def test_the_4b_shape_on_an_rtx_5070(tmp_path):
 
 def test_without_a_model_there_is_a_choice_per_operation_and_format():
     choices = core.select_backends(device="h100").to_dict()["choices"]
-    formats = ["dense", "fp8", "int4", "nvfp4"]
+    formats = ["dense", "fp8", "fp8_block", "int4", "int4_act_order", "mxfp4", "nvfp4"]
     assert [c["format"] for c in choices if c["op"] in ("gemm", "moe")] == 2 * formats
 
 

@@ -11,7 +11,19 @@ from safetensors.torch import load_file
 import core
 from support import SHARED, needs_shared
 from support.models import FOUR_B, edit_json, read_matrices, write_config
-from support.writers import E2M1, MIXED_LAYERS, compressed_tensors, mixed_checkpoint
+from support.writers import (
+    AUTO_ROUND,
+    BLOCK_FP8,
+    BY_BLOCK,
+    BY_GROUP,
+    E2M1,
+    GPTQ,
+    MIXED_LAYERS,
+    MORE_WRITERS,
+    WRITERS,
+    compressed_tensors,
+    mixed_checkpoint,
+)
 
 PUBLISHED = SHARED / "configs" / "Qwen3.6-35B-A3B-NVFP4"
 AWQ = {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": 128}
@@ -97,11 +109,58 @@ def test_a_compressed_tensors_name_does_not_cover_the_modules_inside(formats):
 def test_older_and_rarer_spellings(formats, caplog):
     dynamic = compressed_tensors("float-quantized", FP8, FP8 | {"dynamic": True})
     assert formats(None, compression_config=dynamic)["lm_head"] == "fp8"
-    assert "fp8 layers without a static input scale run weight-only" in caplog.text
+    assert "weight-only, as none rounds activations to dynamic float8 by tensor" in caplog.text
     kv_only = {"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"}
     assert set(formats(kv_only).values()) == {None, "dense"}
     with pytest.raises(core.ArchfitError, match="MLX"):
         formats({"bits": 4}, quantization={"bits": 4})
+
+
+@pytest.mark.parametrize(
+    ("settings", "rounding"),
+    [
+        (BLOCK_FP8, "dynamic_inputs"),
+        ({"quant_method": "fp8"}, "dynamic_inputs"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "quantized_inputs"),
+        (BLOCK_FP8 | {"activation_scheme": "static"}, "static float8"),
+        (WRITERS["compressed-tensors fp8"][1], "dynamic_inputs"),
+        (MORE_WRITERS["modelopt fp8 by row"][1], "dynamic_inputs"),
+        (MORE_WRITERS["compressed-tensors fp8_block"][1], "dynamic_inputs"),
+        (MORE_WRITERS["compressed-tensors mxfp4"][1], "dynamic float4 by group of 32"),
+        (compressed_tensors("float-quantized", FP8, BY_GROUP), "dynamic float8 by group of 32"),
+        (
+            compressed_tensors("float-quantized", BY_BLOCK, BY_GROUP | {"group_size": 64}),
+            "dynamic float8 by group of 64",
+        ),
+    ],
+)
+def test_activations_are_rounded_as_asked_or_the_plan_says_so(tmp_path, caplog, settings, rounding):
+    folder = write_config(tmp_path, MOE | {"quantization_config": settings})
+    request = core.select_backends(folder, device="h200").model.blocks[0].out.request
+    if rounding.endswith("_inputs"):
+        assert getattr(request, rounding)
+    else:
+        assert not request.allows_rounding
+        assert f"run weight-only, as none rounds activations to {rounding}" in caplog.text
+
+
+def test_gptq_as_qwen_ships_its_moe_leaves_all_but_the_routed_experts(formats):
+    dynamic = {f"-:.*{name}.*": {} for name in ("attn", "shared_expert", "mtp", "visual")}
+    found = formats(
+        GPTQ | {"dynamic": {"lm_head": {}, "model.language_model.embed_tokens": {}} | dynamic}
+    )
+    quantized = {layer for layer, weights in found.items() if weights == "int4"}
+    assert quantized == {f"layers.{index}.mlp.experts" for index in range(12)}
+
+
+def test_an_index_tells_whether_routers_are_quantized_before_any_weights_are_there(
+    formats, tmp_path
+):
+    index = {"weight_map": {"model.language_model.layers.1.mlp.gate.qweight": "absent.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    found = formats(AUTO_ROUND)
+    assert found["layers.1.mlp.gate"] == "int4"
+    assert found["layers.2.mlp.gate+shared_expert_gate"] == "dense"
 
 
 def groups(*schemes):
@@ -138,7 +197,7 @@ def test_a_group_without_weights_leaves_its_targets_as_they_are(formats, caplog)
 @pytest.mark.parametrize("unloaded", ["mtp.layers.3.self_attn.o_proj", "model.visual.merger.fc1"])
 def test_a_scheme_that_we_lack_matters_only_where_it_is_needed(formats, unloaded):
     def modelopt(name):
-        layers = {name: {"quant_algo": "FP8_PB_WO"}, "lm_head": {"quant_algo": "FP8"}}
+        layers = {name: {"quant_algo": "W4A8_AWQ"}, "lm_head": {"quant_algo": "FP8"}}
         return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
 
     def by_block(name):
@@ -193,15 +252,35 @@ def test_j5_formats_for_each_group(formats):
         ({"quant_method": "awq", "checkpoint_format": "gemv_fast"}, "checkpoint_format 'gemv_f"),
         (AWQ | {"bits": 8}, "8 bits"),
         (AWQ | {"dynamic": {"+:.*down_proj": {"bits": 8}}}, r"\(dynamic\)"),
-        (AWQ | {"quant_method": "gptq"}, "quant_method 'gptq'"),
+        *(
+            (GPTQ | {key: layout}, f"{key} '{layout}' is not supported")
+            for key in ("format", "checkpoint_format")
+            for layout in ("marlin", "bitblas", "gptq_p")
+        ),
+        (GPTQ | {"is_marlin_format": True}, "is_marlin_format True"),
+        (GPTQ | {"pack_dtype": "int16"}, "pack_dtype 'int16'"),
+        (GPTQ | {"bits": 8}, "8 bits"),
+        (GPTQ | {"dynamic": {".*o_proj": {"bits": 3}}}, r"3 bits.*for layers\.3\.self_attn\.o_p"),
+        (GPTQ | {"meta": {"rotation": "hadamard"}}, "rotation 'hadamard'"),
+        (AUTO_ROUND | {"bits": 2}, "2 bits"),
+        (AUTO_ROUND | {"extra_config": {".*o_proj": {"bits": 8}}}, r"8 bits.*for layers\.3"),
+        (AUTO_ROUND | {"data_type": "mx_fp"}, "data_type 'mx_fp'"),
+        (AUTO_ROUND | {"act_bits": 8}, "act_bits"),
+        (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "packing_format 'auto_round:mlx'"),
+        (AUTO_ROUND | {"sym": False}, "packing_format is missing"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotated weights"),
+        (BLOCK_FP8 | {"fmt": "e5m2"}, "fmt 'e5m2'"),
+        (BLOCK_FP8 | {"expert_dtype": "fp4"}, "expert_dtype 'fp4'"),
+        (BLOCK_FP8 | {"weight_scale_semantics": "inverse"}, "whose scales are divisors"),
+        (BLOCK_FP8 | {"weight_block_size": [128]}, "two sizes in weight_block_size"),
+        (BLOCK_FP8 | {"weight_block_size": [128, 96]}, "a power of two, not 96"),
         (compressed_tensors("mixed-precision", INT4), "format 'mixed-precision'"),
         (compressed_tensors("marlin-24", INT4), "format 'marlin-24'"),
         (compressed_tensors("int-quantized", INT4), "format 'int-quantized'"),
         (compressed_tensors("pack-quantized", INT4 | {"num_bits": 8}), "int8 weights"),
         (compressed_tensors("pack-quantized", INT4 | {"strategy": "tensor"}), "by tensor"),
         (compressed_tensors("pack-quantized", INT4, FP8), "and float8 activations"),
-        (compressed_tensors("pack-quantized", INT4 | {"actorder": "group"}), "actorder"),
-        (compressed_tensors("pack-quantized", INT4 | {"actorder": True}), "actorder"),
+        (compressed_tensors("pack-quantized", INT4 | {"actorder": "row"}), "actorder 'row'"),
         (compressed_tensors("pack-quantized", INT4, moe_sparsity_config={"a": 1}), "pruned"),
     ],
 )
@@ -225,7 +304,7 @@ def test_modelopt_described_by_its_side_file_alone(formats, tmp_path, caplog):
     ("settings", "message"),
     [
         ({"bits": 4}, "quant_method is missing"),
-        ({"quant_method": "fp8"}, "quant_method 'fp8' is not supported"),
+        ({"quant_method": "mxfp4"}, "quant_method 'mxfp4' is not supported"),
         ({"quant_method": "awq", "q_group_size": 1024}, "groups of 1024"),
         (AWQ | {"group_size": 1024}, r"layers\.0\.linear_attn\..*2560 inputs are not whole int4"),
         (AWQ | {"modules_to_not_convert": ["experts.5"]}, r"dense in layers\.0\.mlp\.experts\.5"),

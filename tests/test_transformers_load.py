@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from core import ArchfitError, Device
 from core.integrations import transformers as hf
@@ -15,7 +14,7 @@ from support import described_gpu, needs_shared, relative_error
 from support.acceptance import SUPPORTED, acceptance
 from support.integration import generated, logits_in_steps, padded_batch, plugins_of
 from support.models import OTHER_CONFIGS, edit_json, oracle_logits, random_tokens
-from support.writers import WRITERS, quantize_checkpoint
+from support.writers import WRITERS, edit_tensors, quantize_checkpoint
 
 ACCEPTED = [folder.name for folder in SUPPORTED]
 ONLY_IN_TRANSFORMERS = ["gemma3-bf16", "phi3-bf16", "qwen3_next-bf16"]
@@ -24,13 +23,6 @@ ONLY_IN_TRANSFORMERS = ["gemma3-bf16", "phi3-bf16", "qwen3_next-bf16"]
 def require_same_logits(model, oracle):
     tokens = random_tokens(20)
     assert relative_error(oracle_logits(model, tokens), oracle_logits(oracle, tokens)) < 1e-5
-
-
-def edit_tensors(folder, edit):
-    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
-    edit(tensors)
-    (folder / "model.safetensors").unlink()
-    save_file(tensors, folder / "model.safetensors")
 
 
 @needs_shared
@@ -162,7 +154,7 @@ DAMAGE = {
     "has no causal language model": config_with(model_type="vit"),
     "transformers cannot build": config_with(hidden_act="nothing"),
     "the limit is 1024": config_with(num_hidden_layers=10**9),
-    "'gptq' is not supported": config_with(quantization_config={"quant_method": "gptq"}),
+    "'hqq' is not supported": config_with(quantization_config={"quant_method": "hqq"}),
 }
 
 

@@ -156,15 +156,27 @@ def test_the_kits_trials_on_an_old_cards_path(old_card, name):
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_text"])
 def test_an_awq_model_runs_on_a_v100s_plan(old_card, tmp_path, monkeypatch, family):
     oracle = quantize_checkpoint(family, tmp_path, "autoawq int4", ["in_proj"])
+    require_float16_logits(old_card, tmp_path, monkeypatch, oracle, "int4")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("old_card", ["v100 tiles"], indirect=True)
+@pytest.mark.parametrize("writer", ["gptq int4_act_order", "auto-round int4"])
+def test_act_order_and_negative_scales_on_a_v100s_plan(old_card, tmp_path, monkeypatch, writer):
+    oracle = quantize_checkpoint("qwen3_moe", tmp_path, writer, [])
+    require_float16_logits(old_card, tmp_path, monkeypatch, oracle, writer.split()[1])
+
+
+def require_float16_logits(old_card, folder, monkeypatch, oracle, weights):
     tokens = tokens_without_ties(oracle, 90)
     expected = oracle_logits(oracle, tokens)
-    plan = core.select_backends(tmp_path, device="v100", max_batch=4, cuda_graphs=True)
+    plan = core.select_backends(folder, device="v100", max_batch=4, cuda_graphs=True)
     assert [op for (op, _), name in winners(plan).items() if "reference" in name] == []
-    assert winners(plan)["gemm", "int4"] == "awq_qpn.qpn"
+    assert winners(plan)["gemm", weights] == "awq_qpn.qpn"
     monkeypatch.setattr(
         "core.engine.llm.select_backends", lambda model: attrs.evolve(plan, device=old_card)
     )
-    with core.LLM(tmp_path) as llm:
+    with core.LLM(folder) as llm:
         prefill = llm.logits(tokens)
         (decode,) = stepwise_logits(llm, [tokens], 1)
         batched = stepwise_logits(llm, [tokens[:50], tokens[:70], tokens], 40)[2]

@@ -13,8 +13,10 @@ UNQUANTIZED = [
 ]
 INT4 = ["llama-awq-autoawq", "qwen3_moe-awq-autoawq", "qwen3-w4a16-compressed-tensors"]
 NVFP4 = ["qwen3-nvfp4-modelopt"] + [f"{m}-nvfp4-compressed-tensors" for m in ("qwen3", "qwen3_moe")]
+GPTQ = ["qwen3-gptq-gptqmodel", "llama-gptq-actorder", "qwen3-autoround"]
+BLOCK_FP8 = ["qwen3-fp8-block"]
 SUPPORTED = [SHARED / "checkpoints" / name for name in UNQUANTIZED + INT4 + NVFP4]
-"""The folder also has families and formats that the engine refuses."""
+"""Besides these and the two lists before, the folder has families that the engine refuses."""
 
 
 def acceptance(name):
