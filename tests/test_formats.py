@@ -98,7 +98,10 @@ def test_a_layer_of_gpt_oss_matches_transformers_weights(on_gpu):
     dense = core.ops.moe.reference_moe(attrs.evolve(moe, format="dense"), MoeWeights(**theirs))
     pairs = [
         (selection.build(moe, MoeWeights(**ours))(x, logits), dense(x.float(), logits)),
-        (selection.build(projection, GemmWeights(first))(x), x.float() @ theirs["gate_up"].values[0].T),
+        (
+            selection.build(projection, GemmWeights(first))(x),
+            x.float() @ theirs["gate_up"].values[0].T,
+        ),
     ]
     for found, expected in pairs:
         assert relative_error(found, expected) < (1e-2 if on_gpu else 1e-5)

@@ -55,7 +55,9 @@ ROWS = (1, 16, 64, 256, 2048)
 _ROUNDS, _LEAST_CALLS = 7, 8
 
 
-def copies(device: core.Device, backend: str | None, request: GemmRequest) -> list[Callable[..., Any]]:
+def copies(
+    device: core.Device, backend: str | None, request: GemmRequest
+) -> list[Callable[..., Any]]:
     force = {"gemm": backend} if backend else None
     selection = core.select_backends(requests=[request], device=device, force=force)
     rng, shape = Rng(device.torch_device), (request.out_features, request.in_features)

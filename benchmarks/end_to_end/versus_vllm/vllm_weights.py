@@ -13,6 +13,7 @@ _SCALES = {
     "scales": _SPREAD / 6.5,  # The difference of two random 4-bit integers spreads by 6.5.
     "weight_scale_2": _SPREAD / 2.9,  # A random FP4 value spreads by 2.9.
     "weight_scale": _SPREAD,
+    "weight_scale_inv": _SPREAD,
     "input_scale": 0.05,  # FP8 activations then saturate at 22.
 }
 """The value of each kind of scale, by the end of its name."""

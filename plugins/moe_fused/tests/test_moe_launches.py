@@ -123,7 +123,9 @@ def test_every_tile_has_a_ring_that_fits_and_divides_the_inputs(weights, sizes):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("weights", [{}, {"format": "fp8"}, FP8_BLOCK, INT4, {"format": "nvfp4"}], ids=str)
+@pytest.mark.parametrize(
+    "weights", [{}, {"format": "fp8"}, FP8_BLOCK, INT4, {"format": "nvfp4"}], ids=str
+)
 def test_on_hopper_nothing_spills_and_no_wgmma_is_serialized(recipes, weights):
     moe.Experts(request_for(2048, 768, 128, 8, max_rows=4096, **weights), H200)
     for source, target, defines in recipes:

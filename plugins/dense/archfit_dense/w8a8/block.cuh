@@ -32,13 +32,15 @@ struct Operands {
   RowSettings row;
 };
 
+// Scales have a place for each parity of a stage. While wgmmas run, a load from shared memory can
+// take so long that its stage has been released and filled again. A fence would cost more.
 struct Ring {
   Strip weights[kStages][kStrips];
 #if !LONE_INPUTS
   Line x[kStages][kTokens];
-  float x_scales[kStages][kTokens];
+  float x_scales[2][kStages][kTokens];
 #endif
-  float4 weight_scales[kStages][kQuads];
+  float4 weight_scales[2][kStages][kByBlock ? kQuads : 1];
 };
 
 struct Shared {

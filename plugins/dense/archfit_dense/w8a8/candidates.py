@@ -1,63 +1,93 @@
-"""The few tactics worth timing for a shape, the likeliest first."""
+"""The few tactics worth timing for a shape, by an estimate of their time.
 
+Its constants are nanoseconds, fitted to timings on an H200. Only the order of the estimates
+matters, and on other cards the tuner corrects that.
+"""
+
+import functools
 import itertools
 from collections.abc import Iterator
 
-from archfit_dense.w8a8.layout import BAND_ROWS, grid
+from archfit_dense.w8a8.layout import BAND_ROWS, PANEL_ROWS, STEP_INPUTS, STRIP_ROWS, grid
 from archfit_dense.w8a8.tactic import Tactic
 from core import Device
-from core.cuda.sizes import divide_up
+from core.cuda.sizes import WARP, divide_up, power_of_two_up
 from core.ops import GemmRequest
 
 _TIMED = 6
+_NARROW_TOKENS, _MAX_STAGES = 64, 16
 
 
-def candidates(request: GemmRequest, device: Device, rows: int) -> list[Tactic]:
+@functools.lru_cache(maxsize=4096)
+def candidates(request: GemmRequest, device: Device, rows: int) -> tuple[Tactic, ...]:
     rows = min(rows, BAND_ROWS)
-    return sorted(space(request, device, rows), key=lambda t: _estimate(t, request, device, rows))[
-        :_TIMED
-    ]
+    ranked = sorted(space(request, device, rows), key=lambda t: _estimate(t, request, device, rows))
+    if device.arch == "sm_90" or rows <= _NARROW_TOKENS:
+        return tuple(ranked[:_TIMED])
+    # Triton's tiles have a whole panel each, and so may be too few to fill the card.
+    tiled = (Tactic("triton", tokens, stages=3) for tokens in (128, 64))
+    return (*tiled, *ranked[:2]) if rows <= 4 * _NARROW_TOKENS else tuple(tiled)
 
 
 def space(request: GemmRequest, device: Device, rows: int) -> Iterator[Tactic]:
-    is_hopper = device.arch == "sm_90"
-    product = "wgmma" if is_hopper else "mma"
-    shapes: list[Tactic] = []
-    if rows <= 256:
-        widest = min(max(rows, 8), 64)
-        for tokens, strips, teams, split, resident in itertools.product(
-            {widest},
-            (4, 8) if is_hopper else (1, 2, 4),
-            (1, 2) if is_hopper else (1, 2, 4, 8),
-            (1, 2, 3, 4, 6, 8) if is_hopper else (1,),
-            (1, 2),
-        ):
-            if 4 <= strips * teams <= 8 and (
-                tokens < 64 or resident == 1 or (strips * teams == 4 and False)
-            ):
-                shapes.append(
-                    Tactic(product, tokens, 0, strips, teams, split, False, resident, rows == 1)
-                )
-    if rows > 64 and is_hopper:
-        shapes += [
-            Tactic(product, t, 0, 8, paired=p)
-            for t in (64, 80, 96, 112, 128)
-            for p in (False, True)
+    """Yield every tactic of the CUDA kernel that suits, each with as many stages as fit."""
+    tokens = min(max(power_of_two_up(rows), 8), _NARROW_TOKENS)
+    for shape in _hopper_shapes(rows, tokens) if device.arch == "sm_90" else _mma_shapes(tokens):
+        shape = shape._replace(lone=rows == 1)
+        depths = range(_MAX_STAGES // shape.teams, 1, -1)
+        deepest_first = [shape._replace(stages=depth * shape.teams) for depth in depths]
+        fitting = [tactic for tactic in deepest_first if tactic.fits(device)]
+        # The ring leaves room for a lone token, if that can be done.
+        rounding = [
+            tactic for tactic in fitting if shape.lone and tactic.can_round(request, device)
         ]
-        shapes += [
-            Tactic(product, 128, 0, s, 8 // s, split)
-            for s in (4, 8)
-            for split in (1, 2, 3, 4)
-            if rows <= 512 and (s, split) != (8, 1)
-        ]
-    if rows > 64 and not is_hopper:
-        yield from (Tactic("triton", tokens, 3) for tokens in (128, 64))
-    for shape in shapes:
-        lone = grid(request)[1] * shape.lone
-        deepest = (shape._replace(stages=n * shape.teams) for n in range(24 // shape.teams, 1, -1))
-        yield from itertools.islice((t for t in deepest if t.fits(device, lone)), 1)
+        yield from (rounding or fitting)[:1]
+
+
+def _hopper_shapes(rows: int, tokens: int) -> Iterator[Tactic]:
+    """Yield tactics without their stages."""
+    for split in (1, 2, 3, 4, 6, 8):
+        shape = Tactic("wgmma", tokens, 0, split=split)
+        yield from (shape, shape._replace(teams=2), shape._replace(strips=8))
+        yield shape._replace(resident=2)
+        if tokens <= 16:
+            yield shape._replace(teams=2, resident=2)
+        if rows > _NARROW_TOKENS and split <= 4:
+            yield from (shape._replace(tokens=128, teams=2), shape._replace(tokens=128, strips=8))
+    if rows > _NARROW_TOKENS:
+        yield from (Tactic("wgmma", n, 0, strips=8, paired=True) for n in (64, 80, 96, 112, 128))
+
+
+def _mma_shapes(tokens: int) -> Iterator[Tactic]:
+    """Without clusters, a narrow matrix fills the card with few strips to a block."""
+    for strips, warps in itertools.product((1, 2, 4), (4, 8)):
+        yield Tactic("mma", tokens, 0, strips=strips, teams=warps // strips)
 
 
 def _estimate(tactic: Tactic, request: GemmRequest, device: Device, rows: int) -> float:
-    waves = divide_up(tactic.tiles(request, rows) * tactic.cluster, device.multiprocessors)
-    return waves * tactic.strips * (tactic.tokens + 64) / tactic.split
+    (panels, steps), places = grid(request), device.multiprocessors
+    height, is_divided = tactic.strips * STRIP_ROWS, tactic.split * tactic.teams > 1
+    blocks = tactic.tiles(request, rows) * tactic.cluster
+    # A cluster must fit in one GPC, and GPCs vary in size.
+    usable = places if tactic.cluster <= 2 else divide_up(7 * places, 8)
+    waves = divide_up(blocks, usable * tactic.resident)
+    per_sm = tactic.resident if blocks > usable else 1
+
+    loading = 1.03 * (height / (1 + tactic.paired) + tactic.tokens)
+    multiplying = 0.0161 * height * (tactic.tokens + 13)
+    multiplying *= 1 if per_sm * tactic.consumers >= 8 * WARP else 1.2  # with no turns to take
+    working = waves * divide_up(steps, tactic.split) * per_sm * _overlapped(loading, multiplying)
+    reading = 0.029 * panels * PANEL_ROWS * steps * STEP_INPUTS / places
+
+    ends = 1140 + 614 * (tactic.split > 1)
+    sums = per_sm * tactic.teams * height * tactic.tokens * is_divided
+    rounded = per_sm * request.in_features / tactic.consumers * tactic.lone
+    # A persistent block loads its next tile while it stores the last.
+    times = waves if is_divided else (waves + 1) / 2
+    return _overlapped(working, reading) + times * (ends + 0.052 * sums + 13.3 * rounded)
+
+
+def _overlapped(first: float, second: float) -> float:
+    """The time of two things that run together: a little more than the longer one's."""
+    longer: float = (first**4 + second**4) ** 0.25
+    return longer

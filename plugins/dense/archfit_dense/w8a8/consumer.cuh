@@ -20,9 +20,16 @@ struct Sums {
 };
 
 class Consumer {
-  // The two products overlap where there are registers for both. Else two groups of warps do.
-  static constexpr int kAtOnce = kTokens <= 64 ? 2 : 1;
-  using Part = float[kOctets][4];
+  using Part = float[kOctets][4];  // one product's sums of one step
+
+  // A step of few tokens is bound by latency, so its two products run together. With more, it is
+  // faster for two groups of warps to take turns: one adds up a product while the other's runs.
+  static constexpr bool kOverlaps = kWgmma && kTokens <= 32;
+
+  struct Scales {
+    float4 of_rows = {1, 1, 1, 1};
+    float2 of_tokens[kOctets];
+  };
 
   Shared& shared;
   const int lane = threadIdx.x % kWarp, strip, team;
@@ -34,100 +41,103 @@ class Consumer {
 
   // Adds this team's steps of the next tile to the sums.
   void multiply(Sums& sums, const Work& work) {
-    Part parts[kAtOnce] = {};
+    Part parts[1 + kOverlaps] = {};
+    Part &first = parts[0], &second = parts[kOverlaps];
 #pragma unroll 1
     for (int i = team; i < work.steps; i += kTeams, at.advance()) {
       const int stage = at.stage * kTeams + team, step = work.first_step + i;
       shared.full[stage].wait(at.parity);
-      float4 scales = {};
-      if (kByBlock) scales = shared.ring.weight_scales[stage][strip * kStripQuads + lane / 4];
-#pragma unroll
-      for (int first = 0; first < 2; first += kAtOnce) {
-        if constexpr (kWgmma) by_wgmma(parts, first, stage, step);
-        else by_mma(parts, first, stage, step);
-#pragma unroll
-        for (int j = first; j < first + kAtOnce; ++j) {
-          const float2 of_rows = j ? float2{scales.y, scales.w} : float2{scales.x, scales.z};
-          add(sums.values[j], parts[j - first], of_rows, stage, step);
-        }
-      }
+      start(first, 0, stage, step);
+      if (kOverlaps) start(second, 1, stage, step);
+      const Scales scales = scales_of(stage, step);  // early, since wgmmas slow these loads
+      await<kOverlaps>(first);
+      add(sums, first, 0, scales);
+      if (!kOverlaps) start(second, 1, stage, step);
+      await<0>(second);
       release(stage);
+      add(sums, second, 1, scales);
     }
   }
 
  private:
-  void by_wgmma(Part (&parts)[kAtOnce], int first, int stage, int step) {
-    // Descriptors count in pieces. Only the additions are left for the loop.
-    const i64 panel = describe_every_other(&shared.ring.weights[0][strip & -kPanelStrips]) +
-                      stage * kStrips * u32(sizeof(Strip) / 16);
+  void start(Part& part, int nth, int stage, int step) const {
+    if constexpr (kWgmma) by_wgmma(part, nth, stage, step); else by_mma(part, nth, stage, step);
+  }
+
+  template <int PENDING>
+  static void await(Part& part) {
+    if constexpr (kWgmma) await_wgmmas<PENDING>(), pin(part);
+  }
+
+  void by_wgmma(Part& part, int nth, int stage, int step) const {
+    // Descriptors count in pieces. This way, only the additions are left for the loop.
+    const i64 weights = describe_every_other(&shared.ring.weights[0][strip & -kPanelStrips]) +
+                        stage * kStrips * u32(sizeof(Strip) / 16) + nth * kStripQuads * kLinePieces;
 #if LONE_INPUTS
     const i64 x = describe_lone_row(shared.lone_x) + step * kLinePieces;
 #else
     const i64 x = describe_swizzled(shared.ring.x) + stage * kTokens * kLinePieces;
 #endif
-    pin(parts);
+    pin(part);
     open_wgmmas();
 #pragma unroll
-    for (int piece = 0; piece < kLinePieces; piece += 2) {
-#pragma unroll
-      for (int j = 0; j < kAtOnce; ++j) {
-        const i64 weights = panel + (first + j) * kStripQuads * kLinePieces;
-        wgmma_e4m3<kTokens>(parts[j], weights + piece, x + piece, piece > 0);
-      }
-    }
+    for (int piece = 0; piece < kLinePieces; piece += 2)
+      wgmma_e4m3<kTokens>(part, weights + piece, x + piece, piece > 0);
     commit_wgmmas();
-    await_wgmmas<0>();
-    pin(parts);
   }
 
-  void by_mma(Part (&parts)[kAtOnce], int first, int stage, int step) {
+  void by_mma(Part& part, int nth, int stage, int step) const {
     const int row = lane % 8, matrix = lane / 8;
-    const Strip& own = shared.ring.weights[stage][strip];
+    const Line& weights = shared.ring.weights[stage][strip].lines[nth + matrix % 2 * 2][row];
+    u32 a[kLinePieces / 2][4];
 #pragma unroll
-    for (int i = 0; i < kAtOnce * kOctets; ++i)
-      for (float& sum : parts[i / kOctets][i % kOctets]) sum = 0;
-#pragma unroll
-    for (int piece = 0; piece < kLinePieces; piece += 4) {
-      u32 a[kAtOnce][2][4];
-#pragma unroll
-      for (int i = 0; i < 2 * kAtOnce; ++i) {
-        const Line& line = own.lines[first + i / 2 + matrix % 2 * 2][row];
-        load_matrices(a[i / 2][i % 2], &line[piece + i % 2 * 2 + matrix / 2 ^ row]);
-      }
-#pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        u32 b[4];
-#if LONE_INPUTS
-        load_matrices(b, &shared.lone_x[step][piece + matrix]);
-#else
-        load_matrices(b, &shared.ring.x[stage][8 * octet + row][piece + matrix ^ row]);
-#endif
-#pragma unroll
-        for (int i = 0; i < 2 * kAtOnce; ++i)
-          mma_e4m3(&parts[i / 2][octet], a[i / 2][i % 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
-      }
-    }
-  }
-
-  void add(Part& total, const Part& part, float2 of_rows, int stage, int step) const {
+    for (int i = 0; i < kLinePieces / 2; ++i)
+      load_matrices(a[i], &weights[(2 * i + matrix / 2) ^ row]);
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
-#if LONE_INPUTS
-      const float2 of_tokens = {shared.lone_scales[step], 0};
-#else
-      const float2 of_tokens =
-          reinterpret_cast<const float2&>(shared.ring.x_scales[stage][Sums::token(2 * octet)]);
-#endif
+      for (float& sum : part[octet]) sum = 0;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float of_row = !kByBlock ? 1 : i / 2 ? of_rows.y : of_rows.x;
-        total[octet][i] += part[octet][i] * of_row * (i % 2 ? of_tokens.y : of_tokens.x);
+      for (int i = 0; i < kLinePieces / 2; i += 2) {
+        u32 b[4];
+#if LONE_INPUTS
+        load_matrices(b, &shared.lone_x[step][2 * i + matrix]);
+#else
+        load_matrices(b, &shared.ring.x[stage][8 * octet + row][(2 * i + matrix) ^ row]);
+#endif
+        mma_e4m3(&part[octet], a[i], b[0], b[1]);
+        mma_e4m3(&part[octet], a[i + 1], b[2], b[3]);
       }
+    }
+  }
+
+  Scales scales_of(int stage, int step) const {
+    Scales scales;
+    if constexpr (kByBlock)
+      scales.of_rows = shared.ring.weight_scales[at.parity][stage][strip * kStripQuads + lane / 4];
+#if LONE_INPUTS
+    scales.of_tokens[0] = {shared.lone_scales[step], 0};
+#else
+    const float2* pairs = reinterpret_cast<const float2*>(shared.ring.x_scales[at.parity][stage]);
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) scales.of_tokens[i] = pairs[4 * i + lane % 4];
+#endif
+    return scales;
+  }
+
+  static void add(Sums& sums, const Part& part, int nth, const Scales& scales) {
+    const float4 quad = scales.of_rows;
+    const float of_rows[] = {nth ? quad.y : quad.x, nth ? quad.w : quad.z};
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet) {
+      const float of_tokens[] = {scales.of_tokens[octet].x, scales.of_tokens[octet].y};
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        sums.values[nth][octet][i] += part[octet][i] * of_rows[i / 2] * of_tokens[i % 2];
     }
   }
 
   // In a pair, both producers write to both rings, so both must know.
-  void release(int stage) {
+  void release(int stage) const {
     __syncwarp();
     if constexpr (kPaired) {
       asm volatile("{ .reg .pred p; .reg .b32 a; setp.lt.u32 p, %1, 2;"

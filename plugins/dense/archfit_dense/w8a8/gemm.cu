@@ -11,7 +11,8 @@ inline void round_lone_token(Shared& shared, const Operands& given, const Work& 
 #if LONE_INPUTS
   LoneQuantizer quantizer(given.row);
   await_previous_kernel();
-  quantizer.run(given.x, work.first_step, work.first_step + work.steps, shared.scratch,
+  const int end = work.first_step + work.steps;
+  quantizer.run(given.x, work.first_step, end, shared.scratch,
                 [&](int step, int place, uint2 codes, float scale) {
     reinterpret_cast<uint2*>(shared.lone_x[step])[place] = codes;
     if (place == 0) shared.lone_scales[step] = scale;
@@ -41,17 +42,20 @@ extern "C" __global__ void __launch_bounds__(kConsumers + kProducers, RESIDENT) 
   Work work(given);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // now known to be uniform
   if (warp < kConsumers / kWarp) {
-    if constexpr (kMovesRegisters) grow_registers<232>();
+    if constexpr (kMovesRegisters) grow_registers<240>();
     const Epilogue epilogue = {out, width, swiglu != 0, bias, alpha, residual, residual_stride};
     if (kLoneInputs) round_lone_token(shared, given, work); else await_previous_kernel();
     for (Consumer consumer(shared, warp); work.has_tile(); work.advance()) {
-      const Output output(shared, given, epilogue, work, warp);
+      Output output(shared, given, epilogue, work, warp);
       Sums sums;
+      // The product hides the wait for the outputs' constants, where it leaves registers for them.
+      if (!kMovesRegisters) output.load_constants();
       consumer.multiply(sums, work);
+      if (kMovesRegisters) output.load_constants();
       output.store(sums);
     }
   } else {
-    if constexpr (kMovesRegisters) shrink_registers<40>();
+    if constexpr (kMovesRegisters) shrink_registers<24>();
     if constexpr (kBulk)
       if (warp > kConsumers / kWarp || !elect()) return;
     Producer{shared, given, work}.run();

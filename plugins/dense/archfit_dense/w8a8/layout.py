@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from core import Device
-from core.cuda.sizes import divide_up, round_up
+from core.cuda.sizes import divide_up
 from core.ops import Fp8BlockWeight, Fp8Weight, GemmRequest
 
 STEP_INPUTS, STRIP_ROWS, PANEL_ROWS = 128, 32, 128
@@ -18,6 +18,7 @@ BAND_ROWS = 2048
 """The most rows of x that are rounded and multiplied at a time, so that they stay in L2."""
 
 _MAX_INPUTS = 2**16  # that a block can hold in its registers to round them
+_MOST_PADDING = 256  # rows: a pair of the widest tiles
 _PACKED_AT_ONCE = 2**24
 
 
@@ -40,15 +41,16 @@ def weight_bytes(request: GemmRequest, device: Device) -> int:
 
 
 def workspace(request: GemmRequest, device: Device) -> int:
-    """Count the larger of a call's temporaries and, for packing, a second copy of the weight.
+    """Count the larger of the temporaries of a call and those of packing.
 
-    A call holds a band's rounded rows, and a copy of those of x if they are not aligned.
+    A call holds a band's rounded rows, and copies of x and the residual if they are not aligned.
     """
-    _, steps = grid(request)
-    rows = min(request.max_rows, BAND_ROWS)
-    call = steps * ((rows + 256) * LINE_BYTES + 2 * rows * STEP_INPUTS)
-    some_rows = min(round_up(_rows_at_once(steps), PANEL_ROWS), grid(request)[0] * PANEL_ROWS)
-    return max(call, weight_bytes(request, device) + 2 * some_rows * steps * LINE_BYTES)
+    (panels, steps), rows = grid(request), min(request.max_rows, BAND_ROWS)
+    call = (rows + _MOST_PADDING) * steps * LINE_BYTES + 2 * rows * steps * STEP_INPUTS
+    if request.residual:
+        call += 2 * request.max_rows * panels * PANEL_ROWS
+    packing = 3 * min(_panels_at_once(steps), panels) * PANEL_ROWS * steps * LINE_BYTES
+    return max(call, packing + 16 * request.out_features)
 
 
 def pack(request: GemmRequest, weight: Fp8Weight | Fp8BlockWeight) -> tuple[Tensor, Tensor]:
@@ -59,7 +61,7 @@ def pack(request: GemmRequest, weight: Fp8Weight | Fp8BlockWeight) -> tuple[Tens
     packed_scales = scales.new_empty((panels, scales.shape[1], PANEL_ROWS))
     order = in_packed_order(request, torch.arange(len(values), device=values.device))
     pieces = torch.arange(8, device=values.device)
-    at_once = divide_up(_rows_at_once(steps), PANEL_ROWS)
+    at_once = _panels_at_once(steps)
     for first in range(0, panels, at_once):
         some = slice(first, first + at_once)
         rows = order[some.start * PANEL_ROWS : some.stop * PANEL_ROWS]
@@ -72,7 +74,6 @@ def pack(request: GemmRequest, weight: Fp8Weight | Fp8BlockWeight) -> tuple[Tens
         lines = padded.view(-1, PANEL_ROWS // STRIP_ROWS, 8, 4, steps, 8, 16)
         for g in range(8):
             strips[some, :, :, :, g] = lines[:, :, g, :, :, pieces ^ g].permute(0, 3, 1, 2, 4, 5)
-        del padded, lines
     return strips, packed_scales
 
 
@@ -81,5 +82,5 @@ def in_packed_order(request: GemmRequest, values: Tensor) -> Tensor:
     return values.view(2, -1).T.flatten() if request.swiglu else values
 
 
-def _rows_at_once(steps: int) -> int:
-    return divide_up(_PACKED_AT_ONCE, steps * STEP_INPUTS)
+def _panels_at_once(steps: int) -> int:
+    return divide_up(_PACKED_AT_ONCE, PANEL_ROWS * steps * STEP_INPUTS)

@@ -9,23 +9,26 @@ class Output {
   static constexpr int kOwnTokens = 2 * kOctets;
 
   Shared& shared;
+  const Operands& given;
   Epilogue epilogue;
-  const int rank, team, tokens, first_token, first_quad, own_quad;  // the last within the tile
+  const int rank, team, first_token, first_quad, own_quad;  // the last within the tile
   float4 row_scales = {1, 1, 1, 1}, bias = {};
 
  public:
-  // A lane has the same outputs for all its tokens. So it loads their scales and bias once, before
-  // the product, and the epilogue gets no bias.
-  Output(Shared& shared, const Operands& given, const Epilogue& whole, const Work& work, int warp)
-      : shared(shared), epilogue(whole), rank(work.rank), team(warp / kStrips),
-        tokens(given.tokens), first_token(work.token_block() * kTokens),
-        first_quad(work.first_strip() * kStripQuads),
-        own_quad(warp % kStrips * kStripQuads + threadIdx.x % kWarp / 4) {
+  Output(Shared& shared, const Operands& given, const Epilogue& epilogue, const Work& work,
+         int warp)
+      : shared(shared), given(given), epilogue(epilogue), rank(work.rank), team(warp / kStrips),
+        first_token(work.token_block() * kTokens), first_quad(work.first_strip() * kStripQuads),
+        own_quad(warp % kStrips * kStripQuads + threadIdx.x % kWarp / 4) {}
+
+  // A lane has the same outputs for all its tokens. So it loads their scales and bias once, and
+  // takes the bias over from the epilogue.
+  void load_constants() {
+    if (const int quad = first_quad + own_quad; epilogue.has(4 * quad)) {
+      if (!kByBlock) row_scales = given.weight_scales[quad];
+      if (kBiased && team == 0 && (kSplit == 1 || rank == 0)) bias = epilogue.bias[quad];
+    }
     epilogue.bias = nullptr;
-    const int quad = first_quad + own_quad;
-    if (!epilogue.has(4 * quad)) return;
-    if (!kByBlock) row_scales = given.weight_scales[quad];
-    if (kBiased && team == 0 && (kSplit == 1 || rank == 0)) bias = whole.bias[quad];
   }
 
   void store(const Sums& sums) const {
@@ -53,7 +56,7 @@ class Output {
     constexpr int kAtOnce = !kWholeQuads ? 1 : kOwnTokens <= 16 ? kOwnTokens : kOwnTokens / 2;
     Epilogue own = epilogue;
     own.swiglu = swiglu;
-    const int output = 4 * (first_quad + own_quad), end = own.has(output) ? tokens : 0;
+    const int output = 4 * (first_quad + own_quad), end = own.has(output) ? given.tokens : 0;
 #pragma unroll
     for (int first = 0; first < kOwnTokens; first += kAtOnce) {
       uint2 residuals[kAtOnce];
@@ -82,7 +85,7 @@ class Output {
   void add_up() const {
     constexpr int kMost = divide_up(kTokens * kQuads, kSplit * kConsumers);
     constexpr int kAtOnce = kLoneInputs || kParts > 4 ? 1 : kMost < 4 ? kMost : 4;
-    const u32 quads = min(tokens - first_token, kTokens) * kQuads;
+    const u32 quads = min(given.tokens - first_token, kTokens) * kQuads;
     const u32 portion = divide_up(quads, kSplit), end = min(quads, portion * (rank + 1));
     auto token = [&](u32 quad) { return first_token + quad / kQuads; };
     auto output = [&](u32 quad) { return 4 * (first_quad + quad % kQuads); };

@@ -25,7 +25,7 @@ struct Producer {
 
   void run() {
     int ahead = kBulk ? min(work.steps, kStages) : 0;
-    for (int i = 0; i < ahead; ++i) load_weights(i, work.first_strip(), work.first_step + i);
+    for (int i = 0; i < ahead; ++i) load_weights({i, 0}, work.first_strip(), work.first_step + i);
     await_previous_kernel();
     admit_next_kernel();  // no earlier, so that one kernel at most takes bandwidth from this one
 
@@ -35,8 +35,8 @@ struct Producer {
 #pragma unroll 1
       for (int i = 0; i < work.steps; ++i, at.advance()) {
         shared.empty[at.stage].wait(at.parity ^ 1);
-        if (i >= ahead) load_weights(at.stage, first_strip, work.first_step + i);
-        load_x(at.stage, token_block, work.first_step + i);
+        if (i >= ahead) load_weights(at, first_strip, work.first_step + i);
+        load_x(at, token_block, work.first_step + i);
         if (kBulk) shared.full[at.stage].arrive(); else shared.full[at.stage].arrive_after_copies();
       }
     }
@@ -61,7 +61,8 @@ struct Producer {
   }
 
   // The last tile repeats the last panel rather than read past it.
-  void load_weights(int stage, u32 first_strip, int step) const {
+  void load_weights(Cursor<kStages> at, u32 first_strip, int step) const {
+    const int stage = at.stage;
     constexpr int kAtOnce = kStrips < kPanelStrips ? kStrips : kPanelStrips;
     constexpr int kBytes = kAtOnce * sizeof(Strip);
 #pragma unroll
@@ -78,17 +79,19 @@ struct Producer {
       }
       if constexpr (kByBlock) {
         copy<kAtOnce * kStripQuads * sizeof(float4)>(
-            stage, &shared.ring.weight_scales[stage][strip * kStripQuads],
+            stage, &shared.ring.weight_scales[at.parity][stage][strip * kStripQuads],
             given.weight_scales + nth * kStripQuads, work.reads_weights_once());
       }
     }
   }
 
-  void load_x(int stage, i64 token_block, int step) const {
+  void load_x(Cursor<kStages> at, i64 token_block, int step) const {
 #if !LONE_INPUTS
     const i64 line = (token_block * given.steps + step) * kTokens;
-    copy<kTokens * sizeof(Line)>(stage, shared.ring.x[stage], given.x + line * kLinePieces, false);
-    copy<kTokens * sizeof(float)>(stage, shared.ring.x_scales[stage], given.x_scales + line, false);
+    Ring& ring = shared.ring;
+    copy<sizeof(ring.x[0])>(at.stage, ring.x[at.stage], given.x + line * kLinePieces, false);
+    copy<sizeof(ring.x_scales[0][0])>(
+        at.stage, ring.x_scales[at.parity][at.stage], given.x_scales + line, false);
 #endif
   }
 };

@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) quantize(
   const uint4* row = token < tokens ? x + i64(token) * (x_stride / 8) : nullptr;
   quantizer.run(row, 0, kSteps, scratch, [&](int step, int place, uint2 codes, float scale) {
     const i64 line = first_line + step * block_tokens;
-    reinterpret_cast<uint2*>(lines[line])[place ^ token % 8 * 2] = codes;
+    reinterpret_cast<uint2*>(lines[line])[place ^ (token % 8 * 2)] = codes;
     if (place == 0) scales[line] = scale;
   });
 }

@@ -17,6 +17,7 @@ template <int INPUTS, bool NORMED, int THREADS>
 class RowQuantizer {
   static constexpr int kStepEights = kStepInputs / 8;
   static constexpr int kPadded = divide_up(INPUTS, kStepInputs) * kStepEights;
+  static constexpr int kPassSteps = THREADS / kStepEights;  // with eight values for each thread
   static constexpr int kOwn = divide_up(kPadded, THREADS);
   static constexpr float kLargest = 448, kLeastDynamicScale = 0x1p-100f;
 
@@ -47,7 +48,7 @@ class RowQuantizer {
     float scale = kScaling == Scaling::kByToken ? scale_for(row_peak(scratch)) : static_scale;
 #pragma unroll
     for (int nth = 0; nth < kOwn; ++nth) {
-      if (nth * THREADS >= end * kStepEights || (nth + 1) * THREADS <= first * kStepEights) continue;
+      if (nth * kPassSteps >= end || (nth + 1) * kPassSteps <= first) continue;
       Eight wide;
       normed(wide, nth);
       if (kScaling == Scaling::kByBlock) scale = scale_for(largest<kStepEights>(peak_of(wide)));
@@ -58,7 +59,9 @@ class RowQuantizer {
 
  private:
   static u32 index(int nth) { return nth * THREADS + threadIdx.x; }
-  static bool exists(int nth) { return (nth + 1) * THREADS * 8 <= INPUTS || index(nth) * 8 < INPUTS; }
+  static bool exists(int nth) {
+    return (nth + 1) * THREADS * 8 <= INPUTS || index(nth) * 8 < INPUTS;
+  }
 
   void normed(Eight& wide, int nth) const {
     unpack(wide, values[nth]);
@@ -127,8 +130,8 @@ class RowQuantizer {
   static uint2 encode(const Eight& wide, float scale) {
     const float reciprocal = kScaling != Scaling::kStatic || scale > 0 ? __frcp_rn(scale) : 0;
     auto quotient = [&](float value) {
-      if (kScaling == Scaling::kStatic && fabsf(value) > kLargest * scale)
-        value = copysignf(kLargest * scale, value);
+      if (kScaling == Scaling::kStatic)  // The lesser magnitude, with the value's sign.
+        asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(kLargest * scale));
       return divide(value, scale, reciprocal);
     };
     u16 pairs[4];

@@ -63,7 +63,7 @@ class Tactic(NamedTuple):
 
     def shared_bytes(self, lone_steps: int = 0) -> int:
         rows = self.strips * STRIP_ROWS
-        ring = self.stages * (rows + self.tokens * (not lone_steps)) * LINE_BYTES
+        ring = self.stages * (rows + self.tokens * (not lone_steps)) * (LINE_BYTES + 4)
         sums = self.teams * self.tokens * (rows + 4) * 4 * (self.split * self.teams > 1)
         return max(ring, sums) + lone_steps * LINE_BYTES + _BOOKKEEPING_BYTES
 
