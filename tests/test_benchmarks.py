@@ -378,12 +378,12 @@ def test_the_4_bit_gemms_are_checked_and_compared(on_references, monkeypatch, ca
     assert (out.count(": archfit "), out.count("x the faster peer")) == (8, 4)
 
 
-def test_the_fp8_gemms_have_a_row_for_each_backend(on_references, monkeypatch, capsys):
-    monkeypatch.setattr(gemm_fp8, "LAYERS", [(128, 128, core.ops.Norm(1e-6))])
-    monkeypatch.setattr(gemm_fp8, "ROTATED_WEIGHTS", 2 * 128 * 128)
-    gemm_fp8.main(CPU, [1, 3])
-    _, *rows = (line.split() for line in capsys.readouterr().out.splitlines())
-    assert [(row[3], len(row[4:])) for row in rows] == [(name, 2) for name in gemm_fp8.BACKENDS]
+def test_the_fp8_gemms_have_a_figure_for_each_contender(on_references, monkeypatch, capsys):
+    monkeypatch.setattr(gemm_fp8, "MODELS", {"tiny": [(128, 128, {"residual": True})]})
+    monkeypatch.setattr(gemm_fp8, "ROTATED_BYTES", 2 * 128 * 128)
+    gemm_fp8.main(CPU, [1, 3], ["tiny"])
+    cells = [line.count(" / ") + 1 for line in capsys.readouterr().out.splitlines()]
+    assert cells == [len(gemm_fp8.CONTENDERS)] * 3 + [len(gemm_fp8.CONTENDERS) - 1] * 2
 
 
 def test_quantized_experts_are_compared_with_dense_ones(on_references, monkeypatch, capsys):
