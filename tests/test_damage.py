@@ -214,7 +214,10 @@ def test_no_description_of_a_tensor(editable, value):
         ({"lm_head.weight": None}, "lacks the tensor lm_head.weight"),
         ({"model.embed_tokens.weight": None}, "lacks the tensor embed_tokens.weight"),
         ({NORM: torch.ones(2, 64)}, rf"{SINGLE}: norm.weight has shape \[2, 64\], but .* \[128\]"),
-        ({NORM: torch.ones(128).int()}, f"{SINGLE}: norm.weight is I32, not a plain float"),
+        (
+            {NORM: torch.ones(128).int()},
+            f"{SINGLE}: norm.weight is I32, but the config calls for a plain",
+        ),
         ({"norm.weight": torch.ones(128)}, f"stored twice: as {NORM} in .* as norm.weight in"),
     ],
 )

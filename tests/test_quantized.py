@@ -100,7 +100,8 @@ def test_a_config_that_misdescribes_its_tensors(tmp_path):
     quantize_checkpoint("llama", tmp_path, "modelopt fp8", ["lm_head"])
     settings = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
     edit_json(tmp_path / "config.json", quantization_config=settings)
-    with pytest.raises(core.ArchfitError, match=r"q_proj\.weight is F8_E4M3, not torch\.uint8"):
+    message = r"q_proj\.weight is F8_E4M3, but .* torch\.uint8 .* quant_algo 'NVFP4'"
+    with pytest.raises(core.ArchfitError, match=message):
         core.LLM(tmp_path, device="cpu")
 
 

@@ -37,6 +37,7 @@ from support.writers import (
     edit_tensors,
     fp8,
     gptq,
+    order_of,
     quantize_checkpoint,
     renamed,
     rewrite_checkpoint,
@@ -56,6 +57,11 @@ def require_logits(folder, oracle):
     with core.LLM(folder, device="cpu") as llm:
         assert relative_error(llm.logits(TOKENS), oracle_logits(oracle, TOKENS)) < 1e-5
         return {layer.name: layer.request for layer in llm.selection.model.layers}
+
+
+def require_logits_through_transformers(folder, oracle):
+    found = oracle_logits(hf.load(folder, device="cpu"), TOKENS)
+    assert relative_error(found, oracle_logits(oracle, TOKENS)) < 1e-5
 
 
 def on_projections(write):
@@ -169,8 +175,7 @@ def test_an_old_autogptq_checkpoint(tmp_path):
     settings = '{"bits": 4, "group_size": 32, "desc_act": true, "static_groups": true}'
     (tmp_path / "quantize_config.json").write_text(settings)
     assert require_logits(tmp_path, oracle)["layers.0.mlp.gate_proj+up_proj"].format == "int4"
-    found = oracle_logits(hf.load(tmp_path, device="cpu"), TOKENS)
-    assert relative_error(found, oracle_logits(oracle, TOKENS)) < 1e-5
+    require_logits_through_transformers(tmp_path, oracle)
     edit_tensors(tmp_path, lambda tensors: tensors["model.layers.1.mlp.up_proj.bias"][5:].fill_(1))
     with pytest.raises(core.ArchfitError, match=r"1\.mlp\.up_proj\.bias is not zero, but the conf"):
         core.LLM(tmp_path, device="cpu")
@@ -214,6 +219,56 @@ def test_the_tensors_decide_what_the_config_leaves_open(tmp_path, settings, is_p
     sizes = {"linear_num_value_heads": 8, "num_experts": 8, "shared_expert_intermediate_size": 64}
     oracle = rewrite_checkpoint("qwen3_5_moe_text", tmp_path, writer_of, settings, **sizes)
     require_logits(tmp_path, oracle)
+    require_logits_through_transformers(tmp_path, oracle)
+
+
+def test_gptq_modules_to_not_convert_are_dense_unless_they_are_packed(tmp_path):
+    def writer_of(module):
+        return gptq if module.endswith("_proj") and not module.endswith("k_proj") else None
+
+    settings = GPTQ | {"modules_to_not_convert": ["self_attn"]}
+    require_logits(tmp_path, rewrite_checkpoint("qwen3", tmp_path, writer_of, settings))
+
+
+@pytest.mark.parametrize("has_fp8_gates", [False, True])
+def test_block_fp8_need_not_list_a_recurrences_dense_gates(tmp_path, has_fp8_gates):
+    def writer_of(module):
+        if module.endswith(("in_proj_a", "in_proj_b")):
+            return block_fp8 if has_fp8_gates else None
+        return block_fp8 if "_proj" in module else None
+
+    require_logits(tmp_path, rewrite_checkpoint("qwen3_5_text", tmp_path, writer_of, BLOCK_FP8))
+
+
+@pytest.mark.parametrize("writer", ["block fp8", "gptq", "activation order"])
+def test_a_hybrid_moe_as_qwen_lists_it_on_two_ranks(two, tmp_path, writer):
+    """It has a multimodal model's names, and its lists name parts that are never loaded."""
+    if writer == "block fp8":
+        parts = ("linear_attn.in_proj_a", "linear_attn.in_proj_b", "linear_attn.conv1d", "mlp.gate")
+        listed = [f"model.language_model.layers.{i}.{part}" for i in range(4) for part in parts]
+        settings = BLOCK_FP8 | {"modules_to_not_convert": ["lm_head", "mtp.fc", *listed]}
+    else:
+        dense = ("attn", "shared_expert", "mtp", "visual") if writer == "gptq" else ("mtp",)
+        dynamic = {"lm_head": {}, "model.language_model.embed_tokens": {}}
+        dynamic |= {f"-:.*{name}.*": {} for name in dense}
+        settings = GPTQ | {"dynamic": dynamic, "desc_act": writer != "gptq"}
+
+    def writer_of(module):
+        if not module.endswith(("_proj", "in_proj_qkv", "in_proj_z")):
+            return None
+        if writer == "gptq":
+            return gptq if ".experts." in module else None
+        return block_fp8 if writer == "block fp8" else partial(gptq, order=order_of(module))
+
+    def nest(tensors):
+        for name in [name for name in tensors if name.startswith("model.")]:
+            tensors[name.replace("model.", "model.language_model.", 1)] = tensors.pop(name)
+
+    sizes = HALVES | {"linear_num_value_heads": 8, "shared_expert_intermediate_size": 64}
+    oracle = rewrite_checkpoint("qwen3_5_moe_text", tmp_path, writer_of, settings, **sizes)
+    edit_tensors(tmp_path, nest)
+    for result in two.run(logits_of_a_rank, tmp_path, TOKENS):
+        assert relative_error(result["logits"], oracle_logits(oracle, TOKENS)) < 1e-5
 
 
 def test_auto_round_blocks_names_and_patterns(tmp_path):
@@ -236,8 +291,9 @@ def test_auto_round_blocks_names_and_patterns(tmp_path):
     require_logits(tmp_path, rewrite_checkpoint("qwen3", tmp_path, writer_of, settings))
 
 
-def test_fp8_as_transformers_writes_it_with_a_head_and_scalars_of_two_axes(tmp_path):
-    write = renamed(partial(fp8, shape=(1, 1)), weight_scale="weight_scale_inv", input_scale=None)
+@pytest.mark.parametrize("scale", ["weight_scale_inv", "weight_scale"])
+def test_fp8_with_a_head_and_scalars_of_two_axes(tmp_path, scale):
+    write = renamed(partial(fp8, shape=(1, 1)), weight_scale=scale, input_scale=None)
 
     def writer_of(module):
         return write if module.endswith(("_proj", "lm_head")) and "o_proj" not in module else None
@@ -256,6 +312,26 @@ def setting(name, value):
 
 INT4 = {"num_bits": 4, "group_size": 32}
 CONTRADICTIONS = [
+    (
+        "gptq int4",
+        GPTQ | {"dynamic": {"-:.*attn.*": {}}},
+        r"lacks .*q_proj\.weight; .* qweight.*\(quantization_config in .* leaves that module unq",
+    ),
+    (
+        "qwen fp8_block",
+        BLOCK_FP8 | {"modules_to_not_convert": ["mlp.experts"]},
+        r"0\.gate_proj\.weight is F8_E4M3, .*\(quantization_config in .* leaves that module unq",
+    ),
+    (
+        "gptq int4",
+        {"quant_method": "awq", "group_size": 32},
+        r"qweight has shape .* quant_method 'awq', group_size 32",
+    ),
+    (
+        "compressed-tensors int4",
+        compressed_tensors("pack-quantized", INT4 | {"symmetric": True}),
+        r"weight_zero_point has other zero points than 8 .* symmetric is true",
+    ),
     ("gptq int4", GPTQ | {"sym": True}, r"qzeros has other zero points than 8 .* sym is true"),
     ("gptq int4", GPTQ | {"group_size": 16}, r"scales has shape \[4, 128\], .* group_size 16"),
     ("gptq int4", BLOCK_FP8, r"lacks .*q_proj\.weight; .* qweight.* quant_method 'fp8'"),

@@ -159,7 +159,9 @@ class CheckpointTensors:
         usual = [part.dtype] if part.dtype else FLOATS.values()
         if (dtype := DTYPES.get(entry.dtype)) not in usual and dtype not in part.other_dtypes:
             wanted = part.dtype or "a plain float"
-            raise ArchfitError(f"{entry.file}: {part.name} is {entry.dtype}, not {wanted}")
+            raise ArchfitError(
+                f"{entry.file}: {part.name} is {entry.dtype}, but the config calls for {wanted}"
+            )
         # Writers give a scalar any number of axes.
         if entry.shape != (shape := part.whole_shape) and (shape or math.prod(entry.shape) != 1):
             raise ArchfitError(

@@ -2,6 +2,7 @@
 
 import re
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -29,7 +30,8 @@ def _read(settings: Config, repository: Repository) -> Quantization:
     pieces = [f"*{entry}*" for entry in listed if re.fullmatch(r"[a-z_.]+(?<!gate)", entry)]
     head = [] if settings.flag("lm_head", False) else ["lm_head"]  # Only GPTQModel sets this.
     return Quantization(
-        default=scheme(settings, group), ignored=Modules([*listed, *pieces, *head], settings)
+        default=attrs.evolve(scheme(settings, group), source=settings.cite("quant_method", key)),
+        ignored=Modules([*listed, *pieces, *head], settings),
     )
 
 

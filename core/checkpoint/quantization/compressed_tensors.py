@@ -161,8 +161,13 @@ def _int4(group: int | None, zero_points: bool, act_order: bool) -> Scheme:
         }
 
     def implied(module: str, outputs: int, inputs: int) -> list[Stored]:
-        g_idx = groups.consecutive(f"{module}.weight_g_idx", inputs, group, "actorder")
-        return [] if act_order else [g_idx]
+        found = []
+        if not zero_points:
+            zeros = spell(module, outputs, inputs)["zeros"]
+            found.append(attrs.evolve(zeros, rule=groups.all_eight(0, "symmetric")))
+        if not act_order:
+            found.append(groups.consecutive(f"{module}.weight_g_idx", inputs, group, "actorder"))
+        return found
 
     return Scheme(
         format=ACT_ORDER.name if act_order else "int4",

@@ -11,6 +11,9 @@ from core.checkpoint.parameters import Rule, Stored
 from core.checkpoint.quantization.scheme import Scheme
 from core.formats import MXFP4_BLOCK, NVFP4_BLOCK
 
+SCALE_NAMES = ("weight_scale", "weight_scale_inv", "qscale_weight")
+"""What writers call an FP8 matrix's scale. Each of them multiplies, despite the second's name."""
+
 _EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
 _NOT_NAN = Rule(lambda scales: _bytes(scales) < 255, "holds a NaN, which is the exponent 255")
 
@@ -29,8 +32,8 @@ def fp8(
             name, *aliases = (f"{module}.{key}" for key in keys)
             return Stored.scalar(name, copies, tuple(aliases))
 
-        if row is None:  # Despite its name, weight_scale_inv is the same multiplier.
-            scales = scalar(outputs, "weight_scale", "weight_scale_inv", "qscale_weight")
+        if row is None:
+            scales = scalar(outputs, *SCALE_NAMES)
         else:
             scales = Stored(f"{module}.weight_scale", (outputs, *row))
         return {

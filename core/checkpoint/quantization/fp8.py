@@ -30,12 +30,23 @@ def _read(settings: Config, repository: Repository) -> Quantization:
     source = settings.cite("quant_method", "weight_block_size", "activation_scheme", "scale_fmt")
     lists = ("modules_to_not_convert", "ignored_layers")
     ignored = [name for key in lists for name in settings.items(key, str)]
-    # Most writers leave the head as it is, and need not list it.
-    if "lm_head" not in ignored and "lm_head.weight_scale_inv" not in tensor_names(repository):
-        ignored.append("lm_head")
+    ignored += _dense_unlisted(tensor_names(repository))
     return Quantization(
         default=attrs.evolve(scheme, source=source), ignored=Modules(ignored, settings), notes=notes
     )
+
+
+def _dense_unlisted(names: set[str]) -> list[str]:
+    """The modules that writers leave dense without listing them, unless they have a scale.
+
+    Most leave the head. transformers leaves a Gated DeltaNet's gates, which fill no whole block.
+    """
+    gates = (name for name in names if name.endswith((".in_proj_a.weight", ".in_proj_b.weight")))
+    return [
+        module
+        for module in ("lm_head", *(name.removesuffix(".weight") for name in gates))
+        if names.isdisjoint(f"{module}.{scale}" for scale in floats.SCALE_NAMES)
+    ]
 
 
 READER = QuantizationReader(name="fp8", read=_read)

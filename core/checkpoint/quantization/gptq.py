@@ -47,6 +47,8 @@ def _read(settings: Config, repository: Repository) -> Quantization:
             exclusions.append((modules, len(overrides)))
         else:
             overrides.append((modules, if_supported(_scheme, settings.under(dynamic.section(key)))))
+    # GPTQ's own tools ignore this list, so it may name a module that they quantized.
+    unconverted = Modules(settings.items("modules_to_not_convert", str), settings)
     has_head = settings.flag("lm_head", False)
     is_listed, is_packed = listed_modules(settings), packed_modules(repository)
 
@@ -58,7 +60,8 @@ def _read(settings: Config, repository: Repository) -> Quantization:
                 return is_disputed and is_packed(module)
         if module == "lm_head":
             return has_head
-        return is_listed(module) and (not AT_WRITERS_CHOICE.fullmatch(module) or is_packed(module))
+        is_open = AT_WRITERS_CHOICE.fullmatch(module) or unconverted.closeness(module)
+        return is_listed(module) and (not is_open or is_packed(module))
 
     return Quantization(default=default, targets=tuple(overrides), is_quantized=is_quantized)
 
@@ -117,7 +120,7 @@ def scheme(settings: Config, zero_offset: int, act_order: bool = False) -> Schem
         found = [Stored(f"{module}.bias", (outputs,), rule=_NO_BIAS)]  # AutoGPTQ stored one always.
         if is_symmetric:
             zeros = spell(module, outputs, inputs)["zeros"]
-            found.append(attrs.evolve(zeros, rule=_all_eight(zero_offset)))
+            found.append(attrs.evolve(zeros, rule=groups.all_eight(zero_offset, "sym")))
         if not is_scattered:
             found.append(groups.consecutive(f"{module}.g_idx", inputs, group, "desc_act"))
         return found
@@ -146,12 +149,6 @@ def _scales(scales: Tensor) -> Tensor:
 def _zeros(offset: int) -> Callable[[Tensor], Tensor]:
     """The offset was taken from whole words, so a zero point of 0 borrowed from its neighbour."""
     return lambda words: nibbles((words + offset * 0x11111111).view(torch.uint8)).mT
-
-
-@functools.cache
-def _all_eight(offset: int) -> Rule:
-    problem = f"has other zero points than 8 (stored as {8 - offset}), though sym is true"
-    return Rule(lambda words: words.view(torch.uint8) == (8 - offset) * 0x11, problem)
 
 
 READER = QuantizationReader(name="gptq", read=_read, recognizes=_recognizes)

@@ -1,4 +1,4 @@
-"""The group index (g_idx) that GPTQ and compressed-tensors store with int4 weights."""
+"""The group index (g_idx) and the zero points that GPTQ and compressed-tensors store with int4."""
 
 import functools
 from collections.abc import Callable
@@ -18,6 +18,13 @@ def scattered(name: str, inputs: int, group: int) -> Stored:
 def consecutive(name: str, inputs: int, group: int | None, key: str) -> Stored:
     """The index that the config implies, unless its `key` asks for activation order."""
     return Stored(name, (inputs,), torch.int32, rule=_in_order(group or inputs, key))
+
+
+@functools.cache
+def all_eight(offset: int, key: str) -> Rule:
+    """The rule for packed zero points, stored less `offset`, that `key` says are symmetric."""
+    problem = f"has other zero points than 8 (stored as {8 - offset}), though {key} is true"
+    return Rule(lambda words: words.view(torch.uint8) == (8 - offset) * 0x11, problem)
 
 
 @functools.cache

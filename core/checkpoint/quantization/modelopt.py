@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+import attrs
+
 from core.checkpoint.config import Config
 from core.checkpoint.quantization import floats
 from core.checkpoint.quantization.kv_cache import KVScheme
@@ -83,6 +85,11 @@ def _kv_cache(sources: list[Config]) -> KVScheme | None:
 
 
 def _scheme(settings: Config) -> Scheme:
+    keys = filter(settings.__contains__, ("quant_algo", "group_size"))
+    return attrs.evolve(_of_algorithm(settings), source=settings.cite(*keys))
+
+
+def _of_algorithm(settings: Config) -> Scheme:
     if (algorithm := settings.text("quant_algo")) == _BY_BLOCK:
         size = settings.count("group_size", 128, most=2**31)
         return floats.fp8_block((size, size), False, "weight_scale", spacer=(1,))

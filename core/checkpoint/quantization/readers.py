@@ -52,7 +52,7 @@ def read_quantization(
             if reader.name == method or reader.claims(settings, repository):
                 if not isinstance(found := reader.read(settings, repository), Quantization):
                     raise TypeError(f"it gave {found!r}, not a Quantization")
-                return found
+                return attrs.evolve(found, origin=settings.origin)
     if not settings.values:
         return Quantization()
     if not method:

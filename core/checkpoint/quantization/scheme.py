@@ -139,6 +139,8 @@ class Quantization:
 
     kv_cache: KVScheme | None = None
     notes: tuple[str, ...] = ()
+    origin: str = ""
+    """Where the settings are. Core fills it in, for errors about a module that they leave dense."""
 
     def scheme_of(self, module: str, only_if_listed: bool = False) -> Scheme:
         """Return a module's scheme.
@@ -146,6 +148,14 @@ class Quantization:
         With `only_if_listed`, the default scheme does not apply. That is for modules such as
         routers, which writers leave unquantized without saying so.
         """
+        found = self._closest(module, only_if_listed)
+        if isinstance(found, Unsupported):
+            raise ArchfitError(f"{found.reason} (needed for {module})")
+        if found is DENSE and self.origin:
+            return attrs.evolve(DENSE, source=f"{self.origin} leaves that module unquantized")
+        return found
+
+    def _closest(self, module: str, only_if_listed: bool) -> Scheme | Unsupported:
         if self.ignored and self.ignored.closeness(module):
             return DENSE
         if self.is_quantized and not self.is_quantized(module):
@@ -154,8 +164,6 @@ class Quantization:
         for modules, scheme in self.targets:
             if (closeness := modules.closeness(module)) > closest:
                 closest, found = closeness, scheme
-        if isinstance(found, Unsupported):
-            raise ArchfitError(f"{found.reason} (needed for {module})")
         return found
 
     def representative_experts(self, module: str, count: int) -> list[int]:

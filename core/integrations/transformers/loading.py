@@ -21,7 +21,7 @@ from core.errors import ArchfitError, printable
 from core.integrations.transformers.names import Names
 from core.integrations.transformers.replace import install, select_for, step_tokens
 from core.integrations.transformers.skeleton import skeleton
-from core.integrations.transformers.stored import Layout, Plain
+from core.integrations.transformers.stored import Held, Layout
 from core.integrations.transformers.survey import Survey, survey
 from core.selection.select import pick_dtype
 from core.selection.selection import Selection
@@ -53,8 +53,8 @@ def load(
 
     network = skeleton(repository, config, dtype)
     tensors, found = CheckpointTensors(repository), survey(network, rows)
-    plain = Layout(Names(network, tensors), quantization).assign(network, found)
-    parameters = [copy for each in plain for copy in each.copies.values()]
+    held = Layout(Names(network, tensors), quantization).assign(network, found)
+    parameters = [p for each in held for p in each.parameters]
     parameters += [p for site in found.sites.values() for p in site.parameters]
     tensors.check(parameters)
 
@@ -63,7 +63,7 @@ def load(
     reading = reading_parameters(selection, request, tensors, parameters)
     with explaining_shortage(device.torch_device), reading as read:
         try:
-            for each in plain:
+            for each in held:
                 _fill(network, each, read)
             # `to` moves the buffers.
             install(network.to(device.torch_device), found, selection, read)
@@ -94,17 +94,10 @@ def _require_room(name: str, all: list[Parameter], found: Survey, selection: Sel
         )
 
 
-def _fill(network: nn.Module, plain: Plain, read: Read) -> None:
-    (first, parameter), *others = plain.copies.items()
-    tensor = read(parameter)
-    for name, copy in others:
-        if not torch.equal(read(copy), tensor):
-            raise ArchfitError(
-                f"tie_word_embeddings is set, but {name} differs from {first}; "
-                "to use both, set it to false in config.json"
-            )
+def _fill(network: nn.Module, held: Held, read: Read) -> None:
+    tensor = held.read(read)
     shared = nn.Parameter(tensor, requires_grad=False)
-    for name in plain.names:
+    for name in held.names:
         owner, _, leaf = name.rpartition(".")
         module = network.get_submodule(owner)
         setattr(module, leaf, shared if leaf in module._parameters else tensor)

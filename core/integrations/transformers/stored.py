@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import attrs
+import torch
 from torch import Tensor, nn
 
 from core import ops
-from core.checkpoint.parameters import Matrix, Parameter, Stored
+from core.checkpoint.parameters import Matrix, Parameter, Read, Stored
 from core.checkpoint.quantization.scheme import DENSE, Quantization, Scheme
 from core.errors import ArchfitError
 from core.formats import Field
@@ -32,21 +33,66 @@ class Plain(NamedTuple):
     copies: dict[str, Parameter]
     """Its stored copies by name, which must all be equal."""
 
+    @property
+    def parameters(self) -> list[Parameter]:
+        return list(self.copies.values())
+
+    def read(self, read: Read) -> Tensor:
+        (first, parameter), *others = self.copies.items()
+        tensor = read(parameter)
+        for name, copy in others:
+            if not torch.equal(read(copy), tensor):
+                raise ArchfitError(
+                    f"tie_word_embeddings is set, but {name} differs from {first}; "
+                    "to use both, set it to false in config.json"
+                )
+        return tensor
+
+
+class Dequantized(NamedTuple):
+    """A router's quantized weight. The family's own code reads it, so the model holds it dense."""
+
+    names: list[str]
+    matrix: Matrix
+    dtype: torch.dtype
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return list(self.matrix.parameters.values())
+
+    def read(self, read: Read) -> Tensor:
+        return self.matrix.read(read).dequantize().to(self.dtype)
+
+
+Held = Plain | Dequantized
+
 
 @attrs.frozen
 class Layout:
     names: Names
     quantization: Quantization
 
-    def assign(self, model: nn.Module, found: Survey) -> list[Plain]:
+    def assign(self, model: nn.Module, found: Survey) -> list[Held]:
         """Move the sites' matrices out of the model and into `found`. Return the other tensors."""
         stacked: dict[str, Parameter] = {}
+        routers: dict[str, Held] = {}
         for name, module in model.named_modules():
             if isinstance(module, nn.Linear) and self.names.is_quantized(name):
                 self._linear(name, module, found)
             elif has_plain_banks(module):
                 stacked |= self._experts(name, module, found)
-        return list(self._plain(model, stacked))
+            elif _is_router(module) and self.names.is_quantized(name):
+                routers[f"{name}.weight"] = self._router(name, module)
+        return [routers.get(each.names[0], each) for each in self._plain(model, stacked)]
+
+    def _router(self, name: str, module: Any) -> Dequantized:
+        stored, (outputs, inputs) = self.names.module(name) or name, module.weight.shape
+        scheme, dtype = self.quantization.scheme_of(stored), module.weight.dtype
+        dense = ops.GemmRequest(in_features=inputs, out_features=outputs, dtype=dtype)
+        has_bias = getattr(module, "bias", None) is not None
+        request = _in_scheme(name, attrs.evolve(dense, bias=has_bias), scheme)
+        matrix = fuse(request, [(stored, outputs, scheme)], inputs)
+        return Dequantized([f"{name}.weight"], matrix, dtype)
 
     def _linear(self, name: str, module: nn.Linear, found: Survey) -> None:
         stored = self.names.module(name) or name
@@ -94,11 +140,21 @@ class Layout:
             yield Plain(names, copies)
 
 
+def _is_router(module: nn.Module) -> bool:
+    """A router that is an `nn.Linear`, or holds one, runs on a backend like any other."""
+    is_bare = not isinstance(module, nn.Linear) and "weight" in module._parameters
+    return is_bare and type(module).__name__.endswith("Router")
+
+
 def _request(name: str, scheme: Scheme, found: Survey) -> MatrixRequest:
     if name not in found.sites:
         raise ArchfitError(f"{name} is quantized, but no backend can take it: {found.left[name]}")
     request = found.sites[name].request
     assert isinstance(request, ops.GemmRequest | ops.MoeRequest)
+    return _in_scheme(name, request, scheme)
+
+
+def _in_scheme(name: str, request: MatrixRequest, scheme: Scheme) -> MatrixRequest:
     try:
         return attrs.evolve(request, **scheme.keywords)
     except ArchfitError as error:
