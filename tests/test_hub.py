@@ -10,6 +10,7 @@ import core
 from core.integrations import transformers as hf
 from support.hub import DROP, MODEL, hub
 from support.models import edit_json, write_checkpoint, write_tokenizer
+from support.writers import GPTQ, gptq, rewrite_checkpoint
 
 __all__ = ["hub"]  # a fixture
 
@@ -106,6 +107,22 @@ def test_whatever_downloads_the_weights_gets_the_small_files_first(hub, chatty):
     hf.load(MODEL, device="cpu")
     hub.unplug()
     assert load().generate(CHAT)[0].finish_reason == "stop"
+
+
+def test_the_first_load_of_a_lone_file_finds_its_quantized_router(hub, tmp_path):
+    def writer_of(module):
+        return gptq if module.endswith(("_proj", "mlp.gate")) else None
+
+    folder = tmp_path / "gptq"
+    rewrite_checkpoint("qwen3_moe", folder, writer_of, GPTQ, num_experts=8)
+    hub.push(folder)
+    hub.faults["model.safetensors"] = 503
+    with pytest.raises(core.ArchfitError, match=r"could not get model\.safetensors"):
+        core.select_backends(MODEL, device="cpu")
+    hub.faults.clear()
+    core.select_backends(MODEL, device="cpu")
+    assert not list(tmp_path.glob("hub/**/model.safetensors"))
+    assert torch.equal(logits(), logits(folder))
 
 
 def test_without_a_network_what_is_not_cached_is_named(hub, editable):

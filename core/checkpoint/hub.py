@@ -114,6 +114,19 @@ class HubRepository(Repository):
                 return None
             raise _failure(self.name, name, error) from error
 
+    def tensor_keys(self, name: str) -> list[str]:
+        from huggingface_hub import parse_safetensors_file_metadata
+
+        if (self.folder / name).is_file() or not self._is_reachable(name):
+            return super().tensor_keys(name)
+        try:
+            header = parse_safetensors_file_metadata(self.name, name, revision=self._commit)
+        except Exception as error:
+            if _http_status(error) == 404:
+                return []
+            raise _failure(self.name, name, error) from error
+        return list(header.tensors)
+
     def lacks(self, what: str) -> ArchfitError:
         if self._no_network is None:
             return super().lacks(what)

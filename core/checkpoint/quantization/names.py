@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from core.checkpoint.config import Config
-from core.checkpoint.header import read_header
 from core.checkpoint.repository import Repository
 from core.checkpoint.shards import INDEX, SINGLE
 
@@ -66,11 +65,11 @@ class Modules:
 
 
 def tensor_names(repository: Repository) -> set[str]:
-    """The stored tensors' names without a prefix, as far as they are known without a download."""
-    if (single := repository.folder / SINGLE).is_file():
-        keys = [entry.key for entry in read_header(single)]
+    """The stored tensors' names without a prefix, from the index or a lone file's header."""
+    if (repository.folder / SINGLE).is_file() or (index := repository.read_json(INDEX)) is None:
+        keys = repository.tensor_keys(SINGLE)
     else:
-        listed = (repository.read_json(INDEX) or {}).get("weight_map")
+        listed = index.get("weight_map")
         keys = list(listed) if isinstance(listed, dict) else []
     return {PREFIX.sub("", key) for key in keys}
 
