@@ -103,8 +103,8 @@ def pack_arguments(weight: Packable) -> tuple[Argument, ...]:
 def row_scales(weight: Fp8Weight | Fp8BlockWeight | Nvfp4Weight) -> Tensor:
     """Return what the slabs leave out of each row.
 
-    With block FP8 that is the power of two above the row's scales. The slabs hold those in 16 bits,
-    which changes none that a checkpoint stores in the same type.
+    With block FP8 that is the power of two above the row's scales. The slabs hold those in the
+    model's dtype, so float32 scales are rounded, and those in that dtype stay exact.
     """
     if not isinstance(weight, Fp8BlockWeight):
         return weight.scales

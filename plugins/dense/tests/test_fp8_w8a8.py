@@ -138,6 +138,7 @@ def test_every_shape_has_tactics_that_fit(profile):
     [
         ("rtx4090", 1, BY_TOKEN),
         ("rtx5090", 64, BY_BLOCK),
+        ("b200", 32, STATIC),
         ("h200", 1, BY_BLOCK),
         ("h200", 64, BY_BLOCK),
         ("h200", 2048, BY_BLOCK),
@@ -159,6 +160,13 @@ def test_defaults_compile_without_spills(monkeypatch, profile, rows, weights):
     assert recipes
 
 
+def test_a_tactic_for_one_row_refuses_more():
+    request, device = fp8(128, 16), PROFILES["h200"]
+    op = W8A8Gemm(request, weights_for(request), device)(candidates(request, device, 1)[0])
+    with pytest.raises(core.ArchfitError, match="for one row, not 2"):
+        op(torch.zeros(2, 128, dtype=request.dtype, device="cpu"))
+
+
 @pytest.mark.parametrize("request_", RAGGED, ids=str)
 def test_the_packed_weights_are_as_large_as_declared(request_):
     packed = layout.pack(request_, weights_for(request_).weight)
@@ -170,7 +178,7 @@ def test_the_packed_weights_are_as_large_as_declared(request_):
 def test_triton_reads_the_packed_layout(monkeypatch, weights):
     """In the interpreter, with x rounded and laid out here."""
 
-    def rounded(self, x, tactic):
+    def rounded(x):
         x = torch.nn.functional.pad(x.float(), (0, 56, 0, 64 - len(x))).view(64, 2, 128)
         peaks = x.abs().amax((1, 2) if weights is BY_TOKEN else 2, keepdim=True).expand(64, 2, 1)
         scales = peaks.clamp(min=1e-9) / 448
@@ -179,7 +187,7 @@ def test_triton_reads_the_packed_layout(monkeypatch, weights):
         lines = pieces[torch.arange(64)[:, None], :, places].permute(2, 0, 1, 3)
         return lines.contiguous().view(E4M3), scales.transpose(0, 1).contiguous()
 
-    monkeypatch.setattr(W8A8Gemm, "_rounded", rounded)
+    monkeypatch.setattr(W8A8Gemm, "_rounding", lambda self, tactic: rounded)
     monkeypatch.setattr(kernel, "_cubin", lambda *recipe: b"")
     monkeypatch.setattr(layout, "_PACKED_AT_ONCE", 1)
     request = fp8(200, 270, weights, torch.float16, swiglu=True, bias=True, max_rows=50)

@@ -22,16 +22,16 @@ _NARROW_TOKENS, _MAX_STAGES = 64, 16
 def candidates(request: GemmRequest, device: Device, rows: int) -> tuple[Tactic, ...]:
     rows = min(rows, BAND_ROWS)
     ranked = sorted(space(request, device, rows), key=lambda t: _estimate(t, request, device, rows))
-    if device.arch == "sm_90" or rows <= _NARROW_TOKENS:
+    if device.arch == "sm_90" or rows <= _narrow_tokens(device):
         return tuple(ranked[:_TIMED])
     # Triton's tiles have a whole panel each, and so may be too few to fill the card.
-    tiled = (Tactic("triton", tokens, stages=3) for tokens in (128, 64))
+    tiled = (Tactic("triton", tokens, stages=3) for tokens in (128, 64) if tokens < 2 * rows)
     return (*tiled, *ranked[:2]) if rows <= 4 * _NARROW_TOKENS else tuple(tiled)
 
 
 def space(request: GemmRequest, device: Device, rows: int) -> Iterator[Tactic]:
     """Yield every tactic of the CUDA kernel that suits, each with as many stages as fit."""
-    tokens = min(max(power_of_two_up(rows), 8), _NARROW_TOKENS)
+    tokens = min(max(power_of_two_up(rows), 8), _narrow_tokens(device))
     for shape in _hopper_shapes(rows, tokens) if device.arch == "sm_90" else _mma_shapes(tokens):
         shape = shape._replace(lone=rows == 1)
         depths = range(_MAX_STAGES // shape.teams, 1, -1)
@@ -42,6 +42,11 @@ def space(request: GemmRequest, device: Device, rows: int) -> Iterator[Tactic]:
             tactic for tactic in fitting if shape.lone and tactic.can_round(request, device)
         ]
         yield from (rounding or fitting)[:1]
+
+
+def _narrow_tokens(device: Device) -> int:
+    """The widest tile for few rows. On sm_100 to sm_110, `mma` widens FP8 in registers."""
+    return _NARROW_TOKENS // (2 if (10, 0) <= (device.capability or ()) < (12, 0) else 1)
 
 
 def _hopper_shapes(rows: int, tokens: int) -> Iterator[Tactic]:

@@ -1,6 +1,6 @@
-// The warps that multiply. Weights are the A operand and tokens the B operand, which comes in
-// eights. The FP8 tensor cores of Ada and Hopper keep about 14 bits of a sum, so each step starts a
-// new one. That is then scaled, and added to the total in float32.
+// The warps that multiply. Weights are the A operand, and octets of tokens the B operand. The FP8
+// tensor cores of Ada and Hopper keep about 14 bits of a sum, so each step starts a new one. That
+// is then scaled, and added to the total in float32.
 #pragma once
 #include "block.cuh"
 #include "products.cuh"

@@ -1,6 +1,5 @@
 """A packed FP8 weight with its norm and epilogue, and the launches of each tactic."""
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from archfit_dense.w8a8 import layout
 from archfit_dense.w8a8.layout import BAND_ROWS, STEP_INPUTS
 from archfit_dense.w8a8.tactic import Tactic
 from archfit_dense.w8a8.tiled_kernel import tiled_kernel
-from core import Device
+from core import ArchfitError, Device
 from core.cuda import Kernel
 from core.cuda.arguments import PIECE_VALUES, in_whole_pieces, require_form, row_stride
 from core.cuda.compiler import VALUES, macros_of
@@ -86,13 +85,13 @@ class W8A8Gemm:
             "SHARED": shared,
         }
         kernel = self._kernel("gemm", shared, **macros)
+        operands_of = _lone_token if is_lone else self._rounding(tactic)
 
         def launch(out: Tensor, x: Tensor, residual: Tensor | None) -> None:
-            operands = (in_whole_pieces(x), None) if is_lone else self._rounded(x, tactic)
             kernel.launch(
                 tactic.blocks(request, len(x), device), tactic.threads,
                 self._weights, self._scales, self._panels, self._steps,
-                *operands, len(x), *self._row_settings,
+                *operands_of(x), len(x), *self._row_settings,
                 out, self._width, request.swiglu, self._bias_quads, float(request.alpha),
                 residual, row_stride(residual), cluster=tactic.cluster, dependent=True,
             )  # fmt: skip
@@ -101,10 +100,11 @@ class W8A8Gemm:
 
     def _in_triton(self, tactic: Tactic) -> _Launch:
         request, weights = self._request, self._weights.view(torch.float8_e4m3fn)
+        rounded = self._rounding(tactic)
 
         def launch(out: Tensor, x: Tensor, residual: Tensor | None) -> None:
             tiled_kernel[divide_up(len(x), tactic.tokens), self._panels](
-                out, *self._rounded(x, tactic), len(x), weights, self._scales,
+                out, *rounded(x), len(x), weights, self._scales,
                 self._bias, float(request.alpha), residual, row_stride(residual),
                 request.out_features, self._steps, request.format == "fp8_block", request.swiglu,
                 tactic.tokens, num_warps=8, num_stages=tactic.stages,
@@ -112,26 +112,32 @@ class W8A8Gemm:
 
         return launch
 
-    def _rounded(self, x: Tensor, tactic: Tactic) -> tuple[Tensor, Tensor]:
-        """Norm and round x in a launch of its own. Return its lines and their scales."""
-        (kernel, threads), x = self._quantizer, in_whole_pieces(x)
-        rows = round_up(len(x), tactic.cluster_tokens)
-        lines = x.new_empty((rows * self._steps, STEP_INPUTS), dtype=torch.float8_e4m3fn)
-        scales = x.new_empty(len(lines), dtype=torch.float32)
-        kernel.launch(
-            rows, threads, lines, scales, tactic.tokens, x, x.stride(0), len(x),
-            *self._row_settings, dependent=True,
-        )  # fmt: skip
-        return lines, scales
-
-    @functools.cached_property
-    def _quantizer(self) -> tuple[Kernel, int]:
+    def _rounding(self, tactic: Tactic) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        """Return the launch that norms and rounds x, and gives its lines and their scales."""
         inputs, norms = self._request.in_features, self._request.norm is not None
         threads = min(WARP * divide_up(inputs, 16 * WARP), 512)
         kernel = self._kernel("quantize", ROW_INPUTS=inputs, ROW_THREADS=threads, NORMS=norms)
-        return kernel, threads
+
+        def rounded(x: Tensor) -> tuple[Tensor, Tensor]:
+            x, rows = in_whole_pieces(x), round_up(len(x), tactic.cluster_tokens)
+            lines = x.new_empty((rows * self._steps, STEP_INPUTS), dtype=torch.float8_e4m3fn)
+            scales = x.new_empty(len(lines), dtype=torch.float32)
+            kernel.launch(
+                rows, threads, lines, scales, tactic.tokens, x, x.stride(0), len(x),
+                *self._row_settings, dependent=True,
+            )  # fmt: skip
+            return lines, scales
+
+        return rounded
 
     def _kernel(self, name: str, shared: int = 0, /, **macros: int | str) -> Kernel:
         macros |= {"VALUE": VALUES[self._request.dtype], "SCALING": self._scaling}
         source = Path(__file__).with_name(f"{name}.cu")
         return Kernel(source, name, self._device, defines=macros, shared=shared)
+
+
+def _lone_token(x: Tensor) -> tuple[Tensor, None]:
+    """Return the operands for a kernel that rounds x itself."""
+    if len(x) > 1:
+        raise ArchfitError(f"this tactic is for one row, not {len(x)}")
+    return in_whole_pieces(x), None

@@ -70,7 +70,7 @@ def pack(request: GemmRequest, weight: Fp8Weight | Fp8BlockWeight) -> tuple[Tens
             F.pad(scales[rows], (0, 0, 0, spare)).unflatten(0, (-1, PANEL_ROWS)).mT
         )
         padded = F.pad(values[rows], (0, -values.shape[1] % STEP_INPUTS, 0, spare))
-        # Its axes are the panel, strip, g, i, step, piece and value.
+        # Its axes are the panel, strip, g, i, step, piece and value, for a strip's row 4 * g + i.
         lines = padded.view(-1, PANEL_ROWS // STRIP_ROWS, 8, 4, steps, 8, 16)
         for g in range(8):
             strips[some, :, :, :, g] = lines[:, :, g, :, :, pieces ^ g].permute(0, 3, 1, 2, 4, 5)

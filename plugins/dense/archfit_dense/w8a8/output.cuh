@@ -11,7 +11,7 @@ class Output {
   Shared& shared;
   const Operands& given;
   Epilogue epilogue;
-  const int rank, team, first_token, first_quad, own_quad;  // the last within the tile
+  const int rank, team, first_token, first_quad, own_quad;  // own_quad counts within the tile
   float4 row_scales = {1, 1, 1, 1}, bias = {};
 
  public:

@@ -5,7 +5,8 @@
 inline u32 place_code(u32 code) { return (code & 0x80) << 8 | (code & 0x7f) << kMantissaBit; }
 
 // A warp for each slab, from values [outputs, inputs] and, if there are groups, their scales
-// [outputs, groups] as fractions of the row's. A group that is longer than a slab has its repeated.
+// [outputs, groups] as fractions of the row's. A group that is longer than a slab has its scale
+// repeated.
 extern "C" __global__ void pack(
     Slab* slabs, int outputs, int inputs, int swiglu,
     const u8* values, const float* scales, int group_size) {
