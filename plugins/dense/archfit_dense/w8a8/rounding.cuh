@@ -26,8 +26,10 @@ class RowQuantizer {
   float eps, static_scale, inverse_rms;
 
  public:
+  // Unaligned, the compiler's wide loads would take in a neighbour that is being written.
   struct Scratch {
-    float squares[THREADS / kWarp], peaks[THREADS / kWarp];
+    alignas(16) float squares[THREADS / kWarp];
+    alignas(16) float peaks[THREADS / kWarp];
   };
 
   // It reads only weights, so it can come before the wait for the previous kernel.
