@@ -1,10 +1,12 @@
 """The benchmarks of long conversations and against vLLM, at tiny sizes and without vLLM."""
 
 import contextlib
+import itertools
 import json
 import math
 import subprocess
 import sys
+from unittest import mock
 
 import psutil
 import pytest
@@ -16,7 +18,8 @@ from benchmarks.common.random_llm import describe
 from benchmarks.end_to_end import long_context
 from benchmarks.end_to_end.versus_vllm import __main__ as versus
 from benchmarks.end_to_end.versus_vllm import vllm_config
-from benchmarks.end_to_end.versus_vllm.cells import Sizes, require_sound_outputs
+from benchmarks.end_to_end.versus_vllm.cells import Cell, Sizes, require_sound_outputs
+from benchmarks.end_to_end.versus_vllm.contest import Contest
 from benchmarks.end_to_end.versus_vllm.protocol import Outcome, Reply, Setup, Work
 from benchmarks.end_to_end.versus_vllm.worker import Worker
 from support import ROOT
@@ -123,7 +126,27 @@ def test_degenerate_outputs_are_not_timed(logprob, message):
         require_sound_outputs(run, SIZES, Prompts(100))
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5-4B", "Qwen3.6-35B-A3B-NVFP4", "Llama-3.1-8B-AWQ"])
+@pytest.mark.parametrize(
+    ("seconds", "ending"),
+    [
+        ([9, 9, 7, 2, 2, 2], "vLLM 50 tokens/s (50 to 50), ratio 2.000"),
+        ([9, 2], "not steady after 15 rounds"),
+    ],
+)
+def test_rounds_in_which_an_engine_still_compiles_do_not_count(capsys, seconds, ending):
+    def engine(times):
+        outcomes = (Outcome([], each, 0) for each in itertools.cycle(times))
+        run = mock.Mock(side_effect=outcomes)
+        return mock.Mock(run=run, has_failed=False, retiring_on_failure=contextlib.nullcontext)
+
+    cell = Cell("work", Work([[1]], 1, 1, {}), tokens=100)
+    Contest("model", 10, engine([1]), engine(seconds), timeout=1).measure(cell, rounds=3)
+    assert capsys.readouterr().out.strip().endswith(ending)
+
+
+@pytest.mark.parametrize(
+    "name", ["Qwen3.5-4B", "Qwen3.6-35B-A3B-NVFP4", "Llama-3.1-8B-AWQ", "Qwen3-8B-FP8"]
+)
 def test_vllm_gets_a_config_of_the_same_model(tmp_path, name):
     folder = vllm_config.write(CONFIGS / name, tmp_path / name)
     assert json.loads((folder / "config.json").read_text())["architectures"]

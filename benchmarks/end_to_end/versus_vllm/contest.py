@@ -2,13 +2,15 @@
 
 import functools
 import statistics
-from collections import defaultdict
+from collections import defaultdict, deque
 
 import attrs
 
 from benchmarks.common.prompts import Prompts
 from benchmarks.end_to_end.versus_vllm.cells import Cell, Run, Sizes, require_sound_outputs
 from benchmarks.end_to_end.versus_vllm.worker import Worker
+
+_STEADY_SPREAD, _SPARE_ROUNDS = 0.1, 12
 
 
 @attrs.frozen
@@ -27,21 +29,30 @@ class Contest:
                 print(f"{worker.name}: finite logits, and {found}", flush=True)
 
     def measure(self, cell: Cell, rounds: int) -> None:
-        """Print each engine's median and range. An engine that fails has no figure."""
+        """Print each engine's median and range. An engine that fails has no figure.
+
+        An engine may compile kernels as it meets new batch sizes. So rounds go on until the last
+        ones agree, and only those count. If they never do, there is no ratio.
+        """
         for worker in self._standing():
             with worker.retiring_on_failure():
                 cell.warm_up(self._run(worker))
-        rates = defaultdict(list)
-        for _ in range(rounds):
+        rates: dict[Worker, deque[float]] = defaultdict(lambda: deque(maxlen=rounds))
+        for done in range(1, rounds + _SPARE_ROUNDS + 1):
             for worker in self._standing():
                 with worker.retiring_on_failure():
                     rates[worker].append(cell.rate(self._run(worker)))
+            is_steady = all(_is_steady(rates[worker]) for worker in self._standing())
+            if done >= rounds and is_steady:
+                break
         ours, theirs = (
             "failed" if worker.has_failed else _summary(rates[worker])
             for worker in (self.ours, self.theirs)
         )
         line = f"{self.model}, {cell.name}: archfit {ours}, vLLM {theirs}"
-        if not (self.ours.has_failed or self.theirs.has_failed):
+        if not is_steady:
+            line += f", not steady after {done} rounds"
+        elif not (self.ours.has_failed or self.theirs.has_failed):
             ratio = statistics.median(rates[self.ours]) / statistics.median(rates[self.theirs])
             line += f", ratio {ratio:.3f}"
         print(line, flush=True)
@@ -53,5 +64,9 @@ class Contest:
         return functools.partial(worker.run, timeout=self.timeout)
 
 
-def _summary(rates: list[float]) -> str:
+def _is_steady(rates: deque[float]) -> bool:
+    return max(rates) - min(rates) <= _STEADY_SPREAD * abs(statistics.median(rates))
+
+
+def _summary(rates: deque[float]) -> str:
     return f"{statistics.median(rates):,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f})"
