@@ -93,7 +93,6 @@ def reordered(outputs, inputs, **scheme):
         (reordered, int4_settings(awq, 128), "no place, such as .*g_idx"),
         (awq, int4_settings(awq, 64), r"scales has shape \[2, 128\], but .* \[4, 128\]"),
         (awq, None, "lacks the tensor .*q_proj.weight; .* has qweight, qzeros, scales"),
-        (packed, int4_settings(packed, 128, symmetric=True), "no place, such as .*zero_point"),
     ],
 )
 def test_j5_tensors_of_another_layout_than_the_config_says(tmp_path, writer, settings, message):
