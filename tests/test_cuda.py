@@ -12,6 +12,7 @@ import torch
 import core
 from core import cuda
 from core.cuda import cache, compiler
+from core.cuda.bands import BAND_ROWS, in_bands
 from core.device import PROFILES, resolve_device
 from support.rig import needs_nvrtc
 
@@ -185,3 +186,13 @@ def test_a_launch_from_a_new_thread_and_in_a_graph(source):
     assert out[-1] == 0
     graph.replay()
     assert out.tolist() == [4 + i for i in range(70)]
+
+
+@pytest.mark.parametrize("rows", [0, 1, BAND_ROWS, BAND_ROWS + 1, 3 * BAND_ROWS])
+def test_bands_cover_every_row_once(rows):
+    def launch(out, x, residual):
+        assert 0 < len(x) <= BAND_ROWS
+        out += x + residual
+
+    x, residual = torch.randn(2, rows, 3)
+    assert torch.equal(in_bands(launch, torch.zeros(rows, 3), x, residual), x + residual)

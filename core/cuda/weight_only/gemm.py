@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from core.cuda.arguments import PIECE_VALUES, in_whole_pieces, row_stride
+from core.cuda.bands import in_bands
 from core.cuda.compiler import macros_of
 from core.cuda.kernel import Argument, Kernel
 from core.cuda.sizes import WARP, divide_up, round_up
@@ -20,13 +21,6 @@ from core.formats import Weight
 from core.ops import Gemm, GemmRequest, GemmWeights
 
 _PASS_THREADS = 256
-
-_BAND_ROWS = 2048
-"""The most rows of one launch.
-
-The blocks that run together take the same weights for different rows. With more rows than this
-they would share no part of x, and read all of it from memory again for every tile of weights.
-"""
 
 
 class WeightOnlyGemm:
@@ -84,14 +78,7 @@ class WeightOnlyGemm:
             )  # fmt: skip
 
         def gemm(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            out, x = self._result(x, residual), prepare(x)
-            if len(x) <= _BAND_ROWS:
-                launch(out, x, residual)
-                return out
-            for first in range(0, len(x), _BAND_ROWS):
-                band = slice(first, first + _BAND_ROWS)
-                launch(out[band], x[band], None if residual is None else residual[band])
-            return out
+            return in_bands(launch, self._result(x, residual), prepare(x), residual)
 
         return gemm
 

@@ -8,9 +8,10 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from archfit_dense.w8a8.layout import BAND_ROWS, PANEL_ROWS, STEP_INPUTS, STRIP_ROWS, grid
+from archfit_dense.w8a8.layout import PANEL_ROWS, STEP_INPUTS, STRIP_ROWS, grid
 from archfit_dense.w8a8.tactic import Tactic
 from core import Device
+from core.cuda.bands import BAND_ROWS
 from core.cuda.sizes import WARP, divide_up, power_of_two_up
 from core.ops import GemmRequest
 

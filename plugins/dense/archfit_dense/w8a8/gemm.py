@@ -8,18 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from archfit_dense.w8a8 import layout
-from archfit_dense.w8a8.layout import BAND_ROWS, STEP_INPUTS
+from archfit_dense.w8a8.layout import STEP_INPUTS
 from archfit_dense.w8a8.tactic import Tactic
 from archfit_dense.w8a8.tiled_kernel import tiled_kernel
 from core import ArchfitError, Device
 from core.cuda import Kernel
 from core.cuda.arguments import PIECE_VALUES, in_whole_pieces, require_form, row_stride
+from core.cuda.bands import Launch, in_bands
 from core.cuda.compiler import VALUES, macros_of
 from core.cuda.sizes import WARP, divide_up, round_up
 from core.ops import Fp8BlockWeight, Fp8Weight, Gemm, GemmRequest, GemmWeights
-
-_Launch = Callable[[Tensor, Tensor, Tensor | None], None]
-"""Computes a band of rows, given the result, x and the residual."""
 
 
 class W8A8Gemm:
@@ -58,18 +56,11 @@ class W8A8Gemm:
             if residual is not None:
                 require_form("residual", residual, device, request.dtype, len(x), self._width)
                 residual = in_whole_pieces(residual)
-            out = x.new_empty((len(x), self._width))
-            if 0 < len(x) <= BAND_ROWS:
-                launch(out, x, residual)
-                return out
-            for first in range(0, len(x), BAND_ROWS):
-                band = slice(first, first + BAND_ROWS)
-                launch(out[band], x[band], None if residual is None else residual[band])
-            return out
+            return in_bands(launch, x.new_empty((len(x), self._width)), x, residual)
 
         return gemm
 
-    def _in_cuda(self, tactic: Tactic) -> _Launch:
+    def _in_cuda(self, tactic: Tactic) -> Launch:
         request, device = self._request, self._device
         is_lone = tactic.lone and tactic.can_round(request, device)
         shared = tactic.shared_bytes(self._steps * is_lone)
@@ -98,7 +89,7 @@ class W8A8Gemm:
 
         return launch
 
-    def _in_triton(self, tactic: Tactic) -> _Launch:
+    def _in_triton(self, tactic: Tactic) -> Launch:
         request, weights = self._request, self._weights.view(torch.float8_e4m3fn)
         rounded = self._rounding(tactic)
 

@@ -7,15 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from core import Device
+from core.cuda.bands import BAND_ROWS
 from core.cuda.sizes import divide_up
 from core.ops import Fp8BlockWeight, Fp8Weight, GemmRequest
 
 STEP_INPUTS, STRIP_ROWS, PANEL_ROWS = 128, 32, 128
 LINE_BYTES = STEP_INPUTS + 4
 """A row's part of a step, with its scale."""
-
-BAND_ROWS = 2048
-"""The most rows of x that are rounded and multiplied at a time, so that they stay in L2."""
 
 _MAX_INPUTS = 2**16  # that a block can hold in its registers to round them
 _MOST_PADDING = 256  # rows: a pair of the widest tiles
