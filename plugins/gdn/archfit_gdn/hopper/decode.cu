@@ -9,17 +9,39 @@ struct Shared {
   __align__(16) float qkv[3][kHeadWidth];
   __align__(16) float read[kHeadWidth];
   uint4 z[kHeadPieces];
+  float4 gains[kRowQuads];  // one quad for each lane of the gating warp
   float decay, beta;
 };
 
-// Two warps run this. Half a warp each takes q, k and v, and the fourth half repeats the third. The
-// conv state is a ring, and the entry that this position overwrites is one that no block reads.
+// Two warps convolve. Half a warp each takes q, k and v, and the fourth half repeats the third.
+inline int conv_part() { return min(threadIdx.x / kHeadPieces, kValue); }
+
+inline int conv_column(int head) {
+  const int own_head = conv_part() * kKeyHeads + (conv_part() == kValue ? head : head / kGroup);
+  return own_head * kHeadPieces + threadIdx.x % kHeadPieces;
+}
+
+// Prefetches go into L2, which is safe even while the previous kernel still writes these bytes.
+inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
+
+inline void prefetch_state(const float4* state) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
+               :: "l"(state), "n"(kHeadWidth * kRowQuads * 16));
+}
+
+inline void prefetch_conv(int head, const uint4* conv_state, const float4* taps) {
+#pragma unroll
+  for (int tap = 0; tap < kTaps; ++tap) {
+    const int piece = tap * kRowPieces + conv_column(head);
+    prefetch(conv_state + piece), prefetch(taps + 2 * piece);
+  }
+}
+
+// The conv state is a ring, and the entry that this position overwrites is one that no block reads.
 inline void convolve(
     Shared& shared, int head, int position, const uint4* raw, uint4* conv_state,
     const float4* taps) {
-  const int part = min(threadIdx.x / kHeadPieces, kValue), piece = threadIdx.x % kHeadPieces;
-  const int own_head = part * kKeyHeads + (part == kValue ? head : head / kGroup);
-  const int column = own_head * kHeadPieces + piece;
+  const int part = conv_part(), piece = threadIdx.x % kHeadPieces, column = conv_column(head);
   const auto cached = [&](int back) {
     return conv_state + u32(position - back) % kTaps * kRowPieces;
   };
@@ -98,9 +120,15 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) decode(
   const bool is_gating = warp == 2;  // This warp computes the gates, and then the gated norm.
   const auto result = [&] { return out + (row * kValueHeads + head) * kHeadPieces + piece; };
   float4* own = states + (slot * kValueHeads + head) * kHeadWidth * kRowQuads;
-  if (slot >= 0 && threadIdx.x == 0) State::prefetch(own);
-  admit_next_kernel();
+  uint4* conv_state = conv_states + slot * kTaps * kRowPieces;
+  // Once the next kernel has started, our loads from memory would queue behind its weights.
+  if (State::kWantsPrefetch && slot >= 0 && threadIdx.x == 0) prefetch_state(own);
+  if (kIsLatencyBound && slot >= 0) {
+    if (warp < 2) prefetch_conv(head, conv_state, taps);
+    if (is_gating) prefetch(gains + 2 * piece), prefetch(a_log + head), prefetch(dt_bias + head);
+  }
   await_previous_kernel();
+  admit_next_kernel();
   if (slot < 0) {
     if (threadIdx.x < kHeadPieces) *result() = {};
     return;
@@ -108,27 +136,27 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) decode(
 
   State state(own, !position);
   if (warp < 2) {
-    uint4* conv_state = conv_states + slot * kTaps * kRowPieces;
     convolve(shared, head, position, qkv + row * (qkv_stride / 8), conv_state, taps);
   } else if (is_gating) {
     const RawGates raw = {b, a, b_stride, a_stride, a_log, dt_bias};
     const uint4 gate = z[row * (z_stride / 8) + head * kHeadPieces + piece];
+    shared.gains[threadIdx.x % kWarp] = gains[threadIdx.x % kWarp];
     const float decay = two_to(raw.log_decay(row, head)), beta = raw.beta(row, head);
     if (threadIdx.x % kWarp < kHeadPieces) shared.z[piece] = gate;
     if (threadIdx.x % kWarp == 0) shared.decay = decay, shared.beta = beta;
   }
   __syncthreads();
   apply_delta_rule(shared, state);
-  Eight y[1], gain, gate;
-  if (is_gating) load_eight(gain, gains + 2 * piece);
   state.close();
   __syncthreads();
   if (!is_gating) return;
 
+  Eight y[1], gain, gate;
   float squares[1];
   for (int i = 0; i < 8; ++i) y[0][i] = shared.read[8 * piece + i];
   add_up_squares(squares, y);
   unpack(gate, shared.z[piece]);
+  load_eight(gain, shared.gains + 2 * piece);
   const float scale = inverse_root(squares[0] * (1.f / kHeadWidth) + eps);
   for (int i = 0; i < 8; ++i) y[0][i] *= scale * gain[i] * silu(gate[i]);
   if (threadIdx.x % kWarp < kHeadPieces) *result() = pack(y[0]);

@@ -8,6 +8,7 @@ constexpr int kWarps = WARPS, kRowLanes = ROW_LANES;
 constexpr int kRowQuads = kHeadWidth / 4, kQuads = kRowQuads / kRowLanes;
 constexpr int kWarpRows = kHeadWidth / kWarps, kPassRows = kWarp / kRowLanes;
 constexpr int kPasses = kWarpRows / kPassRows;
+constexpr bool kIsLatencyBound = RESIDENT == 1;  // an SM has no other block to run meanwhile
 
 using Cells = float4[kQuads];
 
@@ -21,6 +22,8 @@ inline int place_of(int pass, int i) { return row_in(pass) * kRowQuads + quad_of
 
 // Loads straight into registers, which has the lowest latency. A pass is loaded AHEAD passes early.
 struct RegisterState {
+  static constexpr bool kWantsPrefetch = kIsLatencyBound;
+
   float4* state;
   bool is_new;
   Cells cells[kPasses];
@@ -30,7 +33,6 @@ struct RegisterState {
     for (int i = 0; i < AHEAD * kQuads; ++i) fetch(i / kQuads, i % kQuads);
   }
 
-  static void prefetch(const float4*) {}
   void await() const {}
   float4 read(int pass, int i) {
     if (pass + AHEAD < kPasses) fetch(pass + AHEAD, i);
@@ -48,6 +50,7 @@ struct RegisterState {
 // Goes through shared memory, with one bulk copy in and one out per warp, which has the highest
 // bandwidth.
 struct StagedState {
+  static constexpr bool kWantsPrefetch = true;
   static constexpr int kWarpQuads = kWarpRows * kRowQuads, kWarpBytes = 16 * kWarpQuads;
 
   float4 *state, *copy;
@@ -63,12 +66,6 @@ struct StagedState {
     fence_async_proxy();
     if (!is_new) copy_bulk(copy + first(), state + first(), kWarpBytes, *loaded, false);
     loaded->arrive();
-  }
-
-  // Prefetches into L2, which is safe even while the previous kernel still writes the state.
-  static void prefetch(const float4* state) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
-                 :: "l"(state), "n"(kWarps * kWarpBytes));
   }
 
   void await() const { loaded->wait(0); }
