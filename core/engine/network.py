@@ -161,9 +161,18 @@ class _Builder:
         }
 
     def _projections(self, layers: Projections) -> Callable[[Tensor], Sequence[Tensor]]:
-        """Build the GEMMs, as a function that returns each projection's output as a view."""
-        runs = [(self._gemm(layer), layer.widths) for layer in layers]
-        return lambda x: [y for gemm, widths in runs for y in gemm(x).split_with_sizes(widths, 1)]
+        """Build the GEMMs, as a function that returns each projection's output as a view.
+
+        The smallest runs first, which hides it behind the next one's wait for its first weights.
+        """
+        gemms = [self._gemm(layer) for layer in layers]
+        order = sorted(range(len(layers)), key=lambda i: layers[i].request.out_features)
+
+        def project(x: Tensor) -> list[Tensor]:
+            results = {i: gemms[i](x).split_with_sizes(layers[i].widths, 1) for i in order}
+            return [y for i in range(len(layers)) for y in results[i]]
+
+        return project
 
     def _gate_up(self, layers: Projections) -> Callable[[Tensor], Tensor]:
         if layers[0].request.swiglu:

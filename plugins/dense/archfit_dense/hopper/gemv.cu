@@ -10,7 +10,7 @@
 constexpr int kSegments = SEGMENTS, kGroups = GROUPS, kWarps = kSegments * kGroups;
 constexpr int kRows = ROWS;              // the most that a block takes
 constexpr int kPaired = SWIGLU ? 2 : 1;  // rows for each result: gate and up alternate
-constexpr bool kNorms = NORMS;
+constexpr bool kNorms = NORMS, kAdmitsEarly = ADMITS_EARLY;
 
 struct Shared {
   Ring rings[kWarps];
@@ -47,8 +47,9 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) gemv(
   if (kNorms) segment.load_gains(gains);
 #pragma unroll 1
   for (int i = 0; i < kStages; ++i) fetch(i, group + i * kGroups);
+  if (kAdmitsEarly) admit_next_kernel();
   await_previous_kernel();
-  admit_next_kernel();
+  if (!kAdmitsEarly) admit_next_kernel();
 
   const u32 before = residual && finishes ? __ldcg(residual + first + threadIdx.x) : 0;
   const float squares = segment.load_x<kNorms>(x);

@@ -31,6 +31,12 @@ class GemvShape(NamedTuple):
     """Blocks that an SM must have registers for."""
 
     shared: int
+    admits_early: bool
+    """Whether the next kernel may start loading its weights before this one has its input.
+
+    That suits a small projection with a norm, which a large one of the same input follows. After
+    a router, which has no norm, it slowed the step.
+    """
 
     @property
     def threads(self) -> int:
@@ -53,6 +59,6 @@ def gemv_shape_for(request: GemmRequest, device: Device) -> tuple[GemvShape, int
     stage, sums = 16 * pieces * warps * WARP, 16 * divide_up((rows + 1) * segments, 4)
     stages = min(_RINGS_BYTES // stage, divide_up(rows, groups))
     resident = 2 if 2 * warps <= _WARPS_PER_SM else 1
-    return GemvShape(
-        segments, groups, pieces, stages, rows, resident, stages * stage + sums
-    ), blocks
+    shared = stages * stage + sums
+    early = request.norm is not None and 2 * blocks <= device.multiprocessors
+    return GemvShape(segments, groups, pieces, stages, rows, resident, shared, early), blocks
