@@ -32,6 +32,7 @@ ON_HOPPER = {
     Tactic("wgmma", 8, 4, teams=2, split=3, lone=True): 1,
     Tactic("wgmma", 16, 4, split=2, resident=2): 19,
     Tactic("wgmma", 64, 3): 70,
+    Tactic("wgmma", 96, 4, teams=2): 100,
     Tactic("wgmma", 112, 4, strips=8, paired=True): 230,
 }
 """A W8A8 tactic of each kind, with rows that leave its last block of tokens ragged."""

@@ -6,6 +6,7 @@ import torch
 
 import core
 from archfit_dense.w8a16 import declaration
+from archfit_dense.w8a16.candidates import WIDEST
 from core import testing
 from core.device import PROFILES
 from core.ops import Fp8BlockWeight, Fp8Weight
@@ -56,6 +57,23 @@ def test_every_shape_has_tactics_that_fit(profile, weights, chunk_bytes):
 def test_defaults_compile_without_spills(profile, rows, weights, instruction):
     request = fp8(5120, 14_336, weights, norm=NORM)
     BENCH.check_default(request, PROFILES[profile], rows, instruction)
+
+
+@pytest.mark.parametrize(
+    ("profile", "outputs", "is_tried"),
+    [("h200", 5120, True), ("h200", 6144, False), ("a100", 5120, False)],
+)
+def test_the_widest_tile_is_tried_where_it_fills_the_waves_better(profile, outputs, is_tried):
+    tactics = BENCH.backend.tactics.candidates(fp8(6144, outputs), PROFILES[profile], 2048)
+    assert (WIDEST in tactics) == is_tried
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("request_", RAGGED, ids=str)
+def test_the_widest_tile_matches_the_reference(request_):
+    if here().arch != "sm_90":
+        pytest.skip("needs wgmma")
+    BENCH.check_tactics(attrs.evolve(request_, max_rows=330), here(), 330, [WIDEST])
 
 
 def test_small_blocks_are_refused():

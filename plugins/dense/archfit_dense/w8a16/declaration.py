@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from archfit_dense.w8a16.candidates import candidates
 from core import Backend, Device, Priority
 from core.cuda.weight_only import Format, int4_limits, pack_arguments, row_scales, slab_for
 from core.ops import Fp8BlockWeight, Fp8Weight, GemmRequest, GemmWeights
@@ -30,8 +31,8 @@ def backend() -> Backend:
         workspace=lambda request, device: _format_of(request).workspace(request, device),
         weight_bytes=lambda request, device: _format_of(request).weight_bytes(request),
         tactics=TacticSet(
-            version=1,
-            candidates=lambda request, *rest: _format_of(request).candidates(request, *rest),
+            version=2,
+            candidates=lambda request, *rest: candidates(_format_of(request), request, *rest),
             sources=any_format.sources,
             compiler="nvrtc",
             layout="fragments-e4m3",

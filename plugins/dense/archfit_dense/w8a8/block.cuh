@@ -10,6 +10,7 @@ constexpr bool kPaired = PAIRED; //   or whether two take the same weights for d
 constexpr int kStages = STAGES;  // of the ring, each for one step
 constexpr bool kWgmma = WGMMA;
 constexpr bool kBulk = BULK;     // whether the copy engine fills the ring
+constexpr bool kPrefetches = PREFETCHES;  // whether L2 gets the weights that the ring cannot hold
 
 constexpr int kCluster = kPaired ? 2 : kSplit, kParts = kSplit * kTeams;
 constexpr int kQuads = kStrips * kStripQuads;

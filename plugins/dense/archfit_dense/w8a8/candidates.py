@@ -59,7 +59,8 @@ def _hopper_shapes(rows: int, tokens: int) -> Iterator[Tactic]:
         if tokens <= 16:
             yield shape._replace(teams=2, resident=2)
         if rows > _NARROW_TOKENS and split <= 4:
-            yield from (shape._replace(tokens=128, teams=2), shape._replace(tokens=128, strips=8))
+            yield from (shape._replace(tokens=n, teams=2) for n in (96, 128))
+            yield shape._replace(tokens=128, strips=8)
     if rows > _NARROW_TOKENS:
         yield from (Tactic("wgmma", n, 0, strips=8, paired=True) for n in (64, 80, 96, 112, 128))
 

@@ -31,7 +31,7 @@ def backend() -> Backend:
         workspace=layout.workspace,
         weight_bytes=layout.weight_bytes,
         tactics=TacticSet(
-            version=1,
+            version=2,
             candidates=candidates,
             sources=_SOURCES,
             compiler=["nvrtc", "triton"],

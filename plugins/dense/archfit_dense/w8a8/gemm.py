@@ -73,6 +73,7 @@ class W8A8Gemm:
             "LONE_INPUTS": request.in_features * is_lone,
             "NORMS": is_lone and request.norm is not None,
             "BULK": device.has_dependent_launch,
+            "PREFETCHES": tactic.prefetches(request),
             "SHARED": shared,
         }
         kernel = self._kernel("gemm", shared, **macros)

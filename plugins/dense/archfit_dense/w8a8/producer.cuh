@@ -4,6 +4,7 @@
 // stays busy while the kernel ahead drains. The ring runs on from one tile into the next.
 #pragma once
 #include "block.cuh"
+#include "streaming.cuh"
 
 // The same bytes to the same place in both blocks of a pair, whose barriers both expect them.
 inline void copy_to_pair(void* to, const void* from, int bytes, Barrier& barrier) {
@@ -26,6 +27,8 @@ struct Producer {
   void run() {
     int ahead = kBulk ? min(work.steps, kStages) : 0;
     for (int i = 0; i < ahead; ++i) load_weights({i, 0}, work.first_strip(), work.first_step + i);
+    if constexpr (kPrefetches)
+      for (int i = ahead; i < work.steps; ++i) prefetch_weights(work.first_step + i);
     await_previous_kernel();
     admit_next_kernel();  // no earlier, so that one kernel at most takes bandwidth from this one
 
@@ -47,6 +50,9 @@ struct Producer {
   }
 
  private:
+  static constexpr int kAtOnce = kStrips < kPanelStrips ? kStrips : kPanelStrips;  // in one copy
+  static constexpr int kBytes = kAtOnce * sizeof(Strip);
+
   template <int BYTES>
   void copy(int stage, void* to, const void* from, bool once) const {
     if constexpr (kBulk) {
@@ -61,14 +67,22 @@ struct Producer {
   }
 
   // The last tile repeats the last panel rather than read past it.
+  i64 place_of(u32 strip, int step) const {
+    const i64 panel = min(int(strip / kPanelStrips), given.panels - 1);
+    return (panel * given.steps + step) * kPanelStrips + strip % kPanelStrips;
+  }
+
+  void prefetch_weights(int step) const {
+#pragma unroll
+    for (int strip = 0; strip < kStrips; strip += kAtOnce)
+      prefetch_once<kBytes>(given.weights + place_of(work.first_strip() + strip, step));
+  }
+
   void load_weights(Cursor<kStages> at, u32 first_strip, int step) const {
     const int stage = at.stage;
-    constexpr int kAtOnce = kStrips < kPanelStrips ? kStrips : kPanelStrips;
-    constexpr int kBytes = kAtOnce * sizeof(Strip);
 #pragma unroll
     for (int strip = 0; strip < kStrips; strip += kAtOnce) {
-      const i64 panel = min(int((first_strip + strip) / kPanelStrips), given.panels - 1);
-      const i64 nth = (panel * given.steps + step) * kPanelStrips + first_strip % kPanelStrips;
+      const i64 nth = place_of(first_strip + strip, step);
       Strip* to = &shared.ring.weights[stage][strip];
       if constexpr (kPaired) {  // Each block fetches one panel for both.
         expect_bytes(kBytes, shared.full[stage]);

@@ -8,6 +8,7 @@ from core.cuda.sizes import RESERVED_BYTES, WARP, divide_up
 from core.ops import GemmRequest
 
 _BOOKKEEPING_BYTES = 768  # the barriers, and a lone token's spare line and sums
+_PREFETCHED_BYTES = 32 * 2**20  # of the 50 MB in Hopper's L2
 
 
 class Tactic(NamedTuple):
@@ -70,6 +71,15 @@ class Tactic(NamedTuple):
     def fits(self, device: Device, lone_steps: int = 0) -> bool:
         room = (device.shared_memory + RESERVED_BYTES) // self.resident - RESERVED_BYTES
         return self.shared_bytes(lone_steps) <= room
+
+    def prefetches(self, request: GemmRequest) -> bool:
+        """Whether to ask for the whole matrix before the previous kernel has ended.
+
+        That pays for a block's output projection, since attention or a recurrence on one row
+        leaves the memory idle.
+        """
+        fits = request.out_features * request.in_features <= _PREFETCHED_BYTES
+        return self.lone and self.product == "wgmma" and request.residual and fits
 
     def can_round(self, request: GemmRequest, device: Device) -> bool:
         """Whether a lone token and its gains fit the consumers' registers and shared memory."""
