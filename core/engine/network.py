@@ -163,7 +163,8 @@ class _Builder:
     def _projections(self, layers: Projections) -> Callable[[Tensor], Sequence[Tensor]]:
         """Build the GEMMs, as a function that returns each projection's output as a view.
 
-        The smallest runs first, which hides it behind the next one's wait for its first weights.
+        The smallest runs first. With dependent launch, a backend can then let the next one fetch
+        its first weights meanwhile, so that the small one takes no time of its own.
         """
         gemms = [self._gemm(layer) for layer in layers]
         order = sorted(range(len(layers)), key=lambda i: layers[i].request.out_features)

@@ -101,3 +101,11 @@ def test_the_blocks_for_one_row_cover_it_and_fit(multiprocessors, swiglu):
         assert shape.rows // paired <= shape.threads <= 1024
         assert shape.stages >= 1
         assert shape.shared <= SHARED_MEMORY
+
+
+@pytest.mark.parametrize(
+    ("outputs", "norm", "is_early"), [(96, NORM, True), (96, None, False), (16384, NORM, False)]
+)
+def test_only_a_small_product_with_a_norm_admits_the_next_kernel_early(outputs, norm, is_early):
+    shape, _ = gemv_shape_for(request(5120, outputs, norm=norm), PROFILES["h200"])
+    assert shape.admits_early == is_early

@@ -160,6 +160,22 @@ def test_defaults_compile_without_spills(monkeypatch, profile, rows, weights):
     assert recipes
 
 
+@pytest.mark.parametrize(
+    ("profile", "rows", "inputs", "residual", "prefetches"),
+    [
+        ("h200", 1, 6144, True, True),
+        ("h200", 1, 6144, False, False),
+        ("h200", 1, 17_408, True, False),
+        ("h200", 2, 6144, True, False),
+        ("rtx4090", 1, 6144, True, False),
+    ],
+)
+def test_which_matrices_are_prefetched_whole(profile, rows, inputs, residual, prefetches):
+    request = fp8(inputs, 5120, residual=residual)
+    tactics = candidates(request, PROFILES[profile], rows)
+    assert {tactic.prefetches(request) for tactic in tactics} == {prefetches}
+
+
 def test_a_tactic_for_one_row_refuses_more():
     request, device = fp8(128, 16), PROFILES["h200"]
     op = W8A8Gemm(request, weights_for(request), device)(candidates(request, device, 1)[0])

@@ -10,7 +10,8 @@
 constexpr int kSegments = SEGMENTS, kGroups = GROUPS, kWarps = kSegments * kGroups;
 constexpr int kRows = ROWS;              // the most that a block takes
 constexpr int kPaired = SWIGLU ? 2 : 1;  // rows for each result: gate and up alternate
-constexpr bool kNorms = NORMS, kAdmitsEarly = ADMITS_EARLY;
+constexpr bool kNorms = NORMS;
+constexpr bool kAdmitsEarly = ADMITS_EARLY;  // lets the next kernel start before our own wait
 
 struct Shared {
   Ring rings[kWarps];

@@ -34,8 +34,8 @@ class GemvShape(NamedTuple):
     admits_early: bool
     """Whether the next kernel may start loading its weights before this one has its input.
 
-    That suits a small projection with a norm, which a large one of the same input follows. After
-    a router, which has no norm, it slowed the step.
+    Small products with a norm allow it, since a large one of the same input often follows them.
+    After a router, which has no norm, it slowed the step.
     """
 
     @property

@@ -1,7 +1,8 @@
 // The warps that fill the ring, of which the copy engine needs just one thread.
 //
-// Weights depend on no earlier kernel, so a whole ring of them is asked for before the wait: memory
-// stays busy while the kernel ahead drains. The ring runs on from one tile into the next.
+// Weights depend on no earlier kernel, so a whole ring of them is asked for before the wait, and
+// with kPrefetches the rest too: memory stays busy while the kernel ahead drains. The ring runs on
+// from one tile into the next.
 #pragma once
 #include "block.cuh"
 #include "streaming.cuh"

@@ -75,8 +75,9 @@ class Tactic(NamedTuple):
     def prefetches(self, request: GemmRequest) -> bool:
         """Whether to ask for the whole matrix before the previous kernel has ended.
 
-        That pays for a block's output projection, since attention or a recurrence on one row
-        leaves the memory idle.
+        That pays after attention or a recurrence, which on one row leave the memory idle. The
+        projection that follows them adds the residual. So does an MLP's last one, but after a GEMM
+        a prefetch was seen to make no difference.
         """
         fits = request.out_features * request.in_features <= _PREFETCHED_BYTES
         return self.lone and self.product == "wgmma" and request.residual and fits

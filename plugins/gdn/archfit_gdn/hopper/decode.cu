@@ -121,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) decode(
   const auto result = [&] { return out + (row * kValueHeads + head) * kHeadPieces + piece; };
   float4* own = states + (slot * kValueHeads + head) * kHeadWidth * kRowQuads;
   uint4* conv_state = conv_states + slot * kTaps * kRowPieces;
-  // Once the next kernel has started, our loads from memory would queue behind its weights.
+  // Prefetch, and only then admit the next kernel, or our loads would queue behind its weights.
   if (State::kWantsPrefetch && slot >= 0 && threadIdx.x == 0) prefetch_state(own);
   if (kIsLatencyBound && slot >= 0) {
     if (warp < 2) prefetch_conv(head, conv_state, taps);
