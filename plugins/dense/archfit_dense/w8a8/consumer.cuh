@@ -136,16 +136,17 @@ class Consumer {
     }
   }
 
-  // In a pair, both producers write to both rings, so both must know.
+  // Every lane arrives for its own reads, since racecheck reports those that another lane vouches
+  // for. In a pair, both producers write to both rings, so one lane also tells the partner.
   void release(int stage) const {
-    __syncwarp();
+    shared.empty[stage].arrive();
     if constexpr (kPaired) {
-      asm volatile("{ .reg .pred p; .reg .b32 a; setp.lt.u32 p, %1, 2;"
-                   "  @p mapa.shared::cluster.u32 a, %0, %1;"
+      __syncwarp();
+      asm volatile("{ .reg .pred p; .reg .b32 a; setp.eq.u32 p, %1, 0;"
+                   "  @p mapa.shared::cluster.u32 a, %0, %2;"
                    "  @p mbarrier.arrive.shared::cluster.b64 _, [a]; }"
-                   :: "r"(shared_address(&shared.empty[stage])), "r"(lane) : "memory");
-    } else {
-      shared.empty[stage].arrive(lane == 0);
+                   :: "r"(shared_address(&shared.empty[stage])), "r"(lane), "r"(~blockIdx.x % 2)
+                   : "memory");
     }
   }
 };

@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(kConsumers + kProducers, RESIDENT) 
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x < kStages) {
     shared.full[threadIdx.x].init(kBulk ? 1 : kProducers);
-    shared.empty[threadIdx.x].init(kStrips << kPaired);
+    shared.empty[threadIdx.x].init(kStrips * (kWarp + kPaired));
     if constexpr (kBulk) fence_async_proxy();
   }
   if constexpr (kPaired) publish_to_cluster(); else __syncthreads();
