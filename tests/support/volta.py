@@ -30,6 +30,8 @@ def use_ptx_of(device, monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
+    # An earlier torch.compile may have chosen torch's ptxas, which in CUDA 13 lacks sm_70.
+    monkeypatch.delenv("TRITON_PTXAS_PATH", raising=False)
     target = GPUTarget("cuda", int(device.arch.removeprefix("sm_")), 32)
     run, caches, launched = JITFunction.run, {}, set()
 
