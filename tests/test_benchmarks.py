@@ -275,7 +275,7 @@ def test_an_unknown_section_and_a_missing_peer_are_named(run, monkeypatch):
     assert "install fla-core" in run("gdn_decode")["gdn_decode"].error
 
 
-@pytest.mark.parametrize(("method", "setup"), [("graph", "aab"), ("sustained", ""), ("eager", "")])
+@pytest.mark.parametrize(("method", "setup"), [("graph", "aab"), ("eager", "")])
 def test_bursts_take_turns_and_only_their_calls_are_timed(monkeypatch, method, setup):
     order, clock = [], SimpleNamespace(now=0)
     monkeypatch.setattr("time.perf_counter", lambda: clock.now)

@@ -19,15 +19,14 @@ from core.tuning.timing import Burst, Stopwatch, alone, stopwatches
 
 T = TypeVar("T")
 
-Method = Literal["graph", "sustained", "eager"]
+Method = Literal["graph", "eager"]
 """How a burst, which is a list of calls made back to back, is timed on a GPU.
 
 graph: the device's time for one replay of a CUDA graph, as the tuner measures it. The card rests
     after a long replay, so that it stays below its power limit.
-sustained: the mean of ten replays of about 5 ms each, with no rest between them.
 eager: the wall-clock time of plain calls, so the cost of launching counts.
 
-On a CPU, all three are the wall-clock time.
+On a CPU, both are the wall-clock time.
 """
 
 ROUNDS = 21
@@ -36,8 +35,6 @@ ROTATED_BYTES = 400e6
 
 GRAPH_SETUP_RUNS = 2
 """How often the "graph" method runs a burst before its rounds: eagerly, and in a first replay."""
-
-_SUSTAINED_REPLAY_MS = 5
 
 
 @attrs.define
@@ -123,17 +120,8 @@ def _stopwatches(
             for burst in bursts:
                 _run(burst)
             yield stopwatches(bursts, device, capturable=True)
-    elif method == "sustained" and device.is_gpu:
-        yield [functools.partial(_sustained_seconds, burst) for burst in bursts]
     else:
         yield [functools.partial(_eager_seconds, burst, device) for burst in bursts]
-
-
-def _sustained_seconds(burst: Burst) -> float:
-    from triton.testing import do_bench_cudagraph
-
-    milliseconds = do_bench_cudagraph(lambda: [call() for call in burst], rep=_SUSTAINED_REPLAY_MS)
-    return float(milliseconds) / 1e3 / len(burst)
 
 
 def _eager_seconds(burst: Burst, device: Device) -> float:
