@@ -1,6 +1,8 @@
 """OpenAI's own client talks to a server process. It checks every response against its types."""
 
+import asyncio
 import json
+from types import SimpleNamespace
 
 import jsonschema
 import openai
@@ -9,6 +11,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+import core
+from core.server.protocols.chat_completions import _Writer
 from support.models import oracle_logits
 from support.scripted import FAIL, saying
 from support.server import KEY, WEATHER, ask, uncached, xml_call
@@ -104,6 +108,28 @@ def test_samples_differ_and_a_seed_repeats_them(client):
     assert len({str(choice.logprobs) for choice in reply.choices}) == 3
     assert (reply.model, reply.usage.completion_tokens) == ("org/tiny", 36)
     assert {len(each.top_logprobs) for each in reply.choices[0].logprobs.content} == {2}
+
+
+def test_the_client_reads_a_stream_in_which_the_last_choice_answers_first():
+    from openai.lib.streaming.chat import ChatCompletionStreamState
+
+    def choice(index, text):
+        async def pieces():
+            for _ in range(10 * (2 - index)):
+                await asyncio.sleep(0)
+            yield core.Completion(text, [0], "stop", message=core.Message(content=text))
+
+        return SimpleNamespace(index=index, tokens=1, finish_reason="stop", pieces=pieces)
+
+    async def deltas():
+        choices = [choice(index, text) for index, text in enumerate("abc")]
+        return [delta async for delta in _Writer(None, None).deltas(choices)]
+
+    state, head = ChatCompletionStreamState(), {"id": "", "created": 0, "model": ""}
+    for delta in asyncio.run(deltas()):
+        chunk = {**head, "object": "chat.completion.chunk", "choices": [delta]}
+        state.handle_chunk(openai.types.chat.ChatCompletionChunk(**chunk))
+    assert [each.message.content for each in state.get_final_completion().choices] == list("abc")
 
 
 def test_bias_and_penalties_reach_the_sampler(client):

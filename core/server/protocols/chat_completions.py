@@ -140,10 +140,13 @@ class _Writer:
 
     async def deltas(self, choices: list[Choice]) -> AsyncIterator[Object]:
         begun: set[tuple[int, int]] = set()
+        unopened = iter(choices)
         async for choice, piece in interleaved(choices):
-            if choice.tokens == 1:  # OpenAI's client would count anything else in it twice.
+            # OpenAI's client needs the choices' first chunks in order, whichever answers first. It
+            # would count anything but the role in them twice.
+            for each in unopened:
                 role = {"role": "assistant", "content": ""}
-                yield {"index": choice.index, "delta": role, "finish_reason": None}
+                yield {"index": each.index, "delta": role, "finish_reason": None}
             message = piece.message
             delta: Object = {"content": message.content} if message.content else {}
             delta |= _reasoning(message)
