@@ -1,13 +1,11 @@
-"""The benchmarks: their rooflines, their timing, the results file, and runs at tiny sizes."""
+"""The benchmarks: their rooflines, their timing, and runs at tiny sizes."""
 
 import json
 import math
 import pkgutil
 import sys
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
-from xml.etree import ElementTree
 
 import attrs
 import pytest
@@ -16,14 +14,11 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
 import core
-from benchmarks import __main__ as command_line
 from benchmarks import end_to_end, kernels
 from benchmarks.common import timing
-from benchmarks.common.chart import chart, panels
 from benchmarks.common.context import TINY, Context
-from benchmarks.common.figure import Figure
 from benchmarks.common.peers import OURS, Comparison, Implementation, check_and_time, copies_for
-from benchmarks.common.results import Results, Section, merge
+from benchmarks.common.results import Results
 from benchmarks.common.runner import SECTIONS, run_sections
 from benchmarks.end_to_end import sampling, server
 from benchmarks.kernels import attention, gdn, gemm_4bit, gemm_fp8, moe
@@ -31,13 +26,10 @@ from core.cli.bench.roofline import decode_bytes, prefill_flops
 from core.cli.bench.workload import Workload
 from core.device import resolve_device
 from support import ROOT
+from support.benchmarks import figure, main
 from support.models import write_config
 
 CPU, _ = resolve_device("cpu")
-
-
-def main(words):
-    return command_line.main(**vars(command_line.parser().parse_args(words)))
 
 
 def model_of(name):
@@ -85,136 +77,6 @@ def test_the_server_benchmark_runs_every_case(capsys, monkeypatch):
         "4 x (2 in, 3 out), 1 at a time",
         "2 x (2 in, 3 out), 2 at a time",
     ]
-
-
-def figure(name="speed", value=0.8, **changes):
-    fields = {"unit": "share", "higher_is_better": True}
-    fields["configuration"] = {"batch": 1, "config": {"hidden_size": 64}}
-    return Figure(name=name, value=value, **fields | changes)
-
-
-@pytest.fixture
-def saved(tmp_path):
-    """Writes a run with a section for each figure, and gives its path."""
-
-    def save(*figures, **changes):
-        fields = {"card": {"name": "H200"}, "driver": "1", "versions": {}, "commit": "abc"}
-        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.json"
-        sections = {each.name: Section(figures=[each]) for each in figures}
-        Results(sections=sections, **fields | changes).write(path)
-        return str(path)
-
-    return save
-
-
-def test_compare_shows_what_changed(saved, capsys):
-    main(["compare", saved(figure(), figure("old")), saved(figure(value=0.7), commit="def")])
-    assert capsys.readouterr().out.splitlines() == [
-        "commit is abc and then def",
-        "speed: 80.0% -> 70.0%",
-        "old: 80.0% -> not run",
-    ]
-
-
-@pytest.mark.parametrize(
-    ("other", "changes", "message"),
-    [
-        (figure(), {"card": {"name": "H100"}}, "the card's name is H200 and then H100"),
-        (figure(configuration={"batch": 2}), {}, "in 'speed', batch is 1 and then 2"),
-        (
-            figure(configuration={"batch": 1, "config": {"hidden_size": 32}}),
-            {},
-            "config.hidden_size is 64 and then 32",
-        ),
-        (figure("another"), {}, "no figure in common"),
-    ],
-)
-def test_compare_refuses_other_configurations(saved, other, changes, message):
-    with pytest.raises(core.ArchfitError, match=message):
-        main(["compare", saved(figure()), saved(other, **changes)])
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [('{"format_version": 9}', "has format 9"), ("[]", "cannot read"), ("{", "cannot read")],
-)
-def test_other_files_are_refused(tmp_path, text, message):
-    (path := tmp_path / "run.json").write_text(text)
-    with pytest.raises(core.ArchfitError, match=message):
-        Results.read(path)
-
-
-@pytest.mark.parametrize(
-    ("intact", "damaged"),
-    [
-        ('"value": 0.8', '"value": null'),
-        ('"higher_is_better": true', '"higher_is_better": "yes"'),
-        ('"versions": {}', '"versions": 3'),
-        ('"name": "H200"', '"other": "H200"'),
-    ],
-)
-def test_a_damaged_field_is_refused(saved, intact, damaged):
-    path = Path(saved(figure()))
-    path.write_text(path.read_text().replace(intact, damaged))
-    with pytest.raises(core.ArchfitError, match=path.name):
-        Results.read(path)
-
-
-def test_a_part_may_lack_a_peer_but_not_have_another_version(saved):
-    bare, old, new = (
-        Results.read(Path(saved(versions=versions))) for versions in ({}, {"a": "1"}, {"a": "2"})
-    )
-    assert merge([bare, old, bare]).versions == {"a": "1"}
-    with pytest.raises(core.ArchfitError, match="a is 1 and then 2"):
-        merge([old, bare, new])
-
-
-def test_a_run_in_format_1_is_still_read(saved):
-    path = Path(saved(figure()))
-    fields = json.loads(path.read_text()) | {"format_version": 1}
-    fields["sections"]["speed"]["figures"][0]["bar"] = 0.75
-    path.write_text(json.dumps(fields))
-    assert Results.read(path).figures == {"speed": figure()}
-
-
-def test_parts_of_one_run_merge_and_are_charted_by_unit(saved, tmp_path):
-    lower = partial(figure, higher_is_better=False)
-    parts = [
-        saved(figure(value=0.1), lower("start", 20, unit="s")),
-        saved(figure(value=0.9), figure("peer", 2, unit="x"), lower("leak", 0, unit="MiB")),
-    ]
-    merged = tmp_path / "all.json"
-    main(["merge", *parts, "--json", str(merged)])
-    shown = [[each.formatted for each in group] for group in panels(Results.read(merged)).values()]
-    assert shown == [["90.0%"], ["2x"], ["20 s", "0 MiB"]]
-    with pytest.raises(core.ArchfitError, match="commit is abc and then def"):
-        main(["merge", parts[0], saved(figure("later"), commit="def"), "--json", str(merged)])
-
-
-def require_every_figure(svg, results):
-    texts = [each.text for each in ElementTree.fromstring(svg).iterfind(".//{*}text")]
-    for figures in panels(results).values():
-        for column in ([each.name for each in figures], [each.formatted for each in figures]):
-            assert "\n".join(column) in "\n".join(texts)
-
-
-def test_the_manuals_chart_shows_the_published_figures():
-    published = Results.read(ROOT / "docs/performance.json")
-    require_every_figure((ROOT / "docs/performance.svg").read_text(), published)
-
-
-def test_a_chart_has_every_figure_as_text_and_is_the_same_each_time(saved):
-    pytest.importorskip("matplotlib")
-    results = Results.read(Path(saved(figure(), figure("$start$ <s>", 20, unit="s"))))
-    svg = chart(results)
-    require_every_figure(svg, results)
-    assert chart(results) == svg
-
-
-def test_a_chart_without_matplotlib_names_the_extra(saved, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    with pytest.raises(core.ArchfitError, match=r"\.\[benchmarks\]"):
-        chart(Results.read(Path(saved(figure()))))
 
 
 def test_every_benchmark_is_a_section_or_a_script():
