@@ -60,6 +60,16 @@ class AttentionRequest(Request["Attention"]):
     spread out, and an FP8 cache then loses much less.
     """
 
+    sinks: bool = attrs.field(default=False, validator=flag)
+    """Whether each head has a logit that joins its softmax unscaled, and has no value."""
+
+    v_norm: Norm | None = attrs.field(default=None, validator=optional_norm)
+    """An RMS norm without a weight, of each head of v before it is cached. Only `eps` counts."""
+
+    query_growth: float = attrs.field(default=0.0, validator=finite)
+    query_period: int = attrs.field(default=1, validator=positive)
+    """q is multiplied by 1 + query_growth * ln(1 + position // query_period)."""
+
     @scale.default
     def _inverse_root(self) -> float:
         return float(require_count("head_dim", self.head_dim) ** -0.5)
@@ -81,6 +91,9 @@ class AttentionRequest(Request["Attention"]):
             "kv_fp8": self.kv_fp8,
             "hadamard": self.hadamard,
             "rotary_scale": self.rotary_scale != 1,
+            "sinks": self.sinks,
+            "v_norm": self.v_norm is not None,
+            "query_growth": self.query_growth != 0,
         }
         return frozenset(feature for feature, is_needed in needs.items() if is_needed)
 
@@ -99,7 +112,15 @@ class AttentionRequest(Request["Attention"]):
     def plain(self) -> "AttentionRequest":
         """The request for the cache write and the attention alone."""
         return attrs.evolve(
-            self, qk_norm=None, rotary_dim=0, rotary_scale=1.0, hadamard=False, gated=False
+            self,
+            qk_norm=None,
+            v_norm=None,
+            rotary_dim=0,
+            rotary_scale=1.0,
+            query_growth=0.0,
+            query_period=1,
+            hadamard=False,
+            gated=False,
         )
 
 
@@ -114,6 +135,9 @@ class AttentionWeights:
     v_scale: float = 1.0
     """With `kv_fp8`, a key is `k_scale` times what the cache holds, and a value likewise."""
 
+    sinks: Tensor | None = None
+    """float32 [heads]"""
+
     def check(self, request: AttentionRequest, device: torch.device) -> None:
         for name, scale in (("k_scale", self.k_scale), ("v_scale", self.v_scale)):
             if not (isinstance(scale, Real) and 0 < float(scale) < math.inf):
@@ -121,10 +145,11 @@ class AttentionWeights:
         gain = (request.head_dim,) if request.qk_norm else None
         pairs = (request.rotary_dim // 2,) if request.rotary_dim else None
         require_tensors(device, None, q_norm=(self.q_norm, gain), k_norm=(self.k_norm, gain))
-        require_tensors(device, torch.float32, frequencies=(self.frequencies, pairs))
+        sinks = (self.sinks, (request.heads,) if request.sinks else None)
+        require_tensors(device, torch.float32, frequencies=(self.frequencies, pairs), sinks=sinks)
 
     def plain(self) -> "AttentionWeights":
-        return AttentionWeights(k_scale=self.k_scale, v_scale=self.v_scale)
+        return AttentionWeights(k_scale=self.k_scale, v_scale=self.v_scale, sinks=self.sinks)
 
 
 @attrs.frozen(eq=False)
@@ -149,8 +174,8 @@ class Attention(Protocol):
     ) -> Tensor:
         """q and gate are [rows, heads, head_dim]; k and v are [rows, kv_heads, head_dim].
 
-        Each is a view whose last stride is 1. The result is contiguous, shaped like q, and zero
-        in padded rows.
+        Each is a view whose last stride is 1, and k and v may be the same one. The result is
+        contiguous, shaped like q, and zero in padded rows.
         """
 
 
@@ -172,6 +197,11 @@ def wrap_attention(
         q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, cache: KVCache, batch: Batch
     ) -> Tensor:
         q, k = prepare(q, weights.q_norm, batch), prepare(k, weights.k_norm, batch)
+        if request.v_norm:
+            v = F.rms_norm(v.float(), v.shape[-1:], eps=request.v_norm.eps).to(v.dtype)
+        if request.query_growth:
+            periods = batch.positions.clamp(min=0) // request.query_period
+            q = (q * (1 + request.query_growth * periods.log1p())[:, None, None]).to(q.dtype)
         if request.hadamard:
             q, k = (
                 _hadamard(q.float()).to(q.dtype),
@@ -222,16 +252,21 @@ class ReferenceAttention:
             blocks = (tensor.split(_QUERY_BLOCK) for tensor in (out[rows], q[rows], new))
             for result, queries, positions in zip(*blocks, strict=True):
                 distances = positions[:, None] - seen
-                attended = F.scaled_dot_product_attention(
-                    queries.transpose(0, 1)[None].float(),
-                    keys,
-                    values,
-                    attn_mask=(distances >= 0) & (distances < window),
-                    scale=self.request.scale,
-                    enable_gqa=True,
-                )
+                visible = (distances >= 0) & (distances < window)
+                attended = self._attend(queries.transpose(0, 1)[None], keys, values, visible)
                 result.copy_(attended[0].transpose(0, 1))
         return out
+
+    def _attend(self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        """Each is [1, heads, tokens, head_dim], and the mask says which keys a query sees."""
+        if (sinks := self.weights.sinks) is not None:
+            # A sink is one more token of zeros, whose score the mask supplies.
+            keys, values = (F.pad(x, (0, 0, 0, 1)) for x in (keys, values))
+            of_tokens = torch.where(mask, 0.0, -math.inf).expand(len(sinks), -1, -1)
+            mask = torch.cat([of_tokens, sinks[:, None, None].expand(-1, len(mask), 1)], -1)[None]
+        return F.scaled_dot_product_attention(
+            q.float(), keys, values, attn_mask=mask, scale=self.request.scale, enable_gqa=True
+        )
 
 
 def to_e4m3(x: Tensor) -> Tensor:
@@ -246,6 +281,6 @@ def reference_attention(request: AttentionRequest, weights: AttentionWeights) ->
 
 def reference_attention_workspace(request: AttentionRequest) -> int:
     """Room for a block's scores and softmax, keys and values per query head, and q in float32."""
-    scores = 3 * min(request.max_rows, _QUERY_BLOCK) * request.max_context
+    scores = (3 + request.sinks) * min(request.max_rows, _QUERY_BLOCK) * request.max_context
     vectors = 4 * (request.max_context + request.max_rows) * request.head_dim
     return 4 * request.heads * (scores + vectors)

@@ -108,6 +108,9 @@ _SPECS = (
             "kv_fp8": {"kv_fp8": True},
             "hadamard": {"hadamard": True},
             "rotary_scale": {"rotary_scale": 1.25, "rotary_dim": 16},
+            "sinks": {"sinks": True},
+            "v_norm": {"v_norm": _NORM},
+            "query_growth": {"query_growth": 0.3, "query_period": 50},
         },
         typical={"heads": 8, "kv_heads": 2, "head_dim": 128, "rotary_dim": 128, "qk_norm": _NORM},
         exercise="sequences:AttentionExercise",
@@ -118,6 +121,7 @@ _SPECS = (
         reference=Reference(
             recurrence.ReferenceRecurrence, recurrence.reference_recurrence_workspace
         ),
+        features={"mamba2": {"mamba2": True}},
         typical={"key_heads": 2, "value_heads": 4, "key_dim": 128, "value_dim": 128},
         exercise="sequences:RecurrenceExercise",
     ),

@@ -115,6 +115,8 @@ class AttentionExercise(SequenceExercise[ops.AttentionRequest]):
             frequencies=1e4 ** -(steps / pairs) if pairs else None,
             k_scale=_FP8_SCALES[0] if request.kv_fp8 else 1.0,
             v_scale=_FP8_SCALES[1] if request.kv_fp8 else 1.0,
+            # These sinks range from negligible to larger than a long context's whole sum.
+            sinks=torch.linspace(9, -1, request.heads, device=rng.where) if request.sinks else None,
         )
 
     def arguments(self, chunks: Sequence[Chunk], room: Sequence[int] = ()) -> tuple[Any, ...]:
@@ -157,6 +159,7 @@ class RecurrenceExercise(SequenceExercise[ops.RecurrenceRequest]):
     samples = (
         {"key_heads": 1, "value_heads": 2, "key_dim": 128, "value_dim": 128},
         {"key_heads": 1, "value_heads": 3, "key_dim": 32, "value_dim": 16},
+        {"key_heads": 2, "value_heads": 4, "key_dim": 128, "value_dim": 64, "mamba2": True},
     )
 
     def weights(self) -> Any:
@@ -166,7 +169,9 @@ class RecurrenceExercise(SequenceExercise[ops.RecurrenceRequest]):
             conv=rng.normal(request.channels, request.conv_width, dtype=dtype, scale=0.5),
             a_log=torch.linspace(-5, 1, heads, device=rng.where),  # long memories to short ones
             dt_bias=rng.normal(heads, dtype=torch.float32),
-            norm=rng.normal(request.value_dim, dtype=dtype),
+            norm=rng.normal(request.norm_width, dtype=dtype),
+            conv_bias=rng.normal(request.channels, dtype=dtype) if request.mamba2 else None,
+            skip=rng.normal(heads, dtype=torch.float32) if request.mamba2 else None,
         )
 
     def arguments(self, chunks: Sequence[Chunk], room: Sequence[int] = ()) -> tuple[Any, ...]:
@@ -189,7 +194,8 @@ class RecurrenceExercise(SequenceExercise[ops.RecurrenceRequest]):
         batch = ops.Batch.pack(spans, rng.where)
         widths = [request.channels, heads * request.value_dim, heads, heads]
         projection = rng.normal(len(batch.positions), sum(widths), dtype=request.dtype)
-        return *projection.split(widths, 1), ops.RecurrentState(conv, memory), batch
+        qkv, z, b, a = projection.split(widths, 1)
+        return qkv, z, None if request.mamba2 else b, a, ops.RecurrentState(conv, memory), batch
 
     def edge_calls(self) -> Iterator[Call]:
         yield from super().edge_calls()
