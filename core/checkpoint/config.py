@@ -26,7 +26,7 @@ class Config:
 
     values: Mapping[str, Any]
     origin: str
-    consulted: set[str] = attrs.field(factory=set, init=False, eq=False, repr=False)
+    consulted: set[str] = attrs.field(factory=set, kw_only=True, eq=False, repr=False)
     """The keys that have been read. They show which settings a family takes into account."""
 
     @classmethod
@@ -78,6 +78,10 @@ class Config:
 
         return float(self._get(key, default, f"a number from {least:g} to {MAX_NUMBER:g}", valid))
 
+    def numbers(self, key: str) -> list[float]:
+        found = self._get(key, None, "a list of numbers", lambda value: type(value) is list)
+        return [Config({key: value}, self.origin).number(key) for value in found]
+
     def flag(self, key: str, default: bool) -> bool:
         return bool(self._get(key, default, "true or false", lambda value: type(value) is bool))
 
@@ -114,6 +118,10 @@ class Config:
         """These values, with those of `overrides` laid over them."""
         given = {key: value for key, value in overrides.values.items() if value is not None}
         return Config({**self.values, **given}, overrides.origin)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """The same config, with values for the keys that it leaves out. A null stays a null."""
+        return attrs.evolve(self, values={**defaults, **self.values})
 
     def require(self, key: str, value: object) -> None:
         """Refuse a config that sets the key to anything else."""

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -125,6 +125,11 @@ class Stored:
         region = Region((count, *whole), index * size + first, run, pitch)
         return attrs.evolve(self, name=name, region=region)
 
+    def stacked(self, count: int) -> "Stored":
+        """This tensor of each of the `count` that are stacked under its name."""
+        region = self.region and self.region._replace(whole=(count, *self.region.whole))
+        return attrs.evolve(self, shape=(count, *self.shape), region=region)
+
     def as_stored(self, is_stored: Callable[[str], bool]) -> "Stored":
         """This tensor under the first of its names that the checkpoint has."""
         if not self.aliases or is_stored(self.name):
@@ -179,12 +184,25 @@ class Parameter:
     source: str = ""
     """The settings that call for its parts. Errors about those quote it."""
 
+    rearrange: Callable[[Tensor], Tensor] | None = None
+    """Applied to the whole tensor once it has been read."""
+
     @classmethod
-    def stored_as(cls, dtype: torch.dtype, *parts: Stored) -> "Parameter":
-        """The parts joined along their first axis."""
+    def stored_as(
+        cls, dtype: torch.dtype, *parts: Stored, typical: tuple[float, float] | None = None
+    ) -> "Parameter":
+        """The parts joined along their first axis. `typical` is the range of random values."""
         shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
         bound = 1.7 * shape[-1] ** -0.5 if len(shape) > 1 else 0.85
-        return cls(Field(shape, dtype, (-bound, bound)), lambda is_stored: list(parts))
+        return cls(Field(shape, dtype, typical or (-bound, bound)), lambda is_stored: [*parts])
+
+    def reordered(self, order: Sequence[int], axis: int) -> "Parameter":
+        """The parameter whose place i along the axis has what is stored at `order[i]`."""
+
+        def rearrange(tensor: Tensor) -> Tensor:
+            return tensor.index_select(axis, torch.tensor(order, device=tensor.device))
+
+        return attrs.evolve(self, rearrange=rearrange, is_converted=True)
 
     @property
     def nbytes(self) -> int:
@@ -209,6 +227,15 @@ class Matrix:
     @property
     def nbytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.parameters.values())
+
+    def reordered(self, order: Sequence[int], axis: int) -> "Matrix":
+        """The matrix with its rows in another order. In a bank they are axis 1, and else axis 0."""
+        by_row = {
+            name: parameter.reordered(order, axis)
+            for name, parameter in self.parameters.items()
+            if not (parameter.field.merge or parameter.field.per_projection)
+        }
+        return Matrix(self.record, self.parameters | by_row)
 
     def read(self, read: Read) -> Weight:
         tensors = {}

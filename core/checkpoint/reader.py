@@ -61,7 +61,8 @@ class Reader:
             _require_finite(tensor, parts)
         if tied_copy := self._tensors.tied_copy_of(parameter):
             self._require_equal(tensor, tied_copy)
-        return tensor
+        del stacks  # A converted tensor's stored form makes room for its rearranged one.
+        return parameter.rearrange(tensor) if parameter.rearrange else tensor
 
     def close(self) -> None:
         self._load.close()

@@ -15,8 +15,11 @@ from core.checkpoint.repository import Repository
 from core.checkpoint.shards import find_shards
 from core.errors import ArchfitError
 
-_OTHER_MODELS = ("visual.", "vision_tower.", "multi_modal_projector.", "mtp.")
-"""Prefixes of vision towers and draft heads, which are skipped.
+_OTHER_MODELS = (
+    *("visual.", "vision_tower.", "embed_vision.", "multi_modal_projector."),
+    *("audio_tower.", "embed_audio.", "mtp."),
+)
+"""Prefixes of vision and audio towers and of draft heads, which are skipped.
 
 Tools graft them onto a checkpoint, sometimes beside an older copy.
 """
@@ -27,7 +30,7 @@ _UNNEEDED = re.compile(
     | (layers\.\d+\..+|lm_head)\.(  # if weight-only
           weight_shape | input_scale | input_global_scale | activation_scale | qscale_act
       )
-    | layers\.\d+\.self_attn\.(  # for a quantized KV cache
+    | layers\.\d+\.(self_attn|mixer)\.(  # for a quantized KV cache
           (attn\.)? ([qkv]|kv|prob|prob_output)_(scale|zero_point)
         | [qkv]_proj\.([qkv]_scale|[kv]_bias|output_scale)
       )
@@ -35,6 +38,12 @@ _UNNEEDED = re.compile(
     re.VERBOSE,
 )
 _HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
+_RENAMED = {
+    "embeddings.weight": _EMBEDDING,
+    "embedding.weight": _EMBEDDING,
+    "norm_f.weight": "norm.weight",
+}
+"""Mamba's names for the tensors outside the layers, and the usual ones that they are read as."""
 
 
 class Part(NamedTuple):
@@ -78,6 +87,7 @@ class CheckpointTensors:
             self._stamps[file] = _stamp(file)
             for entry in read_header(file):
                 name = PREFIX.sub("", entry.key)
+                name = _RENAMED.get(name, name)
                 if name.startswith(_OTHER_MODELS):
                     continue
                 if (first := self._entries.setdefault(name, entry)) is not entry:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,18 +12,30 @@ from core.cuda.compiler import VALUES, Defines
 from core.cuda.kernel import Kernel
 from core.cuda.sizes import WARP
 from core.device import Device
-from core.ops import MoeRequest
+from core.errors import ArchfitError
+from core.ops import MoeRequest, MoeWeights
 
 _MAX_EXPERTS = 8192  # one warp holds them all
 
 
 class Router:
-    """A `Moe.route` that does the softmax and the top-k in one kernel."""
+    """A `Moe.route` that finds the probabilities and their top-k in one kernel."""
 
-    def __init__(self, request: MoeRequest, device: Device) -> None:
+    def __init__(
+        self, request: MoeRequest, device: Device, weights: MoeWeights[Any] | None = None
+    ) -> None:
+        """It has the features `sigmoid_routing` and `expert_scales`, which need the `weights`."""
+        if weights is None and (request.sigmoid_routing or request.expert_scales):
+            raise ArchfitError("a router with sigmoid_routing or expert_scales needs the weights")
         self._request, self._device = request, device
-        sizes = {"EXPERTS": request.experts, "TOP_K": request.top_k}
-        defines: Defines = {"VALUE": VALUES[request.dtype], **sizes}
+        self._vectors = (weights.selection_bias, weights.expert_scales) if weights else (None, None)
+        defines: Defines = {
+            "VALUE": VALUES[request.dtype],
+            "EXPERTS": request.experts,
+            "TOP_K": request.top_k,
+            "SIGMOID": request.sigmoid_routing,
+            "EXPERT_SCALES": request.expert_scales,
+        }
         self._kernel = Kernel(Path(__file__).with_suffix(".cu"), "route", device, defines=defines)
 
     @staticmethod
@@ -37,6 +50,7 @@ class Router:
         shares = torch.empty_like(ids, dtype=torch.float32)
         logits = logits if logits.stride(1) == 1 else logits.contiguous()
         self._kernel.launch(
-            rows, WARP, ids, shares, logits, logits.stride(0), request.renormalize, dependent=True
-        )
+            rows, WARP, ids, shares, logits, logits.stride(0), request.renormalize, *self._vectors,
+            dependent=True,
+        )  # fmt: skip
         return ids, shares

@@ -13,26 +13,17 @@ from core.checkpoint.quantization import (
     fp8,
     gptq,
     modelopt,
+    mxfp4,
 )
 from core.formats import WeightFormat, registry
 from core.hookspecs import hookimpl
-from core.models.families import (
-    granite_moe,
-    llama,
-    mistral,
-    qwen2,
-    qwen3,
-    qwen3_5,
-    qwen3_5_moe,
-    qwen3_moe,
-)
+from core.models.families import FAMILIES
 from core.ops.matrix import DYNAMIC_INPUTS
 from core.ops.table import OPERATIONS, OpSpec
 
 NAME = "reference"
 
-_READERS = (autoawq, compressed_tensors, modelopt, fp8, gptq, auto_round)
-_FAMILIES = (llama, mistral, qwen2, qwen3, qwen3_moe, qwen3_5, qwen3_5_moe, granite_moe)
+_READERS = (autoawq, compressed_tensors, modelopt, fp8, gptq, auto_round, mxfp4)
 
 
 def hooks(added_formats: Sequence[WeightFormat] = ()) -> object:
@@ -42,7 +33,7 @@ def hooks(added_formats: Sequence[WeightFormat] = ()) -> object:
         **{spec.hook: _references(spec, formats) for spec in OPERATIONS.values()},
         "weight_formats": registry.BUILT_IN,
         "quantization_readers": [module.READER for module in _READERS],
-        "model_families": [module.FAMILY for module in _FAMILIES],
+        "model_families": FAMILIES,
     }
     implementations = {hook: _returning(objects) for hook, objects in offered.items()}
     return SimpleNamespace(ARCHFIT_API=API_VERSION, **implementations)

@@ -10,8 +10,9 @@ import attrs
 import torch
 from torch import Tensor
 
+from core.engine.blocks import Batches
 from core.engine.capture import Capture, capture_sizes, weak_ref_tensor
-from core.engine.network import Batches, Network
+from core.engine.network import Network
 from core.ops import PADDING, Batch, Span
 
 

@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from core.engine.blocks import Batches, Mixer
 from core.engine.capture import Capture, capture_sizes, weak_ref_tensor
-from core.engine.network import Batches, Mixer, Network
+from core.engine.network import Network
 
 
 class _Piece(NamedTuple):

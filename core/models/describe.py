@@ -1,7 +1,7 @@
 """From a checkpoint's config to a `Model`, or to one rank's part of it."""
 
 from collections.abc import Mapping
-from typing import Self
+from typing import Self, assert_never
 
 import attrs
 import torch
@@ -11,10 +11,10 @@ from core.checkpoint.parameters import Matrix, Parameter
 from core.checkpoint.quantization.readers import read_quantization
 from core.checkpoint.quantization.scheme import DENSE
 from core.formats import DenseWeight
-from core.models.blocks import Attention, GatedDeltaNet, Moe
-from core.models.builder import PAGE_SIZE, Builder
+from core.models import blocks, feed_forward, mixers
+from core.models.builder import Builder
 from core.models.family import Decoder, Family, family_of, read_decoder
-from core.models.layers import Model
+from core.models.layers import Block, Model, PostNormBlock
 from core.models.limits import capped_context, longest_context, refuse_unsupported
 from core.models.shard import Shard, SplitError
 from core.syntax import ToolSyntax
@@ -47,11 +47,11 @@ class Description:
         """`max_context` is lowered to the model's limit. None asks for the longest that can run."""
         decoder = read_decoder(config, families)
         if max_context is None:
-            max_context = longest_context(config)
-        max_context = capped_context(config, max_context)
+            max_context = decoder.max_context or longest_context(config)
+        max_context = capped_context(config, min(max_context, decoder.max_context or max_context))
         refuse_unsupported(config, max_context)
         if "norm_topk_prob" not in config.consulted:  # it must then agree with the family
-            for renormalize in {b.renormalize for b in decoder.blocks if isinstance(b, Moe)}:
+            for renormalize in {b.renormalize for b in decoder.blocks if isinstance(b, blocks.Moe)}:
                 config.require("norm_topk_prob", renormalize)
         quantization = read_quantization(repository, config, readers)
         if quantization.scheme_of("embed_tokens", only_if_listed=True) != DENSE:
@@ -71,6 +71,11 @@ class Description:
 
         If it cannot be split that way, the error lists the numbers of ranks that work.
         """
+        if dtype == torch.float16 and self.decoder.overflows_float16:
+            raise self.config.refusal(
+                "this family's activations overflow float16, so it runs only in bfloat16, which "
+                'takes sm_80 or later, or with dtype="float32"'
+            )
 
         def can_split(ranks: int) -> bool:
             try:
@@ -98,8 +103,9 @@ class Description:
     @property
     def _most_ranks(self) -> int:
         """An upper bound on the number of ranks, since each needs a head of its own."""
-        heads = [b.heads for b in self.decoder.blocks if isinstance(b, Attention)]
-        heads += [b.value_heads for b in self.decoder.blocks if isinstance(b, GatedDeltaNet)]
+        found = self.decoder.blocks
+        heads = [b.heads for b in found if isinstance(b, blocks.Attention | blocks.Mamba2)]
+        heads += [b.value_heads for b in found if isinstance(b, blocks.GatedDeltaNet)]
         return min(heads, default=1)
 
     def _part(self, dtype: torch.dtype, step_rows: int, head_rows: int, shard: Shard) -> Model:
@@ -114,8 +120,8 @@ class Description:
             max_rows=step_rows,
             shard=shard,
         )
-        blocks = tuple(
-            builder.block(f"layers.{index}", block)
+        built = tuple(
+            _build(builder, f"layers.{index}", block)
             for index, layer in enumerate(decoder.layers)
             for block in layer
         )
@@ -126,7 +132,7 @@ class Description:
         (head,) = builder.projections(
             "",
             {"lm_head": tokens},
-            norm="norm",
+            norm="norm.weight",
             only_if_listed=decoder.tied,
             alpha=decoder.logit_scale,
             max_rows=head_rows,
@@ -135,6 +141,9 @@ class Description:
         if decoder.tied and head.request.format == "dense":
             shared = head.weights | {"weight": Matrix(DenseWeight, {"values": embedding})}
             head = attrs.evolve(head, list_weights=lambda: shared)
+        scale = decoder.embedding_scale
+        if decoder.rounds_embedding_scale:
+            scale = torch.tensor(scale, dtype=dtype, device="cpu").item()
         return Model(
             repository=self.repository,
             shard=shard,
@@ -142,15 +151,41 @@ class Description:
             kv_fp8=self.kv_fp8,
             max_context=self.max_context,
             max_step_tokens=step_rows,
-            page_size=PAGE_SIZE,
+            page_size=mixers.PAGE_SIZE,
             vocabulary=decoder.vocabulary,
             embedding=embedding,
-            embedding_scale=decoder.embedding_scale,
-            blocks=blocks,
+            embedding_scale=scale,
+            blocks=built,
             head=head,
+            logit_cap=decoder.logit_cap,
             tool_syntaxes=self.tool_syntaxes,
             notes=self._notes,
         )
+
+
+def _build(builder: Builder, layer: str, block: blocks.Block) -> Block:
+    norm = f"{layer}.{block.norm}.weight"
+    if isinstance(block, blocks.PostNorm):
+        scale = None
+        if block.stream_scale:
+            stored = Stored(f"{layer}.{block.stream_scale}", (1,))
+            scale = Parameter.stored_as(torch.float32, stored, typical=(0.5, 1.0))
+        inner = tuple(_build(builder, layer, each) for each in block.blocks)
+        gain = builder.vector(norm, builder.decoder.hidden)
+        return PostNormBlock(inner, builder.decoder.norm, gain, scale)
+    name = f"{layer}.{block.module}" if block.module else layer
+    match block:
+        case blocks.Attention():
+            return mixers.attention(builder, name, norm, block)
+        case blocks.GatedDeltaNet():
+            return mixers.gated_delta_net(builder, name, norm, block)
+        case blocks.Mamba2():
+            return mixers.mamba2(builder, name, norm, block)
+        case blocks.Mlp():
+            return feed_forward.mlp(builder, name, norm, block)
+        case blocks.Moe():
+            return feed_forward.moe(builder, name, norm, block)
+    assert_never(block)
 
 
 @attrs.frozen(kw_only=True)

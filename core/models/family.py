@@ -8,7 +8,7 @@ from attrs import validators
 
 from core.checkpoint.config import Config
 from core.errors import blaming
-from core.models.blocks import Block, width
+from core.models.blocks import Block, flattened, width
 from core.models.limits import MAX_LAYERS, MAX_VOCABULARY
 from core.ops import Norm
 from core.syntax import ToolSyntax
@@ -34,10 +34,21 @@ class Decoder:
     """Whether the head's weight is the embedding."""
 
     embedding_scale: float = 1.0
+    rounds_embedding_scale: bool = False
+    """Whether that factor is first rounded to the model's dtype, as it was in training."""
+
     residual_scale: float = 1.0
     """What each block's result is multiplied by, before it is added to the residual stream."""
 
     logit_scale: float = 1.0
+    logit_cap: float | None = None
+    """The logits finally become logit_cap * tanh(logits / logit_cap)."""
+
+    max_context: int | None = None
+    """The model's limit, where that does not follow from the config's usual keys."""
+
+    overflows_float16: bool = False
+    """Whether its activations can pass 65,504. It is then refused in float16."""
 
     def __attrs_post_init__(self) -> None:
         if not self.blocks or not all(isinstance(block, Block) for block in self.blocks):
@@ -45,7 +56,8 @@ class Decoder:
 
     @property
     def blocks(self) -> list[Block]:
-        return [block for layer in self.layers for block in layer]
+        """All of them, those within others included."""
+        return [block for layer in self.layers for block in flattened(layer)]
 
     @classmethod
     def read(
@@ -54,13 +66,14 @@ class Decoder:
         layers: Iterable[Iterable[Block]],
         *,
         norm_offset: float = 0.0,
+        usual_eps: float = 1e-6,
         **fields: Any,
     ) -> Self:
         """Takes the other fields from transformers' usual keys, unless they are given."""
         usual: dict[str, Any] = {
             "hidden": width(config, "hidden_size"),
             "vocabulary": config.count("vocab_size", most=MAX_VOCABULARY),
-            "norm": Norm(config.number("rms_norm_eps", 1e-6), norm_offset),
+            "norm": Norm(config.number("rms_norm_eps", usual_eps), norm_offset),
             "tied": config.flag("tie_word_embeddings", False),
         }
         return cls(layers=layers, **usual | fields)

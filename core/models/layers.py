@@ -12,8 +12,10 @@ from core.checkpoint.repository import Repository
 from core.models.rope import Rope
 from core.models.shard import Shard
 from core.ops import (
+    Activation,
     AttentionRequest,
     GemmRequest,
+    LayerOpsRequest,
     MoeRequest,
     Norm,
     RecurrenceRequest,
@@ -22,6 +24,7 @@ from core.ops import (
 )
 from core.syntax import ToolSyntax
 
+T = TypeVar("T")
 R = TypeVar("R", bound=Request, covariant=True)
 Weights = dict[str, Parameter | Matrix]
 """A layer's weights, by their field in the operation's weights record."""
@@ -57,17 +60,17 @@ Projections = tuple[Linear, ...]
 @attrs.frozen
 class AttentionBlock:
     project: Projections
-    """Produces [q | k | v]. In a gated block, each head of q is followed by its gate."""
+    """Produces [q | k | v], or [q | k] if v is k. If gated, each head of q precedes its gate."""
 
     mix: Layer[AttentionRequest]
     out: Linear
-    rope: Rope
+    rope: Rope | None
 
 
 @attrs.frozen
 class RecurrenceBlock:
     project: Projections
-    """Produces [qkv | z | b | a]."""
+    """Produces [qkv | z | b | a], or Mamba-2's [z | xBC | dt]."""
 
     mix: Layer[RecurrenceRequest]
     out: Linear
@@ -76,8 +79,9 @@ class RecurrenceBlock:
 @attrs.frozen
 class MlpBlock:
     up: Projections
-    """Produces [gate | up]. If that is one GEMM, the activation is fused into it."""
+    """Produces [gate | up], or up alone. If that is one GEMM, SwiGLU is fused into it."""
 
+    activation: Activation
     down: Linear
 
 
@@ -86,25 +90,48 @@ class MoeBlock:
     norm: Norm
     gain: Parameter
     router: Projections
-    """Produces the experts' logits, followed by the shared expert's gate if there is one."""
+    """Produces the experts' logits, followed by the shared expert's gate if there is one.
+
+    If it has a norm of its own, it reads the residual stream and not the experts' input.
+    """
+
+    latent: tuple[Linear, Linear] | None
+    """The projections before and after the routed experts. The second applies both factors."""
 
     experts: Layer[MoeRequest]
     shared: MlpBlock | None
     alpha: float
+    routed_scale: float
 
 
-Block = AttentionBlock | RecurrenceBlock | MlpBlock | MoeBlock
+@attrs.frozen
+class PostNormBlock:
+    """stream_scale * (residual + norm(the sum of its blocks' results))"""
+
+    blocks: "tuple[Block, ...]"
+    norm: Norm
+    gain: Parameter
+    stream_scale: Parameter | None
+
+
+Block = AttentionBlock | RecurrenceBlock | MlpBlock | MoeBlock | PostNormBlock
 """Each block norms the residual stream, and adds its result to it."""
 
 
-def layers_of(block: Block) -> Iterator[Layer[Request]]:
+def parts_of(block: Block) -> Iterator[Block | Layer[Request] | Parameter]:
+    """The block, and then in order the layers, parameters and blocks within it."""
+    yield block
     for field in attrs.fields(type(block)):
         member = getattr(block, field.name)
         for part in member if isinstance(member, tuple) else [member]:
-            if isinstance(part, Layer):
+            if isinstance(part, Layer | Parameter):
                 yield part
-            elif isinstance(part, MlpBlock):
-                yield from layers_of(part)
+            elif isinstance(part, Block):
+                yield from parts_of(part)
+
+
+def layers_of(block: Block) -> Iterator[Layer[Request]]:
+    return (part for part in parts_of(block) if isinstance(part, Layer))
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -123,6 +150,7 @@ class Model:
     embedding_scale: float
     blocks: tuple[Block, ...]
     head: Linear
+    logit_cap: float | None
     notes: tuple[str, ...]
     """Warnings about what the checkpoint asks for and does not get."""
 
@@ -138,8 +166,18 @@ class Model:
         return SamplingRequest(dtype=self.dtype, max_rows=rows, vocabulary=self.vocabulary)
 
     @cached_property
+    def layer_ops(self) -> LayerOpsRequest:
+        return LayerOpsRequest(
+            dtype=self.dtype,
+            max_rows=self.max_step_tokens,
+            activate=any(block.activation != "silu" for block in self._parts(MlpBlock)),
+            norm_add=bool(self._parts(PostNormBlock)),
+            softcap=self.logit_cap is not None,
+        )
+
+    @cached_property
     def layers(self) -> tuple[Layer[Request], ...]:
-        return (*(layer for block in self.blocks for layer in layers_of(block)), self.head)
+        return (*self._parts(Layer), self.head)
 
     @cached_property
     def kinds(self) -> list[tuple[Layer[Request], int]]:
@@ -152,33 +190,40 @@ class Model:
     @property
     def engine_parameters(self) -> list[Parameter]:
         """The parameters that the engine holds itself, because no backend's layer has them."""
-        return [self.embedding, *(b.gain for b in self.blocks if isinstance(b, MoeBlock))]
+        return [self.embedding, *self._parts(Parameter)]
 
     @property
     def parameters(self) -> list[Parameter]:
         """All parameters, in about the order of loading. A tied head's weight is listed once."""
         found = list(self.head.parameters)
-        for block in self.blocks:
-            found += [block.gain] if isinstance(block, MoeBlock) else []
-            found += [p for layer in layers_of(block) for p in layer.parameters]
+        for part in self._all_parts:
+            if isinstance(part, Layer | Parameter):
+                found += part.parameters if isinstance(part, Layer) else [part]
         return list(dict.fromkeys([*found, self.embedding]))
 
     @property
     def page_bytes(self) -> int:
         """The size of one KV page, summed over the attention layers."""
-        return sum(b.mix.request.page_bytes for b in self.blocks if isinstance(b, AttentionBlock))
+        return sum(block.mix.request.page_bytes for block in self._parts(AttentionBlock))
 
     @property
     def windows(self) -> tuple[int | None, ...]:
         """The attention layers' distinct windows. Without such layers, pages take no memory."""
-        blocks = (block for block in self.blocks if isinstance(block, AttentionBlock))
+        blocks = self._parts(AttentionBlock)
         return tuple(dict.fromkeys(block.mix.request.window for block in blocks)) or (None,)
 
     @property
     def slot_bytes(self) -> int:
         """The size of one sequence's state, summed over the recurrent layers."""
-        return sum(b.mix.request.slot_bytes for b in self.blocks if isinstance(b, RecurrenceBlock))
+        return sum(block.mix.request.slot_bytes for block in self._parts(RecurrenceBlock))
 
     @property
     def context_pages(self) -> int:
         return -(-self.max_context // self.page_size)
+
+    def _parts(self, kind: type[T]) -> list[T]:
+        return [part for part in self._all_parts if isinstance(part, kind)]
+
+    @cached_property
+    def _all_parts(self) -> list[Block | Layer[Request] | Parameter]:
+        return [part for block in self.blocks for part in parts_of(block)]

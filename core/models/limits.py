@@ -1,9 +1,7 @@
 """What a config may ask for: the largest sizes, and the settings that are refused."""
 
-import attrs
-
 from core.checkpoint.config import Config
-from core.models.rope import stretched_length
+from core.models.rope import short_rope_span, stretched_length
 
 MAX_LAYERS = 1024
 MAX_HEADS = 1024
@@ -72,6 +70,8 @@ def refuse_unsupported(config: Config, max_context: int) -> None:
     ):
         raise config.refusal(f"architectures has {classes[0]}, which is no causal language model")
     for key in ("hidden_act", "output_gate_type"):
+        if key in config.consulted:
+            continue
         if (activation := config.text(key, "silu")) not in ("silu", "swish"):
             raise config.refusal(f"{key} {activation!r} is not supported; silu is")
     for key, neutral in _NEUTRAL.items():
@@ -86,8 +86,12 @@ def _attention_spans(config: Config) -> dict[str, int]:
     """The unsupported attention settings, each with the context up to which it has no effect."""
     spans = {}
     if "sliding_window" not in config.consulted and _asks_for_window(config):
-        unread = attrs.evolve(config)  # a copy, so that the key does not count as consulted
+        unread = Config(
+            config.values, config.origin
+        )  # a copy, so that the key does not count as consulted
         spans["this way of setting a sliding window"] = unread.count("sliding_window", 4096)
+    if span := short_rope_span(config):
+        spans["the long_factor of the rope type 'longrope'"] = span
     if "attention_chunk_size" in config:
         spans["an attention_chunk_size"] = config.count("attention_chunk_size")
     if (dual := config.section("dual_chunk_attention_config")).values:

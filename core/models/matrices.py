@@ -5,17 +5,25 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import attrs
+import torch
 
 from core.checkpoint.parameters import Extent, Matrix, Parameter, Stored, size_of, whole_of
-from core.checkpoint.quantization.scheme import Scheme
+from core.checkpoint.quantization.scheme import DENSE, Scheme
 from core.errors import ArchfitError, blaming
 from core.formats import Field
 from core.models.shard import end_to_end
-from core.ops import GemmRequest
+from core.ops import GemmRequest, MoeRequest
 from core.ops.matrix import MatrixRequest
 
 Piece = tuple[str, Extent, Scheme]
 """A stored projection: its module, its outputs and its scheme."""
+
+_TRANSPOSED = attrs.evolve(
+    DENSE,
+    spell=lambda name, outputs, inputs: {
+        "values": Stored(name, (inputs, outputs), convert=torch.adjoint)
+    },
+)
 
 
 def fusion_key(piece: Piece) -> object:
@@ -68,6 +76,23 @@ def bank(
         return matrix
     parameters = {n: _or_else(p, partial(stacked, n)) for n, p in matrix.parameters.items()}
     return attrs.evolve(matrix, parameters=parameters)
+
+
+def stacked_bank(
+    request: MoeRequest, name: str, scheme: Scheme, outputs: Extent, inputs: Extent
+) -> Matrix:
+    """Make a bank from tensors that each hold all experts. Dense ones are stored transposed."""
+    is_quantized = request.format != "dense"
+    scheme = scheme if is_quantized else attrs.evolve(_TRANSPOSED, source=scheme.source)
+
+    def parameter(tensor: str, field: Field) -> Parameter:
+        stored = scheme.stored(tensor, name, outputs, inputs).stacked(request.experts)
+        return Parameter(
+            field, lambda is_stored: [stored], is_quantized, stored.is_staged, source=scheme.source
+        )
+
+    fields = request.fields(request.experts, size_of(outputs), size_of(inputs))
+    return Matrix(request.record, {key: parameter(key, field) for key, field in fields.items()})
 
 
 def _or_else(parameter: Parameter, other: Callable[[], list[Stored]]) -> Parameter:

@@ -12,7 +12,7 @@ from core.formats import (
 from core.ops.attention import Attention, AttentionRequest, AttentionWeights, KVCache
 from core.ops.batch import PADDING, Batch, Span
 from core.ops.gemm import Gemm, GemmRequest, GemmWeights
-from core.ops.layer_ops import LayerOps, LayerOpsRequest, Norm
+from core.ops.layer_ops import Activation, LayerOps, LayerOpsRequest, Norm
 from core.ops.load import Load, LoadRequest, Transfer
 from core.ops.moe import Moe, MoeRequest, MoeWeights
 from core.ops.placement import Placement, PlacementRequest, Pool, Traffic
@@ -39,6 +39,7 @@ __all__ = [
     "NOT_FINITE",
     "PADDING",
     "ActOrderWeight",
+    "Activation",
     "Attention",
     "AttentionRequest",
     "AttentionWeights",

@@ -85,9 +85,10 @@ def _moe(
     served, hidden, top_k = sorted_request(request), request.hidden, request.top_k
     inner, size = served.intermediate, served.group_size
     down, taken = weights.down.sort_by_group(inner, size or inner)
-    rows = torch.cat([taken, taken + request.intermediate], -1)
+    rows = torch.cat([taken, taken + request.intermediate], -1) if request.is_gated else taken
     gate_up, orders = weights.gate_up.sort_by_group(hidden, size or hidden, rows)
-    moe = build(served, MoeWeights(gate_up=gate_up, down=down))
+    bias = None if weights.gate_up_bias is None else weights.gate_up_bias.gather(1, rows)
+    moe = build(served, attrs.evolve(weights, gate_up=gate_up, down=down, gate_up_bias=bias))
     run_sorted = moe.run  # `moe` would keep its banks on the device after they are offloaded.
     is_own = torch.eye(top_k, dtype=torch.bool, device=orders.device)
 

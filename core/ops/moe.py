@@ -1,4 +1,4 @@
-"""A mixture of SwiGLU experts, kept in banks: tensors whose first axis is the expert."""
+"""A mixture of experts, kept in banks: tensors whose first axis is the expert."""
 
 from collections.abc import Callable, Iterable
 from typing import Generic
@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from core.errors import ArchfitError
-from core.formats import Field, Weight, tensors_of
+from core.formats import Field, tensors_of
 from core.ops.gemm import linear, linear_workspace
-from core.ops.layer_ops import ReferenceLayerOps
+from core.ops.layer_ops import Activation, ReferenceLayerOps, is_gated, known_activation
 from core.ops.matrix import MatrixRequest, W
-from core.ops.request import flag, positive
+from core.ops.request import flag, positive, require_tensors
 
 Banks = tuple[Tensor, ...]
+
+_TINY = 1e-20  # All of a token's sigmoids may underflow, and 0 / 0 would be NaN.
 
 
 @attrs.frozen(kw_only=True)
@@ -28,30 +30,65 @@ class MoeRequest(MatrixRequest["Moe"]):
     renormalize: bool = attrs.field(default=True, validator=flag)
     """Whether the chosen experts' probabilities are scaled to add up to 1."""
 
+    activation: Activation = attrs.field(default="silu", validator=known_activation)
+    biases: bool = attrs.field(default=False, validator=flag)
+    """Whether both of an expert's projections have a bias. A route's weight multiplies down's."""
+
+    sigmoid_routing: bool = attrs.field(default=False, validator=flag)
+    """Whether probabilities are sigmoids and not a softmax, and are ranked with a bias added."""
+
+    expert_scales: bool = attrs.field(default=False, validator=flag)
+    """Whether a route's weight is finally multiplied by a scale of its expert."""
+
     def __attrs_post_init__(self) -> None:
         self.require_valid_format(self.hidden)
         self.require_valid_format(self.intermediate)
         if self.top_k > self.experts:
             raise ArchfitError(f"cannot route a token to {self.top_k} of {self.experts} experts")
+        # `fields` tells the banks apart by their shapes.
+        if self.input_slices and len(set(self.bank_shapes.values())) == 1:
+            raise ArchfitError("gateless experts with input_slices cannot be square")
+
+    @property
+    def features(self) -> frozenset[str]:
+        needs = {
+            self.activation: self.activation != "silu",
+            "biases": self.biases,
+            "sigmoid_routing": self.sigmoid_routing,
+            "expert_scales": self.expert_scales,
+        }
+        return super().features | {feature for feature, is_needed in needs.items() if is_needed}
+
+    @property
+    def is_gated(self) -> bool:
+        """If not, the bank `gate_up` has only up's rows."""
+        return is_gated(self.activation)
 
     @property
     def bank_shapes(self) -> dict[str, tuple[int, int, int]]:
         return {
-            "gate_up": (self.experts, 2 * self.intermediate, self.hidden),
+            "gate_up": (self.experts, (1 + self.is_gated) * self.intermediate, self.hidden),
             "down": (self.experts, self.hidden, self.intermediate),
         }
 
     @property
+    def bias_bytes(self) -> int:
+        rows = sum(experts * outputs for experts, outputs, _ in self.bank_shapes.values())
+        return self.biases * rows * self.dtype.itemsize
+
+    @property
     def record_bytes(self) -> int:
-        return sum(self.nbytes(*shape) for shape in self.bank_shapes.values())
+        """The size of the banks, which include any biases."""
+        return sum(self.nbytes(*shape) for shape in self.bank_shapes.values()) + self.bias_bytes
 
     def fields(self, *shape: int) -> dict[str, Field]:
         if shape != self.bank_shapes["gate_up"]:
             return super().fields(*shape)
-        # This bank holds two projections, and ranks never split its inputs.
+        # This bank holds one or two projections, and ranks never split its inputs.
         fields = MatrixRequest.fields(attrs.evolve(self, input_slices=None), *shape)
+        both = (self.experts, 1 + self.is_gated)
         return {
-            name: attrs.evolve(f, shape=(self.experts, 2, *f.shape[2:])) if f.per_projection else f
+            name: attrs.evolve(f, shape=(*both, *f.shape[2:])) if f.per_projection else f
             for name, f in fields.items()
         }
 
@@ -60,10 +97,28 @@ class MoeRequest(MatrixRequest["Moe"]):
 class MoeWeights(Generic[W]):
     gate_up: W
     down: W
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    """[experts, outputs], with `biases`. A backend keeps them in its banks."""
+
+    selection_bias: Tensor | None = None
+    """float32 [experts], with `sigmoid_routing`. It moves the choice, and not the weights."""
+
+    expert_scales: Tensor | None = None
+    """float32 [experts]"""
 
     def check(self, request: MoeRequest, device: torch.device) -> None:
         for name, shape in request.bank_shapes.items():
             request.require_weight(name, getattr(self, name), device, *shape)
+            bias = (getattr(self, f"{name}_bias"), shape[:2] if request.biases else None)
+            require_tensors(device, None, **{f"{name}_bias": bias})
+        each = (request.experts,)
+        require_tensors(
+            device,
+            torch.float32,
+            selection_bias=(self.selection_bias, each if request.sigmoid_routing else None),
+            expert_scales=(self.expert_scales, each if request.expert_scales else None),
+        )
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -98,31 +153,49 @@ class Moe:
 def reference_moe(request: MoeRequest, weights: MoeWeights[W], round_inputs: bool = False) -> Moe:
     record, names = type(weights.down), list(tensors_of(weights.down))
 
-    def matrix(banks: Banks, expert: int) -> Weight:
-        return record(**{name: bank[expert] for name, bank in zip(names, banks, strict=True)})
+    # The closures must not hold `weights`, whose banks a placement moves off the device.
+    selection_bias, scales = weights.selection_bias, weights.expert_scales
+
+    def project(x: Tensor, banks: Banks, expert: int) -> Tensor:
+        """`banks` are one projection's: those of its record, and then any bias."""
+        matrix = record(**{name: bank[expert] for name, bank in zip(names, banks, strict=False)})
+        y = linear(x, matrix, round_inputs)
+        return y + banks[-1][expert].to(y.dtype) if request.biases else y
 
     def route(logits: Tensor) -> tuple[Tensor, Tensor]:
+        scores = logits.float().sigmoid() if request.sigmoid_routing else logits.float().softmax(-1)
+        ranked = scores if selection_bias is None else scores + selection_bias
         # A stable sort gives a tie to the lower id, which topk does not promise.
-        ranked = logits.float().softmax(-1).sort(dim=-1, descending=True, stable=True)
-        ids, shares = ranked.indices[:, : request.top_k], ranked.values[:, : request.top_k]
-        return ids.int(), shares / shares.sum(-1, keepdim=True) if request.renormalize else shares
+        ids = ranked.argsort(dim=-1, descending=True, stable=True)[:, : request.top_k]
+        shares = scores.gather(1, ids)
+        if request.renormalize:
+            shares /= shares.sum(-1, keepdim=True) + _TINY
+        return ids.int(), shares if scales is None else shares * scales[ids]
 
     def run(
         banks: Banks, x: Tensor, ids: Tensor, shares: Tensor, waves: Iterable[Tensor] | None = None
     ) -> Tensor:
-        gate_up, down = banks[: len(names)], banks[len(names) :]
+        gate_up, down = banks[: len(banks) // 2], banks[len(banks) // 2 :]
         # Sum in top-k order, not by expert, so that the banks' order cannot affect the rounding.
         outputs = x.new_zeros((*ids.shape, x.shape[1]))
         for wave in [ids] if waves is None else waves:
             for expert in set(wave.flatten().tolist()):
                 if 0 <= expert < len(down[0]):
                     rows, ranks = torch.where(wave == expert)
-                    inner = linear(x[rows], matrix(gate_up, expert), round_inputs)
-                    inner = ReferenceLayerOps().swiglu(inner)
-                    outputs[rows, ranks] = linear(inner, matrix(down, expert), round_inputs)
+                    inner = project(x[rows], gate_up, expert)
+                    inner = ReferenceLayerOps().activate(inner, request.activation)
+                    outputs[rows, ranks] = project(inner, down, expert)
         return (outputs * shares[..., None]).sum(1).to(x.dtype)
 
-    banks = (*tensors_of(weights.gate_up).values(), *tensors_of(weights.down).values())
+    banks = tuple(
+        bank
+        for matrix, bias in [
+            (weights.gate_up, weights.gate_up_bias),
+            (weights.down, weights.down_bias),
+        ]
+        for bank in (*tensors_of(matrix).values(), bias)
+        if bank is not None
+    )
     return Moe(banks=banks, route=route, run=run, run_in_waves=run)
 
 

@@ -84,6 +84,11 @@ def varied(requests: Iterable[Request], changes: Iterable[Keywords]) -> Iterator
             yield attrs.evolve(request, **change)
 
 
+def _flags(*names: str) -> dict[str, Keywords]:
+    """Features that a request needs when its flag of the same name is set."""
+    return {name: {name: True} for name in names}
+
+
 _NORM = layer_ops.Norm(1e-6)
 _MATRIX_FEATURES = {DYNAMIC_INPUTS: {"dynamic_inputs": True, "quantized_inputs": False}}
 _SPECS = (
@@ -105,10 +110,8 @@ _SPECS = (
         wrap=attention.wrap_attention,
         features={
             "window": {"window": 19},
-            "kv_fp8": {"kv_fp8": True},
-            "hadamard": {"hadamard": True},
+            **_flags("kv_fp8", "hadamard", "sinks"),
             "rotary_scale": {"rotary_scale": 1.25, "rotary_dim": 16},
-            "sinks": {"sinks": True},
             "v_norm": {"v_norm": _NORM},
             "query_growth": {"query_growth": 0.3, "query_period": 50},
         },
@@ -121,7 +124,7 @@ _SPECS = (
         reference=Reference(
             recurrence.ReferenceRecurrence, recurrence.reference_recurrence_workspace
         ),
-        features={"mamba2": {"mamba2": True}},
+        features=_flags("mamba2"),
         typical={"key_heads": 2, "value_heads": 4, "key_dim": 128, "value_dim": 128},
         exercise="sequences:RecurrenceExercise",
     ),
@@ -130,7 +133,11 @@ _SPECS = (
         weights=moe.MoeWeights,
         reference=Reference(moe.reference_moe, moe.reference_moe_workspace),
         matrix_inputs=("hidden", "intermediate"),
-        features=_MATRIX_FEATURES,
+        features={
+            **_MATRIX_FEATURES,
+            **{name: {"activation": name} for name in layer_ops.ACTIVATIONS if name != "silu"},
+            **_flags("biases", "sigmoid_routing", "expert_scales"),
+        },
         typical={"hidden": 1024, "intermediate": 256, "experts": 16, "top_k": 4},
         exercise="moe:MoeExercise",
     ),
@@ -139,6 +146,7 @@ _SPECS = (
     OpSpec(
         request=layer_ops.LayerOpsRequest,
         reference=Reference(lambda *_: layer_ops.ReferenceLayerOps(), capturable=True),
+        features=_flags("activate", "norm_add", "softcap"),
         typical={},
         exercise="rows:LayerOpsExercise",
     ),

@@ -20,7 +20,7 @@ def model_demand(model: Model) -> Demand:
     demand: Demand = {}
     for layer in model.layers:
         demand.setdefault(layer.request, []).append(layer.name)
-    demand[ops.LayerOpsRequest(dtype=model.dtype, max_rows=model.max_step_tokens)] = []
+    demand[model.layer_ops] = []
     demand[model.sampling] = []
     demand[ops.LoadRequest(dtype=model.dtype)] = []
     return demand

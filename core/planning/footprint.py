@@ -27,7 +27,9 @@ def weight_bytes(model: Model, winners: Winners, device: Device) -> int:
         packed = winners[layer.request].weight_bytes(layer.request, device)
         if packed is None:
             return _record_bytes(model, layer)
-        return packed + sum(w.nbytes for w in layer.weights.values() if not isinstance(w, Matrix))
+        vectors = sum(w.nbytes for w in layer.weights.values() if not isinstance(w, Matrix))
+        in_banks = layer.request.bias_bytes if isinstance(layer.request, MoeRequest) else 0
+        return packed + vectors - in_banks
 
     layers = sum(count * kept(layer) for layer, count in model.kinds)
     return layers + sum(p.nbytes for p in model.engine_parameters)

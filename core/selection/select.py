@@ -109,14 +109,17 @@ def select_backends(
     if model is not None:
         repository = open_repository(model, revision)
         config = Config.read(repository)
-        dtype = pick_dtype(dtype, config, device, notes)
         if ranks:
             kind = "a GPU" if device.is_gpu else "a CPU"
-            ranks.require_same("LLM()", {"device": kind, "dtype": dtype, "config": config.values})
+            ranks.require_same("LLM()", {"device": kind, "config": config.values})
         families = families_of(plugins)
         description = Description.read(repository, config, families, readers, context, kv_fp8)
+        decoder = description.decoder
+        # Such a model's float16 checkpoints exist only because their quantizers write nothing else.
+        dtype = pick_dtype(dtype, None if decoder.overflows_float16 else config, device, notes)
         if ranks:  # Their plugins may differ.
-            ranks.require_same("LLM()", {"the family's model": attrs.asdict(description.decoder)})
+            family = attrs.asdict(decoder)
+            ranks.require_same("LLM()", {"dtype": dtype, "the family's model": family})
         blueprint = Blueprint(
             description=description,
             readers=readers,

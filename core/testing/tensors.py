@@ -36,8 +36,16 @@ class Rng:
         )
 
     def experts(self, request: MoeRequest) -> MoeWeights[Any]:
-        shapes = request.bank_shapes.items()
-        return MoeWeights(**{name: self.weight(request, *shape) for name, shape in shapes})
+        shapes, count = request.bank_shapes.items(), request.experts
+        found: dict[str, Any] = {name: self.weight(request, *shape) for name, shape in shapes}
+        if request.biases:
+            for name, shape in shapes:
+                found[f"{name}_bias"] = self.normal(*shape[:2], dtype=request.dtype, scale=0.5)
+        if request.sigmoid_routing:
+            found["selection_bias"] = self.normal(count, dtype=torch.float32, scale=0.1)
+        if request.expert_scales:
+            found["expert_scales"] = self.normal(count, dtype=torch.float32, scale=0.3).exp()
+        return MoeWeights(**found)
 
     def permutation(self, count: int) -> list[int]:
         return torch.randperm(count, generator=self._on_host, device="cpu").tolist()

@@ -117,7 +117,7 @@ def _in_layout(group: Config, layout: str) -> Scheme:
         case "mxfp4-pack-quantized", "float4", "group" if (
             symmetric and weights.count("group_size") == MXFP4_BLOCK
         ):
-            return floats.mxfp4()
+            return floats.mxfp4(".weight_packed", ".weight_scale")
     activations = f" and {inputs_kind} activations" if inputs_kind else ""
     raise group.refusal(
         f"the format {layout!r} with {kind} weights by {strategy}{activations} is not supported; "

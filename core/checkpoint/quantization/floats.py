@@ -98,13 +98,16 @@ def _for_each_row(
     return convert
 
 
-def mxfp4() -> Scheme:
+def mxfp4(codes: str, scales: str, in_blocks: bool = False) -> Scheme:
+    """The MXFP4 scheme under a writer's suffixes. `in_blocks` gives each block's codes an axis."""
+
     def spell(module: str, outputs: int, inputs: int) -> dict[str, Stored]:
-        name, blocks = f"{module}.weight_scale", (outputs, inputs // MXFP4_BLOCK)
+        blocks = (outputs, inputs // MXFP4_BLOCK)
+        pairs = (*blocks, MXFP4_BLOCK // 2) if in_blocks else (outputs, inputs // 2)
         return {
-            "codes": Stored(f"{module}.weight_packed", (outputs, inputs // 2), torch.uint8),
+            "codes": Stored(module + codes, pairs, torch.uint8),
             "exponents": Stored(
-                name, blocks, torch.uint8, _bytes, other_dtypes=_EXPONENTS, rule=_NOT_NAN
+                module + scales, blocks, torch.uint8, _bytes, other_dtypes=_EXPONENTS, rule=_NOT_NAN
             ),
         }
 

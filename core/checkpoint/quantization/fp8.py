@@ -9,6 +9,8 @@ from core.checkpoint.quantization.readers import QuantizationReader
 from core.checkpoint.quantization.scheme import Quantization
 from core.checkpoint.repository import Repository
 
+_GATES = (".in_proj_a.weight", ".in_proj_b.weight", ".in_proj_ba.weight")
+
 
 def _read(settings: Config, repository: Repository) -> Quantization:
     settings.choice("fmt", "e4m3")
@@ -41,7 +43,7 @@ def _dense_unlisted(names: set[str]) -> list[str]:
 
     Most leave the head. transformers leaves a Gated DeltaNet's gates, which fill no whole block.
     """
-    gates = (name for name in names if name.endswith((".in_proj_a.weight", ".in_proj_b.weight")))
+    gates = (name for name in names if name.endswith(_GATES))
     return [
         module
         for module in ("lm_head", *(name.removesuffix(".weight") for name in gates))

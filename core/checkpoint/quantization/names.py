@@ -10,10 +10,10 @@ from core.checkpoint.config import Config
 from core.checkpoint.repository import Repository
 from core.checkpoint.shards import INDEX, SINGLE
 
-PREFIX = re.compile(r"^((model|language_model)\.)+")
+PREFIX = re.compile(r"^((model|language_model|backbone)\.)+")
 """What writers put before the language model's own names."""
 
-_PREFIXES = ("", "model.", "model.language_model.", "language_model.model.")
+_PREFIXES = ("", "model.", "model.language_model.", "language_model.model.", "backbone.")
 _NESTED_REPEAT = re.compile(r"\([^()*+]*[*+][^()]*\)+[*+{]")
 """Finds patterns like `(.*)*`, which take exponential time on a name that they do not match."""
 

@@ -14,11 +14,14 @@ def _describe(config: Config) -> Decoder:
 
 
 def hybrid_decoder(
-    config: Config, feed_forward: Callable[[int], Mlp | Moe], usual_kv_heads: int
+    config: Config,
+    feed_forward: Callable[[int], Mlp | Moe],
+    usual_kv_heads: int,
+    interleaved: bool = False,
 ) -> Decoder:
     def mixer(kind: str) -> Attention | GatedDeltaNet:
         if kind == _LINEAR:
-            return GatedDeltaNet.read(config)
+            return GatedDeltaNet.read(config, interleaved=interleaved)
         return Attention.read(
             config,
             usual_kv_heads=usual_kv_heads,

@@ -26,12 +26,13 @@ class MoeExercise(Exercise[ops.MoeRequest]):
 
     def step(self, rows: int) -> list[Call]:
         request, rng = self.request, self.rng
+        scale = 4 if request.activation == "clamped" else 1  # so that some values are clamped
 
         def arguments() -> tuple[Tensor, Tensor]:
             # The logits are ranks, whose leading values are exact in every dtype, so none tie.
             noise = rng.normal(rows, request.experts, dtype=torch.float32)
             logits = (noise.argsort(1) / -4).to(request.dtype)
-            return rng.normal(rows, request.hidden, dtype=request.dtype), logits
+            return rng.normal(rows, request.hidden, dtype=request.dtype, scale=scale), logits
 
         return [Call(f"{rows} row(s)", arguments)]
 

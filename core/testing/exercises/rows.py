@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from core import ops
+from core.ops.layer_ops import ACTIVATIONS
 from core.testing.exercises.base import Call, Exercise
 
 _SWEEP_FLOPS = {"cuda": 2e14, "cpu": 1e11}
@@ -85,7 +86,19 @@ class LayerOpsExercise(Exercise[ops.LayerOpsRequest]):
             label = f"{method} of {rows} row(s)"
             return Call(label, arguments, lambda op, *values: getattr(op, method)(*values))
 
+        def activate(activation: ops.Activation) -> Call:
+            return call("activate", lambda: (4 * flat(), activation))
+
+        optional = {
+            "activate": [*map(activate, ACTIVATIONS)],
+            "norm_add": [
+                call("norm_add", lambda: (flat(), vector(600), ops.Norm(1e-5, 1.0), flat(), 0.5)),
+                call("norm_add", lambda: (flat(), vector(600), ops.Norm(1e-6), None, 1.0)),
+            ],
+            "softcap": [call("softcap", lambda: (flat() ** 5, 30.0))],
+        }
         return [
+            *(each for feature in sorted(self.request.features) for each in optional[feature]),
             call("norm", lambda: (flat(), vector(600), ops.Norm(1e-5, offset=1.0))),
             call("norm", lambda: (heads(), vector(48), ops.Norm(1e-6))),
             call("swiglu", lambda: (flat(),)),

@@ -63,6 +63,7 @@ def layer_ops_backends() -> list[Backend]:
             tested_on=["sm_90"],
             capturable=True,
             dtypes=["bfloat16", "float16", "float32"],
+            features=["activate", "norm_add", "softcap"],
             requires=["triton>=3.6"],
             uses_tl_dot=False,
         )

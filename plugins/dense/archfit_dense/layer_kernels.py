@@ -35,14 +35,22 @@ def _store_head(out: Ptr, y: Tile, WIDTH: tl.constexpr) -> None:
 @triton.jit
 def norm_kernel(
     out: Ptr, x: Ptr, row_stride: Int, head_stride: Int, gain: Ptr, eps: Float, offset: Float,
+    residual: Ptr, residual_stride: Int, alpha: Float,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     i = tl.arange(0, BLOCK)
     gains = tl.load(gain + i, i < WIDTH, 0)
     pdl_launch_and_wait(PDL)
     values = tl.load(_head(x, row_stride, head_stride) + i, i < WIDTH, 0).to(tl.float32)
+    if residual is not None:  # It is loaded early, to arrive while the squares are summed.
+        stream = tl.load(_head(residual, residual_stride, 0) + i, i < WIDTH, 0)
     gains = gains.to(tl.float32) + offset
-    _store_head(out, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains, WIDTH)
+    y = values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains
+    if residual is not None:
+        y += stream.to(tl.float32)
+    if alpha is not None:
+        y *= alpha
+    _store_head(out, y, WIDTH)
 
 
 @triton.jit
@@ -72,6 +80,51 @@ def gate_kernel(
     values = tl.load(_head(x, row_stride, head_stride) + i, i < WIDTH).to(tl.float32)
     gates = tl.load(_head(gate, gate_row_stride, gate_head_stride) + i * GATE_STEP, i < WIDTH)
     _store_head(out, values * tl.sigmoid(gates.to(tl.float32)), WIDTH)
+
+
+@triton.jit
+def _columns(BLOCK: tl.constexpr) -> tuple[Int, Tile]:
+    """Return this program's row and columns, on a grid of (rows, blocks along a row)."""
+    return tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def activate_kernel(
+    out: Ptr, x: Ptr, row_stride: Int, ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Comparisons stand in for minimum and maximum, which would turn a NaN into a number."""
+    pdl_launch_and_wait(PDL)
+    row, column = _columns(BLOCK)
+    first, live = x + row * row_stride + column, column < WIDTH
+    y = tl.load(first, live, 0).to(tl.float32)
+    if ACTIVATION == "relu2":
+        y = tl.where(y < 0, 0, y * y)
+    else:
+        up = tl.load(first + WIDTH, live, 0).to(tl.float32)
+        if ACTIVATION == "clamped":
+            y = tl.where(y > 7.0, 7.0, y)
+            up = tl.where(up > 7.0, 7.0, tl.where(up < -7.0, -7.0, up))
+            y *= tl.sigmoid(1.702 * y) * (up + 1)
+        elif ACTIVATION == "gelu":  # (1 + tanh(t)) / 2 is sigmoid(2t).
+            y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y)) * up
+        else:
+            y *= tl.sigmoid(y) * up
+    tl.store(out + row * WIDTH + column, y, live)
+
+
+@triton.jit
+def softcap_kernel(
+    out: Ptr, x: Ptr, row_stride: Int, cap: Float,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    pdl_launch_and_wait(PDL)
+    row, column = _columns(BLOCK)
+    t = tl.load(x + row * row_stride + column, column < WIDTH, 0).to(tl.float32) / cap
+    # Near 0, the sigmoid's form of tanh cancels, and the series is exact to float32.
+    series = t * (1 + t * t * (t * t * (2 / 15) - 1 / 3))
+    tanh = tl.where(tl.abs(t) < 0.1, series, 2 * tl.sigmoid(2 * t) - 1)
+    tl.store(out + row * WIDTH + column, cap * tanh, column < WIDTH)
 
 
 @triton.jit
@@ -109,8 +162,7 @@ def epilogue_kernel(
 ) -> None:  # fmt: skip
     """Add up a product's partial sums [rows, PARTS, outputs] in a fixed order, and finish it."""
     pdl_launch_and_wait(PDL)
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row, column = _columns(BLOCK)
     live = column < WIDTH
     first = parts + row * row_stride + column
     y = _sum_parts(first, live, part_stride, PARTS)

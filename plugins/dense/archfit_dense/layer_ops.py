@@ -5,11 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from archfit_dense.layer_kernels import epilogue_kernel, gate_kernel, norm_kernel, rotary_kernel
+from archfit_dense.layer_kernels import (
+    activate_kernel,
+    epilogue_kernel,
+    gate_kernel,
+    norm_kernel,
+    rotary_kernel,
+    softcap_kernel,
+)
 from core import Device
 from core.cuda.arguments import row_stride
 from core.cuda.sizes import divide_up, power_of_two_up
-from core.ops import LayerOps, LayerOpsRequest, Norm
+from core.ops import Activation, LayerOps, LayerOpsRequest, Norm
 
 _EPILOGUE_BLOCK = 1024
 
@@ -24,7 +31,22 @@ class TritonLayerOps:
         self._launch = {"PDL": pdl, "launch_pdl": pdl}
 
     def norm(self, x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
-        return self._per_head(norm_kernel, x, weight, float(norm.eps), float(norm.offset))
+        return self.norm_add(x, weight, norm, None, 1.0)
+
+    def norm_add(
+        self, y: Tensor, weight: Tensor, norm: Norm, residual: Tensor | None, alpha: float
+    ) -> Tensor:
+        return self._per_head(
+            norm_kernel, y, weight, float(norm.eps), float(norm.offset),
+            residual, row_stride(residual), None if alpha == 1 else float(alpha),
+        )  # fmt: skip
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        width = x.shape[1] if activation == "relu2" else x.shape[1] // 2
+        return self._per_value(activate_kernel, x, activation, width)
+
+    def softcap(self, x: Tensor, cap: float) -> Tensor:
+        return self._per_value(softcap_kernel, x, float(cap), x.shape[1])
 
     def rotary(self, x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
         return self._per_head(rotary_kernel, x, positions, frequencies, len(frequencies))
@@ -56,6 +78,13 @@ class TritonLayerOps:
             bias, float(alpha), residual, row_stride(residual),
             count, swiglu, width, _EPILOGUE_BLOCK, **self._launch,
         )  # fmt: skip
+        return out
+
+    def _per_value(self, kernel: Any, x: Tensor, setting: object, width: int) -> Tensor:
+        out = x.new_empty((len(x), width))
+        kernel[len(x), divide_up(width, _EPILOGUE_BLOCK)](
+            out, x, x.stride(0), setting, width, _EPILOGUE_BLOCK, **self._launch
+        )
         return out
 
     def _per_head(self, kernel: Any, x: Tensor, *arguments: object) -> Tensor:

@@ -23,6 +23,7 @@ def moe_backends() -> list[Backend]:
             capturable=True,
             dtypes=["bfloat16", "float16"],
             formats=["dense", "fp8", "fp8_block", "int4", "mxfp4", "nvfp4"],
+            features=["gelu", "clamped", "relu2", "biases", "sigmoid_routing", "expert_scales"],
             shared_memory=99 * 1024,
             requires=["nvrtc>=12.0"],
             limits=_limits,

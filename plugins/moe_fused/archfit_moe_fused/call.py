@@ -11,6 +11,7 @@ class Bank(NamedTuple):
 
     weights: Tensor
     row_scales: Tensor | None
+    row_biases: Tensor | None
     panels: int
     slabs: int
 

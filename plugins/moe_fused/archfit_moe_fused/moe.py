@@ -19,7 +19,8 @@ from core.ops import Moe, MoeRequest, MoeWeights
 
 def build(request: MoeRequest, weights: MoeWeights[Any], device: Device) -> Moe:
     experts, banks = Experts(request, device), pack(request, weights, device)
-    return Moe(banks=banks, route=Router(request, device), run=experts, run_in_waves=experts)
+    route = Router(request, device, weights)
+    return Moe(banks=banks, route=route, run=experts, run_in_waves=experts)
 
 
 class Experts:
@@ -28,6 +29,7 @@ class Experts:
     def __init__(self, request: MoeRequest, device: Device) -> None:
         self._request, self._device = request, device
         self._matrices, self._specs = layout.matrices(request), layout.bank_specs(request)
+        self._width = layout.intermediate_width(request)
         self._paths: dict[float, Direct | Grouped] = {
             most: Grouped(request, device, shape)
             if isinstance(shape, tiles.Tile)
@@ -50,7 +52,7 @@ class Experts:
         x, ids, shares = in_whole_pieces(x), ids.contiguous(), shares.contiguous()
         out = x.new_empty(x.shape)
         if rows:
-            intermediate = x.new_empty((ids.numel(), self._matrices[1].inputs))
+            intermediate = x.new_empty((ids.numel(), self._width))
             path = next(path for most, path in self._paths.items() if rows <= most)
             waves = [ids] if waves is None else map(Tensor.contiguous, waves)
             path(Call(*self._unpack(banks), x, ids, shares, waves, intermediate, out))
@@ -63,8 +65,10 @@ class Experts:
             require_form(f"bank {nth}", bank, self._device, dtype, len(banks[0]), *shape)
             if not bank.is_contiguous() or bank.data_ptr() % 16:
                 raise ArchfitError(f"bank {nth} must be contiguous, and aligned to 16 bytes")
+        scales = banks[2:4] if layout.has_row_scales(self._request) else (None, None)
+        biases = banks[-2:] if self._request.biases else (None, None)
         gate_up, down = (
-            Bank(banks[i], banks[2 + i] if banks[2:] else None, matrix.panels, matrix.slabs)
+            Bank(banks[i], scales[i], biases[i], matrix.panels, matrix.slabs)
             for i, matrix in enumerate(self._matrices)
         )
         return gate_up, down

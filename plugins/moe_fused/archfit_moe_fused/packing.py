@@ -1,5 +1,6 @@
 """From weight records to the banks that kernels/bank.cuh describes."""
 
+import math
 from typing import Any
 
 import attrs
@@ -12,7 +13,7 @@ from archfit_moe_fused.layout import PANEL_TILES, TILE_ROWS, Matrix
 from archfit_moe_fused.sources import header_for, kernel_for
 from core import Device
 from core.cuda.sizes import WARP
-from core.cuda.weight_only import Packable, pack_arguments, row_scales
+from core.cuda.weight_only import Packable, pack_arguments, row_scales, slab_for
 from core.formats import tensors_of
 from core.ops import DenseWeight, MoeRequest, MoeWeights, Mxfp4Weight
 
@@ -21,8 +22,10 @@ def pack(request: MoeRequest, weights: MoeWeights[Any], device: Device) -> tuple
     """Return the banks, in the order of `layout.bank_specs`."""
     gate_up, down = layout.matrices(request)
     packed = [
-        _Packer(request, device, gate_up, is_gated=True).pack(weights.gate_up),
-        _Packer(request, device, down, is_gated=False).pack(weights.down),
+        _Packer(request, device, gate_up, is_down=False).pack(
+            weights.gate_up, weights.gate_up_bias
+        ),
+        _Packer(request, device, down, is_down=True).pack(weights.down, weights.down_bias),
     ]
     return tuple(bank for pair in zip(*packed, strict=True) for bank in pair if bank is not None)
 
@@ -32,10 +35,10 @@ class _Packer:
     request: MoeRequest
     device: Device
     matrix: Matrix
-    is_gated: bool
+    is_down: bool
 
-    def pack(self, weight: Any) -> tuple[Tensor, Tensor | None]:
-        """Return the bank of slabs, and that of the rows' scales if the format has them."""
+    def pack(self, weight: Any, bias: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Return the bank of slabs, and those of the rows' scales and biases if there are any."""
         matrix, experts, tensors = self.matrix, self.request.experts, _by_row(weight)
         like = next(iter(tensors.values()))
         bank, scales = like.new_empty((experts, *matrix.shape), dtype=torch.uint8), None
@@ -50,11 +53,11 @@ class _Packer:
             record = type(record)(**{n: self._in_tiles(t) for n, t in _by_row(record).items()})
             shape = (-1, matrix.panels, PANEL_TILES, matrix.slabs, matrix.slab.nbytes)
             bank[some] = self._slabs(record).view(shape).transpose(2, 3)
-        return bank, scales
+        return bank, scales, None if bias is None else self._in_quads(bias.float()).contiguous()
 
     def _in_quads(self, tensor: Tensor) -> Tensor:
         """Interleave the gate and up rows of [experts, rows, ...], and pad them to whole panels."""
-        if self.is_gated:
+        if self.request.is_gated and not self.is_down:
             tensor = torch.unflatten(tensor, 1, (2, -1)).transpose(1, 2).flatten(1, 2)
         return F.pad(tensor, [0, 0] * (tensor.dim() - 2) + [0, self.matrix.rows - tensor.shape[1]])
 
@@ -74,12 +77,16 @@ class _Packer:
             values = values.view(-1, 2, 8, self.matrix.slabs, 4, 2, 4, 2)
             return values.permute(order).contiguous().view(torch.uint8)
         request, rows = self.request, len(record.scales)
-        inputs = request.hidden if self.is_gated else request.intermediate
+        inputs = request.intermediate if self.is_down else request.hidden
         grid = (rows // TILE_ROWS, self.matrix.slabs)
-        slabs = record.scales.new_empty((*grid, self.matrix.slab.nbytes), dtype=torch.uint8)
+        slabs = record.scales.new_empty((*grid, slab_for(request).nbytes), dtype=torch.uint8)
         kernel = kernel_for(request, self.device, "pack", PACK_HEADER=header_for(request, "pack"))
         kernel.launch(grid, WARP, slabs, rows, inputs, False, *pack_arguments(record))
-        return slabs
+        if request.format != "mxfp4":
+            return slabs
+        narrow = slabs.new_empty((*grid, self.matrix.slab.nbytes))
+        kernel_for(request, self.device, "narrow").launch(math.prod(grid), WARP, narrow, slabs)
+        return narrow
 
 
 def _by_row(weight: Any) -> dict[str, Tensor]:

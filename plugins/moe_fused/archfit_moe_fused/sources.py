@@ -13,8 +13,8 @@ _SHARES_SLAB_OF = {"fp8_block": "fp8", "mxfp4": "nvfp4"}
 
 def header_for(request: MoeRequest, name: str) -> str:
     """Return the header "slab" or "pack" of the request's weight format, as #include takes it."""
-    if request.format == "dense":
-        return "<dense.cuh>"
+    if name == "slab" and request.format in ("dense", "mxfp4"):
+        return f"<{request.format}.cuh>"
     return f"<weight_only/{_SHARES_SLAB_OF.get(request.format, request.format)}/{name}.cuh>"
 
 
@@ -28,6 +28,9 @@ def kernel_for(
         "SLAB_HEADER": header_for(request, "slab"),
         "DECODE_SCALE": repr(1 / slab.decoded[request.dtype]),
         "ROW_SCALES": has_row_scales(request),
+        "BIASES": request.biases,
+        "ACTIVATION": request.activation,
+        "GATED": request.is_gated,
     }
     return plain_kernel(device, name, shared, **macros)
 

@@ -12,6 +12,7 @@ from core.ops import MoeRequest
 _UNLIMITED = 2**31
 _MAX_DIRECT_ROUTES = 32
 _MAX_STAGE_CHUNKS, _MAX_STAGES = 4, 12
+_MAX_REPEATED = 0.04
 _LINE_BYTES = 128  # a token's part of a chunk
 _BARRIER_BYTES = 256
 _ALLOCATION_BYTES = 128
@@ -111,11 +112,16 @@ def tiles_for(request: MoeRequest, device: Device) -> list[tuple[int, Tile]]:
 
 def _with_stages(options: list[Tile], request: MoeRequest, device: Device) -> Tile:
     """Return the first tile whose pipeline fits, with the longest stages that leave it enough."""
-    gate_up, down = matrices(request)
-    slab = down.slab
-    common = math.gcd(gate_up.slabs, down.slabs, _MAX_STAGE_CHUNKS // slab.chunks)
+    both = matrices(request)
+    slab = both[0].slab
+
+    def suits(slabs: int) -> bool:
+        """A last stage that is not full repeats some slabs, which pays only if they are few."""
+        repeats_few = all(-each.slabs % slabs <= each.slabs * _MAX_REPEATED for each in both)
+        return repeats_few and slabs * slab.chunks <= _MAX_STAGE_CHUNKS
+
     for option in options:
-        for slabs in (n for n in (4, 2, 1) if common % n == 0):
+        for slabs in filter(suits, (4, 2, 1)):
             tile = option._replace(stage_slabs=slabs)
             stages = (tile.shared_bytes(device) - _BARRIER_BYTES) // tile.stage_bytes(slab)
             if stages >= (2 if slabs == 1 or tile.resident > 1 else 3):

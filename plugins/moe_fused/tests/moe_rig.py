@@ -13,6 +13,9 @@ from support.rig import WHERE, here, randn
 
 INT4 = {"format": "int4", "group_size": 128, "zero_points": True}
 FP8_BLOCK = {"format": "fp8_block", "group_size": 128, "dynamic_inputs": True}
+GPT_OSS = {"format": "mxfp4", "activation": "clamped", "biases": True}
+NEMOTRON = {"format": "nvfp4", "activation": "relu2", "sigmoid_routing": True}
+GEMMA = {"activation": "gelu", "expert_scales": True}
 
 
 def request_for(hidden, intermediate, experts, top_k, dtype="bfloat16", max_rows=512, **weights):
@@ -22,11 +25,11 @@ def request_for(hidden, intermediate, experts, top_k, dtype="bfloat16", max_rows
 
 RAGGED = [
     request_for(301, 70, 17, 2),
-    request_for(264, 200, 24, 3, "float16", format="fp8", quantized_inputs=True),
+    request_for(264, 200, 24, 3, "float16", format="fp8", quantized_inputs=True, **GEMMA),
     request_for(352, 96, 16, 2, format="int4", group_size=32, renormalize=False),
-    request_for(272, 80, 18, 2, "float16", format="nvfp4"),
+    request_for(272, 144, 18, 2, "float16", **NEMOTRON),
     request_for(333, 200, 16, 2, **FP8_BLOCK),
-    request_for(288, 96, 16, 2, format="mxfp4"),
+    request_for(1568, 96, 16, 2, **GPT_OSS),  # Its last stage repeats a slab.
 ]
 """No size is a whole number of slabs or panels, and each layer has every path."""
 

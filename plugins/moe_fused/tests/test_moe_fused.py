@@ -15,7 +15,17 @@ from support.architectures import compiled_on
 from support.rig import WHERE, ampere_here, has_gpu_memory, here, needs_nvrtc, randn
 from support.sanitizer import TOOLS, run_sanitized
 
-from .moe_rig import FP8_BLOCK, INT4, RAGGED, Layer, request_for, weights_for
+from .moe_rig import (
+    FP8_BLOCK,
+    GEMMA,
+    GPT_OSS,
+    INT4,
+    NEMOTRON,
+    RAGGED,
+    Layer,
+    request_for,
+    weights_for,
+)
 
 pytestmark = needs_nvrtc
 
@@ -24,6 +34,11 @@ REGULAR = [
     request_for(1024, 768, 32, 4, dtype, **weights)
     for weights in FORMATS
     for dtype in ("bfloat16", "float16")
+]
+REGULAR += [
+    request_for(1024, 768, 32, 4, **GEMMA),
+    request_for(1024, 768, 32, 4, "float16", **GPT_OSS),
+    request_for(1024, 704, 32, 4, **NEMOTRON | {"format": "dense", "biases": True}),
 ]
 EXTREME = [
     request_for(128, 64, 1, 1),
@@ -36,6 +51,7 @@ COMPILED = compiled_on(
         request_for(256, 256, 8, 8),
         request_for(256, 256, 8, 8, "float16", max_rows=2, **FP8_BLOCK),
         request_for(256, 256, 8, 8, "float16", max_rows=2, **INT4),
+        request_for(256, 256, 8, 8, max_rows=2, **GPT_OSS, sigmoid_routing=True),
     ],
     rtx5090=[request_for(256, 256, 8, 8, format="nvfp4")],  # bulk copies, without wgmma
 )
@@ -189,7 +205,7 @@ def test_unaligned_and_transposed_arguments():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("weights", [*FORMATS, {"format": "mxfp4"}], ids=str)
+@pytest.mark.parametrize("weights", [*FORMATS, GPT_OSS, NEMOTRON], ids=str)
 def test_it_holds_no_more_than_it_declares(weights):
     def requested(figure):
         return torch.cuda.memory_stats()[f"requested_bytes.all.{figure}"]

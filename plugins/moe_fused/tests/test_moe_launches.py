@@ -13,11 +13,11 @@ from core.cuda.sizes import round_up
 from core.device import PROFILES
 from support.rig import needs_nvrtc
 
-from .moe_rig import FP8_BLOCK, INT4, RAGGED, request_for, weights_for
+from .moe_rig import FP8_BLOCK, GPT_OSS, INT4, NEMOTRON, RAGGED, request_for, weights_for
 
 H200 = PROFILES["h200"]
 FORMATS = [{}, {"format": "fp8"}, INT4, {"format": "int4", "group_size": 32}, {"format": "nvfp4"}]
-FORMATS += [FP8_BLOCK, FP8_BLOCK | {"group_size": 32}]
+FORMATS += [FP8_BLOCK, FP8_BLOCK | {"group_size": 32}, GPT_OSS, NEMOTRON]
 
 
 @pytest.fixture
@@ -108,8 +108,10 @@ def test_its_limits_are_reasons(request_, reason):
 
 
 @pytest.mark.parametrize("weights", FORMATS, ids=str)
-@pytest.mark.parametrize("sizes", [(2048, 768), (2048, 512), (2816, 1408), (128, 128)], ids=str)
-def test_every_tile_has_a_ring_that_fits_and_divides_the_inputs(weights, sizes):
+@pytest.mark.parametrize(
+    "sizes", [(2048, 768), (2048, 512), (2816, 1408), (2688, 1920), (128, 128)], ids=str
+)
+def test_every_tile_has_a_ring_that_fits_and_no_stage_outgrows_the_inputs(weights, sizes):
     request = request_for(*sizes, 128, 8, **weights)
     matrices = layout.matrices(request)
     for device in (device for device in PROFILES.values() if device.capability >= (8, 0)):
@@ -119,12 +121,14 @@ def test_every_tile_has_a_ring_that_fits_and_divides_the_inputs(weights, sizes):
             assert ring < tile.shared_bytes(device)
             allocated = round_up(tile.shared_bytes(device), 128) + 1024
             assert (device.shared_memory + 1024) // allocated == tile.resident
-            assert all(matrix.slabs % tile.stage_slabs == 0 for matrix in matrices)
+            assert all(matrix.slabs >= tile.stage_slabs for matrix in matrices)
 
 
 @needs_nvrtc
 @pytest.mark.parametrize(
-    "weights", [{}, {"format": "fp8"}, FP8_BLOCK, INT4, {"format": "nvfp4"}], ids=str
+    "weights",
+    [{}, {"format": "fp8"}, FP8_BLOCK, INT4, {"format": "nvfp4"}, GPT_OSS, NEMOTRON],
+    ids=str,
 )
 def test_on_hopper_nothing_spills_and_no_wgmma_is_serialized(recipes, weights):
     moe.Experts(request_for(2048, 768, 128, 8, max_rows=4096, **weights), H200)

@@ -7,6 +7,7 @@
 // decodes to zeros.
 #pragma once
 #include SLAB_HEADER
+#include "activations.cuh"
 
 constexpr int kStripTiles = 2, kPanelStrips = 4, kPanelTiles = kStripTiles * kPanelStrips;
 constexpr int kStripQuads = 8, kPanelQuads = kPanelStrips * kStripQuads;
@@ -14,6 +15,7 @@ constexpr int kStripQuads = 8, kPanelQuads = kPanelStrips * kStripQuads;
 struct Bank {
   const Slab* weights;
   const float4* row_scales;  // [experts][panels * 32], if the format has them
+  const float4* row_biases;  // likewise, if the experts have them
   int panels, slabs;
 
   const Slab* panel(int expert, int nth) const {
@@ -27,11 +29,10 @@ struct Bank {
     if (ROW_SCALES) own = row_scales[i64(expert) * panels * kPanelQuads + quad];
     return {own.x * kDecodeScale, own.y * kDecodeScale, own.z * kDecodeScale, own.w * kDecodeScale};
   }
-};
 
-// Subnormals are flushed, since the steps that keep them would double the work.
-inline float swiglu(float gate, float up) {
-  float sigmoid = gate * -1.442695041f;
-  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
-  return gate * sigmoid * up;
-}
+  // What is then added to them. Adding -0 changes nothing, so the compiler leaves that out.
+  float4 biases(int expert, int quad) const {
+    if (!BIASES) return {-0.f, -0.f, -0.f, -0.f};
+    return row_biases[i64(expert) * panels * kPanelQuads + quad];
+  }
+};

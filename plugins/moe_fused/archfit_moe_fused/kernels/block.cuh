@@ -19,9 +19,12 @@ struct Operands {
   const uint4* x;  // [tokens] for gate and up, [routes] for down
   int x_stride, x_width;  // in pieces
   bool is_down;
-  u16* out;  // [routes, all rows of the panels], or half as wide after SwiGLU
+  u16* out;  // [routes, all rows of the panels], or half as wide after a gate
 
-  int stages() const { return bank.slabs / kStageSlabs; }
+  // If the stages do not divide the slabs, the last one starts early. The slabs that it repeats
+  // then meet zeros in x.
+  int stages() const { return divide_up(bank.slabs, kStageSlabs); }
+  int first_slab(int stage) const { return min(stage * kStageSlabs, bank.slabs - kStageSlabs); }
 };
 
 struct Shared {

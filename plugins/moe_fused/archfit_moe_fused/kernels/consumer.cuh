@@ -39,6 +39,7 @@ class Consumer {
     const int quad = own_panel * kPanelQuads + strip * kStripQuads + lane / 4;
     const int count = own_panel == item.first_panel + panel ? item.count : 0;
     const float4 scales = operands.bank.scales(item.expert, quad);
+    const float4 biases = operands.bank.biases(item.expert, quad);
     int routes[divide_up(kTokens, kWarp)];
 #pragma unroll
     for (int token = 0; token < kTokens; token += kWarp)
@@ -47,7 +48,8 @@ class Consumer {
     Sums sums = {};
     multiply<kGranule>(sums, item.count);
 
-    auto for_each_quad = [&](auto* out, auto finish) {
+    auto for_each_quad = [&](auto finish) {
+      auto* out = reinterpret_cast<decltype(finish(float2{}, float2{}))*>(operands.out) + quad;
       const int stride = operands.bank.panels * kPanelQuads * sizeof(*out);
 #pragma unroll
       for (int i = 0; i < kTokens / 4; ++i) {
@@ -56,20 +58,17 @@ class Consumer {
         const int route = __shfl_sync(kAllLanes, routes[octet / 4], 8 * octet + lane % 4 * 2 + e);
         const float *low = sums[0][octet] + e, *high = sums[1][octet] + e;
         const auto values =
-            finish(low[0] * scales.x, low[2] * scales.y, high[0] * scales.z, high[2] * scales.w);
+            finish({low[0] * scales.x + biases.x, low[2] * scales.y + biases.y},
+                   {high[0] * scales.z + biases.z, high[2] * scales.w + biases.w});
         store_if(route >= 0, reinterpret_cast<u8*>(out) + i64(route) * stride, values);
       }
     };
     if (operands.is_down) {
-      for_each_quad(reinterpret_cast<uint2*>(operands.out) + quad,
-                    [](auto a, auto b, auto c, auto d) {
-        return uint2{Value::pack(a, b), Value::pack(c, d)};
+      for_each_quad([](float2 first, float2 second) {
+        return uint2{Value::pack(first.x, first.y), Value::pack(second.x, second.y)};
       });
     } else {
-      for_each_quad(reinterpret_cast<u32*>(operands.out) + quad,
-                    [](auto a, auto b, auto c, auto d) {
-        return Value::pack(swiglu(a, b), swiglu(c, d));
-      });
+      for_each_quad([](float2 first, float2 second) { return activate(first, second); });
     }
   }
 

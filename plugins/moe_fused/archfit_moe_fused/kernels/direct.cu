@@ -55,11 +55,11 @@ inline float sum_of_four_lanes(float value) {
 
 // The grid is (tiles, rows of out). Strides and widths are in values.
 extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) direct(
-    const Slab* weights, const float4* row_scales, int panels, int slabs, int experts,
-    const int* ids, const float* shares, const u32* x, int x_stride, int x_width,
+    const Slab* weights, const float4* row_scales, const float4* row_biases, int panels, int slabs,
+    int experts, const int* ids, const float* shares, const u32* x, int x_stride, int x_width,
     u16* out, int out_width) {
   __shared__ float2 parts[kWarps][kStripQuads];
-  const Bank bank = {weights, row_scales, panels, slabs};
+  const Bank bank = {weights, row_scales, row_biases, panels, slabs};
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4;
   const int tile = blockIdx.x, quad = tile / kStripTiles * kStripQuads + g, j = tile % kStripTiles;
 
@@ -73,13 +73,17 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) direct(
     const int expert = __ldcg(ids + route), chunks = slabs * kSlabChunks;
     if (u32(expert) >= experts) continue;
     const float share = kDown ? __ldcg(shares + route) : 1;
-    const float4 scales = bank.scales(expert, quad);
+    const float4 scales = bank.scales(expert, quad), biases = bank.biases(expert, quad);
     const float2 sums = multiply(
         bank.panel(expert, tile / kPanelTiles) + tile % kPanelTiles,
         chunks * part / kParts, chunks * (part + 1) / kParts,
         x + i64(kDown ? route : route / kTopK) * (x_stride / 2), x_width / 2);
     total.x += sums.x * (j ? scales.z : scales.x) * share;
     total.y += sums.y * (j ? scales.w : scales.y) * share;
+    if (BIASES && part == 0 && threadIdx.x % 4 == 0) {  // A row's parts and lanes are added up.
+      total.x += (j ? biases.z : biases.x) * share;
+      total.y += (j ? biases.w : biases.y) * share;
+    }
   }
   if (kDown) await_previous_kernel(), admit_next_kernel();
 
@@ -92,6 +96,6 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) direct(
     total.x += parts[other][g].x, total.y += parts[other][g].y;
   u16* row = out + i64(blockIdx.y) * out_width;
   const int pair = 2 * quad + j;
-  if (!kDown) row[pair] = Value::pack(swiglu(total.x, total.y), 0);
+  if (!kDown) reinterpret_cast<decltype(activate(total))*>(row)[pair] = activate(total);
   else if (2 * pair < out_width) reinterpret_cast<u32*>(row)[pair] = Value::pack(total.x, total.y);
 }

@@ -8,7 +8,7 @@ constexpr bool kMovesRegisters = kWgmma && kConsumers + kProducers == 12 * kWarp
 
 // Strides and widths are in values.
 extern "C" __global__ void __launch_bounds__(kConsumers + kProducers, RESIDENT) grouped(
-    const Slab* weights, const float4* row_scales, int panels, int slabs,
+    const Slab* weights, const float4* row_scales, const float4* row_biases, int panels, int slabs,
     const Group* groups, int max_groups, const int* order,
     const uint4* x, int x_stride, int x_width, int is_down, u16* out) {
   extern __shared__ __align__(1024) u8 memory[];
@@ -21,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(kConsumers + kProducers, RESIDENT) 
   __syncthreads();
 
   const Operands operands = {
-      {weights, row_scales, panels, slabs}, groups, max_groups, order,
+      {weights, row_scales, row_biases, panels, slabs}, groups, max_groups, order,
       x, x_stride / kPieceInputs, x_width / kPieceInputs, is_down != 0, out};
   // The shuffle shows the compiler that this is warp-uniform.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);

@@ -59,14 +59,17 @@ class Producer {
 
   // Lines past the group's end keep what they had. Their columns of the product are dropped.
   void load_x(int stage, const u32 (&rows)[kTokensPerThread], int count, int i) const {
-    const u32 piece = thread % kChunkPieces;
+    constexpr int kSlabPieces = kSlabChunks * kChunkPieces;
+    const u32 piece = thread % kChunkPieces, first = operands.first_slab(i) * kSlabPieces;
+    const u32 done = i * kStageSlabs * kSlabPieces;  // by the earlier stages
 #pragma unroll
     for (int chunk = 0; chunk < kStageChunks; ++chunk) {
-      const u32 column = (i * kStageChunks + chunk) * kChunkPieces + piece;
+      const u32 column = first + chunk * kChunkPieces + piece;
+      const bool is_zero = column < done || column >= operands.x_width;
 #pragma unroll
       for (int nth = 0; nth < kTokensPerThread; ++nth) {
         copy_if(token(nth) < count, &shared.piece(stage, chunk, token(nth), piece),
-                operands.x + (rows[nth] + column), column >= operands.x_width);
+                operands.x + (rows[nth] + column), is_zero);
       }
     }
   }
@@ -80,7 +83,8 @@ class Producer {
 #pragma unroll
     for (int nth = 0; nth < kPanels; ++nth) {
       const int panel = min(item.first_panel + nth, operands.bank.panels - 1);
-      const Slab* slabs = operands.bank.panel(item.expert, panel) + i * kStageSlabs * kPanelTiles;
+      const Slab* slabs =
+          operands.bank.panel(item.expert, panel) + operands.first_slab(i) * kPanelTiles;
       const uint4* from = reinterpret_cast<const uint4*>(slabs);
       uint4* to = reinterpret_cast<uint4*>(shared.weights[stage][nth]);
 #if __CUDA_ARCH__ >= 900
