@@ -1,0 +1,1 @@
+from support.interpreter import quick_interpreter  # noqa: F401
