@@ -208,13 +208,13 @@ def test_a_preempted_sequence_resumes_from_the_cache(pair, monkeypatch):
 
 @pytest.mark.parametrize("prefix_cache", [False, True])
 def test_windowed_layers_give_their_old_pages_back(folders, prefix_cache):
-    """Four whole contexts would need four times the pool."""
+    """The pool holds a window and a step, which is less than any one of these sequences."""
     settings = SETTINGS | {"prefix_cache": prefix_cache}
     needed = core.select_backends(folders["windowed"], **settings).memory.needed_bytes
     with core.LLM(folders["windowed"], memory_limit=needed, **settings) as llm:
-        replies = llm.generate([TEXT[n : n + 5] for n in range(4)], 250)
-        assert [len(reply.token_ids) for reply in replies] == [250] * 4
-        assert llm.stats().items() >= {"kv_pages": 16, "preemptions": 0, "steps": 250}.items()
+        replies = llm.generate([TEXT[n : n + 5] for n in range(2)], 250)
+        assert [len(reply.token_ids) for reply in replies] == [250] * 2
+        assert llm.stats().items() >= {"kv_pages": 7, "preemptions": 0, "steps": 250}.items()
 
 
 def test_a_salt_keeps_users_apart(pair):

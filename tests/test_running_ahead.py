@@ -62,7 +62,7 @@ def toy_engine(hybrid):
         engine = llm._loop.engine
 
         def reset(slots, pages, step_tokens, runs_ahead=True, **caching):
-            layout = CacheLayout(sequences=slots, pages=pages, page_size=PAGE, **caching)
+            layout = CacheLayout(sequences=slots, pages=(pages,), page_size=PAGE, **caching)
             engine.scheduler = Scheduler(CacheManager(layout), step_tokens)
             engine.runs_ahead = runs_ahead
             engine._runner._network = engine._runner._prefill = Toy()

@@ -16,15 +16,25 @@ from core.engine.sequence import Sequence
 
 PAGE, CONTEXT = 2, 24
 WINDOWS = [(None,), (1,), (5,), (None, 4), (3, None, 8)]
-LAYOUTS = st.builds(
-    CacheLayout,
-    sequences=st.integers(1, 4),
-    pages=st.integers(CONTEXT // PAGE, 2 * CONTEXT // PAGE),
-    page_size=st.just(PAGE),
-    windows=st.sampled_from(WINDOWS),
-    is_recurrent=st.booleans(),
-    snapshots=st.integers(0, 4),
-    prefix_cache=st.sampled_from([True, True, False]),
+
+
+def pool_sizes(window):
+    """From the least with which one sequence can finish."""
+    least = -(-((window or CONTEXT) - 1) // PAGE) + bool(window)
+    return st.integers(least, 2 * least + 4 * bool(window))
+
+
+LAYOUTS = st.sampled_from(WINDOWS).flatmap(
+    lambda windows: st.builds(
+        CacheLayout,
+        sequences=st.integers(1, 4),
+        pages=st.tuples(*map(pool_sizes, windows)),
+        page_size=st.just(PAGE),
+        windows=st.just(windows),
+        is_recurrent=st.booleans(),
+        snapshots=st.integers(0, 4),
+        prefix_cache=st.sampled_from([True, True, False]),
+    )
 )
 REQUESTS = st.tuples(
     st.integers(0, 9),  # whose tokens it begins with,
@@ -80,7 +90,7 @@ class Scheduling(RuleBasedStateMachine):
         tables = cache.block_tables.values()
         for index, group in enumerate(cache.groups):
             held = {page for table in tables for page in table.pages[index]} - {GIVEN_BACK}
-            assert group.pool.available == self.layout.pages - len(held)
+            assert group.pool.available == self.layout.pages[index] - len(held)
             assert self.layout.prefix_cache or not group.pool.published
         assert cache.slots.available == cache.slots.size - len({table.slot for table in tables})
         assert len({table.sampler_row for table in tables}) == len(tables) <= self.layout.sequences
@@ -130,7 +140,8 @@ class Scheduling(RuleBasedStateMachine):
             window = self.layout.windows[group] or CONTEXT
             for sequence, span in zip(step.sequences, spans, strict=True):
                 oldest, end = max(0, span.start + 1 - window), span.start + span.count
-                assert set(span.pages[: oldest // PAGE]) <= {GIVEN_BACK}
+                assert set(span.pages[: max(0, oldest // PAGE - 1)]) <= {GIVEN_BACK}
+                assert window == CONTEXT or len(span.pages) == -(-end // PAGE)
                 for i in range(oldest, end):
                     cell, prefix = (group, span.pages[i // PAGE], i % PAGE), named(sequence, i + 1)
                     if i < span.start:
@@ -172,10 +183,32 @@ TestScheduling.settings = settings(max_examples=100, deadline=None, derandomize=
 @pytest.mark.parametrize("is_recurrent", [False, True])
 def test_a_long_walk_through_many_hits(windows, is_recurrent):
     """Hypothesis keeps its runs short, so few of them come to resume at the end of a reply."""
-    rng, machine = random.Random(0), Scheduling()
-    sizes = {"sequences": 3, "pages": 17, "page_size": PAGE, "windows": windows, "snapshots": 2}
-    machine.start(CacheLayout(**sizes, is_recurrent=is_recurrent, prefix_cache=True), 5, 4)
-    for _ in range(2000):
+    pages = (17,) * len(windows)
+    machine = walk(0, 2000, pages=pages, windows=windows, is_recurrent=is_recurrent)
+    assert machine.scheduler.cached_tokens > 1000
+    assert machine.scheduler.preemptions or None not in windows
+    assert not is_recurrent or min(machine.copies[None], machine.copies[0]) > 10
+
+
+@pytest.mark.parametrize("pages", [(12, 40, 40), (40, 5, 40), (40, 40, 2), (13, 7, 4)], ids=str)
+@pytest.mark.parametrize("is_recurrent", [False, True])
+@pytest.mark.parametrize("prefix_cache", [False, True])
+def test_every_request_ends_whichever_group_runs_out(pages, is_recurrent, prefix_cache):
+    kinds = {"is_recurrent": is_recurrent, "prefix_cache": prefix_cache}
+    for seed in range(3):
+        walk(seed, 150, pages=pages, windows=(None, 8, 3), **kinds)
+
+
+@pytest.mark.parametrize("pages", [(12, 40), (40, 7)], ids=str)
+def test_either_group_alone_causes_preemptions(pages):
+    assert walk(0, 300, pages=pages, windows=(None, 8)).scheduler.preemptions
+
+
+def walk(seed, rounds, prefix_cache=True, **layout):
+    rng, machine = random.Random(seed), Scheduling()
+    sizes = {"sequences": 3, "page_size": PAGE, "snapshots": 2}
+    machine.start(CacheLayout(**sizes, **layout, prefix_cache=prefix_cache), 5, 4)
+    for _ in range(rounds):
         own, points = rng.choices(range(3), k=rng.randint(1, 4)), {rng.randrange(CONTEXT)}
         shared = rng.choice([rng.randrange(CONTEXT), 3, CONTEXT])
         machine.add([(rng.randrange(3), shared, own, rng.randrange(8), None, points)])
@@ -183,6 +216,4 @@ def test_a_long_walk_through_many_hits(windows, is_recurrent):
         if len(machine.unfinished) > 3:
             machine.abort(rng.randrange(9))
     machine.teardown()
-    assert machine.scheduler.cached_tokens > 1000
-    assert machine.scheduler.preemptions or None not in windows
-    assert not is_recurrent or min(machine.copies[None], machine.copies[0]) > 10
+    return machine

@@ -47,7 +47,7 @@ def exercise(device: str, step_tokens: int, graphs: bool) -> Counter[str]:
     )
     model, rng = selection.model, random.Random(0)
     assert model is not None
-    memory = attrs.evolve(selection.memory, kv_pages=model.context_pages)
+    memory = attrs.evolve(selection.memory, group_pages=(model.context_pages,))
     selection = attrs.evolve(selection, memory=memory)
     weights, kinds = random_weights(selection.device.torch_device), Counter[str]()
     with contextlib.closing(Engine(selection, model, weights)) as engine:

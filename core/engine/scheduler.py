@@ -52,7 +52,7 @@ class Step:
 
 
 class Scheduler:
-    """First come, first served. The cache holds a full context, so the oldest always advances."""
+    """First come, first served. Every pool has room for one sequence, so the oldest advances."""
 
     def __init__(
         self, cache: CacheManager, step_tokens: int, beside_decodes: int | None = None
@@ -101,10 +101,12 @@ class Scheduler:
         is_replying = any(self._length(s) > s.prompt_length for s in self.running)
         budget = self._beside_decodes if is_replying else self._step_tokens
         scheduled: list[tuple[Sequence, int]] = []
-        while budget > 0 and (len(scheduled) < len(self.running) or self._admit()):
+        while budget > 0 and (len(scheduled) < len(self.running) or self._admit(budget)):
             sequence = self.running[len(scheduled)]
             younger = len(self.running) - len(scheduled) - 1  # Each of them is left a row.
-            scheduled.append((sequence, count := min(self._wanted(sequence), budget - younger)))
+            if (count := min(self._wanted(sequence), budget - younger)) > 1:
+                count = self.cache.fit_chunk(sequence, count)
+            scheduled.append((sequence, count))
             budget -= count
         scheduled.sort(key=lambda item: item[1] > 1)  # Decodes come first in a batch.
         return self._step(scheduled) if scheduled else None
@@ -148,11 +150,11 @@ class Scheduler:
             if youngest is sequence:
                 return
 
-    def _admit(self) -> bool:
-        """Start the next waiting sequence, if its whole prompt fits and the others can grow."""
+    def _admit(self, budget: int) -> bool:
+        """Start the next waiting sequence, if its prefill fits and the others can grow."""
         if (sequence := next(iter(self.waiting), None)) is None:
             return False
-        if not self.cache.admit(sequence, self._length(sequence), leave=len(self.running)):
+        if not self.cache.admit(sequence, self._length(sequence), budget, leave=len(self.running)):
             return False
         del self.waiting[sequence]
         self.running.append(sequence)

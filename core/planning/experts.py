@@ -117,7 +117,9 @@ class Arranger:
     def rearrange(self, plan: Arrangement) -> Arrangement | None:
         """Repeat the arrangement of a smaller step on the same backends, if memory allows it."""
         is_offloaded = bool(plan.memory.slots)
-        if (memory := self.budget(is_offloaded).plan_like(plan.memory)) is None:
+        assert plan.model
+        memory = self.budget(is_offloaded).plan_like(plan.memory, plan.model.max_step_tokens)
+        if memory is None:
             return None
         demand = self._demand(is_offloaded)
         same = attrs.evolve(plan, demand=demand, model=self.model, memory=memory)

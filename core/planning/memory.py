@@ -1,5 +1,6 @@
 """The memory plan: what a model needs, how many sequences fit, and who gets what is left."""
 
+import operator
 from collections.abc import Mapping
 
 import attrs
@@ -10,16 +11,11 @@ from core.discovery.offer import Winners
 from core.models.layers import Model
 from core.ops import MoeRequest
 from core.planning import footprint, graphs
+from core.planning.kv_pools import FIRST_SEQUENCES, RESUME_POINTS_EACH, KVPools, Pages
 from core.planning.offload import Offload
 from core.units import MiB
 
 DEFAULT_MAX_BATCH = 32
-
-FIRST_SEQUENCES = 4
-"""With `max_context="auto"`, this many sequences come before the experts' slots."""
-
-_SNAPSHOTS_EACH = 3
-"""A conversation resumes after its system prompt, before its last reply, or after that."""
 
 _SNAPSHOT_SHARES = 3
 """Beyond those of the first sequences, snapshots get one of this many shares of the caches' room.
@@ -28,13 +24,7 @@ They also get whatever the KV pool cannot use.
 """
 
 _STEP_SHARES = 4
-"""A larger step may cost the KV pool one of this many shares."""
-
-_TOKENS_EACH = 1024
-"""The KV cache that each sequence must get when `max_batch` is chosen automatically.
-
-With less, the sequences would spend their time preempting one another.
-"""
+"""A larger step may cost each KV pool one of this many shares."""
 
 _RESERVE_BYTES = 256 * MiB  # for the allocator's rounding and cuBLAS's workspaces
 _NCCL_BYTES = 512 * MiB  # an allowance for its buffers, which are outside torch's allocator
@@ -51,7 +41,7 @@ pool one share of what then remains.
 class MemoryPlan:
     available_bytes: int
     parts: Mapping[str, int] = attrs.field(factory=dict)
-    """The bytes that must fit, by name, with one context of KV cache and the smallest pool."""
+    """The bytes that must fit, by name, with one sequence's KV cache and the smallest pool."""
 
     weight_bytes: int = 0
     """The size of all weights, on the device or on the host."""
@@ -64,9 +54,11 @@ class MemoryPlan:
     """The slots of recurrent state beyond `max_batch`, which only the prefix cache uses."""
 
     snapshot_bytes: int = 0
-    kv_pages: int = 0
+    group_pages: Pages = (0,)
+    """The size of each KV group's pool."""
+
     spare_kv_bytes: int = 0
-    """What the KV pool takes beyond one context."""
+    """What the KV pools take beyond one sequence's needs."""
 
     slots: Mapping[MoeRequest, int] = attrs.field(factory=dict)
     """How many experts the device's pool holds, for each request whose experts are offloaded."""
@@ -80,6 +72,11 @@ class MemoryPlan:
 
     prefill_graph_bytes: int = 0
     """Spare memory given to prefill graphs. If it is 0, steps with prompts are not captured."""
+
+    @property
+    def kv_pages(self) -> int:
+        """The pool of the layers that see furthest."""
+        return self.group_pages[0]
 
     @property
     def needed_bytes(self) -> int:
@@ -113,7 +110,7 @@ class Budget:
         self._model, self._available, self._cuda_graphs = model, available, cuda_graphs
         self._winners, self._device, self._offload = winners, device, offload
         self._pool_growth = offload.most_bytes - offload.least_bytes
-        self._pages_each = min(model.context_pages, -(-_TOKENS_EACH // model.page_size))
+        self._kv = KVPools(model, prefix_cache)
         self._weights = footprint.weight_bytes(model, winners, device)
         self._loading = footprint.loading_bytes(model, winners, device, bool(offload.kinds))
         # With offloaded experts a prefill is limited by the bus, so a graph would not help.
@@ -123,7 +120,7 @@ class Budget:
             "weights": self._weights - offload.host_bytes,
             "host banks": offload.host_bytes if shares_host_memory(device) else 0,
             "expert pool": offload.least_bytes + offload.workspace_bytes,
-            "KV cache": model.context_pages * model.page_bytes,
+            "KV cache": self._kv.bytes_of(self._kv.least),
         }
         self._overheads = {
             "CUDA context": CONTEXT_BYTES if device.is_gpu else 0,
@@ -142,7 +139,8 @@ class Budget:
         room = max(0, self.left(1))
         for_slots = min(self._pool_growth, room - room // _SHARES)
         for batch in range(self.largest_batch(DEFAULT_MAX_BATCH, for_slots), 1, -1):
-            if (plan := self._plan(batch)).kv_pages >= batch * self._pages_each:
+            plan = self._plan(batch)
+            if all(map(operator.ge, plan.group_pages, self._kv.shares(batch))):
                 return plan
         return self._plan(1)
 
@@ -157,37 +155,33 @@ class Budget:
         else:
             few = range(self.capped(FIRST_SEQUENCES), 1, -1)
             batch = next((size for size in few if self._room(size) >= 0), 1)
-        snapshots = self._first_snapshot_bytes(batch)
-        prefill_graphs = self._prefill_graphs_within(self._room(batch) - snapshots)
+        prefill_graphs = self._prefill_graphs_within(self._after_resume_points(batch))
         if max_batch is None:
             more = range(self.capped(DEFAULT_MAX_BATCH), batch, -1)
             batch = next((n for n in more if self._after_slots(n) >= prefill_graphs), batch)
         left = max(0, self.left(batch)) - prefill_graphs
-        least = min(left, self._least_kv_growth(batch) + snapshots)
+        least = min(left, self._first_cache_bytes(batch))
         return self._divide(batch, prefill_graphs, max(least, left - self._for_slots(batch)))
 
-    def plan_like(self, plan: MemoryPlan) -> MemoryPlan | None:
-        """Repeat the plan of a smaller step, if that costs nothing but a share of its KV pool."""
-        model, offload, parts = self._model, self._offload, self.parts(plan.max_batch)
+    def plan_like(self, plan: MemoryPlan, smaller_step: int) -> MemoryPlan | None:
+        """Repeat the plan of a smaller step, if that costs nothing but a share of its KV pools."""
+        kv, offload, parts = self._kv, self._offload, self.parts(plan.max_batch)
+        pages = kv.for_step(plan.group_pages, plan.max_batch, smaller_step)
         requests = (kind.request for kind in offload.kinds)
         same = attrs.evolve(
             plan,
             parts=parts,
+            group_pages=pages,
+            spare_kv_bytes=kv.spare_bytes(pages),
             slots=dict(zip(requests, plan.slots.values(), strict=True)),
             spare_pool_bytes=max(0, plan.pool_bytes - offload.least_bytes - parts["loading"]),
             prefill_graph_bytes=plan.prefill_graph_bytes and self._prefill_graphs,
         )
         if (excess := same.planned_bytes - self._available) <= 0:
             return same
-        spare = plan.spare_kv_bytes - self._least_kv_growth(plan.max_batch)
-        if excess > min(spare, plan.kv_pages * model.page_bytes // _STEP_SHARES):
+        if (fewer := kv.shrink(pages, plan.max_batch, excess, one_in=_STEP_SHARES)) is None:
             return None
-        pages = -(-excess // model.page_bytes)
-        return attrs.evolve(
-            same,
-            kv_pages=plan.kv_pages - pages,
-            spare_kv_bytes=plan.spare_kv_bytes - pages * model.page_bytes,
-        )
+        return attrs.evolve(same, group_pages=fewer, spare_kv_bytes=kv.spare_bytes(fewer))
 
     def capped(self, batch: int) -> int:
         """Each sequence decodes one row of a step, so `max_step_tokens` limits the batch."""
@@ -226,12 +220,20 @@ class Budget:
         """What is left once every sequence has its least share of the KV cache."""
         return self.left(batch) - self._least_kv_growth(batch)
 
+    def _after_resume_points(self, batch: int) -> int:
+        return self.left(batch) - self._first_cache_bytes(batch)
+
     def _after_slots(self, batch: int) -> int:
-        return self._room(batch) - self._first_snapshot_bytes(batch) - self._for_slots(batch)
+        return self._after_resume_points(batch) - self._for_slots(batch)
+
+    def _first_cache_bytes(self, batch: int) -> int:
+        """Every sequence's share of the KV cache, and what lets the first ones resume later."""
+        pages = self._kv.with_first_windows(batch)
+        return self._kv.spare_bytes(pages) + self._first_snapshot_bytes(batch)
 
     def _first_snapshot_bytes(self, batch: int) -> int:
         sequences = min(batch, FIRST_SEQUENCES) if self._prefix_cache else 0
-        return sequences * _SNAPSHOTS_EACH * self._model.slot_bytes
+        return sequences * RESUME_POINTS_EACH * self._model.slot_bytes
 
     def _snapshots_within(self, batch: int, for_caches: int) -> int:
         """How many snapshots get memory that they share with the KV pool."""
@@ -239,17 +241,12 @@ class Budget:
         if not (self._prefix_cache and model.slot_bytes):
             return 0
         room = max(0, for_caches - self._least_kv_growth(batch))
-        unused = for_caches - self._most_spare_pages(batch) * model.page_bytes
+        unused = for_caches - self._kv.spare_bytes(self._kv.most(batch))
         share = max(self._first_snapshot_bytes(batch), room // _SNAPSHOT_SHARES, unused)
-        return min(batch * _SNAPSHOTS_EACH, min(room, share) // model.slot_bytes)
-
-    def _most_spare_pages(self, batch: int) -> int:
-        """A small batch gets further contexts for the prefix cache. A large one has idle pages."""
-        contexts = max(batch, min(2 * batch, FIRST_SEQUENCES)) if self._prefix_cache else batch
-        return (contexts - 1) * self._model.context_pages
+        return min(batch * RESUME_POINTS_EACH, min(room, share) // model.slot_bytes)
 
     def _least_kv_growth(self, batch: int) -> int:
-        return max(0, batch * self._pages_each - self._model.context_pages) * self._model.page_bytes
+        return self._kv.spare_bytes(self._kv.shares(batch))
 
     def _for_slots(self, batch: int) -> int:
         """What the largest pool adds to the peak. Loading frees its memory before that is taken."""
@@ -265,9 +262,9 @@ class Budget:
         for_caches = max(left // _SHARES, left - self._for_slots(batch))
         if shares_host_memory(self._device):
             # The prefix cache adds nothing once the caches hold half of what is spare.
-            context = self._fixed["KV cache"]
-            taken = context + batch * self._model.slot_bytes
-            for_caches = min(for_caches, max((batch - 1) * context, (left + taken) // 2 - taken))
+            taken = self._fixed["KV cache"] + batch * self._model.slot_bytes
+            running = self._kv.spare_bytes(self._kv.running(batch))
+            for_caches = min(for_caches, max(running, (left + taken) // 2 - taken))
         return self._divide(batch, prefill_graphs, for_caches)
 
     def _divide(self, batch: int, prefill_graphs: int, for_caches: int) -> MemoryPlan:
@@ -276,10 +273,10 @@ class Budget:
         parts, left = self.parts(batch), max(0, self.left(batch)) - prefill_graphs
         idle = parts["loading"]  # Loading has freed this by the time the slots are allocated.
         snapshots = self._snapshots_within(batch, for_caches)
-        snapshot_bytes, pages = snapshots * model.slot_bytes, self._most_spare_pages(batch)
-        if model.page_bytes:
-            pages = min(pages, (for_caches - snapshot_bytes) // model.page_bytes)
-        for_slots = min(self._pool_growth, left - snapshot_bytes - pages * model.page_bytes + idle)
+        snapshot_bytes = snapshots * model.slot_bytes
+        pages = self._kv.divide(batch, for_caches - snapshot_bytes)
+        spare_kv_bytes = self._kv.spare_bytes(pages)
+        for_slots = min(self._pool_growth, left - snapshot_bytes - spare_kv_bytes + idle)
         budget = offload.least_bytes + for_slots
         pool_bytes = offload.pool_bytes(budget)
         return MemoryPlan(
@@ -290,8 +287,8 @@ class Budget:
             max_batch=batch,
             snapshots=snapshots,
             snapshot_bytes=snapshot_bytes,
-            kv_pages=model.context_pages + pages,
-            spare_kv_bytes=pages * model.page_bytes,
+            group_pages=pages,
+            spare_kv_bytes=spare_kv_bytes,
             slots=offload.slots(budget),
             pool_bytes=pool_bytes,
             spare_pool_bytes=max(0, pool_bytes - offload.least_bytes - idle),

@@ -6,6 +6,7 @@ from core.device import Device
 from core.device.host import available_host_bytes
 from core.errors import ArchfitError
 from core.models.layers import Model
+from core.planning.kv_pools import kv_groups
 from core.planning.memory import MemoryPlan
 from core.units import GiB, format_bytes
 
@@ -65,6 +66,11 @@ def _advice(
         yield f"A smaller max_batch helps: up to {fitting} fits."
     elif needed - memory.parts["KV cache"] - _spared_activations(memory) < available:
         yield "A smaller max_context shrinks the KV cache, and max_step_tokens the activations."
+        if windows := [group.window for group in kv_groups(model) if group.window]:
+            yield (
+                f"Layers with a window hold only its {windows[0]} tokens and one step, "
+                "so a smaller max_step_tokens shrinks their KV cache too."
+            )
     else:
         yield "The weights alone leave no room."
         yield from _smaller_weights(model, in_awq, is_last_resort=not more)

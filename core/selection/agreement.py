@@ -9,6 +9,7 @@ from core.device import Device
 from core.models.layers import Model
 from core.ops import Request
 from core.planning.experts import Arrangement
+from core.planning.kv_pools import KVPools
 from core.planning.memory import MemoryPlan
 from core.ranks import Ranks
 from core.selection.choose import Candidates, Choice, Choices, Vetoes
@@ -88,7 +89,7 @@ def _tightest(ranks: Ranks, memory: MemoryPlan, model: Model) -> MemoryPlan:
     """
     plans = ranks.exchange(_DOING, memory)
     narrowest = min(plans, key=lambda plan: plan.max_batch)
-    pages = min(plan.kv_pages for plan in plans)
+    pages = tuple(map(min, zip(*(plan.group_pages for plan in plans), strict=True)))
     snapshots = min(plan.snapshots for plan in plans)
     return attrs.evolve(
         memory,
@@ -96,8 +97,8 @@ def _tightest(ranks: Ranks, memory: MemoryPlan, model: Model) -> MemoryPlan:
         graph_sizes=narrowest.graph_sizes,
         snapshots=snapshots,
         snapshot_bytes=snapshots * model.slot_bytes,
-        kv_pages=pages,
-        spare_kv_bytes=(pages - model.context_pages) * model.page_bytes,
+        group_pages=pages,
+        spare_kv_bytes=KVPools(model).spare_bytes(pages),
         prefill_graph_bytes=memory.prefill_graph_bytes * all(p.prefill_graph_bytes for p in plans),
     )
 

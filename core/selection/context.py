@@ -6,7 +6,8 @@ from typing import NamedTuple
 import attrs
 
 from core.planning.experts import Arranger
-from core.planning.memory import DEFAULT_MAX_BATCH, FIRST_SEQUENCES, Budget, shares_host_memory
+from core.planning.kv_pools import FIRST_SEQUENCES
+from core.planning.memory import DEFAULT_MAX_BATCH, Budget, shares_host_memory
 
 SMALL_CONTEXT = 4096
 """The search starts here. This context decides whether the model fits, and where experts live."""

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from core.discovery.toolchain import required_toolchain
+from core.models.layers import Model
 from core.ops import MoeRequest
 from core.ops.placement import placement_for
+from core.planning.kv_pools import Pages, kv_groups
 from core.planning.shortage import describe_pool
 from core.selection.choose import Choice
 from core.selection.judge import takes_format
@@ -49,6 +51,7 @@ def as_dict(selection: Plan) -> dict[str, Any]:
             "max_step_tokens": model.max_step_tokens,
             "step_tokens_beside_decodes": selection.step_tokens_beside_decodes,
             "kv_tokens": memory.kv_pages * model.page_size,
+            "kv_groups": _kv_groups(model, memory.group_pages),
             "kv_dtype": "fp8" if model.kv_fp8 else format_dtype(model.dtype),
             "prefix_cache": selection.prefix_cache,
             "snapshots": memory.snapshots,
@@ -73,6 +76,19 @@ def as_dict(selection: Plan) -> dict[str, Any]:
         "broken_plugins": [{"name": p.name, "error": p.error} for p in selection.broken_plugins],
         "notes": list(selection.notes),
     }
+
+
+def _kv_groups(model: Model, group_pages: Pages) -> list[dict[str, Any]]:
+    return [
+        {
+            "window": group.window,
+            "layers": group.layers,
+            "tokens": pages * model.page_size,
+            "bytes": pages * group.page_bytes,
+        }
+        for group, pages in zip(kv_groups(model), group_pages, strict=True)
+        if group.layers
+    ]
 
 
 def _choice(choice: Choice, selection: Plan) -> dict[str, Any]:
@@ -127,6 +143,7 @@ def as_text(selection: Plan) -> str:
             + f" and {model['snapshots']} snapshot(s)" * bool(model["snapshots"])
             + " and the experts' slots" * bool(selection.memory.slots)
             + " and graphs for prefill" * bool(selection.memory.prefill_graph_bytes),
+            *_window_lines(model["kv_groups"]),
         )
     lines += _expert_lines(selection)
     if not device.is_here:
@@ -143,6 +160,15 @@ def _settings(model: dict[str, Any]) -> Iterator[str]:
         yield f"or {beside} beside running decodes"
     yield f"KV cache in {model['kv_dtype']}"
     yield f"prefix cache {'on' if model['prefix_cache'] else 'off'}"
+
+
+def _window_lines(groups: list[dict[str, Any]]) -> Iterator[str]:
+    """A line for each KV pool, unless there is only the usual one."""
+    if any(group["window"] for group in groups):
+        for group in groups:
+            kind = f"with a window of {group['window']}" if group["window"] else "without a window"
+            size = format_bytes(group["bytes"])
+            yield f"{group['layers']} layer(s) {kind} hold {group['tokens']} tokens in {size}"
 
 
 def _expert_lines(selection: Plan) -> list[str]:

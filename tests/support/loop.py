@@ -73,5 +73,5 @@ def assert_all_returned(llm):
     wait_until(lambda: not (engine.is_busy or llm.stats()["running"] or llm.stats()["waiting"]))
     cache = engine.scheduler.cache
     assert not cache.block_tables
-    assert {group.pool.available for group in cache.groups} == {memory.kv_pages}
+    assert tuple(group.pool.available for group in cache.groups) == memory.group_pages
     assert cache.slots.available == memory.max_batch + memory.snapshots

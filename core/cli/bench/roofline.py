@@ -3,32 +3,34 @@
 from collections.abc import Sequence
 
 from core.cli.bench.workload import Workload
-from core.models.layers import Model, MoeBlock, RecurrenceBlock
-from core.ops import AttentionRequest, GemmRequest, MoeRequest, Request
+from core.models.layers import Model
+from core.ops import AttentionRequest, GemmRequest, MoeRequest, RecurrenceRequest, Request
 
 
 def step_bytes(model: Model, contexts: Sequence[float]) -> float:
-    """What a decode step must move: weights and KV once, recurrent state in and out."""
+    """What a decode step must move: weights and visible KV once, recurrent state in and out."""
     weights: float = sum(parameter.nbytes for parameter in model.parameters)
     if model.embedding not in model.head.parameters:
         weights -= model.embedding.nbytes * (1 - len(contexts) / model.vocabulary)
-    for block in model.blocks:
-        if isinstance(block, MoeBlock):  # the experts that uniform routing is expected to miss
-            request = block.experts.request
-            idle = (1 - request.top_k / request.experts) ** len(contexts)
-            weights -= idle * sum(bank.nbytes for bank in block.experts.parameters)
-    kv = sum(contexts) * model.page_bytes / model.page_size
-    # A step writes one entry of the conv state and reads the others, so that state moves only once.
-    recurrences = (b.mix.request for b in model.blocks if isinstance(b, RecurrenceBlock))
-    conv_states = sum(r.conv_width * r.channels * r.dtype.itemsize for r in recurrences)
-    return weights + kv + len(contexts) * (2 * model.slot_bytes - conv_states)
+    state = _kv_bytes(model, contexts)
+    for layer, count in model.kinds:
+        match request := layer.request:
+            case MoeRequest():  # the experts that uniform routing is expected to miss
+                idle = (1 - request.top_k / request.experts) ** len(contexts)
+                weights -= count * idle * sum(bank.nbytes for bank in layer.parameters)
+            case RecurrenceRequest():
+                # A step writes one entry of the conv state and reads the others, so it moves once.
+                conv = request.conv_width * request.channels * request.dtype.itemsize
+                state += count * len(contexts) * (2 * request.slot_bytes - conv)
+    return weights + state
 
 
 def decode_bytes(model: Model, work: Workload, concurrency: int) -> float:
     """Count decode's bytes, if every step is full. A request's first token comes from prefill."""
-    steps = work.requests * (work.output_tokens - 1) / concurrency
-    mean_context = work.input_tokens + work.output_tokens / 2
-    return steps * step_bytes(model, [mean_context] * concurrency)
+    contexts = range(work.input_tokens + 1, work.input_tokens + work.output_tokens)
+    # A window may fill on the way, so the mean context would overstate what is read.
+    without_kv = len(contexts) * step_bytes(model, [0] * concurrency)
+    return work.requests * (without_kv / concurrency + _kv_bytes(model, contexts))
 
 
 def prefill_flops(model: Model, work: Workload) -> int:
@@ -38,13 +40,26 @@ def prefill_flops(model: Model, work: Workload) -> int:
     return 2 * work.requests * (blocks + _products(head, 1))
 
 
+def _kv_bytes(model: Model, contexts: Sequence[float]) -> float:
+    """The keys and values that a token attends to, summed over one token in each context."""
+    total = 0.0
+    for layer, count in model.kinds:
+        if isinstance(request := layer.request, AttentionRequest):
+            tokens = sum(min(context, request.window or context) for context in contexts)
+            total += count * tokens * request.page_bytes / request.page_size
+    return total
+
+
 def _products(request: Request, tokens: int) -> int:
     """The multiplications for one prompt. A recurrence's depend on its algorithm, and count 0."""
     match request:
         case GemmRequest():
             return tokens * request.in_features * request.out_features
         case MoeRequest():
-            return tokens * request.top_k * 3 * request.hidden * request.intermediate
-        case AttentionRequest():  # a score and a weighted value for each causal pair
-            return tokens * (tokens + 1) * request.heads * request.head_dim
+            matrices = (outputs * inputs for _, outputs, inputs in request.bank_shapes.values())
+            return tokens * request.top_k * sum(matrices)
+        case AttentionRequest():  # a score and a weighted value for each visible pair
+            seen = min(tokens, request.window or tokens)
+            pairs = seen * (seen + 1) // 2 + (tokens - seen) * seen
+            return 2 * pairs * request.heads * request.head_dim
     return 0

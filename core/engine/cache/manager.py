@@ -39,8 +39,8 @@ class CacheLayout:
     sequences: int
     """How many run at once."""
 
-    pages: int
-    """In each KV group."""
+    pages: tuple[int, ...]
+    """The size of each KV group's pool. It must hold a context, or a window and one more page."""
 
     page_size: int
     windows: tuple[int | None, ...] = (None,)
@@ -60,6 +60,9 @@ class BlockTable:
     pages: "list[array[int]]"
     """For each KV group."""
 
+    capacity: int
+    """How many tokens have their pages in every group."""
+
     slot: int
     sampler_row: int
     computed_tokens: int
@@ -73,6 +76,9 @@ class BlockTable:
     next_snapshots: list[int]
     """The token counts at which its prefill has yet to stop."""
 
+    kept_windows: list[int]
+    """The token counts at which windowed groups should keep what it takes to resume."""
+
 
 class CacheManager:
     def __init__(self, layout: CacheLayout) -> None:
@@ -82,20 +88,24 @@ class CacheManager:
     def clear(self) -> None:
         layout = self.layout
         self.block_tables: dict[Sequence, BlockTable] = {}
-        self.groups = [KVGroup(window, layout.pages, layout.page_size) for window in layout.windows]
+        sizes = zip(layout.windows, layout.pages, strict=True)
+        self.groups = [KVGroup(window, pages, layout.page_size) for window, pages in sizes]
+        self._windowed = [(index, group) for index, group in enumerate(self.groups) if group.window]
         self.slots = BlockPool(layout.sequences + layout.snapshots)
         self.copies: list[Copy] = []
         self._sampler_rows = list(reversed(range(layout.sequences)))
 
     @property
-    def used_pages(self) -> int:
-        """The pages that running sequences hold, in the fullest KV group."""
-        return self.layout.pages - min(group.pool.available for group in self.groups)
+    def fullest_pool(self) -> BlockPool:
+        """The KV pool of which running sequences hold the largest share."""
+        pools = (group.pool for group in self.groups)
+        return min(pools, key=lambda pool: pool.available / pool.size)
 
-    def admit(self, sequence: Sequence, tokens: int, leave: int) -> bool:
-        """Give the sequence room for `tokens`, starting from what is cached of them.
+    def admit(self, sequence: Sequence, tokens: int, chunk: int, leave: int) -> bool:
+        """Give the sequence room to compute `tokens`, `chunk` at a time, from what is cached.
 
-        It is refused unless `leave` pages stay available, or if it gains by waiting for a step.
+        It is refused unless `leave` pages stay available in every group, or if it gains by waiting
+        for a step.
         """
         if not self._sampler_rows:
             return False
@@ -106,22 +116,41 @@ class CacheManager:
             if self._is_being_computed(keys, match, tokens - 1):
                 return False
         shared = [self._cached_pages(group, keys, match.hit) for group in self.groups]
-        fresh = self._pages_for(tokens) - match.hit // self._page_size
         for group, pages in zip(self.groups, shared, strict=True):
+            fresh = group.peak_pages(tokens, match.hit, chunk) - len(group.pages_at(match.hit))
             if fresh + sum(map(group.pool.is_idle, pages)) + leave > group.pool.available:
                 return False
         self.block_tables[sequence] = self._resume(sequence, keys, match, shared)
         return self.grow(sequence, tokens)
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Give a running sequence the pages for `tokens`, if there are enough."""
+        """Give a running sequence the pages for `tokens`, if there are enough.
+
+        Windowed groups give only what its next token needs. `fit_chunk` gets it more of theirs.
+        """
         table = self.block_tables[sequence]
-        if missing := self._pages_for(tokens) - len(table.pages[0]):
-            if any(missing > group.pool.available for group in self.groups):
-                return False
-            for group, pages in zip(self.groups, table.pages, strict=True):
-                pages.extend(group.pool.take() for _ in range(missing))
+        if tokens <= table.capacity:
+            return True
+        missing = [
+            self._pages_for(table.computed_tokens + 1 if group.window else tokens) - len(pages)
+            for group, pages in zip(self.groups, table.pages, strict=True)
+        ]
+        if any(n > group.pool.available for n, group in zip(missing, self.groups, strict=True)):
+            return False
+        self._extend(table, missing)
         return True
+
+    def fit_chunk(self, sequence: Sequence, count: int) -> int:
+        """Find pages for up to `count` more tokens of a sequence that has grown. Return how many.
+
+        That is at least one, so a windowed group that is short of pages only slows a prefill down.
+        """
+        table = self.block_tables[sequence]
+        if (end := table.computed_tokens + count) > table.capacity:
+            limits = (len(table.pages[i]) + group.pool.available for i, group in self._windowed)
+            wanted = min(self._pages_for(end), *limits)
+            self._extend(table, [wanted - len(pages) for pages in table.pages])
+        return min(count, table.capacity - table.computed_tokens)
 
     def commit(self, sequence: Sequence) -> None:
         """Publish what the launched steps compute, and give back the pages before the windows.
@@ -140,11 +169,8 @@ class CacheManager:
                 self.slots.publish(snapshot, table.keys.of_tokens(computed))
                 self.slots.release(snapshot)
                 table.last_snapshot = computed
-        for group, pages in zip(self.groups, table.pages, strict=True):
-            index = group.first_page(computed) - 1
-            while index >= 0 and pages[index] != GIVEN_BACK:
-                group.pool.release(pages[index])
-                pages[index], index = GIVEN_BACK, index - 1
+        for index, group in self._windowed:
+            group.give_back(table.pages[index], computed, table.kept_windows)
 
     def release(self, sequence: Sequence) -> None:
         """Take back all that the sequence holds. With the prefix cache, it stays published."""
@@ -168,6 +194,11 @@ class CacheManager:
         for pool in (self.slots, *(group.pool for group in self.groups)):
             pool.withdraw_all()
 
+    def _extend(self, table: BlockTable, missing: list[int]) -> None:
+        for group, pages, count in zip(self.groups, table.pages, missing, strict=True):
+            pages.extend(group.pool.take() for _ in range(count))
+        table.capacity = min(map(len, table.pages)) * self._page_size
+
     def _keys_of(self, sequence: Sequence) -> PrefixKeys | None:
         if sequence.keys is None and self.layout.prefix_cache and not sequence.scores_prompt:
             sequence.keys = PrefixKeys(sequence.tokens, sequence.params.cache_salt, self._page_size)
@@ -175,7 +206,8 @@ class CacheManager:
 
     def _is_being_computed(self, keys: PrefixKeys, match: Match, most: int) -> bool:
         """Whether a running sequence is about to publish something that is worth waiting for."""
-        further = match.junction + _PAGES_WORTH_A_WAIT * self._page_size
+        passed = match.junction if self.layout.is_recurrent else match.hit
+        further = passed + _PAGES_WORTH_A_WAIT * self._page_size
         for other, table in self.block_tables.items():
             known = max(match.hit, table.published_pages * self._page_size)
             coming = range(known + 1, min(most, len(other.tokens)) + 1)
@@ -195,18 +227,22 @@ class CacheManager:
         self, sequence: Sequence, keys: PrefixKeys | None, match: Match, shared: list[list[int]]
     ) -> BlockTable:
         """Share the hit's whole pages, and copy what the sequence will write to."""
+        points = sequence.resume_points or (sequence.prompt_length - 1,)
+        places = place_snapshots(match, points, self._page_size)
+        kept = worth_keeping(match, points, takes_newer=bool(places)) if match.snapshots else []
         for index, (group, pages) in enumerate(zip(self.groups, shared, strict=True)):
             for page in pages:
                 if page != GIVEN_BACK:
                     group.pool.share(page)
+            if keys and group.window:
+                for count in kept:
+                    group.touch_window(keys.of_pages(count // self._page_size), count)
             if keys and match.hit % self._page_size:
                 last = group.pool.published[keys.of_tokens(match.hit)]
                 group.pool.touch(last)
                 pages.append(self._copy_of(last, index))
-        points = sequence.resume_points or (sequence.prompt_length - 1,)
-        places = place_snapshots(match, points, self._page_size)
-        if keys and match.snapshots:
-            for count in worth_keeping(match, points, takes_newer=bool(places)):
+        if keys and match.snapshots and self.layout.is_recurrent:
+            for count in kept:
                 self.slots.touch(self.slots.published[keys.of_tokens(count)])
             slot = self._copy_of(self.slots.published[keys.of_tokens(match.hit)], group=None)
         else:
@@ -214,6 +250,7 @@ class CacheManager:
         takes_snapshots = keys and self.layout.is_recurrent and self.slots.available
         return BlockTable(
             pages=[array("i", pages) for pages in shared],
+            capacity=match.hit,
             slot=slot,
             sampler_row=self._sampler_rows.pop(),
             computed_tokens=match.hit,
@@ -221,6 +258,7 @@ class CacheManager:
             published_pages=match.hit // self._page_size,
             last_snapshot=match.hit,
             next_snapshots=places if takes_snapshots else [],
+            kept_windows=[*kept, *places] if keys else [],
         )
 
     def _copy_of(self, source: int, group: int | None) -> int:

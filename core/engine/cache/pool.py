@@ -7,7 +7,8 @@ class BlockPool:
     """Numbered blocks of one kind: KV pages, or slots of recurrent state.
 
     A block that is published under a key can be found again. When nobody uses it, it is idle: it
-    keeps its contents, and yet is as available as a free one. The one idle for longest goes first.
+    keeps its contents, and yet is as available as a free one. The one idle for longest goes first,
+    but those that were released as expendable go before all others.
     """
 
     def __init__(self, size: int) -> None:
@@ -16,6 +17,7 @@ class BlockPool:
         # Low numbers go first: on a CPU, the cache takes up memory only where it has been touched.
         self._free = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()
+        self._expendable: OrderedDict[int, None] = OrderedDict()
         self._keys: dict[int, bytes] = {}
         self.published: dict[bytes, int] = {}
 
@@ -29,20 +31,23 @@ class BlockPool:
     def take(self) -> int:
         """Return a block for the caller alone. One must be available."""
         if not self._free:
-            self._withdraw(next(iter(self._idle)))
+            self._withdraw(next(iter(self._expendable or self._idle)))
         return self.share(self._free.pop())
 
     def share(self, block: int) -> int:
         self._users[block] += 1
-        self._idle.pop(block, None)
+        if block in self._idle:
+            self._end_idling(block)
         return block
 
-    def release(self, block: int) -> None:
+    def release(self, block: int, is_expendable: bool = False) -> None:
         self._users[block] -= 1
         if self._users[block]:
             return
         if block in self._keys:
             self._idle[block] = None
+            if is_expendable:
+                self._expendable[block] = None
         else:
             self._free.append(block)
 
@@ -64,5 +69,9 @@ class BlockPool:
     def _withdraw(self, block: int) -> None:
         del self.published[self._keys.pop(block)]
         if block in self._idle:
-            del self._idle[block]
+            self._end_idling(block)
             self._free.append(block)
+
+    def _end_idling(self, block: int) -> None:
+        del self._idle[block]
+        self._expendable.pop(block, None)

@@ -2,6 +2,9 @@
 
 Keys and values can be cut after any page, but a recurrent state cannot be rewound. So in a hybrid
 model a hit ends at a snapshot: a slot that holds the state after exactly those tokens.
+
+A windowed layer keeps few of its old pages, so its windows are kept at the same places, and count
+as snapshots here. But they cost no copy, and a prefill need not stop for them.
 """
 
 from collections.abc import Iterable, Sequence
@@ -33,10 +36,14 @@ def find_match(
 ) -> Match:
     """Match up to `most` tokens. `states` is None for a model without recurrent layers."""
     whole = keys.of_pages(most // page_size)
-    ends = set.intersection(*(set(g.resumable(whole, most // page_size)) for g in groups))
-    junction = max(ends) * page_size
+    found = [set(group.resumable(whole, most // page_size)) for group in groups]
+    ends = set.intersection(*found)
+    windowed = [group for group in groups if group.window]
+    reached = (group.last_published(whole, most // page_size) for group in windowed)
+    junction = max((*map(max, found), *reached)) * page_size
     if states is None:
-        return Match(junction, junction)
+        windows = sorted(end * page_size for end in ends if end) if windowed else ()
+        return Match(max(ends) * page_size, junction, tuple(windows))
 
     def can_resume_at(key: bytes) -> bool:
         pages, rest = divmod(count := length_of(key), page_size)

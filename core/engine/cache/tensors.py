@@ -9,15 +9,16 @@ from torch import Tensor
 from core.engine.cache.manager import CacheLayout, Copy
 from core.models.layers import Model
 from core.ops import AttentionRequest, KVCache, RecurrenceRequest, RecurrentState
+from core.planning.kv_pools import kv_groups, window_of
 from core.selection.selection import Selection
 
 
 def layout_of(selection: Selection, model: Model) -> CacheLayout:
     return CacheLayout(
         sequences=selection.memory.max_batch,
-        pages=selection.memory.kv_pages,
+        pages=selection.memory.group_pages,
         page_size=model.page_size,
-        windows=model.windows,
+        windows=tuple(group.window for group in kv_groups(model)),
         is_recurrent=model.slot_bytes > 0,
         snapshots=selection.memory.snapshots,
         prefix_cache=selection.prefix_cache,
@@ -31,12 +32,13 @@ class CacheTensors:
         """By a `Copy`'s group, and by dtype, since torch copies only such a list in one launch."""
 
     def group_of(self, request: AttentionRequest) -> int:
-        return self.layout.windows.index(request.window)
+        return self.layout.windows.index(window_of(request))
 
     def add_kv(self, request: AttentionRequest) -> KVCache:
-        cache = KVCache.allocate(request, self.layout.pages, self._device)
+        group = self.group_of(request)
+        cache = KVCache.allocate(request, self.layout.pages[group], self._device)
         as_bytes = (pool.view(torch.uint8) for pool in (cache.keys, cache.values))
-        self._add(self.group_of(request), as_bytes)
+        self._add(group, as_bytes)
         return cache
 
     def add_state(self, request: RecurrenceRequest) -> RecurrentState:

@@ -1,0 +1,166 @@
+"""The sizes of the KV pools. Attention layers with the same window form a group, which has one."""
+
+import bisect
+from collections.abc import Callable
+
+import attrs
+
+from core.models.layers import Model
+from core.ops import AttentionRequest
+
+Pages = tuple[int, ...]
+"""The size of each group's pool."""
+
+RESUME_POINTS_EACH = 3
+"""A conversation resumes after its system prompt, before its last reply, or after that."""
+
+FIRST_SEQUENCES = 4
+"""With `max_context="auto"`, this many sequences come before the experts' slots."""
+
+_TOKENS_EACH = 1024
+"""The KV cache that each sequence must get when `max_batch` is chosen automatically.
+
+With less, the sequences would spend their time preempting one another.
+"""
+
+_EDGE_PAGES = 2
+"""A window seldom begins with a page, and neither does a sequence's share of a step."""
+
+_WINDOW_SHARES = 3
+"""While contexts still want room, the windows at resume points get one of this many shares."""
+
+
+@attrs.frozen(kw_only=True)
+class GroupShape:
+    window: int | None
+    layers: int
+    page_bytes: int
+    """The size of one page, summed over the layers."""
+
+
+def window_of(request: AttentionRequest) -> int | None:
+    """The window of the layer's group. One that holds the whole context is as good as none."""
+    return request.window if "window" in request.features else None
+
+
+def kv_groups(model: Model) -> tuple[GroupShape, ...]:
+    """The groups, from the one that sees furthest. Without attention, pages take no memory."""
+    members: dict[int | None, list[int]] = {}
+    for layer, count in model.kinds:
+        if isinstance(request := layer.request, AttentionRequest):
+            members.setdefault(window_of(request), []).extend([request.page_bytes] * count)
+    groups = [
+        GroupShape(window=window, layers=len(sizes), page_bytes=sum(sizes))
+        for window, sizes in (members or {None: []}).items()
+    ]
+    return tuple(sorted(groups, key=lambda group: -(group.window or model.max_context)))
+
+
+class KVPools:
+    """What one model's pools need, what they can use, and how they divide the memory between."""
+
+    def __init__(self, model: Model, prefix_cache: bool = False) -> None:
+        self._model, self._prefix_cache = model, prefix_cache
+        self.groups = kv_groups(model)
+        self.least = self.running(1)
+        """With these, one sequence reaches the end of its context in full steps."""
+
+    def bytes_of(self, pages: Pages) -> int:
+        return sum(n * group.page_bytes for n, group in zip(pages, self.groups, strict=True))
+
+    def spare_bytes(self, pages: Pages) -> int:
+        """What the pools take beyond the least."""
+        return self.bytes_of(pages) - self.bytes_of(self.least)
+
+    def running(self, batch: int) -> Pages:
+        """With these, no sequence of the batch is ever preempted."""
+        return self._holding(contexts=batch, windows=batch)
+
+    def shares(self, batch: int) -> Pages:
+        """With these, every sequence of the batch has its least share."""
+        tokens = min(self._model.max_context, _TOKENS_EACH)
+
+        def share(window: int | None) -> int:
+            if window is None:
+                return batch * self._pages_for(tokens)
+            return min(self._windows(batch, min(window, tokens)), batch * self._model.context_pages)
+
+        return _larger(self.least, self._each(share))
+
+    def with_first_windows(self, batch: int) -> Pages:
+        """The shares, and for the prefix cache a further window for each of the first sequences."""
+        if not self._prefix_cache:
+            return self.shares(batch)
+        windows = self._holding(self._contexts(batch), windows=2 * min(batch, FIRST_SEQUENCES))
+        return _larger(self.shares(batch), self._only_windowed(windows))
+
+    def most(self, batch: int) -> Pages:
+        """All that the batch and the prefix cache have a use for."""
+        kept = RESUME_POINTS_EACH if self._prefix_cache else 0
+        return self._holding(self._contexts(batch), windows=batch * (1 + kept))
+
+    def divide(self, batch: int, spare_bytes: int) -> Pages:
+        """Grow the pools by up to `spare_bytes`, serving each need in turn."""
+        total, most = self.bytes_of(self.least) + spare_bytes, self.most(batch)
+        pages = self._fill(self.least, self.shares(batch), total)
+        pages = self._fill(pages, self.with_first_windows(batch), total)
+        for_windows = (total - self.bytes_of(pages)) // _WINDOW_SHARES
+        pages = self._fill(pages, self.running(batch), total - for_windows)
+        pages = self._fill(pages, self._only_windowed(most), total)
+        return self._fill(pages, most, total)
+
+    def for_step(self, pages: Pages, batch: int, smaller_step: int) -> Pages:
+        """Enlarge the pools of a plan with a smaller step, since windowed ones hold a step too."""
+        more = self._pages_for(self._model.max_step_tokens) - self._pages_for(smaller_step)
+        grown = (min(n + more, most) for n, most in zip(pages, self.most(batch), strict=True))
+        return _larger(pages, self._only_windowed(tuple(grown)))
+
+    def shrink(self, pages: Pages, batch: int, excess: int, one_in: int) -> Pages | None:
+        """Free `excess` bytes, if no pool then loses over `one_in` parts, or a sequence's share."""
+        sizes = [group.page_bytes for group in self.groups]
+        offers = [
+            max(0, min((n - share) * size, n * size // one_in))
+            for n, share, size in zip(pages, self.shares(batch), sizes, strict=True)
+        ]
+        if excess > (offered := sum(offers)):
+            return None
+        return tuple(
+            n - -(-excess * offer // (offered * size))
+            for n, offer, size in zip(pages, offers, sizes, strict=True)
+        )
+
+    def _fill(self, pages: Pages, wanted: Pages, total_bytes: int) -> Pages:
+        """Raise the pools towards `wanted` as far as `total_bytes` go, the smallest pool first."""
+
+        def at(level: int) -> Pages:
+            return _larger(pages, tuple(min(level, n) for n in wanted))
+
+        levels = range(1, max(wanted) + 1)
+        return at(bisect.bisect(levels, total_bytes, key=lambda level: self.bytes_of(at(level))))
+
+    def _contexts(self, batch: int) -> int:
+        """A small batch gets further contexts for the prefix cache. A large one has idle pages."""
+        return max(batch, min(2 * batch, FIRST_SEQUENCES)) if self._prefix_cache else batch
+
+    def _holding(self, contexts: int, windows: int) -> Pages:
+        """Pools for so many contexts, of which a windowed group holds only so many windows."""
+        whole = contexts * self._model.context_pages
+        return self._each(lambda size: min(whole, self._windows(windows, size)) if size else whole)
+
+    def _windows(self, count: int, tokens: int) -> int:
+        """The pages of `count` windows, and of the one step that they all share."""
+        step = self._pages_for(self._model.max_step_tokens)
+        return count * (self._pages_for(tokens) + _EDGE_PAGES) + step
+
+    def _only_windowed(self, pages: Pages) -> Pages:
+        return tuple(n if group.window else 0 for n, group in zip(pages, self.groups, strict=True))
+
+    def _each(self, pages_of: Callable[[int | None], int]) -> Pages:
+        return tuple(pages_of(group.window) for group in self.groups)
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self._model.page_size)
+
+
+def _larger(ours: Pages, theirs: Pages) -> Pages:
+    return tuple(map(max, ours, theirs))
