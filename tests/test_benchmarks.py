@@ -21,7 +21,7 @@ from benchmarks.common.peers import OURS, Comparison, Implementation, check_and_
 from benchmarks.common.results import Results
 from benchmarks.common.runner import SECTIONS, run_sections
 from benchmarks.end_to_end import sampling, server
-from benchmarks.kernels import attention, gdn, gemm_4bit, gemm_fp8, moe
+from benchmarks.kernels import attention, gdn, gemm_4bit, gemm_fp8, mamba2, moe
 from core.cli.bench.roofline import decode_bytes, prefill_flops
 from core.cli.bench.workload import Workload
 from core.device import resolve_device
@@ -254,6 +254,13 @@ def test_quantized_experts_are_compared_with_dense_ones(on_references, monkeypat
     moe.main(CPU, ["dense", "int4"], [16], peers=False)
     rows = [line[:20].strip() for line in capsys.readouterr().out.splitlines()[2:]]
     assert rows == ["dense", "int4", "dense over this"]
+
+
+def test_the_mamba_2_layer_has_a_figure_for_each_step(briefly, monkeypatch, capsys):
+    monkeypatch.setattr(mamba2, "STEPS", {"decode": [1, 1], "mixed": [1, 3]})
+    mamba2.main(CPU, heads=8)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+    assert [(name, float(time) > 0) for name, time in rows] == [("decode", True), ("mixed", True)]
 
 
 def test_the_whole_model_sections_run(run, monkeypatch, hybrid):

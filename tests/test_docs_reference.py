@@ -183,6 +183,7 @@ def test_families_and_profiles():
 WORDS = RUN, COMPILED, FORCED, UNSUPPORTED = "**run**", "compiled only", "if forced", "unsupported"
 TYPICAL = typical_requests(torch.float16, rows=64)
 TYPICAL += [placement_for(request) for request in TYPICAL if isinstance(request, ops.MoeRequest)]
+TYPICAL += [attrs.evolve(r, mamba2=True) for r in TYPICAL if isinstance(r, ops.RecurrenceRequest)]
 
 
 def support(offer, device):

@@ -9,6 +9,7 @@ from core.ops import Batch, RecurrenceRequest, RecurrentState, Span
 from support import described_gpu
 from support.architectures import compiled_on
 from support.rig import DTYPES, HALF, ON_GPU, WHERE, has_gpu_memory, trial
+from support.spills import stack_bytes
 
 BACKEND = "mamba2.packed"
 SHAPES = {
@@ -99,6 +100,13 @@ def test_a_slot_past_two_to_the_31_elements(count):
     assert torch.equal(low, high)
     assert torch.equal(state.memory[0], state.memory[4096])
     assert torch.equal(state.conv[0], state.conv[4096])
+
+
+def test_no_kernel_spills_for_nemotron():
+    frames = stack_bytes(BACKEND, NEMOTRON, "h100")
+    assert frames == dict.fromkeys(
+        ["decode_kernel", "prepare_kernel", "chunk_scan_kernel", "norm_kernel"], 0
+    )
 
 
 def test_limits_name_what_is_too_wide():
