@@ -186,7 +186,9 @@ def test_a_tactic_for_one_row_refuses_more():
 @pytest.mark.parametrize("request_", RAGGED, ids=str)
 def test_the_packed_weights_are_as_large_as_declared(request_):
     packed = layout.pack(request_, weights_for(request_).weight)
-    assert sum(tensor.nbytes for tensor in packed) == layout.weight_bytes(request_, here())
+    assert sum(tensor.nbytes for tensor in packed if tensor is not None) == layout.weight_bytes(
+        request_, here()
+    )
 
 
 @pytest.mark.skipif(ON_GPU, reason="the kernels themselves are tested")

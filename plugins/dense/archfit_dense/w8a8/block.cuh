@@ -25,7 +25,8 @@ using LoneQuantizer = RowQuantizer<kLoneInputs ? kLoneInputs : 1, NORMS, kConsum
 
 struct Operands {
   const Strip* weights;
-  const float4* weight_scales;
+  const float4* row_scales;
+  const uint2* block_scales;  // of a quad of rows
   int panels, steps;
   const uint4* x;  // in lines, or a lone token's 16-bit values
   const float* x_scales;
@@ -41,7 +42,7 @@ struct Ring {
   Line x[kStages][kTokens];
   float x_scales[2][kStages][kTokens];
 #endif
-  float4 weight_scales[2][kStages][kByBlock ? kQuads : 1];
+  alignas(16) uint2 block_scales[2][kStages][kByBlock ? kQuads : 2];
 };
 
 struct Shared {

@@ -27,7 +27,7 @@ class Consumer {
   static constexpr bool kOverlaps = kWgmma && kTokens <= 32;
 
   struct Scales {
-    float4 of_rows = {1, 1, 1, 1};
+    uint2 of_rows;  // four in float16, if by block
     float2 of_tokens[kOctets];
   };
 
@@ -113,7 +113,7 @@ class Consumer {
   Scales scales_of(int stage, int step) const {
     Scales scales;
     if constexpr (kByBlock)
-      scales.of_rows = shared.ring.weight_scales[at.parity][stage][strip * kStripQuads + lane / 4];
+      scales.of_rows = shared.ring.block_scales[at.parity][stage][strip * kStripQuads + lane / 4];
 #if LONE_INPUTS
     scales.of_tokens[0] = {shared.lone_scales[step], 0};
 #else
@@ -125,8 +125,9 @@ class Consumer {
   }
 
   static void add(Sums& sums, const Part& part, int nth, const Scales& scales) {
-    const float4 quad = scales.of_rows;
-    const float of_rows[] = {nth ? quad.y : quad.x, nth ? quad.w : quad.z};
+    float2 low = {1, 1}, high = {1, 1};
+    if (kByBlock) low = Float16::unpack(scales.of_rows.x), high = Float16::unpack(scales.of_rows.y);
+    const float of_rows[] = {nth ? low.y : low.x, nth ? high.y : high.x};
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       const float of_tokens[] = {scales.of_tokens[octet].x, scales.of_tokens[octet].y};

@@ -23,8 +23,8 @@ inline void round_lone_token(Shared& shared, const Operands& given, const Work& 
 }
 
 extern "C" __global__ void __launch_bounds__(kConsumers + kProducers, RESIDENT) gemm(
-    const Strip* weights, const float4* weight_scales, int panels, int steps,
-    const uint4* x, const float* x_scales, int tokens,
+    const Strip* weights, const float4* row_scales, const uint2* block_scales,
+    int panels, int steps, const uint4* x, const float* x_scales, int tokens,
     const float4* gains, float eps, const float* static_scale,
     u16* out, int width, int swiglu, const float4* bias, float alpha,
     const u16* residual, int residual_stride) {
@@ -38,7 +38,8 @@ extern "C" __global__ void __launch_bounds__(kConsumers + kProducers, RESIDENT) 
   if constexpr (kPaired) publish_to_cluster(); else __syncthreads();
 
   const Operands given = {
-      weights, weight_scales, panels, steps, x, x_scales, tokens, {gains, eps, static_scale}};
+      weights, row_scales, block_scales, panels, steps,
+      x, x_scales, tokens, {gains, eps, static_scale}};
   Work work(given);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // now known to be uniform
   if (warp < kConsumers / kWarp) {

@@ -43,7 +43,7 @@ class W8A8Gemm:
             static_scale = weight.input_scale
             self._scaling = "kByToken" if static_scale is None else "kStatic"
         self._row_settings = gains, eps, static_scale
-        self._weights, self._scales = layout.pack(request, weight)
+        self._weights, *self._scales = layout.pack(request, weight)
         if self._weights.is_cuda:  # the GEMM reads weights without waiting for the kernel before it
             torch.cuda.current_stream(self._weights.device).synchronize()
 
@@ -82,7 +82,7 @@ class W8A8Gemm:
         def launch(out: Tensor, x: Tensor, residual: Tensor | None) -> None:
             kernel.launch(
                 tactic.blocks(request, len(x), device), tactic.threads,
-                self._weights, self._scales, self._panels, self._steps,
+                self._weights, *self._scales, self._panels, self._steps,
                 *operands_of(x), len(x), *self._row_settings,
                 out, self._width, request.swiglu, self._bias_quads, float(request.alpha),
                 residual, row_stride(residual), cluster=tactic.cluster, dependent=True,
@@ -96,9 +96,9 @@ class W8A8Gemm:
 
         def launch(out: Tensor, x: Tensor, residual: Tensor | None) -> None:
             tiled_kernel[divide_up(len(x), tactic.tokens), self._panels](
-                out, *rounded(x), len(x), weights, self._scales,
+                out, *rounded(x), len(x), weights, *self._scales,
                 self._bias, float(request.alpha), residual, row_stride(residual),
-                request.out_features, self._steps, request.format == "fp8_block", request.swiglu,
+                request.out_features, self._steps, request.swiglu,
                 tactic.tokens, num_warps=8, num_stages=tactic.stages,
             )  # fmt: skip
 

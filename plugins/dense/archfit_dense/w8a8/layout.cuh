@@ -5,7 +5,8 @@
 // piece p at place p ^ n % 8 if it is the n-th line. Padding is zeros.
 //
 //   weights        Strip[panels][steps][4]
-//   their scales   float[panels][steps][128] by block, or else float[panels][128]
+//   row scales     float[panels][128]
+//   block scales   float16[panels][steps][128], if by block: as multiples of their row's scale
 //   x              Line[blocks of tokens][steps][tokens]
 //   its scales     float[blocks of tokens][steps][tokens], however few of them differ
 //

@@ -9,6 +9,7 @@ from torch import Tensor
 from core import Device
 from core.cuda.bands import BAND_ROWS
 from core.cuda.sizes import divide_up
+from core.cuda.weight_only import row_scales
 from core.ops import Fp8BlockWeight, Fp8Weight, GemmRequest
 
 STEP_INPUTS, STRIP_ROWS, PANEL_ROWS = 128, 32, 128
@@ -18,6 +19,7 @@ LINE_BYTES = STEP_INPUTS + 4
 _MAX_INPUTS = 2**16  # that a block can hold in its registers to round them
 _MOST_PADDING = 256  # rows: a pair of the widest tiles
 _PACKED_AT_ONCE = 2**24
+_LARGEST_BLOCK_SCALE = 2**15  # the top of float16's range, which leaves most room below
 
 
 def limits(request: GemmRequest, device: Device) -> Iterator[str]:
@@ -34,8 +36,8 @@ def grid(request: GemmRequest) -> tuple[int, int]:
 
 def weight_bytes(request: GemmRequest, device: Device) -> int:
     panels, steps = grid(request)
-    scales = steps if request.format == "fp8_block" else 1
-    return panels * PANEL_ROWS * (steps * STEP_INPUTS + 4 * scales)
+    step_bytes = STEP_INPUTS + 2 * (request.format == "fp8_block")
+    return panels * PANEL_ROWS * (steps * step_bytes + 4)
 
 
 def workspace(request: GemmRequest, device: Device) -> int:
@@ -48,15 +50,23 @@ def workspace(request: GemmRequest, device: Device) -> int:
     if request.residual:
         call += 2 * request.max_rows * panels * PANEL_ROWS
     packing = 3 * min(_panels_at_once(steps), panels) * PANEL_ROWS * steps * LINE_BYTES
-    return max(call, packing + 16 * request.out_features)
+    return max(call, packing + (32 + 4 * steps) * request.out_features)
 
 
-def pack(request: GemmRequest, weight: Fp8Weight | Fp8BlockWeight) -> tuple[Tensor, Tensor]:
-    """Return the packed values, as uint8, and scales."""
+def pack(
+    request: GemmRequest, weight: Fp8Weight | Fp8BlockWeight
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the packed values, as uint8, the row scales, and any block scales.
+
+    Block scales in float32 would take 3% of the matrix. In float16 they are exact if they were
+    stored in 16 bits or as powers of two, and else within 2^-11.
+    """
     (panels, steps), values = grid(request), weight.values.view(torch.uint8)
     strips = values.new_empty((panels, steps, PANEL_ROWS // STRIP_ROWS, 4, 8, 8, 16))
-    scales = weight.scales.view(len(values), -1)
-    packed_scales = scales.new_empty((panels, scales.shape[1], PANEL_ROWS))
+    of_rows, of_blocks = row_scales(weight), None
+    if isinstance(weight, Fp8BlockWeight):
+        of_rows /= _LARGEST_BLOCK_SCALE
+        of_blocks = of_rows.new_empty((panels, steps, PANEL_ROWS), dtype=torch.float16)
     order = in_packed_order(request, torch.arange(len(values), device=values.device))
     pieces = torch.arange(8, device=values.device)
     at_once = _panels_at_once(steps)
@@ -64,15 +74,15 @@ def pack(request: GemmRequest, weight: Fp8Weight | Fp8BlockWeight) -> tuple[Tens
         some = slice(first, first + at_once)
         rows = order[some.start * PANEL_ROWS : some.stop * PANEL_ROWS]
         spare = -len(rows) % PANEL_ROWS
-        packed_scales[some] = (
-            F.pad(scales[rows], (0, 0, 0, spare)).unflatten(0, (-1, PANEL_ROWS)).mT
-        )
+        if of_blocks is not None:
+            relative = F.pad(weight.scales[rows] / of_rows[rows, None], (0, 0, 0, spare))
+            of_blocks[some] = relative.unflatten(0, (-1, PANEL_ROWS)).mT
         padded = F.pad(values[rows], (0, -values.shape[1] % STEP_INPUTS, 0, spare))
         # Its axes are the panel, strip, g, i, step, piece and value, for a strip's row 4 * g + i.
         lines = padded.view(-1, PANEL_ROWS // STRIP_ROWS, 8, 4, steps, 8, 16)
         for g in range(8):
             strips[some, :, :, :, g] = lines[:, :, g, :, :, pieces ^ g].permute(0, 3, 1, 2, 4, 5)
-    return strips, packed_scales
+    return strips, F.pad(of_rows[order], (0, -len(order) % PANEL_ROWS)), of_blocks
 
 
 def in_packed_order(request: GemmRequest, values: Tensor) -> Tensor:

@@ -25,13 +25,14 @@ class Output {
   // takes the bias over from the epilogue.
   void load_constants() {
     if (const int quad = first_quad + own_quad; epilogue.has(4 * quad)) {
-      if (!kByBlock) row_scales = given.weight_scales[quad];
+      row_scales = given.row_scales[quad];
       if (kBiased && team == 0 && (kSplit == 1 || rank == 0)) bias = epilogue.bias[quad];
     }
     epilogue.bias = nullptr;
   }
 
-  void store(const Sums& sums) const {
+  void store(Sums& sums) const {
+    scale(sums);
     if constexpr (kParts > 1) {
       publish(sums);
       add_up();
@@ -45,10 +46,16 @@ class Output {
   }
 
  private:
-  float4 quad_of(const Sums& sums, int i) const {
-    const float4 y = sums.quad(i), by = row_scales;
-    if (!kBiased) return {y.x * by.x, y.y * by.y, y.z * by.z, y.w * by.w};
-    return {y.x * by.x + bias.x, y.y * by.y + bias.y, y.z * by.z + bias.z, y.w * by.w + bias.w};
+  // It works in place, so that the scales' registers are free again for the residuals.
+  void scale(Sums& sums) const {
+    const float by[] = {row_scales.x, row_scales.y, row_scales.z, row_scales.w};
+    const float plus[] = {bias.x, bias.y, bias.z, bias.w};
+#pragma unroll
+    for (int i = 0; i < 8 * kOctets; ++i) {
+      const int nth = i / (4 * kOctets), row = nth + (i & 2);
+      float& sum = sums.values[nth][i / 4 % kOctets][i % 4];
+      sum = kBiased ? sum * by[row] + plus[row] : sum * by[row];
+    }
   }
 
   // `swiglu` is a constant in each call, so that the compiler leaves out the other epilogue.
@@ -68,7 +75,7 @@ class Output {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const int token = first_token + Sums::token(first + i);
-        own.finish<kWholeQuads>(token, output, token < end, quad_of(sums, first + i), residuals[i]);
+        own.finish<kWholeQuads>(token, output, token < end, sums.quad(first + i), residuals[i]);
       }
     }
   }
@@ -77,7 +84,7 @@ class Output {
     sync_some(1, kConsumers);  // the ring is free
 #pragma unroll
     for (int i = 0; i < kOwnTokens; ++i)
-      shared.sums[team][Sums::token(i)][own_quad] = quad_of(sums, i);
+      shared.sums[team][Sums::token(i)][own_quad] = sums.quad(i);
     if constexpr (kSplit > 1) publish_to_cluster(); else sync_some(1, kConsumers);
   }
 

@@ -93,9 +93,9 @@ struct Producer {
         copy<kBytes>(stage, to, given.weights + nth, work.reads_weights_once());
       }
       if constexpr (kByBlock) {
-        copy<kAtOnce * kStripQuads * sizeof(float4)>(
-            stage, &shared.ring.weight_scales[at.parity][stage][strip * kStripQuads],
-            given.weight_scales + nth * kStripQuads, work.reads_weights_once());
+        copy<kAtOnce * kStripQuads * sizeof(uint2)>(
+            stage, &shared.ring.block_scales[at.parity][stage][strip * kStripQuads],
+            given.block_scales + nth * kStripQuads, work.reads_weights_once());
       }
     }
   }

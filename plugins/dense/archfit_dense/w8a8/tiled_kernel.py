@@ -19,10 +19,9 @@ def _in_lines(lines: Tile) -> Tile:
 
 @triton.jit(do_not_specialize=["rows"])
 def tiled_kernel(
-    out: Ptr, x: Ptr, x_scales: Ptr, rows: Int, weights: Ptr, scales: Ptr,
+    out: Ptr, x: Ptr, x_scales: Ptr, rows: Int, weights: Ptr, row_scales: Ptr, block_scales: Ptr,
     bias: Ptr, alpha: Float, residual: Ptr, residual_stride: Int,
-    N: tl.constexpr, STEPS: tl.constexpr, BY_BLOCK: tl.constexpr, SWIGLU: tl.constexpr,
-    TOKENS: tl.constexpr,
+    N: tl.constexpr, STEPS: tl.constexpr, SWIGLU: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (blocks of tokens, panels), so programs that run together share their weights."""
     first, panel = tl.program_id(0).to(tl.int64) * TOKENS, tl.program_id(1).to(tl.int64)
@@ -30,18 +29,16 @@ def tiled_kernel(
     x += first * STEPS * 128 + _in_lines(m[:, None])
     x_scales += first * STEPS + m[None, :]
     weights += panel * STEPS * 128 * 128 + _in_lines(n // 32 * 32 + n % 4 * 8 + n // 4 % 8)
-    scales += panel * (STEPS if BY_BLOCK else 1) * 128 + n
 
     sums = tl.zeros((128, TOKENS), tl.float32)
     for step in range(STEPS):
         operands = tl.load(weights + step * 128 * 128), tl.load(x + step * TOKENS * 128)
         proxy_fence()
         part = tl.dot(operands[0], operands[1].T)  # A new sum, as consumer.cuh explains.
-        if BY_BLOCK:
-            part *= tl.load(scales + step * 128)
+        if block_scales is not None:
+            part *= tl.load(block_scales + (panel * STEPS + step) * 128 + n).to(tl.float32)
         sums += part * tl.load(x_scales + step * TOKENS)
-    if not BY_BLOCK:
-        sums *= tl.load(scales)
+    sums *= tl.load(row_scales + panel * 128 + n)
 
     out += first * (N // 2 if SWIGLU else N)
     if residual is not None:
