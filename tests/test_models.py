@@ -5,13 +5,11 @@ import torch
 from safetensors.torch import load_file
 
 import core
-from support import SHARED, needs_shared, relative_error
+from support import needs_shared, relative_error
 from support.acceptance import (
-    BLOCK_FP8,
-    GPTQ,
     INT4,
+    MORE_FAMILIES,
     NVFP4,
-    SUPPORTED,
     UNQUANTIZED,
     acceptance,
     require_twice_the_floor,
@@ -46,7 +44,7 @@ def test_each_family_matches_transformers(tiny, family):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", UNQUANTIZED + INT4 + NVFP4)
+@pytest.mark.parametrize("name", UNQUANTIZED + MORE_FAMILIES + INT4 + NVFP4)
 def test_acceptance_checkpoints_in_float32(name):
     folder, tokens, expected, _ = acceptance(name)
     with core.LLM(folder, device="cpu") as llm:
@@ -104,7 +102,7 @@ def test_int4_acceptance_checkpoints_through_the_plugins(name, qpn_metadata_byte
 
 @needs_shared
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", UNQUANTIZED)
+@pytest.mark.parametrize("name", UNQUANTIZED + MORE_FAMILIES)
 def test_acceptance_checkpoints_through_the_plugins(name, record_property):
     folder, tokens, expected, floor = acceptance(name)
     with core.LLM(folder, max_batch=4) as llm:
@@ -153,11 +151,3 @@ def test_smollm2_matches_transformers():
         assert completion.token_ids == reply
         assert completion.text == tokenizer.decode(reply, skip_special_tokens=True)
         assert relative_error(llm.logits(whole), oracle_logits(oracle, whole)) < 1e-4
-
-
-@needs_shared
-def test_the_other_acceptance_checkpoints_are_refused_by_name():
-    read = {*SUPPORTED, *(SHARED / "checkpoints" / name for name in BLOCK_FP8 + GPTQ)}
-    for folder in set(SHARED.glob("checkpoints/*-*")) - read:
-        with pytest.raises(core.ArchfitError, match=r"'[\w-]+' is not supported"):
-            core.LLM(folder, device="cpu")

@@ -32,6 +32,8 @@ ACCEPTANCE = [
     "qwen3_5_moe-bf16",
     "qwen3_moe-awq-autoawq",
     "qwen3_moe-nvfp4-compressed-tensors",
+    "gpt_oss-mxfp4",
+    "nemotron_h-bf16",
 ]
 # Steps of 160 tokens are long enough to be run in waves, and a batch of 3 is padded.
 SMALL = {"max_batch": 4, "max_context": 256, "max_step_tokens": 160, "tuning": "off"}
@@ -104,9 +106,10 @@ def test_the_prefix_cache_gives_offloaded_experts_the_same_hits(moe, device):
     assert [completion.cached_tokens for completion in found] == [140, 96]
 
 
-def test_offload_equals_resident_on_the_cpu(placement, tiny):
+@pytest.mark.parametrize("family", ["granitemoe", "gpt-oss", "nemotron with latent experts"])
+def test_offload_equals_resident_on_the_cpu(placement, tiny, family):
     placement()
-    require_the_same_bits(tiny("granitemoe")[0], 2, "reference.torch", graphs=False, device="cpu")
+    require_the_same_bits(tiny(family)[0], 2, "reference.torch", graphs=False, device="cpu")
 
 
 @needs_shared
@@ -135,6 +138,11 @@ def test_acceptance_checkpoints_match_with_graphs(name, moe_backend, record_prop
 @pytest.mark.parametrize("name", ACCEPTANCE)
 def test_offload_equals_resident_in_the_acceptance_checkpoints(name):
     require_the_same_bits(acceptance(name)[0], 30, "moe_fused.grouped", graphs=True)
+
+
+@pytest.mark.gpu
+def test_offload_equals_resident_with_experts_beside_an_mlp(tiny):
+    require_the_same_bits(tiny("gemma4 with experts")[0], 10, "moe_fused.grouped", graphs=True)
 
 
 @needs_shared

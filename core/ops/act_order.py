@@ -78,7 +78,7 @@ def _gemm(
 
 def _moe(
     request: MoeRequest,
-    weights: MoeWeights[ActOrderWeight],
+    weights: MoeWeights[Any],
     build: Callable[[MoeRequest, Any], Moe],
 ) -> Moe:
     """Down's order goes into the rows of gate and up. Their own order is one more bank."""

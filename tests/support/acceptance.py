@@ -15,8 +15,11 @@ INT4 = ["llama-awq-autoawq", "qwen3_moe-awq-autoawq", "qwen3-w4a16-compressed-te
 NVFP4 = ["qwen3-nvfp4-modelopt"] + [f"{m}-nvfp4-compressed-tensors" for m in ("qwen3", "qwen3_moe")]
 GPTQ = ["qwen3-gptq-gptqmodel", "llama-gptq-actorder", "qwen3-autoround"]
 BLOCK_FP8 = ["qwen3-fp8-block"]
+MORE_FAMILIES = [
+    "gpt_oss-mxfp4",
+    *(f"{name}-bf16" for name in ("gemma3", "gemma4", "qwen3_next", "nemotron_h", "phi3")),
+]
 SUPPORTED = [SHARED / "checkpoints" / name for name in UNQUANTIZED + INT4 + NVFP4]
-"""Besides these and the two lists before, the folder has families that the engine refuses."""
 
 
 def acceptance(name):

@@ -1,6 +1,7 @@
 """Tiny random checkpoints written by transformers, which is also their oracle."""
 
 import contextlib
+import copy
 import itertools
 import json
 
@@ -77,8 +78,91 @@ FOUR_B = {
     "tie_word_embeddings": True,
 }
 
+_WINDOW = {"sliding_window": 19}
+_GEMMA = _WINDOW | {"head_dim": 32, "num_hidden_layers": 3}
+_GEMMA |= {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
+_GEMMA4 = _GEMMA | {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0}
+_NEMOTRON = {
+    "model_type": "nemotron_h",
+    "head_dim": 32,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 32,
+    "chunk_size": 16,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 128,
+    "routed_scaling_factor": 2.5,
+}
+_DEVSTRAL_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 16.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "original_max_position_embeddings": 16,
+    "llama_4_scaling_beta": 0.3,
+}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + pair / 4 for pair in range(12)],
+    "long_factor": [9.0] * 12,
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16}
+_VIT = _TOWER | {
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
+}
+# The families that differ more from Llama, and their variants. A `wrapper` adds a vision tower.
+VARIANTS = {
+    "gemma3": _GEMMA
+    | {
+        "model_type": "gemma3_text",
+        "query_pre_attn_scalar": 50,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "wrapper": {"model_type": "gemma3", "vision_config": _VIT, "mm_tokens_per_image": 4},
+    },
+    "gemma4": _GEMMA4 | {"global_head_dim": 64, "tie_word_embeddings": False},
+    "gemma4 with experts": _GEMMA4
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 64}
+    | {"final_logit_softcapping": 3.0, "wrapper": {"model_type": "gemma4"}},
+    "gpt-oss": _WINDOW
+    | {"model_type": "gpt_oss", "head_dim": 32, "num_local_experts": 6, "num_experts_per_tok": 2},
+    "nemotron": _NEMOTRON | {"hybrid_override_pattern": "ME*M-"},
+    "nemotron with latent experts": _NEMOTRON
+    | {"hybrid_override_pattern": "ME*E", "moe_latent_size": 96, "norm_topk_prob": False},
+    "qwen3-next": _HYBRID
+    | _EXPERTS
+    | {"model_type": "qwen3_next", "moe_intermediate_size": 64, "linear_value_head_dim": 32}
+    | {"shared_expert_intermediate_size": 64},
+    "phi-3": _WINDOW | {"model_type": "phi3", "pad_token_id": None},
+    "phi-4-mini": {"model_type": "phi3", "pad_token_id": None, "tie_word_embeddings": True}
+    | {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 128},
+    "mistral3": {"model_type": "mistral", "sliding_window": None}
+    | {"wrapper": {"model_type": "mistral3", "vision_config": _VIT, "tie_word_embeddings": False}},
+    "devstral": {"model_type": "ministral3", "head_dim": 32, "rope_parameters": _DEVSTRAL_ROPE}
+    | {"wrapper": {"model_type": "mistral3", "vision_config": _VIT, "tie_word_embeddings": False}},
+    "mixtral-8x": _WINDOW
+    | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3-vl": {
+        "model_type": "qwen3_vl_text",
+        "head_dim": 32,
+        "rope_parameters": {"rope_type": "default", "mrope_section": [6, 5, 5]},
+        "wrapper": {
+            "model_type": "qwen3_vl",
+            "vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 128},
+        },
+    },
+}
 
-# Families that are not built in.
+# Further families, for the transformers integration.
 OTHER_CONFIGS = {
     "granite": {
         "embedding_multiplier": 12.0,
@@ -106,16 +190,23 @@ WIDE_CONFIGS = {
 
 def write_checkpoint(family, folder, **changes):
     """Gives the transformers model that was saved."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    settings = (CONFIGS | OTHER_CONFIGS | WIDE_CONFIGS)[family]
-    config = AutoConfig.for_model(**{"model_type": family} | _BASE | settings | changes)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    settings = (CONFIGS | VARIANTS | OTHER_CONFIGS | WIDE_CONFIGS)[family]
+    settings = copy.deepcopy({"model_type": family} | _BASE | settings | changes)
+    auto_model = AutoModelForCausalLM
+    if wrapper := settings.pop("wrapper", None):
+        settings, auto_model = wrapper | {"text_config": settings}, AutoModelForImageTextToText
+    model = auto_model.from_config(AutoConfig.for_model(**settings), dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(1)
-    for name, parameter in model.requires_grad_(False).named_parameters():
+    saved = model.state_dict().keys()
+    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in saved]
+    for name, parameter in [*model.requires_grad_(False).named_parameters(), *buffers]:
         # Nothing stays at a neutral 0 or 1, where leaving it out would not show.
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.dim() > 1:
+        if name.endswith("gate_up_proj_bias"):  # large enough for gpt-oss's clamp to matter
+            parameter.copy_(noise * 4)
+        elif parameter.dim() > 1:
             parameter.copy_(noise * parameter.shape[-1] ** -0.5)
         elif name.endswith("A_log"):
             parameter.copy_(noise - 2)
@@ -171,16 +262,21 @@ def random_tokens(count, seed=0, vocabulary=200):
 
 def expert_margins(model, tokens):
     """For each token, the least by which an expert's logit beat one that was passed over."""
-    margins = [torch.full((len(tokens),), torch.inf)]
+    margins, config = [torch.full((len(tokens),), torch.inf)], model.config.get_text_config()
+    top_k = getattr(config, "top_k_experts", None) or getattr(config, "num_experts_per_tok", None)
 
     def record(router, inputs):
-        (weight,) = router.parameters()
-        best = (inputs[0].flatten(0, -2) @ weight.T).topk(model.config.num_experts_per_tok + 1)
+        x = inputs[0].flatten(0, -2)
+        weight, *bias = router.parameters()
+        scores = torch.nn.functional.linear(x, weight, *bias)
+        if hasattr(router, "e_score_correction_bias"):  # A sigmoid's slope is at most 1 / 4.
+            scores = 4 * (scores.sigmoid() + router.e_score_correction_bias)
+        best = scores.topk(top_k + 1)
         margins.append(best.values[:, -2] - best.values[:, -1])
 
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
-            if name.endswith(("mlp.gate", "moe.router")):
+            if name.endswith(("mlp.gate", "mixer.gate", "moe.router", "mlp.router", "router.proj")):
                 hooks.enter_context(module.register_forward_pre_hook(record))
         oracle_logits(model, tokens)
     return torch.stack(margins).amin(0)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from core.checkpoint.quantization.names import PREFIX
 from support.models import edit_json, write_checkpoint
 
 GROUP = 32
@@ -259,6 +260,9 @@ MIXED_LAYERS = {
 }
 
 
+_LINEARS = ("_proj", ".w1", ".w2", ".w3", "_proj_qkvz")
+
+
 def quantize_checkpoint(family, folder, writer, skipped, **changes):
     """Gives a transformers model with the weights that the files stand for."""
     write, settings = (WRITERS | MORE_WRITERS)[writer]
@@ -266,8 +270,8 @@ def quantize_checkpoint(family, folder, writer, skipped, **changes):
 
     def writer_of(module):
         is_head = module == "lm_head" and method in ("compressed-tensors", "modelopt")
-        is_linear = module.endswith(("_proj", ".w1", ".w2", ".w3")) or is_head
-        if not is_linear or module.removeprefix("model.") in skipped:
+        is_linear = module.endswith(_LINEARS) and not re.search("vision|visual", module)
+        if not (is_linear or is_head) or PREFIX.sub("", module) in skipped:
             return None
         return partial(write, order=order_of(module)) if "act_order" in writer else write
 
@@ -306,6 +310,57 @@ def mixed_checkpoint(folder):
     return oracle
 
 
+def quantize_stacked_experts(family, folder, write, names, settings):
+    """The same for a family that transformers saves with its experts stacked.
+
+    `names(stack, tensors)` gives the stored tensors for a stack's name and its experts' own.
+    """
+    oracle = write_checkpoint(family, folder)
+    stacks = {n: p for n, p in oracle.named_parameters() if re.search(r"experts\.\w+_proj$", n)}
+
+    def edit(tensors):
+        for name, stack in stacks.items():
+            matrices = stack.mT if family == "gpt-oss" else stack
+            values, stored = zip(*(write(*matrix.shape) for matrix in matrices), strict=True)
+            matrices.copy_(torch.stack(values))
+            del tensors[name]
+            tensors |= {key: each.clone() for key, each in names(name, stored).items()}
+
+    edit_tensors(folder, edit)
+    edit_json(folder / "config.json", quantization_config=settings)
+    return oracle
+
+
+def gpt_oss_checkpoint(folder):
+    """A tiny gpt-oss as it is released, in MXFP4."""
+
+    def names(stack, experts):
+        codes, scales = (torch.stack([each[key] for each in experts]) for key in experts[0])
+        return {f"{stack}_blocks": codes.unflatten(-1, (-1, 16)), f"{stack}_scales": scales}
+
+    return quantize_stacked_experts("gpt-oss", folder, mxfp4, names, {"quant_method": "mxfp4"})
+
+
+def gemma4_checkpoint(folder):
+    """A tiny Gemma 4 as ModelOpt writes it: only the experts in NVFP4, and each by itself."""
+
+    def names(stack, experts):
+        module, _, fused = stack.rpartition(".")
+        parts = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else [fused]
+        return {
+            f"{module}.{expert}.{part}.{key}": tensor.chunk(len(parts))[i]
+            if tensor.dim()
+            else tensor
+            for expert, tensors in enumerate(experts)
+            for i, part in enumerate(parts)
+            for key, tensor in tensors.items()
+        }
+
+    ignore = ["lm_head", "*.mlp*", "*.router*", "*.self_attn*"]
+    settings = WRITERS["modelopt nvfp4"][1] | {"ignore": ignore}
+    return quantize_stacked_experts("gemma4 with experts", folder, nvfp4, names, settings)
+
+
 def round_fp8_inputs(oracle):
     """Make the transformers model of a mixed checkpoint W8A8."""
 
@@ -328,9 +383,7 @@ def edit_tensors(folder, edit):
 
 
 def _rewrite(family, folder, writer_of, **changes):
-    from transformers import AutoModelForCausalLM
-
-    write_checkpoint(family, folder, **changes)
+    model_class = type(write_checkpoint(family, folder, **changes))
     file, dense, stored = folder / "model.safetensors", {}, {}
     for name, tensor in load_file(file).items():
         module = name.removesuffix(".weight")
@@ -341,7 +394,7 @@ def _rewrite(family, folder, writer_of, **changes):
             dense[name] = stored[name] = tensor.clone()
     file.unlink()
     save_file(dense, file, {"format": "pt"})
-    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    oracle = model_class.from_pretrained(folder, dtype=torch.float32).eval()
     file.unlink()
     save_file(stored, file)
     return oracle

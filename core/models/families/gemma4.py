@@ -55,8 +55,10 @@ def _own_sizes(config: Config, index: int, kind: str) -> Config:
     """Released configs give the global layers' sizes, and transformers saves each layer's."""
     if "per_layer_config" in config:
         layers = config.section("per_layer_config")
-        key = next((key for key in layers.values if key.lstrip("0") == str(index).lstrip("0")), "")
-        own = layers.section(key)
+        if strays := [key for key in layers.values if not key.isdecimal()]:
+            raise layers.refusal(f"{strays[0]!r} is no layer's number")
+        padded = (key for key in layers.values if key.lstrip("0") == str(index).lstrip("0"))
+        own = layers.section(next(padded, str(index)))
         if unknown := own.values.keys() - {"head_dim", "num_key_value_heads"}:
             raise own.refusal(f"{own.quote(min(unknown))} is not supported for a single layer")
         return own

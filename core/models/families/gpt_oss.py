@@ -33,7 +33,7 @@ def _describe(config: Config) -> Decoder:
         interleaved=True,
     )
     windows = sliding_windows(config, slides=lambda index: index % 2 == 0)
-    layers = [[attrs.evolve(attention, window=window), experts] for window in windows]
+    layers = [(attrs.evolve(attention, window=window), experts) for window in windows]
     return Decoder.read(config, layers, usual_eps=1e-5)
 
 

@@ -23,7 +23,7 @@ def _describe(config: Config) -> Decoder:
     rope = Rope.read(config, attention.head_dim, family_keys=[_GROWTH, "max_position_embeddings"])
     windows = sliding_windows(config, slides=lambda index: True, types_decide=False)
     mlp = Mlp.read(config)
-    layers = [[attrs.evolve(attention, rope=rope, window=window), mlp] for window in windows]
+    layers = [(attrs.evolve(attention, rope=rope, window=window), mlp) for window in windows]
     return Decoder.read(config, layers, usual_eps=1e-5)
 
 

@@ -16,7 +16,7 @@ def _describe(config: Config) -> Decoder:
         projections=("w1", "w3", "w2"),
     )
     windows = sliding_windows(config, slides=lambda index: True, types_decide=False)
-    layers = [[attrs.evolve(attention, window=window), experts] for window in windows]
+    layers = [(attrs.evolve(attention, window=window), experts) for window in windows]
     return Decoder.read(config, layers, usual_eps=1e-5)
 
 

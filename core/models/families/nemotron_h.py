@@ -1,6 +1,8 @@
 """Nemotron-H: each layer is one block, mostly Mamba-2 or gateless experts, and has no rope."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from core.checkpoint import Config
 from core.models import Attention, Decoder, Family, Mamba2, Mlp, Moe
@@ -8,7 +10,7 @@ from core.models.blocks import Block, width
 from core.models.limits import MAX_EXPERTS, MAX_LAYERS
 from core.ops import Norm
 
-_NAMES = {"module": "mixer", "norm": "norm"}
+_NAMES: dict[str, Any] = {"module": "mixer", "norm": "norm"}
 _REQUIRED = {
     **dict.fromkeys(["use_bias", "mamba_proj_bias"], False),
     **dict.fromkeys(["use_conv_bias", "mamba_conv_bias"], True),
@@ -27,8 +29,7 @@ def _mamba(config: Config) -> Mamba2:
 
 
 def _attention(config: Config) -> Attention:
-    sizes = {"usual_kv_heads": 8, "usual_head_dim": 128}
-    return Attention.read(config, rope=None, **sizes, **_NAMES)
+    return Attention.read(config, usual_kv_heads=8, usual_head_dim=128, rope=None, **_NAMES)
 
 
 def _mlp(config: Config) -> Mlp:
@@ -52,7 +53,7 @@ def _experts(config: Config) -> Moe:
     )
 
 
-_BLOCKS = {
+_BLOCKS: dict[str, Callable[[Config], Block]] = {
     **dict.fromkeys(["M", "mamba", "linear_attention"], _mamba),
     **dict.fromkeys(["*", "attention", "full_attention"], _attention),
     **dict.fromkeys(["-", "mlp"], _mlp),
@@ -70,7 +71,7 @@ def _describe(config: Config) -> Decoder:
         raise config.refusal(f"it lists {len(kinds)} layers, and 1 to {MAX_LAYERS} are supported")
     if unknown := set(kinds) - _BLOCKS.keys():
         raise config.refusal(f"the layer type {min(unknown)!r} is not supported in this family")
-    blocks: dict[str, Block] = {kind: _BLOCKS[kind](config) for kind in dict.fromkeys(kinds)}
+    blocks = {kind: _BLOCKS[kind](config) for kind in dict.fromkeys(kinds)}
     norm = Norm(config.number("layer_norm_epsilon", 1e-5))
     return Decoder.read(config, [[blocks[kind]] for kind in kinds], norm=norm)
 

@@ -12,7 +12,7 @@ def _describe(config: Config) -> Decoder:
     attention = Attention.read(config, usual_rotary_share=1.0, fused="qkv_proj")
     mlp = Mlp.read(config, fused="gate_up_proj")
     windows = sliding_windows(config, slides=lambda index: True, types_decide=False)
-    layers = [[attrs.evolve(attention, window=window), mlp] for window in windows]
+    layers = [(attrs.evolve(attention, window=window), mlp) for window in windows]
     return Decoder.read(config, layers, usual_eps=1e-5)
 
 

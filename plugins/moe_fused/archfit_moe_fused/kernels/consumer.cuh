@@ -39,7 +39,6 @@ class Consumer {
     const int quad = own_panel * kPanelQuads + strip * kStripQuads + lane / 4;
     const int count = own_panel == item.first_panel + panel ? item.count : 0;
     const float4 scales = operands.bank.scales(item.expert, quad);
-    const float4 biases = operands.bank.biases(item.expert, quad);
     int routes[divide_up(kTokens, kWarp)];
 #pragma unroll
     for (int token = 0; token < kTokens; token += kWarp)
@@ -47,6 +46,8 @@ class Consumer {
 
     Sums sums = {};
     multiply<kGranule>(sums, item.count);
+    // The widest sums leave no registers to load these any sooner.
+    const float4 biases = operands.bank.biases(item.expert, quad);
 
     auto for_each_quad = [&](auto finish) {
       auto* out = reinterpret_cast<decltype(finish(float2{}, float2{}))*>(operands.out) + quad;
