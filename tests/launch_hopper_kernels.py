@@ -41,7 +41,8 @@ def attention():
     for shape in (
         {"heads": 4, "kv_heads": 2, "head_dim": 256, "rotary_dim": 64, **fused},
         {"heads": 9, "kv_heads": 1, "head_dim": 64, "rotary_dim": 22, **fp8},
-        {"heads": 4, "kv_heads": 1, "head_dim": 128, "window": 19},
+        {"heads": 4, "kv_heads": 1, "head_dim": 128, "window": 19, "sinks": True},
+        {"heads": 2, "kv_heads": 1, "head_dim": 512, "v_norm": Norm(1e-6), "query_growth": 0.1},
     ):
         request = AttentionRequest(dtype="bfloat16", **shape)
         for device in (here(), attrs.evolve(here(), multiprocessors=4)):

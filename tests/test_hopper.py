@@ -24,6 +24,8 @@ MODELS = {
         ("Qwen3.5-35B-A3B", "fp8"),
         ("Llama-3.1-8B-AWQ", None),
         ("Llama-3.1-8B-AWQ", "fp8"),
+        ("gemma-4-26B-A4B", None),
+        ("gpt-oss-20b", None),
     ],
 }
 

@@ -118,7 +118,7 @@ def test_a2_only_old_cards_get_by_with_little_shared_memory(name):
     request = STATEFUL[name]
     forced = {"requests": [request], "force": {request.op: BACKENDS[request.op]}}
     core.select_backends(**forced, device=PROFILES["t4"])
-    with pytest.raises(core.ArchfitError, match=r"needs 96\.00 KiB of shared memory"):
+    with pytest.raises(core.ArchfitError, match=r"needs 9[68]\.00 KiB of shared memory"):
         core.select_backends(**forced, device=attrs.evolve(PROFILES["t4"], capability=(8, 0)))
 
 

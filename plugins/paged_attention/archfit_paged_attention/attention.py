@@ -21,6 +21,9 @@ class PagedAttention:
         self._request, self._device = request, device
         self._shape = (request.heads, request.kv_heads, request.page_size, request.head_dim)
         self._rotation = (request.rotary_dim // 2, float(request.rotary_scale), request.hadamard)
+        self._growth = (float(request.query_growth), request.query_period)
+        self._v_eps = float(request.v_norm.eps) if request.v_norm else None
+        self._sinks = weights.sinks
         scales = (float(weights.k_scale), float(weights.v_scale))
         self._scales = scales if request.kv_fp8 else (None, None)
         self._block_d = padded(request.head_dim)
@@ -58,13 +61,14 @@ class PagedAttention:
         tiles = request.kv_heads * divide_up(request.heads // request.kv_heads, tile.queries)
         split_kernel[batch.decodes, tiles, splits](
             partials, lses, *qkv, *paged, batch.positions, self._window,
-            *self._norm_and_rope, float(request.scale),
-            *self._shape, *self._rotation, self._block_d, tile.queries, tile.keys, pdl,
+            *self._norm_and_rope, self._v_eps, float(request.scale), *self._shape,
+            *self._rotation, *self._growth, self._block_d, tile.queries, tile.keys, pdl,
             num_warps=tile.warps, num_stages=tile.stages, launch_pdl=pdl,
         )  # fmt: skip
         merge_kernel[batch.decodes, request.heads](
-            out, partials, lses, *gate, batch.positions, self._window,
-            splits, request.head_dim, self._block_d, tile.keys, pdl, launch_pdl=pdl,
+            out, partials, lses, *gate, batch.positions, self._window, self._sinks,
+            splits, request.head_dim, self._block_d, tile.keys, pdl,
+            num_warps=max(4, self._block_d // 64), launch_pdl=pdl,
         )  # fmt: skip
 
     def _prepare(self, out: Tensor, qkv: Arguments, paged: Arguments, batch: Batch) -> None:
@@ -73,7 +77,7 @@ class PagedAttention:
         group = power_of_two_up(request.heads // request.kv_heads)
         prepare_kernel[batch.longest, request.kv_heads, len(batch.slots) - batch.decodes](
             out, *qkv, *paged, batch.offsets, batch.starts, batch.decodes, *self._norm_and_rope,
-            *self._shape, *self._rotation, self._block_d, group,
+            self._v_eps, *self._shape, *self._rotation, *self._growth, self._block_d, group,
             num_warps=max(1, group * self._block_d // 1024),
         )  # fmt: skip
 
@@ -83,7 +87,7 @@ class PagedAttention:
         blocks = divide_up(batch.longest, tile.queries)
         attend_kernel[request.heads, blocks, len(batch.slots) - batch.decodes](
             out, *strided(gate), *paged, batch.offsets, batch.starts, batch.decodes,
-            self._window, float(request.scale),
+            self._window, self._sinks, float(request.scale),
             *self._shape, self._block_d, tile.queries, tile.keys,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip

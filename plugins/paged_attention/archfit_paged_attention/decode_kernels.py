@@ -13,9 +13,11 @@ from archfit_paged_attention.kernel_helpers import (
     Int,
     Ptr,
     apply_gate,
+    grow_queries,
     hadamard,
     norm_and_rotate,
     online_softmax,
+    share_beside_sink,
     window_start,
     write_kv,
 )
@@ -41,9 +43,11 @@ def split_kernel(
     k: Ptr, k_row: Int, k_head: Int, v: Ptr, v_row: Int, v_head: Int,
     keys: Ptr, values: Ptr, k_scale: Float | None, v_scale: Float | None,
     block_tables: Ptr, table_stride: Int, positions: Ptr, window: Int | None,
-    q_gain: Ptr, k_gain: Ptr, eps: Float, offset: Float, frequencies: Ptr, scale: Float,
+    q_gain: Ptr, k_gain: Ptr, eps: Float, offset: Float, frequencies: Ptr, v_eps: Float | None,
+    scale: Float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     PAIRS: tl.constexpr, ROTARY_SCALE: tl.constexpr, HADAMARD: tl.constexpr,
+    GROWTH: tl.constexpr, PERIOD: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (sequence, KV head x tile of its query heads, split).
@@ -73,13 +77,14 @@ def split_kernel(
         q + row * q_row + head[:, None] * q_head, mask[:, None],
         q_gain, eps, offset, frequencies, position, DIM, PAIRS, ROTARY_SCALE, BLOCK_D,
     )  # fmt: skip
+    queries = grow_queries(queries, position, GROWTH, PERIOD)
     if HADAMARD:
         queries = hadamard(queries)
     if end > position:
         write_kv(
             keys, values, k_scale, v_scale, block_table, position, kv_head,
             k + row * k_row + kv_head * k_head, v + row * v_row + kv_head * v_head,
-            k_gain, eps, offset, frequencies,
+            k_gain, eps, offset, frequencies, v_eps,
             KV_HEADS, PAGE, DIM, PAIRS, ROTARY_SCALE, HADAMARD, BLOCK_D,
         )  # fmt: skip
         tl.debug_barrier()  # Other threads of this program read the new token from the cache.
@@ -98,13 +103,13 @@ def split_kernel(
 @triton.jit(do_not_specialize=["window"])
 def merge_kernel(
     out: Ptr, partials: Ptr, lses: Ptr, gate: Ptr, gate_row: Int, gate_head: Int, positions: Ptr,
-    window: Int | None,
+    window: Int | None, sinks: Ptr,
     SPLITS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merge a head's partial outputs, weighted by their LSEs, and apply the gate.
 
-    Grid: (sequence, head).
+    Grid: (sequence, head). The splits know nothing of a sink, so it counts once, here.
     """
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     length = _attended(tl.load(positions + row) + 1, window)
@@ -120,8 +125,11 @@ def merge_kernel(
     )
     # A padded row uses no split. With a finite default its output is zero; -inf would give NaN.
     lse = tl.load(lses + partial, used, -1e30)
-    weights = tl.exp2(lse - tl.max(lse))
+    largest = tl.max(lse)
+    weights = tl.exp2(lse - largest)
     merged = tl.sum(y * weights[:, None], 0) / tl.sum(weights)
+    if sinks is not None:
+        merged *= share_beside_sink(largest + tl.log2(tl.sum(weights)), sinks + head)
     merged = apply_gate(
         merged, gate, row * gate_row + head * gate_head + d, (d < DIM) & (length > 0)
     )

@@ -16,6 +16,13 @@ Float: TypeAlias = tl.tensor
 Tile: TypeAlias = tl.tensor
 
 _OLD_TRITON = tl.constexpr(triton.__version__.startswith(("3.6.", "3.7.0")))
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _inverse_rms(x: Tile, eps: Float, DIM: tl.constexpr) -> Tile:
+    """Each row of x is a head, with zeros after its DIM values."""
+    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
 
 
 @triton.jit
@@ -30,7 +37,7 @@ def norm_and_rotate(
     d = tl.arange(0, BLOCK_D)[None, :]
     x = tl.load(heads + d, mask & (d < DIM), 0).to(tl.float32)
     if gain is not None:
-        scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
+        scale = _inverse_rms(x, eps, DIM)
         x *= scale * (tl.load(gain + d, d < DIM, 0).to(tl.float32) + offset)
     if PAIRS:
         # The rotation mixes each value with a partner PAIRS places away. Loading the partner again
@@ -45,6 +52,13 @@ def norm_and_rotate(
         if ROTARY_SCALE != 1:
             x *= tl.where(rotated, ROTARY_SCALE, 1.0)
     return x
+
+
+@triton.jit
+def grow_queries(q: Tile, position: Int, GROWTH: tl.constexpr, PERIOD: tl.constexpr) -> Tile:
+    if GROWTH != 0:
+        q *= 1 + GROWTH * tl.log(1.0 + position // PERIOD)
+    return q
 
 
 @triton.jit
@@ -96,14 +110,20 @@ def _cache_offsets(
 def write_kv(
     keys: Ptr, values: Ptr, k_scale: Float | None, v_scale: Float | None,
     block_table: Ptr, position: Int, kv_head: Int, k: Ptr, v: Ptr,
-    gain: Ptr, eps: Float, offset: Float, frequencies: Ptr,
+    gain: Ptr, eps: Float, offset: Float, frequencies: Ptr, v_eps: Float | None,
     KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
     ROTARY_SCALE: tl.constexpr, HADAMARD: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Normalize and rotate one token's key for one KV head, and cache it with its value."""
+    """Normalize and rotate one token's key for one KV head, and cache it with its value.
+
+    With a `v_eps`, the value gets an RMS norm that has no weight.
+    """
     d = tl.arange(0, BLOCK_D)[None, :]
     address = _cache_offsets(block_table, position, True, kv_head, KV_HEADS, PAGE, DIM) + d
     value = tl.load(v + d, d < DIM)
+    if v_eps is not None:
+        value = tl.where(d < DIM, value.to(tl.float32), 0)
+        value *= _inverse_rms(value, v_eps, DIM)
     key = norm_and_rotate(
         k, True, gain, eps, offset, frequencies, position, DIM, PAIRS, ROTARY_SCALE, BLOCK_D
     )
@@ -160,7 +180,7 @@ def online_softmax(
         k = _load_cached(keys + address, readable)
         if q.shape[0] >= 64:  # Triton uses wgmma only for 64 rows or more.
             _proxy_fence()
-        scores = tl.dot(q, k.T) * (scale * 1.4426950408889634)
+        scores = tl.dot(q, k.T) * (scale * _LOG2_E)
         scores = tl.where(position[None, :] <= last, scores, -float("inf"))
         if window is not None:
             # Rows that only pad the tile take the last real query's window, so none is empty.
@@ -175,6 +195,15 @@ def online_softmax(
     if v_scale is not None:
         acc *= 256 * v_scale
     return acc / row_sum[:, None], row_max + tl.log2(row_sum)
+
+
+@triton.jit
+def share_beside_sink(lse: Tile, sink: Ptr) -> Tile:
+    """The share of a softmax that tokens with this LSE keep, when a sink's logit joins theirs."""
+    logit = tl.load(sink) * _LOG2_E
+    largest = tl.maximum(lse, logit)
+    tokens = tl.exp2(lse - largest)
+    return tokens / (tokens + tl.exp2(logit - largest))
 
 
 @triton.jit

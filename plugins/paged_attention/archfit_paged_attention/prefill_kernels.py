@@ -13,9 +13,11 @@ from archfit_paged_attention.kernel_helpers import (
     Int,
     Ptr,
     apply_gate,
+    grow_queries,
     hadamard,
     norm_and_rotate,
     online_softmax,
+    share_beside_sink,
     window_start,
     write_kv,
 )
@@ -28,10 +30,10 @@ def prepare_kernel(
     keys: Ptr, values: Ptr, k_scale: Float | None, v_scale: Float | None,
     block_tables: Ptr, table_stride: Int,
     offsets: Ptr, starts: Ptr, first: Int,
-    q_gain: Ptr, k_gain: Ptr, eps: Float, offset: Float, frequencies: Ptr,
+    q_gain: Ptr, k_gain: Ptr, eps: Float, offset: Float, frequencies: Ptr, v_eps: Float | None,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     PAIRS: tl.constexpr, ROTARY_SCALE: tl.constexpr, HADAMARD: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_GROUP: tl.constexpr,
+    GROWTH: tl.constexpr, PERIOD: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (token, KV head, sequence)."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -46,12 +48,13 @@ def prepare_kernel(
         q + row * q_row + head * q_head, in_group < GROUP,
         q_gain, eps, offset, frequencies, position, DIM, PAIRS, ROTARY_SCALE, BLOCK_D,
     )  # fmt: skip
+    queries = grow_queries(queries, position, GROWTH, PERIOD)
     if HADAMARD:
         queries = hadamard(queries)
     write_kv(
         keys, values, k_scale, v_scale, block_tables + sequence * table_stride, position, kv_head,
         k + row * k_row + kv_head * k_head, v + row * v_row + kv_head * v_head,
-        k_gain, eps, offset, frequencies,
+        k_gain, eps, offset, frequencies, v_eps,
         KV_HEADS, PAGE, DIM, PAIRS, ROTARY_SCALE, HADAMARD, BLOCK_D,
     )  # fmt: skip
     tl.store(out + (row * HEADS + head) * DIM + d, queries, (in_group < GROUP) & (d < DIM))
@@ -62,7 +65,7 @@ def attend_kernel(
     out: Ptr, gate: Ptr, gate_row: Int, gate_head: Int,
     keys: Ptr, values: Ptr, k_scale: Float | None, v_scale: Float | None,
     block_tables: Ptr, table_stride: Int,
-    offsets: Ptr, starts: Ptr, first: Int, window: Int | None, scale: Float,
+    offsets: Ptr, starts: Ptr, first: Int, window: Int | None, sinks: Ptr, scale: Float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -82,10 +85,12 @@ def attend_kernel(
     address = out + (row * HEADS + head) * DIM + d
     # No query of the block attends to a token before its first query's window.
     oldest = 0 if window is None else window_start(start + first_query, window)
-    y, _ = online_softmax(
+    y, lse = online_softmax(
         tl.load(address, mask, 0), start + token, window,
         keys, values, k_scale, v_scale, block_tables + sequence * table_stride,
         oldest, start + tl.minimum(first_query + BLOCK_M, count), head // (HEADS // KV_HEADS),
         scale, KV_HEADS, PAGE, DIM, BLOCK_N,
     )  # fmt: skip
+    if sinks is not None:
+        y *= share_beside_sink(lse, sinks + head)[:, None]
     tl.store(address, apply_gate(y, gate, row * gate_row + head * gate_head + d, mask), mask)

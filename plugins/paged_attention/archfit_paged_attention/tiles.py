@@ -7,7 +7,7 @@ from core import Device
 from core.cuda.sizes import power_of_two_down, power_of_two_up
 from core.ops import AttentionRequest
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 MAX_GROUP = 64
 
 _MAX_SPLITS = 64
@@ -36,16 +36,18 @@ def _multiplies_by_fma(device: Device) -> bool:
 
 
 def decode_tile(request: AttentionRequest, device: Device) -> Tile:
-    """A decode tile's queries are heads that share a KV head. With tensor cores, it has all."""
+    """A decode tile's queries are heads that share a KV head: all of them, where they fit."""
     group, dim = request.heads // request.kv_heads, padded(request.head_dim)
     if _multiplies_by_fma(device):
         heads = min(power_of_two_up(group), 8)
-        return Tile(heads, 32, warps=8 if heads * dim > 512 else 4, stages=1)
-    heads = padded(group)
+        return Tile(heads, 16 if dim > 256 else 32, warps=8 if heads * dim > 512 else 4, stages=1)
+    heads = 16 if dim > 256 else padded(group)
     return Tile(heads, 64 if heads * dim <= 4096 else 32, warps=8 if dim > 128 else 4, stages=2)
 
 
 def prefill_tile(request: AttentionRequest, device: Device) -> Tile:
+    if request.head_dim > 256:
+        return _widest_prefill_tile(request, device)
     if _multiplies_by_fma(device):
         return Tile(32, 16, warps=8 if request.head_dim > 128 else 4, stages=1)
     if request.head_dim <= 128:
@@ -53,6 +55,16 @@ def prefill_tile(request: AttentionRequest, device: Device) -> Tile:
     if device.shared_memory >= 200 * 1024:
         return Tile(128, 64, warps=8, stages=2)
     return Tile(64, 32, warps=4, stages=2)
+
+
+def _widest_prefill_tile(request: AttentionRequest, device: Device) -> Tile:
+    """For heads that are padded to 512 values, whose sums take most of the registers."""
+    if _multiplies_by_fma(device):
+        return Tile(8, 16, warps=8, stages=1)
+    # Hopper's wgmma needs 64 queries. Those leave no registers for widening an FP8 cache.
+    if device.capability == (9, 0) and not request.kv_fp8:
+        return Tile(64, 32, warps=8, stages=2)
+    return Tile(32, 32, warps=8, stages=2)
 
 
 def decode_splits(request: AttentionRequest, device: Device, sequences: int) -> int:
@@ -72,7 +84,7 @@ def _full_grid(request: AttentionRequest, device: Device) -> int:
 
 
 def shared_memory(device: Device) -> int:
-    return (48 if _multiplies_by_fma(device) else 96) * 1024
+    return (48 if _multiplies_by_fma(device) else 98) * 1024
 
 
 def limits(request: AttentionRequest, device: Device) -> Iterator[str]:

@@ -47,7 +47,7 @@ def test_contract(case):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"head_dim": 96}, "takes heads 64, 128 or 256 wide, not 96"),
+        ({"head_dim": 96}, "takes heads 64, 128, 256 or 512 wide, not 96"),
         ({"page_size": 32}, "takes pages of 16 tokens, not 32"),
         ({"scale": -1.0}, "takes a positive scale, not -1.0"),
     ],

@@ -35,6 +35,7 @@ REQUESTS = [
 ]
 # The kit would add a request for each feature and another with large pages. This one is all.
 FEATURES = {"window": 19, "kv_fp8": True, "hadamard": True, "rotary_scale": 1.25}
+FEATURES |= {"sinks": True, "v_norm": Norm(1e-6), "query_growth": 0.3, "query_period": 50}
 REQUESTS += [attrs.evolve(REQUESTS[-1], **FEATURES, page_size=48)] * (not ON_GPU)
 QWEN, WINDOWED, WIDEST = [
     AttentionRequest(dtype="bfloat16", max_rows=40, **shape)
@@ -86,7 +87,7 @@ def test_a_lone_decode_is_split_at_any_length(start):
     check(AttentionRequest(dtype=HALF, **SHAPES["qwen3.5"]), [(start, 1)])
 
 
-def test_the_largest_group_of_the_widest_heads():
+def test_the_largest_group_in_one_tile():
     check(AttentionRequest(dtype=HALF, **LARGEST), [(90, 1), (0, 2)])
 
 
@@ -114,8 +115,8 @@ def test_pages_past_two_to_the_31_elements(count):
 
 
 def test_limits_name_what_is_too_large():
-    request = AttentionRequest(dtype=HALF, heads=65, kv_heads=1, head_dim=512)
+    request = AttentionRequest(dtype=HALF, heads=65, kv_heads=1, head_dim=520)
     assert list(limits(request, described_gpu())) == [
-        "takes heads up to 256 wide, not 512",
+        "takes heads up to 512 wide, not 520",
         "takes up to 64 query heads per KV head, not 65",
     ]

@@ -1,4 +1,4 @@
-"""Launches the CUDA kernels. Only the preparation of a prefill is inherited from Triton's."""
+"""Launches the CUDA kernels. Triton's prepare every prefill, and attend in the widest ones."""
 
 import math
 from pathlib import Path
@@ -9,11 +9,11 @@ from torch import Tensor
 from archfit_paged_attention.attention import Arguments, PagedAttention, strided
 from archfit_paged_attention.hopper.config import (
     KV_BUFFER_BYTES,
-    LARGE_BATCH,
     PREFILL_TILES,
-    SMALL_BATCH,
     TILE_HEADS,
     LaunchConfig,
+    decode_configs,
+    head_tiles,
     plan_decode,
     prefill_splits,
 )
@@ -36,20 +36,20 @@ class HopperAttention(PagedAttention):
             for gain in (weights.q_norm, weights.k_norm)
         )
         self._scoring = (float(norm.eps), weights.frequencies, request.scale * math.log2(math.e))
-        group = request.heads // request.kv_heads
-        self._head_tiles = request.kv_heads * divide_up(group, TILE_HEADS)
-        self._decode_kernels = {c: self._compile_decode(c) for c in (SMALL_BATCH, LARGE_BATCH)}
-        self._tile = PREFILL_TILES[request.head_dim]
-        shared = self._tile.shared_bytes(request.head_dim)
-        defines = {**macros_of(self._tile), "GATED": request.gated, "SHARED": shared}
-        self._prefill = self._compile("prefill.cu", "prefill", defines, shared)
-        self._merge_splits = self._compile("prefill.cu", "merge_splits", defines)
+        self._head_tiles = head_tiles(request)
+        self._decode_kernels = {c: self._compile_decode(c) for c in decode_configs(request)}
+        self._tile = PREFILL_TILES.get(request.head_dim)
+        if self._tile is not None:
+            shared = self._tile.shared_bytes(request.head_dim)
+            defines = {**macros_of(self._tile), "GATED": request.gated, "SHARED": shared}
+            self._prefill = self._compile("prefill.cu", "prefill", defines, shared)
+            self._merge_splits = self._compile("prefill.cu", "merge_splits", defines)
 
     def _decode(
         self, out: Tensor, qkv: Arguments, gate: Arguments, paged: Arguments, batch: Batch
     ) -> None:
         request, rows = self._request, batch.decodes
-        config, splits = plan_decode(self._device, self._head_tiles, rows)
+        config, splits = plan_decode(request, self._device, rows)
         split_kv, merge = self._decode_kernels[config]
         lses = out.new_empty((rows, request.heads, splits), dtype=torch.float32)
         partials = lses.new_empty((*lses.shape, request.head_dim))
@@ -60,11 +60,14 @@ class HopperAttention(PagedAttention):
         merge.launch(
             (request.heads, rows), request.head_dim // 2, out, partials, lses, splits,
             *qkv, *gate, *paged, batch.positions, self._q_gains, self._k_gains, *self._scoring,
-            dependent=True,
+            self._sinks, dependent=True,
         )  # fmt: skip
 
     def _attend(self, out: Tensor, gate: Tensor | None, paged: Arguments, batch: Batch) -> None:
         request, tile, tokens = self._request, self._tile, len(out) - batch.decodes
+        if tile is None:
+            super()._attend(out, gate, paged, batch)
+            return
         splits = prefill_splits(request, self._device, batch)
         merged = tokens if splits > 1 else 0
         lses = out.new_empty((merged, request.heads, splits), dtype=torch.float32)
@@ -75,6 +78,7 @@ class HopperAttention(PagedAttention):
             (blocks * splits, request.kv_heads, len(batch.slots) - batch.decodes),
             (1 + tile.consumers) * 4 * WARP,
             *results, *paged, batch.offsets, batch.starts, batch.decodes, self._scoring[-1],
+            self._sinks,
         )  # fmt: skip
         # An empty grid launches nothing, but loads the kernel, so that no later request has to.
         threads = request.head_dim // PIECE_VALUES
@@ -88,6 +92,10 @@ class HopperAttention(PagedAttention):
             "PAIRS": request.rotary_dim // 2,
             "ROTARY_SCALE": repr(float(request.rotary_scale)),
             "HADAMARD": request.hadamard,
+            "QUERY_GROWTH": repr(float(request.query_growth)),
+            "QUERY_PERIOD": request.query_period,
+            "V_NORMS": self._v_eps is not None,
+            "V_EPS": repr(self._v_eps or 0.0),
             "SPLIT_WARPS": config.warps,
             "STAGES": KV_BUFFER_BYTES // (config.warps * request.page_bytes // request.kv_heads),
             "PREFETCHES": config.prefetches,
@@ -106,6 +114,7 @@ class HopperAttention(PagedAttention):
             "HEAD_WIDTH": request.head_dim,
             "WINDOW": self._window or 0,
             "KV_FP8": request.kv_fp8,
+            "SINKS": request.sinks,
         }
         path = Path(__file__).with_name(source)
         return Kernel(path, name, self._device, defines={**layer, **defines}, shared=shared)

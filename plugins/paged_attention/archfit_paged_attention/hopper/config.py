@@ -11,7 +11,7 @@ from core.ops import AttentionRequest, Batch
 PAGE_SIZE = 16
 TILE_HEADS = 8  # The most query heads that one thread block attends with.
 KV_BUFFER_BYTES = 96 * 1024  # A block's warps share this equally for their ring buffers.
-SHARED_MEMORY = 225 * 1024  # Prefill needs the most, for the widest heads.
+SHARED_MEMORY = 225 * 1024  # Prefill needs the most, for heads of 256.
 
 _LEAST_SPLIT_TOKENS = 512  # A shorter split of a prefill would not pay for merging.
 
@@ -36,14 +36,28 @@ SMALL_BATCH = LaunchConfig(warps=6, blocks=1, merged_at_once=32, prefetches=True
 LARGE_BATCH = LaunchConfig(warps=3, blocks=2, merged_at_once=16, prefetches=False)
 
 
-def plan_decode(device: Device, head_tiles: int, sequences: int) -> tuple[LaunchConfig, int]:
+def decode_configs(request: AttentionRequest) -> tuple[LaunchConfig, LaunchConfig]:
+    """Those for a small batch and for a large one."""
+    if request.head_dim > 256:  # The buffers hold only three pages, and each warp needs one.
+        return SMALL_BATCH._replace(warps=3), LARGE_BATCH
+    return SMALL_BATCH, LARGE_BATCH
+
+
+def head_tiles(request: AttentionRequest) -> int:
+    """How many tiles of query heads a sequence has."""
+    return request.kv_heads * divide_up(request.heads // request.kv_heads, TILE_HEADS)
+
+
+def plan_decode(
+    request: AttentionRequest, device: Device, sequences: int
+) -> tuple[LaunchConfig, int]:
     """The launch configuration for a batch, and the most splits that a context gets.
 
-    `head_tiles` is how many tiles of query heads a sequence has. The batch size is rounded up for
-    the same reason as in `tiles.decode_splits`.
+    The batch size is rounded up for the same reason as in `tiles.decode_splits`.
     """
-    contexts = head_tiles * power_of_two_up(sequences)
-    config = SMALL_BATCH if 8 * contexts <= device.multiprocessors else LARGE_BATCH
+    contexts = head_tiles(request) * power_of_two_up(sequences)
+    small, large = decode_configs(request)
+    config = small if 8 * contexts <= device.multiprocessors else large
     splits = max(1, config.blocks * device.multiprocessors // contexts)
     return config, power_of_two_down(splits)
 
@@ -65,7 +79,10 @@ class PrefillTile(NamedTuple):
 
 
 PREFILL_TILES = {64: PrefillTile(3, 128), 128: PrefillTile(3, 128), 256: PrefillTile(2, 80)}
-"""By the width of a head. These were tuned on an H200."""
+"""By the width of a head. These were tuned on an H200.
+
+A warpgroup's registers cannot hold the sums of heads of 512, so Triton's kernel prefills those.
+"""
 
 
 def prefill_splits(request: AttentionRequest, device: Device, batch: Batch) -> int:
@@ -80,14 +97,16 @@ def prefill_splits(request: AttentionRequest, device: Device, batch: Batch) -> i
 
 def workspace(request: AttentionRequest, device: Device) -> int:
     """Decode's partial outputs, or those of a split prefill, or an aligned copy of the gate."""
+    if request.head_dim not in PREFILL_TILES:
+        return tiles.workspace(request, device)
     rows = device.multiprocessors * PREFILL_TILES[request.head_dim].rows
     gate = 2 * request.max_rows * request.heads * request.head_dim * request.gated
     return max(tiles.workspace(request, device), 4 * rows * (request.head_dim + 1) + gate)
 
 
 def limits(request: AttentionRequest, device: Device) -> Iterator[str]:
-    if request.head_dim not in (64, 128, 256):
-        yield f"takes heads 64, 128 or 256 wide, not {request.head_dim}"
+    if request.head_dim not in (64, 128, 256, 512):
+        yield f"takes heads 64, 128, 256 or 512 wide, not {request.head_dim}"
     else:
         yield from tiles.limits(request, device)  # Prefill writes the cache with a Triton kernel.
     if request.scale <= 0:

@@ -9,6 +9,7 @@ constexpr int kHeads = HEADS, kKvHeads = KV_HEADS, kGroup = kHeads / kKvHeads;
 constexpr int kWidth = HEAD_WIDTH, kHeadPieces = kWidth / 8;  // a piece is 16 bytes
 constexpr int kPage = 16;  // in tokens
 constexpr int kWindow = WINDOW;  // in tokens, the new one included; 0 means that there is none
+constexpr bool kSinks = SINKS;  // whether each head has a logit that joins its softmax
 
 // The oldest position that the token at `position` attends to.
 inline int window_start(int position) { return kWindow ? max(position + 1 - kWindow, 0) : 0; }

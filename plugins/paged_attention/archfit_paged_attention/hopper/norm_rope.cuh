@@ -7,21 +7,35 @@ constexpr int kPairs = PAIRS;  // how many pairs of a head's values are rotated
 constexpr float kRotaryScale = ROTARY_SCALE;
 constexpr int kPerLane = kWidth / kWarp;  // how many of a head's values a lane holds
 constexpr int kRotatedPerLane = divide_up(2 * kPairs, kWarp);
+constexpr float kQueryGrowth = QUERY_GROWTH;
+constexpr int kQueryPeriod = QUERY_PERIOD;
+
+// What the queries of the token at `position` are multiplied by.
+inline float query_factor(int position) {
+  return kQueryGrowth != 0 ? 1 + kQueryGrowth * __logf(1 + position / kQueryPeriod) : 1;
+}
+
+// What an RMS norm multiplies a head by, given the sum of the squares of this lane's values.
+inline float inverse_rms(float squares, float eps) {
+  return inverse_root(warp_sum(squares) * (1.f / kWidth) + eps);
+}
 
 // The constructor computes everything that does not depend on the head's values. A kernel can
 // therefore run it before it waits for the previous kernel, which produces those values.
 class NormRope {
   // A result is a value times its `self_factor`, plus its rotary partner times `partner_factor`.
   float self_factor[kPerLane], partner_factor[kPerLane];
-  float eps;
+  float eps, factor;
 
   static int partner_of(int d) { return d < kPairs ? d + kPairs : d < 2 * kPairs ? d - kPairs : d; }
 
  public:
   static int index(int i) { return i * kWarp + threadIdx.x % kWarp; }
 
-  // `gains` are the norm's weights, with the norm's offset already added.
-  NormRope(const float* gains, float eps, const float* frequencies, int position) : eps(eps) {
+  // `gains` are the norm's weights, with the norm's offset already added. The whole result is
+  // multiplied by `factor`.
+  NormRope(const float* gains, float eps, const float* frequencies, int position, float factor = 1)
+      : eps(eps), factor(factor) {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       const int d = index(i);
@@ -50,7 +64,7 @@ class NormRope {
       if (i < kRotatedPerLane)
         y[i] += widen(__ldcg(head + partner_of(index(i)))) * partner_factor[i];
     }
-    const float scale = kNorms ? inverse_root(warp_sum(squares) * (1.f / kWidth) + eps) : 1;
+    const float scale = kNorms ? factor * inverse_rms(squares, eps) : factor;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) y[i] *= scale;
   }

@@ -52,7 +52,7 @@ struct Pages {
 #pragma unroll
       for (int i = 0; i < kPage * kCachedPieces; i += kWarp) {
         const int token = i / kCachedPieces + lane / kCachedPieces;
-        uint4* to = page.piece(token, lane % kCachedPieces);
+        uint4* to = page.piece(token, i % kCachedPieces + lane % kCachedPieces);
         const uint4* source = from + i;
         bool attended = token < tokens(nth);
         if constexpr (kWindow > 0) attended &= token >= skipped(nth);

@@ -15,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) prefill(
     const u16* gate, int gate_row, int gate_head,
     const uint4* keys, const uint4* values, float k_scale, float v_scale,
     const int* block_tables, int table_stride, const int* offsets, const int* starts, int decodes,
-    float scale) {
+    float scale, const float* sinks) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int sequence = decodes + blockIdx.z;
@@ -37,6 +37,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) prefill(
   } else {
     grow_registers<kConsumerRegisters>();
     Consumer consumer(shared, work, warp / 4 - 1, kFp8 ? scale * k_scale : scale);
+    if (kSinks && work.split == 0) consumer.start_with_sinks(sinks);  // so that each counts once
     consumer.load_queries(out);
     if (work.tiles) consumer.attend();
     consumer.normalize(kFp8 ? v_scale : 1);

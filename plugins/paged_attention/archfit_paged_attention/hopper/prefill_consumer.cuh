@@ -24,6 +24,16 @@ class Consumer {
   Consumer(Shared& shared, const Work& work, int group, float scale)
       : shared(shared), work(work), group(group), scale(scale) {}
 
+  // Starts each row's softmax as if it had seen a token with its head's sink logit, and a value of
+  // zero. The maximum is kept unscaled, and the row's four lanes each hold a part of its sum.
+  void start_with_sinks(const float* sinks) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float logit = sinks[work.head_of(own_row(i))] * kLog2E;
+      row_max[i] = fmaxf(row_max[i], __fdividef(logit, scale)), row_sum[i] = 0.25f;
+    }
+  }
+
   void load_queries(const uint4* queries) {
     for_each_piece([&](int, int row, int nth, uint4& piece) {
       copy_async(&piece, queries + work.index_of(row) * kHeadPieces + nth, row < work.end_row);

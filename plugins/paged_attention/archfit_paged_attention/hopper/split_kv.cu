@@ -81,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(kSplitWarps * kWarp, 2) split_kv(
   // sequence's last page, which the previous decode step may still be writing.
   const bool fetches_last_page =
       pages.count() <= kStages && pages.table_index(pages.count() - 1) == splits.end_page - 1;
-  const NormRope norm_rope(q_gains, eps, frequencies, position);
+  const NormRope norm_rope(q_gains, eps, frequencies, position, query_factor(position));
   if (fetches_last_page) await_previous_kernel();
   Softmax::start(shared.warps[warp].ring, pages);
   await_previous_kernel();
