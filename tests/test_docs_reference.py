@@ -1,6 +1,7 @@
 """The manual's tables have all that the product has, and nothing else."""
 
 import inspect
+import itertools
 import re
 import typing
 
@@ -139,8 +140,8 @@ def test_what_a_plugin_declares():
     assert listed(page, "field of `core.Backend`") == set(attrs.fields_dict(core.Backend))
     assert listed(page, "field of `SamplingBatch`") == set(attrs.fields_dict(ops.SamplingBatch))
     features = {(op, name) for op, spec in OPERATIONS.items() for name in spec.features}
-    rows = [(r["operation"].split(", "), r["feature"].strip("`")) for r in page.rows("feature")]
-    assert {(op, name) for operations, name in rows for op in operations} == features
+    rows = [(r["operation"].split(", "), spans(r["feature"])) for r in page.rows("feature")]
+    assert {pair for row in rows for pair in itertools.product(*row)} == features
     bands = {row["band"].strip("`"): int(row["value"]) for row in page.rows("band")}
     assert bands == core.Priority.__members__
     tactics = Page.at("docs/tuning.md").section("For plugin authors")
@@ -173,8 +174,10 @@ def test_the_fields_of_blocks():
 
 
 def test_families_and_profiles():
-    (row,) = (r for r in Page.at("docs/checkpoints.md").rows("") if r[""] == "`model_type`")
-    assert set(spans(row["read"])) == set(families_of(discover()[:1]))
+    rows = Page.at("docs/models.md").rows("family")
+    assert {name for row in rows for name in spans(row["`model_type`"])} == set(
+        families_of(discover()[:1])
+    )
     rows = SUPPORT.rows("architecture")
     documented = {name: row["architecture"] for row in rows for name in spans(row["profiles"])}
     assert documented == {name: device.arch for name, device in PROFILES.items()}

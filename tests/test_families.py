@@ -8,15 +8,18 @@ import torch
 import core
 from support import needs_shared, relative_error
 from support.acceptance import MORE_FAMILIES, acceptance
+from support.manual import Page
 from support.models import (
     VARIANTS,
+    edit_json,
     oracle_logits,
     random_tokens,
     stepwise_logits,
     tokens_without_ties,
+    write_checkpoint,
 )
 from support.ranks import part_of
-from support.writers import gemma4_checkpoint, gpt_oss_checkpoint, quantize_checkpoint
+from support.writers import MORE_WRITERS, WRITERS, gpt_oss_checkpoint, quantize_checkpoint
 
 CHUNK, PREFILLED, SHARED_TOKENS = 40, 84, 64
 SETTINGS = {"max_step_tokens": CHUNK, "max_context": 128, "max_batch": 2, "prefix_cache": True}
@@ -29,7 +32,7 @@ def quantized(family, writer, *skipped):
 _BA = [f"layers.{index}.linear_attn.in_proj_ba" for index in (0, 2)]
 QUANTIZED = {
     "gpt-oss in mxfp4": gpt_oss_checkpoint,
-    "gemma4 with experts in nvfp4": gemma4_checkpoint,
+    "gemma4 with experts in nvfp4": quantized("gemma4 with experts", "modelopt nvfp4"),
     "gemma4 in fp8": quantized("gemma4", "compressed-tensors fp8"),
     "gemma3 in int4": quantized("gemma3", "compressed-tensors int4"),
     "nemotron in nvfp4": quantized("nemotron", "modelopt nvfp4", "layers.0.mixer.in_proj"),
@@ -98,6 +101,56 @@ def test_in_chunks_in_decode_and_after_a_prefix_hit(case):
     folder, tokens, expected = case
     with core.LLM(folder, device="cpu", **SETTINGS) as llm:
         require_the_logits(every_way(llm, tokens), expected)
+
+
+TINY = {
+    "Llama": "llama",
+    "Mistral, Mistral 3": "mistral3",
+    "Ministral 3, Devstral 2": "devstral",
+    "Mixtral": "mixtral-8x",
+    "Qwen2, Qwen3": "qwen2",
+    "Qwen3-MoE": "qwen3_moe",
+    "Qwen3-VL, dense": "qwen3-vl",
+    "Qwen3-Next": "qwen3-next",
+    "Qwen3.5": "qwen3_5_text",
+    "Gemma 3": "gemma3",
+    "Gemma 4, dense and MoE": "gemma4 with experts",
+    "gpt-oss": "gpt-oss",
+    "Nemotron-H, Nemotron 3": "nemotron with latent experts",
+    "Phi-3, Phi-4": "phi-3",
+    "Granite-MoE": "granitemoe",
+}
+WRITER_OF = {
+    "FP8": "modelopt fp8",
+    "block FP8": "compressed-tensors fp8_block",
+    "int4": "compressed-tensors int4",
+    "NVFP4": "modelopt nvfp4",
+    "MXFP4": "compressed-tensors mxfp4",
+}
+
+
+@pytest.mark.parametrize("column", WRITER_OF)
+@pytest.mark.parametrize("row", Page.at("docs/models.md").rows("family"), ids=lambda r: r["family"])
+def test_the_manuals_table_of_formats(tmp_path, row, column):
+    family, writer, tokens = TINY[row["family"]], WRITER_OF[column], random_tokens(20)
+    gates = [f"layers.{i}.linear_attn.in_proj_{part}" for i in (0, 2) for part in ("a", "b", "ba")]
+    if (family, column) == ("gpt-oss", "MXFP4"):
+        oracle = gpt_oss_checkpoint(tmp_path)
+    elif row[column] == "no":
+        settings = (WRITERS | MORE_WRITERS)[writer][1]
+        write_checkpoint(family, tmp_path)
+        edit_json(tmp_path / "config.json", quantization_config=settings)
+        with pytest.raises(core.ArchfitError, match="experts are read dense or in mxfp4"):
+            core.LLM(tmp_path, device="cpu")
+        return
+    else:
+        is_tied = family in ("qwen2", "gemma3", "gemma4 with experts", "granitemoe")
+        oracle = quantize_checkpoint(family, tmp_path, writer, gates + ["lm_head"] * is_tied)
+    with core.LLM(tmp_path, device="cpu") as llm:
+        assert relative_error(llm.logits(tokens), oracle_logits(oracle, tokens)) < 1e-4
+        used = {(c["op"], c["format"]) for c in llm.selection.to_dict()["choices"]}
+    assert writer.split()[1] in {format_ for _, format_ in used}
+    assert (("moe", "dense") in used) == (row[column] == "attention")
 
 
 def every_way_on_a_rank(rank, folder, tokens):

@@ -162,7 +162,7 @@ def test_closing_ends_a_step_at_its_next_layer_and_puts_off_a_second_interrupt(h
     llm, ran, interrupted = core.LLM(hybrid, device="cpu"), [], threading.Event()
     network = llm._loop.engine._runner._network
 
-    def slow_block(x, mix):
+    def slow_block(x, residual, mix):
         ran.append(x)
         wait_until(
             lambda: network.is_abandoned and sys._current_frames()[main].f_code.co_name == "wait"

@@ -202,17 +202,6 @@ class Model:
         return list(dict.fromkeys([*found, self.embedding]))
 
     @property
-    def page_bytes(self) -> int:
-        """The size of one KV page, summed over the attention layers."""
-        return sum(block.mix.request.page_bytes for block in self._parts(AttentionBlock))
-
-    @property
-    def windows(self) -> tuple[int | None, ...]:
-        """The attention layers' distinct windows. Without such layers, pages take no memory."""
-        blocks = self._parts(AttentionBlock)
-        return tuple(dict.fromkeys(block.mix.request.window for block in blocks)) or (None,)
-
-    @property
     def slot_bytes(self) -> int:
         """The size of one sequence's state, summed over the recurrent layers."""
         return sum(block.mix.request.slot_bytes for block in self._parts(RecurrenceBlock))
@@ -220,6 +209,11 @@ class Model:
     @property
     def context_pages(self) -> int:
         return -(-self.max_context // self.page_size)
+
+    @property
+    def block_count(self) -> int:
+        """How many blocks there are, those within others included."""
+        return sum(isinstance(part, Block) for part in self._all_parts)
 
     def _parts(self, kind: type[T]) -> list[T]:
         return [part for part in self._all_parts if isinstance(part, kind)]

@@ -38,5 +38,5 @@ def decode_bytes(model: Model, winners: Winners, device: Device, sizes: tuple[in
 def prefill_bytes(model: Model, winners: Winners, device: Device) -> int:
     """The prefill graphs' memory. Eager steps cannot use their pool, so a step counts again."""
     sizes = prefill_sizes(model)
-    in_driver = len(sizes) * len(model.blocks) * _BLOCK_BYTES
+    in_driver = len(sizes) * model.block_count * _BLOCK_BYTES
     return in_driver + footprint.step_bytes(model, winners, device, sizes[-1])

@@ -260,7 +260,7 @@ MIXED_LAYERS = {
 }
 
 
-_LINEARS = ("_proj", ".w1", ".w2", ".w3", "_proj_qkvz")
+_LINEARS = ("_proj", ".w1", ".w2", ".w3", "_proj_qkv", "_proj_z", "_proj_qkvz")
 
 
 def quantize_checkpoint(family, folder, writer, skipped, **changes):
@@ -269,7 +269,7 @@ def quantize_checkpoint(family, folder, writer, skipped, **changes):
     method = settings["quant_method"]
 
     def writer_of(module):
-        is_head = module == "lm_head" and method in ("compressed-tensors", "modelopt")
+        is_head = module.endswith("lm_head") and method in ("compressed-tensors", "modelopt")
         is_linear = module.endswith(_LINEARS) and not re.search("vision|visual", module)
         if not (is_linear or is_head) or PREFIX.sub("", module) in skipped:
             return None
@@ -310,55 +310,23 @@ def mixed_checkpoint(folder):
     return oracle
 
 
-def quantize_stacked_experts(family, folder, write, names, settings):
-    """The same for a family that transformers saves with its experts stacked.
-
-    `names(stack, tensors)` gives the stored tensors for a stack's name and its experts' own.
-    """
-    oracle = write_checkpoint(family, folder)
-    stacks = {n: p for n, p in oracle.named_parameters() if re.search(r"experts\.\w+_proj$", n)}
+def gpt_oss_checkpoint(folder):
+    """The same for a tiny gpt-oss as it is released: its stacks of experts in MXFP4."""
+    oracle = write_checkpoint("gpt-oss", folder)
 
     def edit(tensors):
-        for name, stack in stacks.items():
-            matrices = stack.mT if family == "gpt-oss" else stack
-            values, stored = zip(*(write(*matrix.shape) for matrix in matrices), strict=True)
-            matrices.copy_(torch.stack(values))
-            del tensors[name]
-            tensors |= {key: each.clone() for key, each in names(name, stored).items()}
+        for name, stack in oracle.named_parameters():
+            if re.search(r"experts\.\w+_proj$", name):
+                values, stored = zip(*(mxfp4(*matrix.T.shape) for matrix in stack), strict=True)
+                stack.copy_(torch.stack(values).mT)
+                codes, scales = (torch.stack([each[key] for each in stored]) for key in stored[0])
+                del tensors[name]
+                tensors[f"{name}_blocks"] = codes.unflatten(-1, (-1, 16))
+                tensors[f"{name}_scales"] = scales
 
     edit_tensors(folder, edit)
-    edit_json(folder / "config.json", quantization_config=settings)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
     return oracle
-
-
-def gpt_oss_checkpoint(folder):
-    """A tiny gpt-oss as it is released, in MXFP4."""
-
-    def names(stack, experts):
-        codes, scales = (torch.stack([each[key] for each in experts]) for key in experts[0])
-        return {f"{stack}_blocks": codes.unflatten(-1, (-1, 16)), f"{stack}_scales": scales}
-
-    return quantize_stacked_experts("gpt-oss", folder, mxfp4, names, {"quant_method": "mxfp4"})
-
-
-def gemma4_checkpoint(folder):
-    """A tiny Gemma 4 as ModelOpt writes it: only the experts in NVFP4, and each by itself."""
-
-    def names(stack, experts):
-        module, _, fused = stack.rpartition(".")
-        parts = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else [fused]
-        return {
-            f"{module}.{expert}.{part}.{key}": tensor.chunk(len(parts))[i]
-            if tensor.dim()
-            else tensor
-            for expert, tensors in enumerate(experts)
-            for i, part in enumerate(parts)
-            for key, tensor in tensors.items()
-        }
-
-    ignore = ["lm_head", "*.mlp*", "*.router*", "*.self_attn*"]
-    settings = WRITERS["modelopt nvfp4"][1] | {"ignore": ignore}
-    return quantize_stacked_experts("gemma4 with experts", folder, nvfp4, names, settings)
 
 
 def round_fp8_inputs(oracle):
@@ -385,11 +353,21 @@ def edit_tensors(folder, edit):
 def _rewrite(family, folder, writer_of, **changes):
     model_class = type(write_checkpoint(family, folder, **changes))
     file, dense, stored = folder / "model.safetensors", {}, {}
+
+    def quantize(module, *shape):
+        values, parts = writer_of(module)(*shape)
+        stored.update({f"{module}.{key}": part.contiguous() for key, part in parts.items()})
+        return values
+
     for name, tensor in load_file(file).items():
-        module = name.removesuffix(".weight")
-        if write := writer_of(module):
-            dense[name], parts = write(*tensor.shape)
-            stored |= {f"{module}.{key}": part.contiguous() for key, part in parts.items()}
+        if stack := re.fullmatch(r"(.+\.experts)\.(gate_up|down)_proj", name):
+            # Quantizers store one by one the experts that transformers stacks.
+            (count, outputs, inputs), parts = tensor.shape, stack[2].split("_")
+            modules = (f"{stack[1]}.{e}.{part}_proj" for e in range(count) for part in parts)
+            matrices = [quantize(module, outputs // len(parts), inputs) for module in modules]
+            dense[name] = torch.cat(matrices).view(tensor.shape)
+        elif writer_of(module := name.removesuffix(".weight")):
+            dense[name] = quantize(module, *tensor.shape)
         else:
             dense[name] = stored[name] = tensor.clone()
     file.unlink()

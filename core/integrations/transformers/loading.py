@@ -11,7 +11,7 @@ from core import ops
 from core.checkpoint.config import Config
 from core.checkpoint.hub import open_repository, retry_after_squash
 from core.checkpoint.parameters import Parameter, Read
-from core.checkpoint.quantization.readers import read_quantization
+from core.checkpoint.quantization.readers import method_of, read_quantization
 from core.checkpoint.tensors import CheckpointTensors
 from core.device import DeviceLike, resolve_device
 from core.device.allocation import explaining_shortage
@@ -47,6 +47,11 @@ def load(
     device, notes = resolve_device(device)
     config = Config.read(repository := open_repository(model, revision))
     dtype = pick_dtype(None if dtype == "auto" else dtype, config, device, notes)
+    if method_of(config.section("quantization_config")) == "mxfp4":
+        raise config.refusal(
+            "the quant_method 'mxfp4' is not supported here, only in core.LLM; "
+            "or use from_pretrained, and then apply"
+        )
     quantization = read_quantization(repository, config, readers_of(discover()))
     for note in (*notes, *quantization.notes):
         _log.warning("%s", printable(note))
