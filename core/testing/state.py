@@ -14,10 +14,17 @@ _FP8_FACTOR = 2.5
 
 
 def require_state(
-    when: str, before: State, found: State, expected: State, batch: Batch, tolerance: float
+    when: str,
+    before: State,
+    found: State,
+    expected: State,
+    batch: Batch,
+    tolerance: float,
+    norms_values: bool,
 ) -> None:
+    """Values and convolution inputs must be exact copies, unless the values get a norm first."""
     names = ("keys", "values") if isinstance(before, KVCache) else ("memory", "conv")
-    for name, is_copy in zip(names, (False, True), strict=True):
+    for name, is_copy in zip(names, (False, not norms_values), strict=True):
         what = f"the {name} it stored {when}"
         old, new, wanted = (_by_place(state, name) for state in (before, found, expected))
         untouched = torch.ones(old.shape[:2], dtype=torch.bool, device=old.device)

@@ -52,6 +52,7 @@ class Oracle:
         """A device that is only described gets tensors on the CPU, for Triton's interpreter."""
         self._where = home_of(device)
         self._dtype = request.dtype
+        self._norms_values = "v_norm" in request.features
         is_coarse = rounds or "kv_fp8" in request.features
         precision = torch.bfloat16 if is_coarse else request.dtype
         self._tolerance = slack * TOLERANCE[precision]
@@ -186,7 +187,8 @@ class Trial(Oracle):
         self._compare_result(when, call, before, found, expected, roundings)
         for old, new, wanted in zip(before, after, wide, strict=True):
             if isinstance(old, State) and (batch := _batch_in(before)):
-                require_state(when, old, new, wanted, batch, self._tolerance * roundings**0.5)
+                tolerance = self._tolerance * roundings**0.5
+                require_state(when, old, new, wanted, batch, tolerance, self._norms_values)
             elif not same_bits(old, new):
                 raise Finding(f"it changed an argument {when}")
 

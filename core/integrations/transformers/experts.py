@@ -75,7 +75,9 @@ def _install(
     matrices = matrices or {
         ours: ops.DenseWeight(getattr(module, theirs).detach()) for ours, theirs in BANKS.items()
     }
-    moe = selection.build(request, ops.MoeWeights(gate_up=matrices["gate_up"], down=matrices["down"]))
+    moe = selection.build(
+        request, ops.MoeWeights(gate_up=matrices["gate_up"], down=matrices["down"])
+    )
     on_banks = partial(moe.run, moe.banks)
     turn = _POOLS if request in selection.memory.slots else contextlib.nullcontext()
 
