@@ -10,17 +10,19 @@ from unittest import mock
 
 import psutil
 import pytest
+import torch
 
 import core
 from benchmarks.common.context import CONFIGS, TINY
 from benchmarks.common.prompts import Prompts
-from benchmarks.common.random_llm import describe
+from benchmarks.common.random_llm import describe, load
 from benchmarks.end_to_end import long_context
 from benchmarks.end_to_end.versus_vllm import __main__ as versus
 from benchmarks.end_to_end.versus_vllm import vllm_config
 from benchmarks.end_to_end.versus_vllm.cells import Cell, Sizes, require_sound_outputs
 from benchmarks.end_to_end.versus_vllm.contest import Contest
 from benchmarks.end_to_end.versus_vllm.protocol import Outcome, Reply, Setup, Work
+from benchmarks.end_to_end.versus_vllm.vllm_weights import randomize
 from benchmarks.end_to_end.versus_vllm.worker import Worker
 from support import ROOT
 from support.loop import wait_until
@@ -84,6 +86,25 @@ def test_archfit_goes_on_with_every_cell_after_its_peer_fails(tmp_path, monkeypa
     assert counts == [2, 3, 2]
 
 
+def test_vllm_rehearses_while_it_waits_and_is_timed_where_archfit_fails(
+    tmp_path, monkeypatch, capsys
+):
+    """The peer ends the wait itself, when it is given the last cell's work."""
+    start = tmp_path / "start"
+    signal = f"if (work.new_tokens, work.clients) == (5, 2): open({str(start)!r}, 'w').close()"
+    (tmp_path / "peer.py").write_text(PEER.replace("FAULT", signal))
+    config = {"architectures": ["Novel"], "model_type": "novel", "text_config": {"vocab_size": 99}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(versus, "THEIR_SIDE", "peer")
+    monkeypatch.setattr(versus, "SIZES", SIZES)
+    words = f"{tmp_path} --only serving decode --greedy --batches 1 2 --rounds 1"
+    words += f" --vllm-path {tmp_path} --wait-for {start}"
+    assert versus.main(**vars(versus.parser().parse_args(words.split()))) == 1
+    out = capsys.readouterr().out
+    assert out.index("waiting for") < out.index(f"archfit on {tmp_path.name} FAILED")
+    assert out.count("archfit failed, vLLM ") == out.count(" tokens/s ") == 3
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -145,10 +166,63 @@ def test_rounds_in_which_an_engine_still_compiles_do_not_count(capsys, seconds, 
 
 
 @pytest.mark.parametrize(
-    "name", ["Qwen3.5-4B", "Qwen3.6-35B-A3B-NVFP4", "Llama-3.1-8B-AWQ", "Qwen3-8B-FP8"]
+    "name",
+    [
+        "Qwen3.5-4B",
+        "Qwen3.6-35B-A3B-NVFP4",
+        "Llama-3.1-8B-AWQ",
+        "Qwen3-8B-FP8",
+        "gpt-oss-20b",
+        "gemma-4-26B-A4B",
+        "Nemotron-3-Nano-30B-A3B-NVFP4",
+    ],
 )
 def test_vllm_gets_a_config_of_the_same_model(tmp_path, name):
     folder = vllm_config.write(CONFIGS / name, tmp_path / name)
     assert json.loads((folder / "config.json").read_text())["architectures"]
     ours, theirs = describe(CONFIGS / name), describe(folder)
     assert [layer.request for layer in theirs.layers] == [layer.request for layer in ours.layers]
+
+
+def test_both_engines_see_a_quantization_that_is_named_beside_the_config(tmp_path):
+    config = json.loads((CONFIGS / "Qwen3.5-tiny/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    side = {"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(side))
+
+    def formats(model):
+        return {parameter.field.dtype for parameter in model.parameters}
+
+    assert torch.float8_e4m3fn in formats(describe(vllm_config.write(tmp_path, tmp_path / "vllm")))
+    with load(tmp_path, has_tokenizer=False, device="cpu", max_context=8, verify="never") as llm:
+        assert torch.float8_e4m3fn in formats(llm.selection.model)
+
+
+def randomized(parameters, buffers=()):
+    """The parameters, which are named as vLLM names them, after `randomize`."""
+    model = mock.Mock(named_parameters=parameters.items, named_buffers=dict(buffers).items)
+    randomize(model)
+    return parameters
+
+
+def test_vllms_mxfp4_experts_are_about_as_large_as_its_plain_matrices():
+    shapes = {"w2_weight": (64, 256), "w2_weight_scale": (64, 16)}
+    packed = {name: torch.zeros(shape, dtype=torch.uint8) for name, shape in shapes.items()}
+    codes, exponents, plain = randomized(packed | {"weight": torch.zeros(64, 512)}).values()
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes.long() & 7]
+    values = magnitudes.view(64, 16, -1) * (exponents.float() - 127).exp2()[..., None]
+    assert 0.7 < values.square().mean().sqrt() / plain.std() < 1.4
+
+
+def test_vllms_mamba_state_decays():
+    (decay,) = randomized({"model.layers.0.mixer.A": torch.zeros(64)}).values()
+    assert (decay < 0).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "gain"), [("embed_tokens", None), ("embedding", None), ("embed_tokens", 53.0)]
+)
+def test_vllms_tokens_enter_the_layers_at_about_unit_size(name, gain):
+    buffers = {"model.normalizer": torch.tensor(gain)} if gain else {}
+    (table,) = randomized({f"model.{name}.weight": torch.zeros(64, 64)}, buffers).values()
+    assert 0.4 < table.std() * (gain or 1) < 1.2

@@ -27,6 +27,12 @@ def describe(config: Path) -> Model:
     return model
 
 
+def copy_config(config: Path, folder: Path) -> None:
+    """Some ModelOpt releases name their quantization only in a file beside config.json."""
+    for source in (config / "config.json", *config.glob("hf_quant_config.json")):
+        shutil.copyfile(source, folder / source.name)
+
+
 def load(config: Path, gain: int = 1, *, has_tokenizer: bool = True, **keywords: Any) -> core.LLM:
     """Its logits are multiplied by `gain`. The keywords are those of `LLM`."""
 
@@ -41,7 +47,7 @@ def load(config: Path, gain: int = 1, *, has_tokenizer: bool = True, **keywords:
         return Engine(selection, model, read)
 
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copy(config / "config.json", folder)
+        copy_config(config, Path(folder))
         if has_tokenizer:
             synthetic_tokenizer.write(Path(folder), describe(config).vocabulary)
         with mock.patch("core.engine.llm.load_engine", load_engine):

@@ -15,5 +15,8 @@ archfit chooses its step from the memory that it has, so a tight limit can make 
 an empty card. `--only prefill --batches 1 --workspace 16` avoids that, and takes little memory.
 Each engine prints the settings that it has in the end.
 
+The card must hold both engines of every config, so large models need a run each. gemma-4-26B-A4B
+takes 47 GiB in each engine, and needs `--cache 9 --workspace 17` to serve at their default steps.
+
 It is written for vLLM 0.25.1. The exit status is 1 if an engine fails.
 """

@@ -6,18 +6,19 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 from benchmarks.common.prompts import Prompts
-from benchmarks.common.random_llm import describe
 from benchmarks.common.script import new_parser, run_script
+from benchmarks.common.settings import shape
 from benchmarks.end_to_end import versus_vllm
 from benchmarks.end_to_end.versus_vllm import vllm_config
-from benchmarks.end_to_end.versus_vllm.cells import KINDS, Sizes, cells
-from benchmarks.end_to_end.versus_vllm.contest import Contest
+from benchmarks.end_to_end.versus_vllm.cells import KINDS, Cell, Sizes, cells
+from benchmarks.end_to_end.versus_vllm.contest import Contest, rehearse
 from benchmarks.end_to_end.versus_vllm.protocol import Setup
 from benchmarks.end_to_end.versus_vllm.worker import Worker
 from core.units import GiB
@@ -50,9 +51,8 @@ class Launcher:
     vllm_sequences: int | None
 
     def archfit(self, config: Path) -> Worker:
-        weights = sum(parameter.nbytes for parameter in describe(config).parameters)
-        limit = weights + int((self.cache + self.workspace) * GiB)
-        setup = Setup(config, SIZES.context, self.sequences, limit)
+        memory = int((self.cache + self.workspace) * GiB)
+        setup = Setup(config, SIZES.context, self.sequences, memory)
         return self._start(f"archfit on {config.name}", [sys.executable, "-m", OUR_SIDE], {}, setup)
 
     def vllm(self, config: Path) -> Worker:
@@ -81,6 +81,7 @@ def main(
     configs: list[Path],
     only: list[str],
     batches: list[int],
+    greedy: bool,
     rounds: int,
     wait_for: Path | None,
     start_timeout: float,
@@ -89,30 +90,49 @@ def main(
 ) -> int:
     configs, began = [config.resolve() for config in configs], time.monotonic()
 
+    def say(news: str) -> None:
+        print(f"[{time.monotonic() - began:.0f} s] {news}", flush=True)
+
     def loaded(worker: Worker) -> Worker:
         with worker.retiring_on_failure():
             settings = ", ".join(f"{k} {v}" for k, v in worker.settings(start_timeout).items())
-            print(f"[{time.monotonic() - began:.0f} s] {worker.name}: {settings}", flush=True)
+            say(f"{worker.name}: {settings}")
         return worker
+
+    def cells_of(kind: str, config: Path) -> Iterator[Cell]:
+        return cells(kind, batches, SIZES, Prompts(_vocabulary(config)), is_greedy=greedy)
 
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         launcher = Launcher(stack=stack, scratch=Path(scratch), sequences=max(batches), **options)
         theirs = [launcher.vllm(config) for config in configs]
-        while wait_for and not wait_for.exists():
-            time.sleep(0.2)
+        if wait_for:
+            for config, their in zip(configs, theirs, strict=True):
+                every_cell = (cell for kind in only for cell in cells_of(kind, config))
+                rehearse(loaded(their), every_cell, start_timeout)
+            say(f"waiting for {wait_for}")
+            while not wait_for.exists():
+                time.sleep(0.2)
         # Ours load one after another, since two tuners at once would spoil each other's timings.
         ours = [loaded(launcher.archfit(config)) for config in configs]
+        if not wait_for:
+            theirs = [loaded(their) for their in theirs]
         contests = [
-            Contest(config.name, describe(config).vocabulary, our, loaded(their), timeout)
+            Contest(config.name, _vocabulary(config), our, their, timeout)
             for config, our, their in zip(configs, ours, theirs, strict=True)
         ]
         for contest in contests:
             contest.check(SIZES)
         for kind in only:
-            for contest in contests:
-                for cell in cells(kind, batches, SIZES, Prompts(contest.vocabulary)):
+            for config, contest in zip(configs, contests, strict=True):
+                for cell in cells_of(kind, config):
                     contest.measure(cell, rounds)
     return int(any(worker.has_failed for worker in (*ours, *theirs)))
+
+
+def _vocabulary(config: Path) -> int:
+    """It is read without archfit, so that vLLM is timed even on a model that archfit refuses."""
+    settings = shape(config)
+    return int(settings.get("text_config", settings)["vocab_size"])
 
 
 def parser() -> argparse.ArgumentParser:
@@ -121,6 +141,7 @@ def parser() -> argparse.ArgumentParser:
     add("configs", type=Path, nargs="+", help="folders with a config.json")
     add("--only", nargs="+", choices=KINDS, default=KINDS, help="the measures, in their order")
     add("--batches", type=int, nargs="+", default=[1, 32], help="of decode, and of serving above 1")
+    add("--greedy", action="store_true", help="leave out the decode that samples")
     add("--rounds", type=int, default=3)
     add("--cache", type=float, default=5, help="GiB for each engine; serving 128 takes up to 20")
     add("--workspace", type=float, default=5, help="GiB for archfit beyond weights and cache")
@@ -128,7 +149,7 @@ def parser() -> argparse.ArgumentParser:
     add("--vllm-path", type=Path, help="a folder of packages, as PYTHONPATH for vLLM alone")
     add("--vllm-step-tokens", type=int, help="in place of its server's default")
     add("--vllm-sequences", type=int, help="in place of the largest batch")
-    add("--wait-for", type=Path, help="start vLLM now, and the rest once this file exists")
+    add("--wait-for", type=Path, help="vLLM rehearses, and archfit starts once this file exists")
     add("--start-timeout", type=float, default=600, help="seconds for an engine to load")
     add("--timeout", type=float, default=120, help="seconds for one piece of work")
     add("--logs", type=Path, help="a folder in which to keep the engines' logs")

@@ -10,6 +10,7 @@ from benchmarks.end_to_end.versus_vllm.protocol import Reply, Setup, Work, answe
 
 class Archfit:
     def __init__(self, setup: Setup) -> None:
+        weights = sum(each.nbytes for each in random_llm.describe(setup.config).parameters)
         self._llm = random_llm.load(
             setup.config,
             has_tokenizer=False,
@@ -17,7 +18,7 @@ class Archfit:
             max_context=setup.context,
             max_batch=setup.sequences,
             max_step_tokens=setup.step_tokens or "auto",
-            memory_limit=setup.memory_bytes,
+            memory_limit=weights + setup.memory_bytes,
         )
         print(self._llm.selection)
 

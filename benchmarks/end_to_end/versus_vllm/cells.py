@@ -60,7 +60,9 @@ class Cell:
         return self.tokens / seconds
 
 
-def cells(kind: str, batches: Sequence[int], sizes: Sizes, prompts: Prompts) -> Iterator[Cell]:
+def cells(
+    kind: str, batches: Sequence[int], sizes: Sizes, prompts: Prompts, *, is_greedy: bool
+) -> Iterator[Cell]:
     if kind == "prefill":
         work = Work(prompts.many(1, sizes.long_prompt), 1, 1, _GREEDY)
         yield Cell(f"prefill of {sizes.long_prompt:,}", work, sizes.long_prompt)
@@ -70,9 +72,10 @@ def cells(kind: str, batches: Sequence[int], sizes: Sizes, prompts: Prompts) -> 
             work = Work(queue, sizes.serving_reply, clients, _GREEDY)
             yield Cell(f"serving, {clients} at a time", work, len(queue) * sizes.serving_reply)
     else:
+        samplings = {"greedy": _GREEDY} if is_greedy else _SAMPLING
         for batch in batches:
             together, steps = prompts.many(batch, sizes.decode_prompt), sizes.decode_steps
-            for name, sampling in _SAMPLING.items():
+            for name, sampling in samplings.items():
                 work = Work(together, 1 + steps, batch, sampling)
                 yield Cell(
                     f"decode, batch {batch}, {name}", work, batch * steps, is_net_of_prefill=True

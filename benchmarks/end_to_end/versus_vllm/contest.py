@@ -3,6 +3,7 @@
 import functools
 import statistics
 from collections import defaultdict, deque
+from collections.abc import Iterable
 
 import attrs
 
@@ -62,6 +63,17 @@ class Contest:
 
     def _run(self, worker: Worker) -> Run:
         return functools.partial(worker.run, timeout=self.timeout)
+
+
+def rehearse(worker: Worker, cells: Iterable[Cell], timeout: float) -> None:
+    """Have an engine do all its work once, untimed, so that it compiles what that needs."""
+    if worker.has_failed:
+        return
+    run = functools.partial(worker.run, timeout=timeout)
+    with worker.retiring_on_failure():
+        for cell in cells:
+            cell.warm_up(run)
+            cell.rate(run)
 
 
 def _is_steady(rates: deque[float]) -> bool:

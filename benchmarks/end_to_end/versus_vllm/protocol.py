@@ -19,7 +19,7 @@ class Setup(NamedTuple):
     context: int
     sequences: int
     memory_bytes: int
-    """For archfit this limits everything, and for vLLM only the cache."""
+    """For archfit this limits all but the weights, and for vLLM only the cache."""
 
     step_tokens: int | None = None
     """None stands for the default of the engine's server."""

@@ -8,11 +8,15 @@ import json
 from pathlib import Path
 from typing import Any
 
+from benchmarks.common.random_llm import copy_config
 from benchmarks.common.settings import shape
 from core import ArchfitError
 
 _PLAIN = {
+    "gemma4_text": "Gemma4ForCausalLM",
+    "gpt_oss": "GptOssForCausalLM",
     "llama": "LlamaForCausalLM",
+    "nemotron_h": "NemotronHForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
 }
@@ -25,6 +29,7 @@ _MULTIMODAL_ROPE = {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
 
 def write(config: Path, folder: Path) -> Path:
     folder.mkdir()
+    copy_config(config, folder)
     (folder / "config.json").write_text(json.dumps(_as_published(shape(config))))
     return folder
 

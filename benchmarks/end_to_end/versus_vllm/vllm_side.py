@@ -2,7 +2,10 @@
 
 # mypy: disable-error-code="import-not-found"
 
+import json
 from collections import deque
+from pathlib import Path
+from typing import Any
 
 import torch
 import vllm
@@ -19,6 +22,8 @@ from benchmarks.end_to_end.versus_vllm.vllm_weights import randomize
 _FREE_SHARE = 0.01
 """With a cache of a given size, vLLM only checks that this share of the card is free at first."""
 
+_GLOBAL_HEADS = ("global_head_dim", "num_global_key_value_heads")
+
 
 # The engine's core is a child process. If it is spawned, it imports this module and so has it too.
 @register_model_loader("dummy")
@@ -31,6 +36,7 @@ class Vllm:
     def __init__(self, setup: Setup) -> None:
         arguments = vllm.EngineArgs(
             model=str(setup.config),
+            hf_overrides=_global_heads_as_published(setup.config),
             load_format="dummy",
             skip_tokenizer_init=True,
             language_model_only=True,
@@ -84,6 +90,17 @@ class Vllm:
     def preemptions(self) -> int:
         metrics = {metric.name: metric for metric in self._engine.get_metrics()}
         return int(metrics["vllm:num_preemptions"].value)
+
+
+def _global_heads_as_published(folder: Path) -> dict[str, Any]:
+    """transformers 5.17 turns these keys into a config for each layer, which vLLM cannot read."""
+    config = json.loads((folder / "config.json").read_bytes())
+    text = config.get("text_config", config)
+    heads = {key: text[key] for key in _GLOBAL_HEADS if key in text}
+    if not heads:
+        return {}
+    overrides = {"per_layer_config": None, **heads}
+    return overrides if text is config else {"text_config": overrides}
 
 
 if __name__ == "__main__":
