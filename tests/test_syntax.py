@@ -188,6 +188,7 @@ def test_an_endless_schema_allows_any_type():
             '<|python_tag|>{"type": "function", "name": "f", "parameters": {"text": "a\\nb"}}',
         ),
         (PLAIN, hermes_call("f", text="a\nb")),
+        (PLAIN, "<|tool_call|>[" + bare_call("f", text="a\nb") + "]<|/tool_call|>"),
         (PLAIN, "```json\n[" + bare_call("f", text="a\nb") + "]\n```"),
         (PLAIN, '```json\n{\n  "name": "f",\n  "arguments": {"text": "a\\nb"}\n}\n```'),
     ],

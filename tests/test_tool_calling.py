@@ -29,7 +29,13 @@ SYNTAXES = {
     **dict.fromkeys(["qwen2_5", "qwen3", "qwen3_thinking_2507", "qwen3_vl"], "hermes"),
     **dict.fromkeys(["qwen3_5_think", "qwen3_6", "qwen3_coder", "nemotron_3_nano"], "qwen3_coder"),
     **dict.fromkeys(["llama3_1", "llama3_2"], "llama3_json"),
-    **dict.fromkeys(["llama3", "smollm2", "gemma", "gemma3", "phi4", "mistral_nemo"], "plain_json"),
+    **dict.fromkeys(["llama3", "smollm2", "gemma", "gemma3", "phi4"], "plain_json"),
+    **dict.fromkeys(["phi3", "phi4_mini", "mistral"], "plain_json"),
+    **dict.fromkeys(["nemotron_3_super", "qwen3_coder_next"], "qwen3_coder"),
+    **dict.fromkeys(["gemma4", "gemma4_v6", "gemma4_v10"], "gemma4"),
+    **dict.fromkeys(["mistral_7b_v0_3", "mistral_nemo"], "mistral_list"),
+    "mistral_medium_3_5_v2": "mistral",
+    "gptoss": "harmony",
 }
 TOOL = {"type": "function", "function": WEATHER}
 

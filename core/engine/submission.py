@@ -10,7 +10,7 @@ from core.engine.sampling_params import SamplingParams
 from core.engine.sequence import Sequence, for_logits
 from core.models.layers import Model
 from core.syntax import Tool
-from core.syntax.parser import Thought
+from core.syntax.markup import Thought
 from core.text.grammar import Grammar, Grammars
 from core.text.stop_strings import ReplyText
 from core.text.tokenizer import Tokenizer

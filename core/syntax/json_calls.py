@@ -13,6 +13,7 @@ from core.syntax.tools import Tool, parse_json
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 _PYTHON_TAG, _FENCE = "<|python_tag|>", "```"
+_PHI_OPEN, _PHI_CLOSE = "<|tool_call|>", "<|/tool_call|>"
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
 _CONTROL = re.compile(r"[\0-\x1f]")
@@ -57,7 +58,7 @@ def _string_in(text: str) -> str | None:
     return None
 
 
-def _read_object(reply: Reply, is_tagged: bool) -> Reading[bool]:
+def read_object(reply: Reply, is_tagged: bool) -> Reading[bool]:
     """Read a call, and return whether it is one. Arguments that follow the name are streamed.
 
     Tags show that a call is meant, so there the client gets to refuse an unknown name.
@@ -96,7 +97,7 @@ def _read_object(reply: Reply, is_tagged: bool) -> Reading[bool]:
 
 
 def _read_tagged(reply: Reply) -> Reading[None]:
-    if (yield from reply.take(OPEN)) and (yield from _read_object(reply, is_tagged=True)):
+    if (yield from reply.take(OPEN)) and (yield from read_object(reply, is_tagged=True)):
         while (yield from reply.take("}")):  # Models miscount their braces.
             pass
         if not (yield from reply.take(CLOSE)):
@@ -111,16 +112,19 @@ def _read_bare(reply: Reply) -> Reading[None]:
     if (yield from reply.peek(2)) == OPEN[:2]:
         yield from _read_tagged(reply)
         return
-    if not ((yield from reply.take(_PYTHON_TAG)) or reply.is_at_line_start):
+    is_marked = (yield from reply.take(_PYTHON_TAG)) or (yield from reply.take(_PHI_OPEN))
+    if not (is_marked or reply.is_at_line_start):
         return
     is_fenced = (yield from reply.take(_FENCE, "json")) or (yield from reply.take(_FENCE))
     is_listed, end = (yield from reply.take("[")), None
-    while (yield from _read_object(reply, is_tagged=False)):
+    while (yield from read_object(reply, is_tagged=False)):
         yield from reply.take("," if is_listed else ";")
         end = reply.position
     if end is not None:
         reply.position = end
         yield from reply.take(*["]"] * is_listed, *[_FENCE] * is_fenced)
+        if is_marked:
+            yield from reply.take(_PHI_CLOSE)
 
 
 def _object_rule(tool: Tool, rules: Rules, key: str) -> str:
@@ -136,7 +140,7 @@ def _tagged_rule(tool: Tool, rules: Rules) -> str:
 def _bare(name: str, key: str) -> ToolSyntax:
     return ToolSyntax(
         name=name,
-        openers=("{", "[", _FENCE, _PYTHON_TAG, OPEN),
+        openers=("{", "[", _FENCE, _PYTHON_TAG, _PHI_OPEN, OPEN),
         read_call=_read_bare,
         write_rule=functools.partial(_object_rule, key=key),
         tags=(OPEN, CLOSE),

@@ -7,7 +7,7 @@ reply were there, and its result cannot depend on where the text was cut into pi
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from typing import TypeVar
 
 from core.syntax.message import Message, ToolCall, join_calls
@@ -22,13 +22,21 @@ _BLANK = re.compile(r"\s*")
 class Cursor:
     """A place in a text that is still growing."""
 
-    def __init__(self) -> None:
+    def __init__(self, special: Collection[str] = (), exact: Collection[str] = ()) -> None:
+        """The `special` tags are tokens. Those that are `exact` are only text if spelled out."""
         self._text, self._has_ended = "", False
+        self._special, self._exact = special, exact
+        self._tokens_at: set[int] = set()
         self.position = 0
         """A reader may go back to an earlier value."""
 
-    def extend(self, text: str, last: bool) -> None:
+    def extend(self, text: str, last: bool, tokens_at: Iterable[int] = ()) -> None:
+        self._tokens_at.update(len(self._text) + place for place in tokens_at)
         self._text, self._has_ended = self._text + text, last
+
+    def follows_token(self, tag: str) -> bool:
+        """Whether the tag that was just passed is a special token, and not spelled out."""
+        return tag in self._special and self.position - len(tag) in self._tokens_at
 
     def peek(self, count: int = 1) -> Reading[str]:
         """Return the next characters. There are fewer only at the end."""
@@ -50,6 +58,9 @@ class Cursor:
                     self.position = start
                     return False
                 self.position += 1
+            if self._is_mere_text(word):
+                self.position = start
+                return False
         return True
 
     def take_if_last(self, word: str) -> Reading[bool]:
@@ -71,10 +82,25 @@ class Cursor:
                 write(self._text[start : self.position])
             if found and found[1]:
                 self.position = found.end()
-                return found[1]
-            if self._has_ended:
+                if not self._is_mere_text(found[1]):
+                    return found[1]
+                write(found[1])
+            elif self._has_ended:
                 return None
-            yield
+            else:
+                yield
+
+    def prose_until(self, *markers: str, write: Callable[[str], object]) -> Reading[str | None]:
+        """As `until`, but special tokens that are no markers are left out."""
+        while marker := (yield from self.until(*markers, *self._special, write=write)):
+            if marker in markers:
+                break
+            if not self.follows_token(marker):
+                write(marker)
+        return marker
+
+    def _is_mere_text(self, passed: str) -> bool:
+        return passed in self._exact and not self.follows_token(passed)
 
 
 @functools.lru_cache(256)
@@ -88,8 +114,10 @@ def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str
 class Reply(Cursor):
     """A reply's text, and the message that is being made of it."""
 
-    def __init__(self, tools: Mapping[str, Tool]) -> None:
-        super().__init__()
+    def __init__(
+        self, tools: Mapping[str, Tool], special: Collection[str] = (), exact: Collection[str] = ()
+    ) -> None:
+        super().__init__(special, exact)
         self.tools = tools
         self.calls_begun = 0
         self.is_at_line_start = True
@@ -109,6 +137,16 @@ class Reply(Cursor):
             self._content.release()
         _, newline, line = text.rpartition("\n")
         self.is_at_line_start = (self.is_at_line_start or bool(newline)) and not line.strip()
+
+    def end_reasoning(self) -> None:
+        """Any further reasoning begins a new paragraph."""
+        self._reasoning.drop()
+        self._reasoning.end_paragraph()
+
+    def end_content(self) -> None:
+        """Any further content begins a new paragraph."""
+        self._content.end_paragraph()
+        self.is_at_line_start = True
 
     def begin_call(self, name: str) -> None:
         """From here on the text belongs to a call, which counts as cut off until `end_call`."""
@@ -144,12 +182,18 @@ class _Trimmed:
     """Text whose trailing whitespace is held back, since a tag may follow and swallow it."""
 
     def __init__(self) -> None:
-        self.ready = self._held = ""
+        self.ready = self._held = self._separator = ""
+        self._is_empty = True
 
     def add(self, text: str) -> None:
+        if text:
+            text, self._separator, self._is_empty = self._separator + text, "", False
         if trimmed := text.rstrip():
             self.ready, self._held = self.ready + self._held + trimmed, ""
         self._held += text[len(trimmed) :]
+
+    def end_paragraph(self) -> None:
+        self._separator = "" if self._is_empty else "\n\n"
 
     def release(self) -> None:
         self.ready, self._held = self.ready + self._held, ""

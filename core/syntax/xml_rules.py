@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from core.errors import ArchfitError
+from core.syntax.bare_values import require_enforceable, string_regex
 from core.syntax.rules import Rules
 from core.syntax.tools import Tool
 from core.syntax.values import (
@@ -18,13 +18,6 @@ from core.syntax.values import (
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 _END = f"\n{END_PARAMETER}\n"
 
-_OUT_OF_REACH = {"not", "if", "oneOf"}
-_UNENFORCED = {
-    "object": _OUT_OF_REACH
-    | {"const", "dependentRequired", "dependentSchemas", "enum", "maxProperties"}
-    | {"minProperties", "patternProperties", "propertyNames", "unevaluatedProperties"},
-    "string": _OUT_OF_REACH | {"format"},
-}
 _ROOT = "tool"
 """A value's schema has the whole tool's under this name, for references to point into."""
 
@@ -35,7 +28,7 @@ def arguments_rule(tool: Tool, rules: Rules) -> str:
 
 
 def _form_rule(form: Schema, tool: Tool, rules: Rules) -> str:
-    _require_enforceable(form, "object", tool)
+    require_enforceable(form, "object", tool)
     properties, required = properties_of(form), required_of(form)
     others = form.get("additionalProperties", "properties" not in form)
     if others and not (properties or required):
@@ -70,27 +63,12 @@ def _value_rule(schema: object, tool: Tool, rules: Rules) -> str:
 
 def _string_rule(schema: Schema, tool: Tool, rules: Rules) -> str:
     """It is one lexeme with its closing tag, which it would otherwise swallow."""
-    from llguidance import regex_to_lark
-
-    _require_enforceable(schema, "string", tool)
+    require_enforceable(schema, "string", tool)
     if (values := constants_of(schema)) is not None:
         allowed = " | ".join(rules.text(value) for value in values if isinstance(value, str))
         return rules.terminal(f"({allowed}) {rules.text(_END)}")
-    regexes = [f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})"]
-    if "pattern" in schema:
-        regexes.append(_anywhere(str(schema["pattern"])))
-    allowed = " & ".join(f"/{regex_to_lark(regex, 'dw')}/" for regex in regexes)
     closing = r"/(?s:.*<(\/parameter>|parameter=|\/tool_call>).*)/"
-    return rules.terminal(f"({allowed} & ~{closing}) {rules.text(_END)}")
-
-
-def _anywhere(pattern: str) -> str:
-    """A schema's pattern may match any part of a string, unless it is anchored."""
-    anything = "(?s:.*)"
-    before = "" if pattern.startswith("^") else anything
-    if pattern.endswith("$") and not pattern.endswith(r"\$"):
-        return f"{before}(?:{pattern.removeprefix('^')[:-1]})"
-    return f"{before}(?:{pattern.removeprefix('^')}){anything}"
+    return rules.terminal(f"({string_regex(schema)} & ~{closing}) {rules.text(_END)}")
 
 
 def _relocated(value: Any) -> Any:
@@ -102,11 +80,3 @@ def _relocated(value: Any) -> Any:
     if isinstance(pointer := value.get("$ref"), str) and pointer.startswith("#"):
         moved["$ref"] = f"#/$defs/{_ROOT}{pointer[1:]}"
     return moved
-
-
-def _require_enforceable(schema: Schema, kind: str, tool: Tool) -> None:
-    if tool.is_strict and (keywords := _UNENFORCED[kind] & schema.keys()):
-        raise ArchfitError(
-            f"the tool {tool.name!r} is strict, and in this model's syntax a grammar cannot "
-            f"enforce {min(keywords)} on its {'arguments' if kind == 'object' else 'strings'}"
-        )

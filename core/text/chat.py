@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import inspect
+import itertools
 import math
 import re
 import sys
@@ -10,13 +11,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from core.errors import ArchfitError
+from core.syntax.markup import HARMONY_CHANNELS, markup_of
+from core.text import past_reasoning
+from core.text.effort import with_known_effort
+from core.text.tool_schemas import plainer_tools
 from core.text.turns import Message, is_text_part, rearrangements, text_of
 
 _MAX_RENDER_BYTES = 2 * 2**30
 _VARIABLES = ("add_generation_prompt", "continue_final_message", "documents")
 """The keywords of `apply_chat_template` that a caller may set."""
-
-_EFFORTS = ("max", "xhigh", "high", "medium", "low")
 
 _MARK = "7301946285"
 """Digits come through every filter of a template unchanged."""
@@ -34,6 +37,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, seconds: float) -> None:
         """A rendering that takes longer than `seconds` ends the process."""
         self._apply, self._seconds = tokenizer.apply_chat_template, seconds
+        self._source = str(tokenizer.chat_template)
 
     def render(self, conversation: Conversation) -> str:
         """Render the chat, up to where the assistant's reply begins."""
@@ -53,7 +57,12 @@ class ChatTemplate:
 
     def adapt(self, conversation: Conversation) -> Conversation:
         """Rewrite what this template cannot read, and nothing else."""
-        return self._with_readable_contents(self._rearranged(self._with_known_effort(conversation)))
+        variables = with_known_effort(conversation.template_args, self._source, self._greeting)
+        conversation = conversation._replace(template_args=variables)
+        if markup_of(self._source) is HARMONY_CHANNELS:
+            conversation = _with_messages(conversation, past_reasoning.as_analysis)
+        conversation = self._with_readable_contents(self._rearranged(conversation))
+        return self._with_readable_reasoning(conversation)
 
     def attempt(self, conversation: Conversation) -> str | None:
         try:
@@ -61,21 +70,41 @@ class ChatTemplate:
         except Exception:
             return None
 
-    def _with_known_effort(self, conversation: Conversation) -> Conversation:
-        """Templates differ in their levels of reasoning effort, so take the nearest that it has."""
-        if (wanted := conversation.template_args.get("reasoning_effort")) not in _EFFORTS:
+    def _greeting(
+        self, variables: dict[str, Any], tools: list[dict[str, Any]] | None = None
+    ) -> str | None:
+        """Attempt the shortest chat there is."""
+        return self.attempt(Conversation([{"role": "user", "content": "."}], tools, variables))
+
+    def _with_readable_tools(self, conversation: Conversation) -> Conversation:
+        for tools in plainer_tools(conversation.tools or []):
+            if self._greeting({}, tools) is not None:
+                return conversation._replace(tools=tools)
+        return conversation
+
+    def _with_readable_reasoning(self, conversation: Conversation) -> Conversation:
+        """Hand past reasoning back in the first form that the template shows, if there is one."""
+        if "reasoning_content" in self._source:
             return conversation
-        for level in sorted(
-            _EFFORTS, key=lambda e: abs(_EFFORTS.index(e) - _EFFORTS.index(wanted))
-        ):
-            variables = {"reasoning_effort": level}
-            if self.attempt(Conversation([{"role": "user", "content": "."}], None, variables)):
-                return conversation._replace(template_args=conversation.template_args | variables)
+        if not any(map(past_reasoning.reasoning_of, conversation.messages)):
+            return conversation
+        reply = {"role": "assistant", "content": ".", "reasoning_content": _MARK}
+        probe = Conversation(
+            [{"role": "user", "content": "."}, reply], None, {"add_generation_prompt": False}
+        )
+        for form in past_reasoning.FORMS:
+            text = self.attempt(_with_messages(probe, form)) or ""
+            if _MARK in text and not re.search(f"""thinking['"]: ['"]{_MARK}""", text):
+                return _with_messages(conversation, form)
         return conversation
 
     def _rearranged(self, conversation: Conversation) -> Conversation:
         """Take the first arrangement of the turns of which the template loses the least."""
-        best, least = conversation, self._losses(conversation)
+        least = self._losses(conversation)
+        if least == math.inf and conversation.tools:
+            conversation = self._with_readable_tools(conversation)
+            least = self._losses(conversation)
+        best = conversation
         for messages in rearrangements(conversation.messages) if least else ():
             if (losses := self._losses(other := conversation._replace(messages=messages))) < least:
                 best, least = other, losses
@@ -84,22 +113,29 @@ class ChatTemplate:
         return best
 
     def _losses(self, conversation: Conversation) -> float:
-        """Count the roles of which the template leaves out a content. A refusal loses all."""
-        outline = [
-            message | {"content": f"{_MARK}{index}." if message.get("content") else ""}
-            for index, message in enumerate(conversation.messages)
-        ]
+        """Count the roles of which the template leaves out a content. A refusal loses all.
+
+        It also counts to leave out a call, or to put a text after its calls' results.
+        """
+        outline = [_outlined(message, index) for index, message in enumerate(conversation.messages)]
         if (text := self.attempt(conversation._replace(messages=outline))) is None:
             return math.inf
-        shown = set(re.findall(rf"{_MARK}\d+\.", text))
-        return len({str(m["role"]) for m in outline if m["content"] and m["content"] not in shown})
+        places = {mark[0]: mark.start() for mark in re.finditer(rf"{_MARK}[\d_]+\.", text)}
+        roles = {str(m["role"]) for m in outline if m["content"] and m["content"] not in places}
+        calls = re.findall(rf"{_MARK}\d+_\d+\.", str([m.get("tool_calls") for m in outline]))
+        is_late = any(
+            places.get(asked["content"], 0) > places.get(answered["content"], math.inf)
+            for asked, answered in itertools.pairwise(outline)
+            if asked.get("tool_calls") and answered["role"] == "tool"
+        )
+        return len(roles) + any(call not in places for call in calls) + is_late
 
     def _with_readable_contents(self, conversation: Conversation) -> Conversation:
         """Given text parts or no content, a template that knows only strings may fail, print
         Python's notation, or drop the text without a word.
         """
         if any(map(_has_parts, conversation.messages)) and not self._reads_parts(conversation):
-            conversation = conversation._replace(messages=list(map(_joined, conversation.messages)))
+            conversation = _with_messages(conversation, _joined)
         if any(map(_is_empty, conversation.messages)):
             filled = _with_content(conversation, _is_empty, "")
             as_given, as_filled = self.attempt(conversation), self.attempt(filled)
@@ -118,6 +154,26 @@ class ChatTemplate:
             return as_string is None
         shows_all = as_part.count("word") >= as_string.count("word")
         return shows_all and as_part.count("type") <= as_string.count("type")
+
+
+def _outlined(message: Message, index: int) -> Message:
+    """Put a mark for the content, and for the name of each call."""
+    outline = message | {"content": f"{_MARK}{index}." if message.get("content") else ""}
+    if calls := message.get("tool_calls"):
+        outline["tool_calls"] = [
+            _renamed(call, f"{_MARK}{index}_{place}.") for place, call in enumerate(calls)
+        ]
+    return outline
+
+
+def _renamed(call: dict[str, Any], name: str) -> dict[str, Any]:
+    if isinstance(function := call.get("function"), dict):
+        return call | {"function": function | {"name": name}}
+    return call | {"name": name}
+
+
+def _with_messages(chat: Conversation, change: Callable[[Message], Message]) -> Conversation:
+    return chat._replace(messages=list(map(change, chat.messages)))
 
 
 def _with_content(

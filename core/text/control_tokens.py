@@ -29,6 +29,7 @@ class ControlTokens:
         self._tokens = _control_tokens(tokenizer, plain_turns)
         self._id_of = names = {token.content: i for i, token in self._tokens.items()}
         self._whole = re.compile(_any_of(names))
+        self._starts = re.compile(f"(?={self._whole.pattern}).", re.DOTALL)
         self._mask, self._alias = (str(10**24 + secrets.randbelow(10**24)) for _ in range(2))
 
         # The `<` of `<|im_end|>` is masked wherever it stands. The template's other tags, such as
@@ -40,6 +41,15 @@ class ControlTokens:
         # Some templates put the keys of a schema in brackets, so `|im_end|` is masked as a key.
         inner = {name[1:-1] for name in names if _TAG.fullmatch(name)}
         self._keys = inner - set(re.findall(r"\w+", source))
+
+    def render(self, chat: Conversation, render: Callable[[Conversation], str]) -> str:
+        """Render the chat, even if the template refuses a message that spells a control token."""
+        try:
+            return render(chat)
+        except Exception:
+            if (masked := Conversation(*self._masked(list(chat), self._starts))) == chat:
+                raise
+        return self._unmasked(render(masked))
 
     def encode(
         self, chat: Conversation, text: str, render: Callable[[Conversation], str]
@@ -54,7 +64,7 @@ class ControlTokens:
         masked = masked_by(self._openers)
         if self._has_forged(ids, text, masked) and self._unmasked(masked) != text:
             # The masks changed what the template does, so mask only whole control tokens.
-            masked = masked_by(re.compile(f"(?={self._whole.pattern}).", re.DOTALL))
+            masked = masked_by(self._starts)
         return self._encode_masked(masked) if self._has_forged(ids, text, masked) else ids
 
     def _masked(self, value: Any, pattern: re.Pattern[str], is_key: bool = False) -> Any:

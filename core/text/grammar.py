@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from core.errors import ArchfitError
-from core.syntax.parser import Thought
+from core.syntax.markup import Thought
 from core.syntax.rules import JSON_OPTIONS
 from core.text.schema import Grammar, grammar_of
-from core.text.thinking import CLOSE, GAP, OPEN, Thinking, thought_after
+from core.text.thinking import GAP, Thinking, thought_after
 from core.text.tokenizer import Tokenizer
 from core.text.trials import GrammarTrials
 
@@ -103,7 +103,7 @@ class Matcher:
         self._closing = b"" if thought is Thought.BEGUN else None
 
         if thought is not Thought.NONE:
-            self._answer = compiler.compile(grammar, f"/{_GAP}/ @answer")
+            self._answer = compiler.compile(grammar, compiler.after_thought(grammar))
         if thought is Thought.BEGUN:
             self._parser = compiler.free_text()
         else:
@@ -129,10 +129,10 @@ class Matcher:
             if self._closing is None:
                 self._parser = self._answer
         elif self._opening is not None:
-            text = self._opening + self._thinking.text(token)
-            if text.startswith(OPEN):
+            text, opener = self._opening + self._thinking.text(token), self._thinking.opener
+            if text.startswith(opener):
                 self._closing, self._parser = b"", self._compiler.free_text()
-            self._opening = text if OPEN.startswith(text) and text != OPEN else None
+            self._opening = text if opener.startswith(text) and text != opener else None
 
     def _vetoes(self) -> list[int]:
         """The tokens that are not allowed, whatever the parser says."""
@@ -152,13 +152,14 @@ class _Compiler:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         self._tokenizer, self._trials, spellings = tokenizer, trials, tokenizer.spellings()
-        self.thinking = Thinking(spellings, tokenizer.special_tokens)
+        self._markup = tokenizer.markup
+        self.thinking = Thinking(self._markup, spellings, tokenizer.special_ids)
         stops = sorted(i for i in tokenizer.stop_tokens if 0 <= i < vocabulary)
         self.invented = [] if stops else [vocabulary]  # llguidance needs an end token.
         self.ends, self.size = stops + self.invented, vocabulary + len(self.invented)
 
         named = {i: name for i, name in tokenizer.special_tokens.items() if i < vocabulary}
-        self._special_tags = {name.encode(): f"<[{i}]>" for i, name in named.items()}
+        self._special_tags = {name: f"<[{i}]>" for i, name in named.items()}
 
         # To llguidance, a token without bytes does not exist, and one that starts with 0xFF, which
         # UTF-8 never uses, is special and can only be named by its id.
@@ -175,19 +176,40 @@ class _Compiler:
         return self._parser(_source(start, self._checked(grammar)))
 
     def free_text(self) -> "LLMatcher":
-        return self._parser(_source(f"/(?s:.*)/ {self._special_tags.get(CLOSE, '')}"))
+        return self._parser(_source(f"/(?s:.*)/ {self._special_tags.get(self._markup.closer, '')}"))
 
     def start(self, grammar: Grammar, prompt: list[int], thought: Thought) -> str:
         """Return the rule for a reply that does not begin inside the thinking."""
-        if grammar.keyword != "regex":
+        markup = self._markup
+        if markup.next_turn and thought is Thought.OPTIONAL:
+            rule = self._after_header(grammar)
+        elif markup.next_turn and grammar.keyword == "tools":  # A call needs a turn of its own.
+            rule = f"{self._sequence(markup.closer)} {self.after_thought(grammar)}"
+        elif grammar.keyword != "regex":
             rule = f"/{_GAP}/ @answer"
         elif self._drops_space(prompt):
             rule = f"<[{self._space}]> @answer"
         else:
             rule = "@answer"
         if thought is Thought.OPTIONAL:
-            rule += " | " + self._special_tags.get(OPEN, f"/{OPEN.decode()}{_GAP}/")
+            rule += f" | {self._sequence(*markup.opening)}"
+            if markup.opening[-1] not in self._special_tags:  # Its last token may go on a little.
+                rule += f" /{_GAP}/"
         return rule
+
+    def after_thought(self, grammar: Grammar) -> str:
+        """Return the rule for what follows the closing tag."""
+        if not self._markup.next_turn:
+            return f"/{_GAP}/ @answer"
+        return f"{self._sequence(*self._markup.next_turn)} {self._after_header(grammar)}"
+
+    def _after_header(self, grammar: Grammar) -> str:
+        """The rules of tools write their own headers."""
+        header = () if grammar.keyword == "tools" else self._markup.answer_header
+        return f"{self._sequence(*header)} @answer"
+
+    def _sequence(self, *pieces: str) -> str:
+        return " ".join(self._special_tags.get(piece, json.dumps(piece)) for piece in pieces)
 
     def _drops_space(self, prompt: list[int]) -> bool:
         """SentencePiece drops a text's first space, which after an empty prompt is the reply's."""
@@ -228,7 +250,7 @@ class _Tokens:
         return []
 
 
-def _answer(grammar: Grammar, special_tags: dict[bytes, str]) -> dict[str, Any]:
+def _answer(grammar: Grammar, special_tags: dict[str, str]) -> dict[str, Any]:
     from llguidance import regex_to_lark
 
     if grammar.keyword == "json_schema":
@@ -237,7 +259,7 @@ def _answer(grammar: Grammar, special_tags: dict[bytes, str]) -> dict[str, Any]:
     if grammar.keyword == "regex":
         lines = [f"start: /{regex_to_lark(grammar.source, 'dws')}/"]
     else:
-        tags = (special_tags.get(tag.encode(), json.dumps(tag)) for tag in grammar.tags)
+        tags = (special_tags.get(tag, json.dumps(tag)) for tag in grammar.tags)
         lines = [grammar.source, *(f"tag_{index}: {tag}" for index, tag in enumerate(tags))]
     return {"name": "answer", "lark_grammar": "\n".join(lines)}
 

@@ -10,7 +10,7 @@ class ReplyText:
 
     def __init__(self, detokenizer: Detokenizer, stops: Sequence[str]) -> None:
         self._detokenizer, self._stops = detokenizer, stops
-        self._held = ""
+        self._held, self._length = "", 0
         self.stop_string: str | None = None
         """The one that has been found."""
 
@@ -21,7 +21,8 @@ class ReplyText:
         """
         if self.stop_string:
             return ""
-        text = self._held + self._detokenizer.add(ids, last)
+        self._length += len(piece := self._detokenizer.add(ids, last))
+        text = self._held + piece
         if not self._stops:
             return text
         so_far = text + self._detokenizer.peek()
@@ -32,3 +33,7 @@ class ReplyText:
         end = len(text) if last else next(partial, len(text))
         self._held = text[end:]
         return text[:end]
+
+    def decoded_length(self) -> int:
+        """How many characters the tokens so far make, with those that are held back or cut."""
+        return self._length + len(self._detokenizer.peek())

@@ -5,6 +5,7 @@ import functools
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from core.syntax.markup import Markup, markup_of
 from core.text.detokenizer import Detokenizer
 from core.text.spelling import speller
 from core.text.worker import TokenizerInfo
@@ -24,6 +25,14 @@ class TokenTable(abc.ABC):
     def special_tokens(self) -> dict[int, str]:
         """The names of the tokens that a reply's text leaves out."""
         return {i: name for i, name in self.info.added.items() if i not in self.info.tokens}
+
+    @functools.cached_property
+    def special_ids(self) -> dict[str, int]:
+        return {name: i for i, name in self.special_tokens.items()}
+
+    @functools.cached_property
+    def markup(self) -> Markup:
+        return markup_of(self.info.chat_template)
 
     def detokenizer(self, prompt: Sequence[int], shown: Collection[str] = ()) -> Detokenizer:
         """Return a detokenizer that leaves out all special tokens but the `shown` ones."""

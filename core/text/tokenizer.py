@@ -9,7 +9,6 @@ from typing import Any
 from core.checkpoint.config import Config
 from core.checkpoint.repository import Repository
 from core.errors import CLOSED, ArchfitError, summarize
-from core.syntax.parser import THINK_TAGS
 from core.text.chat import Conversation
 from core.text.files import plain_copies
 from core.text.process import WorkerError, WorkerProcess, WorkerTimeout
@@ -42,6 +41,9 @@ class Tokenizer(TokenTable):
                 self.info = self._worker.info()
             if self.info.eos is not None:
                 self.stop_tokens |= {self.info.eos}
+            added, markup = self.info.added.items(), self.markup
+            self.stop_tokens |= {i for i, name in added if name in markup.ends}
+            self.stop_tokens -= {i for i, name in added if name in markup.outer_tags}
 
     @property
     def chat_template(self) -> str:
@@ -54,7 +56,8 @@ class Tokenizer(TokenTable):
         return frozenset(
             i
             for i, name in self.info.added.items()
-            if (i in self.special_tokens or name.startswith("<")) and name not in THINK_TAGS
+            if (i in self.special_tokens or name.startswith("<"))
+            and name not in self.markup.inner_tags
         )
 
     def require_vocabulary(self, consequence: str) -> None:

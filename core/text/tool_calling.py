@@ -9,21 +9,27 @@ from typing import Any
 
 from core.errors import ArchfitError
 from core.syntax import Rules, Tool, ToolSyntax
+from core.syntax.gemma_calls import GEMMA4
+from core.syntax.harmony import HARMONY
 from core.syntax.json_calls import HERMES, LLAMA3, PLAIN
-from core.syntax.parser import MessageParser, Thought
+from core.syntax.markup import Thought
+from core.syntax.mistral_calls import MISTRAL, MISTRAL_LIST
+from core.syntax.parser import MessageParser
 from core.syntax.tools import parse_json, tools_of
 from core.syntax.xml_calls import QWEN_XML
 from core.text.chat import Conversation
 from core.text.schema import Grammar, enforceable
 from core.text.tokenizer import Tokenizer
-from core.text.turns import Message, merged_neighbours, text_of
+from core.text.turns import Message, merged_neighbours, text_of, with_short_ids
 
 ToolChoice = str | Mapping[str, Any]
 """One of "auto", "none" and "required", or a mapping that names the tool to call."""
 
-_BUILT_IN = (HERMES, QWEN_XML, LLAMA3)  # Bare JSON comes last, since tags may hold the same.
+_BUILT_IN = (HERMES, QWEN_XML, HARMONY, GEMMA4, MISTRAL, MISTRAL_LIST, LLAMA3)
+"""Bare JSON comes last, since tags may hold the same."""
 
 _ASKED, _DESCRIBED, _ANSWERED = "probe question", "probe description", "probe result"
+_ID = "call00001"
 _CALL: dict[str, Any] = {"name": "probe_tool", "arguments": {"city": "Paris", "days": 2}}
 _TOOL = {
     "name": _CALL["name"],
@@ -43,9 +49,9 @@ _PROBE = Conversation(
         {
             "role": "assistant",
             "content": "",
-            "tool_calls": [{"id": "call_1", "type": "function", "function": _CALL}],
+            "tool_calls": [{"id": _ID, "type": "function", "function": _CALL}],
         },
-        {"role": "tool", "tool_call_id": "call_1", "name": _CALL["name"], "content": _ANSWERED},
+        {"role": "tool", "tool_call_id": _ID, "name": _CALL["name"], "content": _ANSWERED},
     ],
     [{"type": "function", "function": _TOOL}],
     {},
@@ -80,6 +86,8 @@ class ToolCalling:
         if not (chat.tools or any(map(_is_about_tools, chat.messages))):
             return chat
         chat = chat._replace(messages=list(map(_with_parsed_arguments, chat.messages)))
+        if self.syntax.needs_ids:
+            chat = chat._replace(messages=with_short_ids(chat.messages))
         if self.syntax is not PLAIN or (not chat.tools and self._shows_calls(chat)):
             return chat
         names = {call.get("id"): _function(call).get("name") for call in _calls(*chat.messages)}
@@ -108,13 +116,19 @@ class ToolCalling:
             return answer
         if answer and answer.keyword == "regex":
             raise ArchfitError("regex cannot be combined with tools")
-        rules, chosen = Rules(), tools.values() if named is None else [tools[named]]
+        rules, markup = Rules(self._tokenizer.special_ids), self._tokenizer.markup
+        chosen = tools.values() if named is None else [tools[named]]
         call = " | ".join(f"({self.syntax.write_rule(enforceable(t), rules)})" for t in chosen)
-        start = "call" if named else r'call ("\n" call)*'
+        start = self.syntax.write_calls("call", rules, named is None)
         if answer and choice == "auto":
-            start += " | " + rules.json(json.loads(answer.source), is_strict=True)
-        lines = [f"start: {start}", f"call: {call}"]
-        lines += [f"{name}: {expression}" for expression, name in rules.definitions.items()]
+            header = (
+                rules.tag(piece) if piece in markup.tags else rules.text(piece)
+                for piece in markup.answer_header
+            )
+            start += (
+                f" | {' '.join(header)} {rules.json(json.loads(answer.source), is_strict=True)}"
+            )
+        lines = [f"start: {start}", f"call: {call}", *rules.lines()]
         return Grammar("tools", "\n".join(lines), tuple(rules.tags))
 
     def _reads(self, syntax: ToolSyntax, turn: str) -> bool:

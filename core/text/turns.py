@@ -6,15 +6,21 @@ Some templates raise an error for these, and some leave a message's text out wit
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 Message = dict[str, Any]
 
+_SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
+
 
 def rearrangements(messages: list[Message]) -> Iterator[list[Message]]:
     """Yield other arrangements of the same chat, those with the fewest changes first."""
-    changes = (_one_call_each, _one_system_message, _system_as_user, merged_neighbours)
+    changes = (
+        *(_one_system_message, _system_as_user, merged_neighbours),
+        *(_text_before_calls, _one_call_each, _user_within_results),
+    )
     seen = [messages]
     for count in range(1, len(changes) + 1):
         for chosen in itertools.combinations(changes, count):
@@ -53,33 +59,89 @@ def merged_neighbours(messages: list[Message]) -> list[Message]:
     return merged
 
 
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """Give each call, and its result, an id of nine letters and digits unless it has one.
+
+    An id depends only on the calls before it, so the chat's next prompt repeats it.
+    """
+    renamed, numbers = [], itertools.count(1)
+    pending: list[tuple[Any, str]] = []  # The old and the new ids of the calls without a result.
+
+    def short(given: object) -> str:
+        is_short = isinstance(given, str) and _SHORT_ID.fullmatch(given)
+        return str(given) if is_short else f"call{next(numbers):05}"
+
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            pending = [(call.get("id"), short(call.get("id"))) for call in calls]
+            calls = [call | {"id": new} for call, (_, new) in zip(calls, pending, strict=True)]
+            renamed.append(message | {"tool_calls": calls})
+        elif message["role"] == "tool":
+            given, ids = message.get("tool_call_id"), [old for old, _ in pending]
+            new = pending.pop(_place_of(given, ids))[1] if pending else short(given)
+            renamed.append(message | {"tool_call_id": new})
+        else:
+            renamed.append(message)
+    return renamed
+
+
+def _place_of(answered: object, ids: list[Any]) -> int:
+    """A result that names none of the calls answers the first."""
+    return ids.index(answered) if answered in ids else 0
+
+
 def _merged(messages: list[Message]) -> Message:
     return messages[-1] | {"content": "\n\n".join(filter(None, map(text_of, messages)))}
 
 
+def _text_before_calls(messages: list[Message]) -> list[Message]:
+    """Give the text that leads up to calls a turn of its own, with the reasoning."""
+    turns = []
+    for message in messages:
+        if (calls := message.get("tool_calls")) and text_of(message):
+            said = {key: value for key, value in message.items() if key != "tool_calls"}
+            turns += [said, {"role": "assistant", "content": "", "tool_calls": calls}]
+        else:
+            turns.append(message)
+    return turns
+
+
 def _one_call_each(messages: list[Message]) -> list[Message]:
-    """Give each call a turn of its own, followed by its result."""
+    """Give each call a turn of its own, followed by its result. The first keeps all else."""
     turns: list[Message] = []
     pending: list[Message] = []  # The calls that have not been given their turn yet.
+    others: Message = {}
 
-    def turn_for(call: Any) -> Message:
-        return {"role": "assistant", "content": "", "tool_calls": [call]}
+    def give_turn(call: Message) -> None:
+        turns.append({"role": "assistant", "content": "", **others, "tool_calls": [call]})
+        others.clear()
 
     for message in messages:
         if message["role"] != "tool":
-            turns += map(turn_for, pending)
-            pending = []
+            while pending:
+                give_turn(pending.pop(0))
         elif pending:
             ids = [call.get("id") for call in pending]
-            answered = message.get("tool_call_id")
-            turns.append(turn_for(pending.pop(ids.index(answered) if answered in ids else 0)))
+            give_turn(pending.pop(_place_of(message.get("tool_call_id"), ids)))
         if calls := message.get("tool_calls"):
             pending = list(calls)
-            if text := text_of(message):
-                turns.append({"role": "assistant", "content": text})
+            others.update(message)
         else:
             turns.append(message)
-    return [*turns, *map(turn_for, pending)]
+    for call in pending:
+        give_turn(call)
+    return turns
+
+
+def _user_within_results(messages: list[Message]) -> list[Message]:
+    """Append what the user says straight after a tool's result to that result."""
+    turns: list[Message] = []
+    for message in messages:
+        if message["role"] == "user" and turns and turns[-1]["role"] == "tool":
+            turns[-1] = turns[-1] | {"content": _merged([turns[-1], message])["content"]}
+        else:
+            turns.append(message)
+    return turns
 
 
 def _one_system_message(messages: list[Message]) -> list[Message]:

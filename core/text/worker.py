@@ -69,7 +69,7 @@ class Worker:
         template = ChatTemplate(self._tokenizer, seconds)
         self._control = self._control or ControlTokens(self._tokenizer, template.plain_turns())
         conversation = template.adapt(conversation)
-        if len(text := template.render(conversation)) > limit:
+        if len(text := self._control.render(conversation, template.render)) > limit:
             raise ArchfitError(f"it wrote {len(text):,} characters, and the limit is {limit:,}")
         return self._control.encode(conversation, text, template.render)
 

@@ -14,6 +14,16 @@ needs_templates = pytest.mark.skipif(not FOLDER.is_dir(), reason="`make test-too
 
 END = "<|im_end|>"
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+OWN_TAGS = [
+    ["<|channel|>", "<|constrain|>", "<|message|>"],
+    ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
+    ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"],
+]
+"""A template that has the first of a row's tags gets those instead. Its makers' are special."""
+
+_TOKEN = re.compile(
+    r"<\|\w+\|?>|<\w+\|>|<\w+_of_turn>|\[/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_\w+)\]"
+)
 
 
 def template(name):
@@ -21,10 +31,12 @@ def template(name):
 
 
 def write_chat_tokenizer(folder, text, tags="added"):
-    """The tags are "added" tokens as in Qwen's vocabulary, "special" ones, or plain "text"."""
-    codec = byte_level(dict.fromkeys([END, "<s>", *re.findall(r"<\|\w+\|>", text)]))
+    """The tags within a reply are "added" tokens as in Qwen's vocabulary, "special", or "text"."""
+    names = dict.fromkeys([END, "<s>", *_TOKEN.findall(text)])
+    own = [tag for tags in OWN_TAGS if tags[0] in names for tag in tags]
+    codec = byte_level(name for name in names if name not in own)
     if tags == "special":
-        codec.add_special_tokens(TAGS)
+        codec.add_special_tokens(own or TAGS)
     elif tags == "added":
-        codec.add_tokens([tokenizers.AddedToken(tag, normalized=False) for tag in TAGS])
+        codec.add_tokens([tokenizers.AddedToken(tag, normalized=False) for tag in own or TAGS])
     return write_files(folder, codec, eos_token=END, bos_token="<s>", chat_template=text)

@@ -26,7 +26,7 @@ from core.server.protocols.body import (
     function_tool,
     text_in,
 )
-from core.server.protocols.openai import ResponseFormat
+from core.server.protocols.openai import ResponseFormat, effort_args
 from core.server.service import Query, ThisExchange
 from core.server.wire import Events, EventStream, Json, named_event, new_id
 
@@ -114,6 +114,7 @@ class Thinking(Body):
 
 class OutputConfig(Body):
     format: ResponseFormat | None = None
+    effort: str | None = None
 
 
 class CountRequest(Body):
@@ -126,12 +127,16 @@ class CountRequest(Body):
     tools: Items[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
 
     def query(self, **fields: Any) -> Query:
         system = _BILLING.sub("", text_in(self.system, "system", separator="\n\n"))
         chat: list[Object] = [{"role": "system", "content": system}] if system else []
         chat += [turn for message in self.messages for turn in message.for_template()]
-        template_args = {"enable_thinking": self.thinking.type != "disabled"}
+        thinks = self.thinking.type != "disabled"
+        template_args = {"enable_thinking": thinks}
+        if thinks:
+            template_args |= effort_args(self.output_config.effort)
         if self.messages[-1].role == "assistant":  # The reply continues that turn.
             if chat[-1]["content"] and "tool_calls" not in chat[-1]:
                 template_args["continue_final_message"] = True
@@ -150,7 +155,6 @@ class CountRequest(Body):
 class MessagesRequest(CountRequest, Sampling):
     max_tokens: Count
     stop_sequences: Items[str] | None = None
-    output_config: OutputConfig = OutputConfig()
     output_format: ResponseFormat = ResponseFormat()
 
 
