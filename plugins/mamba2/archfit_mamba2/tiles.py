@@ -9,6 +9,9 @@ from core import Device
 from core.cuda.sizes import power_of_two_up
 from core.ops import RecurrenceRequest
 
+MIN_HEAD_SIZE = 8
+"""With fewer values, one head's cancellation in 16 bits can spoil a whole normalized row."""
+
 MAX_STATE_SIZE = 256
 MAX_CONV_WIDTH = 16
 MAX_GROUP_WIDTH = 16384
@@ -109,6 +112,8 @@ def limits(request: RecurrenceRequest, device: Device) -> Iterator[str]:
     if not request.mamba2:
         yield "runs Mamba-2, not the gated delta rule"
         return
+    if request.value_dim < MIN_HEAD_SIZE:
+        yield f"takes heads of at least {MIN_HEAD_SIZE} values, not {request.value_dim}"
     if request.key_dim > MAX_STATE_SIZE:
         yield f"takes a state size up to {MAX_STATE_SIZE}, not {request.key_dim}"
     if request.conv_width > MAX_CONV_WIDTH:

@@ -16,7 +16,7 @@ SHAPES = {
     "small": {"key_heads": 1, "value_heads": 2, "key_dim": 32, "value_dim": 16},
     "nemotron": {"key_heads": 2, "value_heads": 4, "key_dim": 128, "value_dim": 64},
     "odd": {"key_heads": 3, "value_heads": 3, "key_dim": 24, "value_dim": 40, "conv_width": 3},
-    "narrow": {"key_heads": 1, "value_heads": 17, "key_dim": 8, "value_dim": 2, "conv_width": 1},
+    "narrow": {"key_heads": 1, "value_heads": 17, "key_dim": 8, "value_dim": 8, "conv_width": 1},
     "widest": {"key_heads": 1, "value_heads": 1, "key_dim": 256, "value_dim": 32, "conv_width": 16},
 }
 
@@ -109,7 +109,9 @@ def test_no_kernel_spills_for_nemotron():
     )
 
 
-def test_limits_name_what_is_too_wide():
+def test_limits_name_what_is_too_narrow_or_too_wide():
+    narrow = request("small", HALF, value_dim=7)
+    assert list(limits(narrow, described_gpu())) == ["takes heads of at least 8 values, not 7"]
     wide = request("small", HALF, key_dim=512, conv_width=17, value_dim=16384)
     assert list(limits(wide, described_gpu())) == [
         "takes a state size up to 256, not 512",
