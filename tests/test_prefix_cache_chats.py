@@ -145,3 +145,17 @@ def test_the_resume_points_are_the_starts_of_turns(llm):
     assert thinking.startswith("<|im_start|>assistant\n<think>\nLet me")
     assert last == "<|im_start|>assistant\n<think>\n"
     assert resume_points(llm.tokenize("No chat. " * 9), llm._tokenizer) == ()
+
+
+def test_a_windowed_model_keeps_its_window_after_the_system_prompt(tmp_path):
+    """A long prompt passes between two chats, and takes every page that is not kept."""
+    sizes = {"vocab_size": 288, "hidden_size": 32, "intermediate_size": 32, "sliding_window": 40}
+    write_checkpoint("mistral", tmp_path, max_position_embeddings=8192, **sizes)
+    write_chat_tokenizer(tmp_path, template("qwen3"))
+    first, second = ([SYSTEM, {"role": "user", "content": word * 200}] for word in ("a", "b"))
+    settings = {"max_context": 8192, "max_step_tokens": 64, "max_batch": 1, "prefix_cache": True}
+    with core.LLM(tmp_path, device="cpu", **settings) as llm:
+        llm.generate([first], 1)
+        llm.generate([[7] * 2000], 1)
+        shared = common(llm.tokenize(first), llm.tokenize(second))
+        assert shared - llm.generate([second], 1)[0].cached_tokens <= MOST_RECOMPUTED < shared

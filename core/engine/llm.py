@@ -254,11 +254,11 @@ class LLM:
         offered = tools_of(reader.tools or ())
         grammar = self._calling.grammar(offered, tool_choice, grammar_of(json_schema, regex))
         params = self._sequences.apply_checkpoint(SamplingParams(**keywords), grammar)
-        takes_snapshots = self.selection.prefix_cache and self._model.slot_bytes
+        needs_points = self.selection.prefix_cache and self._model.forgets
         for name, prompt in prompts.items():
             tokens = reader.tokens(prompt, 1, name)
             thought = thought_after(tokens, self._tokenizer)
-            points = resume_points(tokens, self._tokenizer) if takes_snapshots else ()
+            points = resume_points(tokens, self._tokenizer) if needs_points else ()
             submission = Submission(name, tokens, params, grammar, thought, offered, points)
             yield Feed(submission, self._sequences(submission))
 

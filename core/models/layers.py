@@ -201,10 +201,16 @@ class Model:
                 found += part.parameters if isinstance(part, Layer) else [part]
         return list(dict.fromkeys([*found, self.embedding]))
 
-    @property
+    @cached_property
     def slot_bytes(self) -> int:
         """The size of one sequence's state, summed over the recurrent layers."""
         return sum(block.mix.request.slot_bytes for block in self._parts(RecurrenceBlock))
+
+    @cached_property
+    def forgets(self) -> bool:
+        """Whether a layer drops its past, so that a prefix resumes only where that was kept."""
+        attentions = (block.mix.request for block in self._parts(AttentionBlock))
+        return bool(self.slot_bytes) or any("window" in each.features for each in attentions)
 
     @property
     def context_pages(self) -> int:
