@@ -127,7 +127,7 @@ TEXTS = st.lists(st.sampled_from([*'{}[]<>|",:\\\n é猫', "to=", "call:", "null
     "".join
 )
 WORDS = TEXTS.map(lambda text: f"a{text}z")
-KEYS = st.sampled_from(["a", "B", "file_path", "x-y", "two words"])
+KEYS = st.sampled_from(["a", "B", "file_path", "x-y", "two words", "città", "test:unit"])
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | TEXTS
 VALUES = st.recursive(
     SCALARS, lambda v: st.lists(v, max_size=2) | st.dictionaries(KEYS, v, max_size=2), max_leaves=4
@@ -202,6 +202,16 @@ def test_a_call_is_streamed_and_is_never_complete_if_it_is_cut_off(load, name):
 
 
 @each_template
+def test_a_reply_that_is_cut_off_anywhere_shows_none_of_its_markup(load, name):
+    model = load(name)
+    ids = model.tokenizer.encode(WRITERS[name]("Hm.", "So.", [("weather", {"a": 1})] * 2))
+    for end in range(1, len(ids), 2):
+        message = model.read(ids[:end], reason="length")
+        assert "Hm.".startswith(message.reasoning)
+        assert "So.".startswith(message.content)
+
+
+@each_template
 def test_tags_that_are_spelled_out_stay_text_in_both_directions(load, name):
     model = load(name)
     quoted = WRITERS[name]("Hm.", "So.", [("g", {"a": "b"})]) + "".join(model.tags)
@@ -264,6 +274,7 @@ CALLED = ("", "", [("f", {"a": 1})])
         (GEMMA, '<|tool_call>call:f{ "a" : 1 }}\n<tool_call|>', CALLED),
         (GEMMA, f"<|tool_call>call:f{{{QUOTE}a{QUOTE}:1}}", CALLED),
         (GEMMA, "<|tool_call>call:f{a:[None,b c]}", ("", "", [("f", {"a": [None, "b c"]})])),
+        (GEMMA, "<|tool_call>call:f{a:x://y,b:c:2}", ("", "", [("f", {"a": "x://y", "b:c": 2})])),
         (GEMMA, "<|channel>thought\nSo<|tool_call>call:f{a:1}<tool_call|>", ("So", *CALLED[1:])),
         (GEMMA, "a<|channel>thought\nb<channel|>c<channel|>", ("b", "ac", [])),
         (MISTRAL, '[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"a": 1}', CALLED),
@@ -373,6 +384,8 @@ TREE = {"properties": {"n": NUMBER, "kids": {"type": "array", "items": {"$ref": 
         ({"anyOf": [A, B]}, {"b": "123"}, {}),
         ({"allOf": [A, B]}, {"a": "1", "b": "2"}, {"a": "1"}),
         ({"additionalProperties": {"enum": ["1"]}}, {"x": "1", "y": "1"}, {"x": "2"}),
+        ({"additionalProperties": NUMBER}, {"New York": 1, "a/猫": 2}, {"x": "1"}),
+        ({"properties": {"città": NUMBER}}, {"città": 1}, {"citta": 1}),
         (TREE, {"kids": [{"n": 2, "kids": []}]}, {"kids": [[]]}),
         ({"properties": {"b": NUMBER, "a": {}}}, {"a": [{"c": ""}, 1.5], "b": 1}, {"b": 1.5}),
         ({"properties": {"a": {"minItems": 3}}}, {"a": [1, 2, 3, 4]}, {"a": [1, 2]}),
@@ -473,6 +486,25 @@ def test_a_tool_loop_is_shown_in_its_order_and_resumed_at_its_turns(load, name, 
         shared = next((i for i in range(last) if prompt[i] != longer[i]), last)
         assert point <= shared
         assert shared - point < 16 or (name, point) == (MISTRAL, thinking)  # It drops no thinking.
+
+
+@each_template
+def test_a_reply_that_a_client_has_split_keeps_each_result_with_its_call(load, name):
+    calls = [call_of(tool) | {"id": tool} for tool in "fg"]
+    results = [{"role": "tool", "tool_call_id": tool, "content": f"OF {tool}"} for tool in "fg"]
+    split = [{"role": "assistant", "tool_calls": [call]} for call in calls]
+    split.append({"role": "assistant", "content": "PLAN"})
+    whole = {"role": "assistant", "content": "PLAN", "tool_calls": calls}
+    shown = load(name).shown
+    assert shown([USER, *split, *results], TOOLS) == shown([USER, whole, *results], TOOLS)
+
+
+@each_template
+def test_a_chat_goes_on_after_an_empty_reply_and_a_result_whose_call_was_trimmed(load, name):
+    chat = [LOOP[0], LOOP[-1], LOOP[2], USER, {"role": "assistant", "content": ""}, LOOP[3]]
+    text = load(name).shown(chat, TOOLS)
+    places = [text.index(piece) for piece in ["SECOND", "OLD", "ASK", "AGAIN"]]
+    assert places == sorted(places)
 
 
 PARTS = """

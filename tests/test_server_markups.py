@@ -1,12 +1,15 @@
 """Real clients hold a tool loop with gpt-oss's, Gemma 4's and Mistral's templates."""
 
+import asyncio
 import json
+from types import SimpleNamespace
 
 import anthropic
 import openai
 import pytest
 
 import core
+from core.server.protocols.blocks import changes_of
 from support.replies import WRITERS
 from support.scripted import saying, scripted
 from support.server import KEY, WEATHER, ask, in_this_process, write_model
@@ -104,3 +107,21 @@ def test_anthropics_effort_reaches_a_template_that_has_levels(it):
 
     has_levels = it.llm.tool_syntax == "harmony"
     assert (count("low") != count("medium")) == has_levels
+
+
+def test_reasoning_that_resumes_within_a_piece_splits_no_block():
+    messages = [
+        core.Message(content="Look"),
+        core.Message("ing.", "Hm.", (core.ToolCall(0, "f", "{", False, content_offset=4),)),
+        core.Message("", "So.", (core.ToolCall(0, "f", "}", True),)),
+    ]
+
+    async def pieces():
+        for message in messages:
+            yield SimpleNamespace(message=message)
+
+    async def texts():
+        changes = changes_of(SimpleNamespace(pieces=pieces))
+        return [block.text async for step, block in changes if step == "stop"]
+
+    assert asyncio.run(texts()) == ["Looking.", "Hm.", "{}", "So."]

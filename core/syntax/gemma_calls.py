@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 
 from core.syntax.base import ToolSyntax, back_to_back
 from core.syntax.gemma_rules import QUOTE, arguments_rule
@@ -16,6 +17,7 @@ from core.syntax.values import as_json, types_of
 _OPEN, _CLOSE, _CALL = "<|tool_call>", "<tool_call|>", "call:"
 _PUNCTUATION = {**{mark: mark for mark in "{[]}"}, ",": ", ", ":": ": "}
 _ANY_TYPE = types_of({})
+_SCALAR = re.compile(r"-?\d[\d.eE+-]*|true|false|null")
 
 
 def _read_call(reply: Reply) -> Reading[None]:
@@ -65,8 +67,22 @@ def _read_bare(reply: Reply, is_key: bool) -> Reading[None]:
     parts: list[str] = []
     if marker := (yield from reply.until(*(":}" if is_key else ",]}"), _CLOSE, write=parts.append)):
         reply.position -= len(marker)
+        if marker == ":":
+            parts.append((yield from _read_rest_of_key(reply)))
         text = "".join(parts).strip()
         reply.add_arguments(_quoted(text) if is_key else as_json(text, _ANY_TYPE))
+
+
+def _read_rest_of_key(reply: Reply) -> Reading[str]:
+    """The template leaves even `test:unit` bare, so a key ends at the last colon before a value."""
+    parts: list[str] = []
+    start = reply.position
+    marker = yield from reply.until(*',]}{["', QUOTE, _CLOSE, write=parts.append)
+    rest, _, value = "".join(parts).rpartition(":")
+    is_value = _SCALAR.fullmatch(value.strip()) if value.strip() else marker in (QUOTE, *'{["')
+    rest = rest if is_value else ""
+    reply.position = start + len(rest)
+    return rest
 
 
 def _quoted(text: str) -> str:

@@ -21,7 +21,8 @@ from core.syntax.values import (
 )
 
 QUOTE = '<|"|>'
-_BARE_KEY = r"[A-Za-z0-9_$@.-]+"
+_KEY_WORD = r'[^\s\x00-\x1f:,{}\[\]"<]+'
+_BARE_KEY = f"{_KEY_WORD}( {_KEY_WORD})*"
 _AS_IN_JSON = {"boolean", "integer", "null", "number"}
 _NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _LOOSENED = re.compile(r'"(oneOf)": \[|"\$ref": "[^#]')

@@ -61,7 +61,8 @@ class MessageParser:
         """
         reply, closer = self._reply, self._markup.closer
         tags = set(self._openers) & set(self._syntax.tags) if self._syntax else ()
-        yield from reply.take(*label)
+        if not (yield from reply.take(*label)):
+            yield from reply.take_if_last(*label)
         yield from reply.skip_blank()
         marker = yield from reply.prose_until(closer, *tags, write=reply.think)
         if marker and marker != closer:
@@ -87,7 +88,7 @@ class MessageParser:
         assert self._syntax is not None
         reply = self._reply
         after, calls = reply.position, reply.calls_begun
-        reply.position -= len(opener)
+        reply.position, reply.has_run_out = after - len(opener), False
         try:
             yield from self._syntax.read_call(reply)
         except Exception as error:
@@ -99,3 +100,5 @@ class MessageParser:
             reply.position = after
             if not reply.follows_token(opener):
                 reply.say(opener)
+            elif reply.has_run_out and self._is_cut_off:  # A call was cut off before its arguments.
+                yield from reply.until(write=lambda _: None)

@@ -30,6 +30,9 @@ class Cursor:
         self.position = 0
         """A reader may go back to an earlier value."""
 
+        self.has_run_out = False
+        """Whether a reader has looked for more text than the whole reply has."""
+
     def extend(self, text: str, last: bool, tokens_at: Iterable[int] = ()) -> None:
         self._tokens_at.update(len(self._text) + place for place in tokens_at)
         self._text, self._has_ended = self._text + text, last
@@ -40,7 +43,10 @@ class Cursor:
 
     def peek(self, count: int = 1) -> Reading[str]:
         """Return the next characters. There are fewer only at the end."""
-        while len(self._text) < self.position + count and not self._has_ended:
+        while len(self._text) < self.position + count:
+            if self._has_ended:
+                self.has_run_out = True
+                break
             yield
         return self._text[self.position : self.position + count]
 
@@ -86,6 +92,7 @@ class Cursor:
                     return found[1]
                 write(found[1])
             elif self._has_ended:
+                self.has_run_out = True
                 return None
             else:
                 yield

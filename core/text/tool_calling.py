@@ -20,7 +20,14 @@ from core.syntax.xml_calls import QWEN_XML
 from core.text.chat import Conversation
 from core.text.schema import Grammar, enforceable
 from core.text.tokenizer import Tokenizer
-from core.text.turns import Message, merged_neighbours, text_of, with_short_ids
+from core.text.turns import (
+    Message,
+    merged_neighbours,
+    result_as_user,
+    text_of,
+    with_results_after_calls,
+    with_short_ids,
+)
 
 ToolChoice = str | Mapping[str, Any]
 """One of "auto", "none" and "required", or a mapping that names the tool to call."""
@@ -86,6 +93,8 @@ class ToolCalling:
         if not (chat.tools or any(map(_is_about_tools, chat.messages))):
             return chat
         chat = chat._replace(messages=list(map(_with_parsed_arguments, chat.messages)))
+        if self.syntax.needs_ids or self.syntax is HARMONY:  # These pair each result with a call.
+            chat = chat._replace(messages=with_results_after_calls(chat.messages))
         if self.syntax.needs_ids:
             chat = chat._replace(messages=with_short_ids(chat.messages))
         if self.syntax is not PLAIN or (not chat.tools and self._shows_calls(chat)):
@@ -196,8 +205,7 @@ def _object_in(text: str) -> dict[str, Any]:
 
 def _as_plain_text(message: Message, names: Mapping[Any, Any]) -> Message:
     if message["role"] == "tool":
-        name = message.get("name") or names.get(message.get("tool_call_id")) or "the tool"
-        return {"role": "user", "content": f"The result of {name}:\n{text_of(message)}"}
+        return result_as_user(message, names.get(message.get("tool_call_id")))
     if not (functions := list(map(_function, _calls(message)))):
         return message
     calls = ({"name": f.get("name"), "arguments": f.get("arguments") or {}} for f in functions)

@@ -7,6 +7,7 @@ Some templates raise an error for these, and some leave a message's text out wit
 import itertools
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,15 +19,16 @@ _SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
 def rearrangements(messages: list[Message]) -> Iterator[list[Message]]:
     """Yield other arrangements of the same chat, those with the fewest changes first."""
     changes = (
-        *(_one_system_message, _system_as_user, merged_neighbours),
-        *(_text_before_calls, _one_call_each, _user_within_results),
+        *(_stray_results_as_user, _one_system_message, _system_as_user, _without_empty_replies),
+        *(merged_neighbours, _text_before_calls, _one_call_each, _user_within_results),
     )
     seen = [messages]
-    for count in range(1, len(changes) + 1):
-        for chosen in itertools.combinations(changes, count):
-            changed = messages
-            for change in chosen:
-                changed = change(changed)
+    queue = deque([(messages, 0)])  # Each arrangement has the first change that may still follow.
+    while queue:
+        arrangement, first = queue.popleft()
+        for index in range(first, len(changes)):
+            if (changed := changes[index](arrangement)) != arrangement:
+                queue.append((changed, index + 1))
             if changed not in seen:
                 seen.append(changed)
                 yield changed
@@ -49,6 +51,12 @@ def is_text_part(part: object) -> bool:
     return False
 
 
+def result_as_user(result: Message, name: object = None) -> Message:
+    """A tool's result as plain text. `name` is the tool's, unless the result has its own."""
+    name = result.get("name") or name or "the tool"
+    return {"role": "user", "content": f"The result of {name}:\n{text_of(result)}"}
+
+
 def merged_neighbours(messages: list[Message]) -> list[Message]:
     """Make one turn of each run with the same role. Calls and their results stay apart."""
     merged: list[Message] = []
@@ -57,6 +65,23 @@ def merged_neighbours(messages: list[Message]) -> list[Message]:
         is_apart = role == "tool" or any(message.get("tool_calls") for message in run[:-1])
         merged += run if is_apart or len(run) == 1 else [_merged(run)]
     return merged
+
+
+def with_results_after_calls(messages: list[Message]) -> list[Message]:
+    """Make one turn of the assistant's turns from a call up to the results.
+
+    Some clients split a reply, and some templates look for a result's call in the last turn only.
+    """
+    turns: list[Message] = []
+    for message in messages:
+        if message["role"] == "tool":
+            run = itertools.takewhile(lambda turn: turn["role"] == "assistant", reversed(turns))
+            reply = list(itertools.dropwhile(lambda t: not t.get("tool_calls"), list(run)[::-1]))
+            if len(reply) > 1:
+                calls = [call for turn in reply for call in turn.get("tool_calls") or ()]
+                turns[-len(reply) :] = [reply[0] | _merged(reply) | {"tool_calls": calls}]
+        turns.append(message)
+    return turns
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:
@@ -142,6 +167,28 @@ def _user_within_results(messages: list[Message]) -> list[Message]:
         else:
             turns.append(message)
     return turns
+
+
+def _stray_results_as_user(messages: list[Message]) -> list[Message]:
+    """A client that trims its history may keep a result and drop the call."""
+    if all(message["role"] != "user" for message in messages):  # A result is not a question.
+        return messages
+    turns: list[Message] = []
+    for message in messages:
+        has_call = turns and (turns[-1]["role"] == "tool" or turns[-1].get("tool_calls"))
+        is_stray = message["role"] == "tool" and not has_call
+        turns.append(result_as_user(message) if is_stray else message)
+    return turns
+
+
+def _without_empty_replies(messages: list[Message]) -> list[Message]:
+    """A reply that was cut off in its thinking comes back with nothing in it.
+
+    The last message stays, since it may be the one to continue.
+    """
+    past = messages[:-1]
+    kept = [m for m in past if m["role"] != "assistant" or text_of(m) or m.get("tool_calls")]
+    return kept + messages[-1:]
 
 
 def _one_system_message(messages: list[Message]) -> list[Message]:

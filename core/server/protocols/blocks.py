@@ -9,6 +9,7 @@ import core
 from core.server.choices import Choice
 
 Kind = Literal["reasoning", "text", "call"]
+_Part = tuple[Kind, core.ToolCall | None, str]
 
 
 @attrs.define(eq=False)
@@ -38,7 +39,7 @@ async def changes_of(choice: Choice) -> AsyncIterator[Change]:
     """Each block starts, grows and stops before the next one starts."""
     block = None
     async for piece in choice.pieces():
-        for kind, call, text in _parts(piece.message):
+        for kind, call, text in _parts(piece.message, block):
             if block is None or not _continues(block, kind, call):
                 if block:
                     yield Change("stop", block)
@@ -54,10 +55,17 @@ async def changes_of(choice: Choice) -> AsyncIterator[Change]:
         yield Change("stop", block)
 
 
-def _parts(message: core.Message) -> Iterator[tuple[Kind, core.ToolCall | None, str]]:
-    """A piece's parts, in the order in which the model wrote them."""
+def _parts(message: core.Message, block: Block | None) -> list[_Part]:
+    """A piece's parts. Reasoning that has resumed waits for the rest of the open block."""
+    parts = list(_answer_parts(message))
     if message.reasoning:
-        yield "reasoning", None, message.reasoning
+        waits = bool(block and parts and _continues(block, *parts[0][:2]))
+        parts.insert(1 if waits else 0, ("reasoning", None, message.reasoning))
+    return parts
+
+
+def _answer_parts(message: core.Message) -> Iterator[_Part]:
+    """The content and the calls, in the order in which the model wrote them."""
     shown = 0
     for call in message.tool_calls:
         if text := message.content[shown : call.content_offset]:
