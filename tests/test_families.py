@@ -39,7 +39,7 @@ QUANTIZED = {
     "latent nemotron in fp8": quantized("nemotron with latent experts", "modelopt fp8"),
     "nemotron in activation order": quantized("nemotron", "compressed-tensors int4_act_order"),
     "qwen3-next in block fp8": quantized("qwen3-next", "qwen fp8_block"),
-    "qwen3-next in int4": quantized("qwen3-next", "auto-round int4"),
+    "qwen3-next in int4": quantized("qwen3-next", "auto-round int4", *_BA),
     "qwen3-next in nvfp4": quantized("qwen3-next", "modelopt nvfp4", *_BA),
     "phi-3 in awq": quantized("phi-3", "autoawq int4"),
     "devstral in fp8": quantized("devstral", "mistral fp8"),

@@ -10,8 +10,15 @@ import torch
 import core
 from core.checkpoint.tensors import CheckpointTensors
 from support import relative_error
-from support.models import edit_json, oracle_logits, random_tokens, write_checkpoint, write_config
-from support.writers import edit_tensors
+from support.models import (
+    VARIANTS,
+    edit_json,
+    oracle_logits,
+    random_tokens,
+    write_checkpoint,
+    write_config,
+)
+from support.writers import WRITERS, edit_tensors, quantize_checkpoint
 
 TOKENS = random_tokens(40)
 
@@ -21,6 +28,11 @@ def changed(tiny, family, folder, **changes):
     values = json.loads((tiny(family)[0] / "config.json").read_text())
     values.get("text_config", values).update(changes)
     return write_config(folder, values)
+
+
+def require_the_same_logits(folder, oracle):
+    with core.LLM(folder, device="cpu") as llm:
+        assert relative_error(llm.logits(TOKENS), oracle_logits(oracle, TOKENS)) < 1e-5
 
 
 REFUSED = [
@@ -70,8 +82,8 @@ def test_longrope_runs_as_far_as_its_short_factors_hold(tiny):
         core.select_backends(folder, device="cpu", max_context=129)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
-def test_gemma_never_runs_in_float16(tiny, tmp_path, family):
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "gpt-oss"])
+def test_a_family_that_overflows_float16_never_runs_in_it(tiny, tmp_path, family):
     folder = changed(tiny, family, tmp_path)
     edit_json(folder / "config.json", dtype="float16")  # as AWQ and GPTQ tools leave it
     assert core.select_backends(folder, device="h200").model.dtype == torch.bfloat16
@@ -100,16 +112,39 @@ def test_gemma4_as_it_is_released_names_the_global_layers_sizes(tiny, tmp_path):
     folder = shutil.copytree(source, tmp_path / "model")
     sizes = {"global_head_dim": 64, "num_global_key_value_heads": 1, "per_layer_config": None}
     changed(tiny, "gemma4 with experts", folder, **sizes)
-    with core.LLM(folder, device="cpu") as llm:
-        assert relative_error(llm.logits(TOKENS), oracle_logits(oracle, TOKENS)) < 1e-5
+    require_the_same_logits(folder, oracle)
 
 
-def test_nemotrons_kv_scales_lie_in_its_mixer(tmp_path):
-    oracle = write_checkpoint("nemotron", tmp_path)
-    scale = {"backbone.layers.2.mixer.k_proj.k_scale": torch.tensor(0.5)}
+@pytest.mark.parametrize(
+    ("family", "projection"),
+    [
+        ("nemotron", "backbone.layers.2.mixer.k_proj"),
+        ("phi-3", "model.layers.1.self_attn.qkv_proj"),
+    ],
+)
+def test_kv_scales_are_found_under_a_familys_own_names(tmp_path, family, projection):
+    oracle = write_checkpoint(family, tmp_path)
+    scale = {f"{projection}.k_scale": torch.tensor(-1.0)}
     edit_tensors(tmp_path, lambda tensors: tensors.update(scale))
-    with core.LLM(tmp_path, device="cpu") as llm:
-        assert relative_error(llm.logits(TOKENS), oracle_logits(oracle, TOKENS)) < 1e-5
+    require_the_same_logits(tmp_path, oracle)
+    with pytest.raises(core.ArchfitError, match="k_scale is -1"):
+        core.LLM(tmp_path, device="cpu", kv_dtype="fp8")
+
+
+@pytest.mark.parametrize("stores_a_head", [True, False])
+def test_a_wrapper_that_says_tied_around_a_text_model_that_does_not(tmp_path, stores_a_head):
+    """That is Mistral 3's default, which transformers saves whether the head is tied or not."""
+    wrapper = VARIANTS["mistral3"]["wrapper"] | {"tie_word_embeddings": not stores_a_head}
+    oracle = write_checkpoint("mistral3", tmp_path, wrapper=wrapper)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    require_the_same_logits(tmp_path, oracle)
+
+
+def test_modelopts_doubled_prefix_in_nemotrons_exclusions(tmp_path):
+    oracle = quantize_checkpoint("nemotron", tmp_path, "modelopt fp8", ["layers.2.mixer.q_proj"])
+    settings = WRITERS["modelopt fp8"][1] | {"ignore": ["model.layers.backbone.layers.2.mixer.q_*"]}
+    edit_json(tmp_path / "config.json", quantization_config=settings)
+    require_the_same_logits(tmp_path, oracle)
 
 
 def test_gpt_oss_experts_in_another_format_are_refused(tiny, tmp_path):

@@ -16,7 +16,7 @@ from core.checkpoint.shards import find_shards
 from core.errors import ArchfitError
 
 _OTHER_MODELS = (
-    *("visual.", "vision_tower.", "embed_vision.", "multi_modal_projector."),
+    *("visual.", "vision_tower.", "vision_embedder.", "embed_vision.", "multi_modal_projector."),
     *("audio_tower.", "embed_audio.", "mtp."),
 )
 """Prefixes of vision and audio towers and of draft heads, which are skipped.
@@ -32,7 +32,7 @@ _UNNEEDED = re.compile(
       )
     | layers\.\d+\.(self_attn|mixer)\.(  # for a quantized KV cache
           (attn\.)? ([qkv]|kv|prob|prob_output)_(scale|zero_point)
-        | [qkv]_proj\.([qkv]_scale|[kv]_bias|output_scale)
+        | ([qkv]|qkv)_proj\.([qkv]_scale|[kv]_bias|output_scale)
       )
     """,
     re.VERBOSE,

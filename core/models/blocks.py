@@ -201,8 +201,8 @@ class Moe:
     stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
     """The two tensors of a checkpoint that stores all experts together."""
 
-    interleaved: bool = False
-    """Whether they are stacked as in gpt-oss: transposed, gate and up alternating, with biases."""
+    biased_stacks: bool = False
+    """Whether they are gpt-oss's: each with a bias, transposed, and gate and up alternating."""
 
     quantizable: bool = True
     """False if the experts are not linear layers, which means that quantizers leave them alone."""

@@ -8,6 +8,7 @@ import torch
 
 from core.checkpoint import Config, Quantization, QuantizationReader, Repository, Stored
 from core.checkpoint.parameters import Matrix, Parameter
+from core.checkpoint.quantization.names import tensor_names
 from core.checkpoint.quantization.readers import read_quantization
 from core.checkpoint.quantization.scheme import DENSE
 from core.formats import DenseWeight
@@ -46,6 +47,8 @@ class Description:
     ) -> Self:
         """`max_context` is lowered to the model's limit. None asks for the longest that can run."""
         decoder = read_decoder(config, families)
+        if decoder.tied and _has_own_head(repository, config):
+            decoder = attrs.evolve(decoder, tied=False)
         if max_context is None:
             max_context = decoder.max_context or longest_context(config)
         max_context = capped_context(config, min(max_context, decoder.max_context or max_context))
@@ -161,6 +164,15 @@ class Description:
             tool_syntaxes=self.tool_syntaxes,
             notes=self._notes,
         )
+
+
+def _has_own_head(repository: Repository, config: Config) -> bool:
+    """Whether a wrapper's default contradicts its untied text model, whose head is stored.
+
+    transformers saves that default, and on loading then leaves the head untied.
+    """
+    is_contradicted = not config.section("text_config").flag("tie_word_embeddings", True)
+    return is_contradicted and "lm_head.weight" in tensor_names(repository)
 
 
 def _build(builder: Builder, layer: str, block: blocks.Block) -> Block:

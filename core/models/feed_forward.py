@@ -87,7 +87,7 @@ def _experts(builder: Builder, module: str, block: blocks.Moe) -> Layer[MoeReque
             top_k=block.top_k,
             renormalize=block.renormalize,
             activation=block.activation,
-            biases=block.interleaved,
+            biases=block.biased_stacks,
             sigmoid_routing=block.selection_bias is not None,
             expert_scales=block.expert_scales is not None,
             **builder.common | scheme.keywords_for(inner),
@@ -100,9 +100,9 @@ def _experts(builder: Builder, module: str, block: blocks.Moe) -> Layer[MoeReque
 
     def list_weights() -> Weights:
         weights: Weights = {}
-        if block.interleaved:
+        if block.biased_stacks:
             both = builder.shard.split(name, block.inner, "inner values", width=2)
-            weights |= _interleaved(request, stacked, scheme, inner, both)
+            weights |= _biased_stacks(request, stacked, scheme, inner, both)
         else:
             for key, shape in request.bank_shapes.items():
                 weights[key] = bank(
@@ -117,7 +117,7 @@ def _experts(builder: Builder, module: str, block: blocks.Moe) -> Layer[MoeReque
     return Layer(name, request, list_weights)
 
 
-def _interleaved(
+def _biased_stacks(
     request: MoeRequest, names: dict[str, str], scheme: Scheme, inner: Extent, both: Extent
 ) -> Weights:
     """gpt-oss's stacks. `both` are a rank's rows of gate and up, which alternate."""
@@ -147,7 +147,7 @@ def _scheme(builder: Builder, module: str, block: blocks.Moe) -> Scheme:
         found = " and ".join(f"{scheme.format} in {name}" for scheme, name in names.items())
         raise ArchfitError(f"one layer's experts must be stored alike, not as {found}")
     (scheme,) = names
-    if block.interleaved and scheme.format not in ("dense", "mxfp4"):
+    if block.biased_stacks and scheme.format not in ("dense", "mxfp4"):
         raise ArchfitError(f"this family's experts are read dense or in mxfp4, not {scheme.format}")
     return scheme
 

@@ -86,9 +86,8 @@ def _attention_spans(config: Config) -> dict[str, int]:
     """The unsupported attention settings, each with the context up to which it has no effect."""
     spans = {}
     if "sliding_window" not in config.consulted and _asks_for_window(config):
-        unread = Config(
-            config.values, config.origin
-        )  # a copy, so that the key does not count as consulted
+        # A copy is read, so that the key does not count as consulted.
+        unread = Config(config.values, config.origin)
         spans["this way of setting a sliding window"] = unread.count("sliding_window", 4096)
     if span := short_rope_span(config):
         spans["the long_factor of the rope type 'longrope'"] = span

@@ -36,7 +36,8 @@ def attention(builder: Builder, name: str, norm: str, block: blocks.Attention) -
             weights["sinks"] = builder.vector(f"{name}.sinks", heads(), torch.float32)
         if builder.kv_fp8:
             scheme, origin = builder.quantization.kv_cache, builder.config.origin
-            weights |= kv_scales(scheme, name, (k, v), block.kv_heads, origin)
+            holders = (block.fused or k, block.fused or v)
+            weights |= kv_scales(scheme, name, holders, block.kv_heads, origin)
         return weights
 
     return AttentionBlock(
@@ -51,12 +52,10 @@ def _attention_request(builder: Builder, block: blocks.Attention) -> AttentionRe
     """The request for all heads. It leaves out what has no effect within the context."""
     context, norm = builder.max_context, builder.decoder.norm
     scale = block.head_dim**-0.5 if block.scale is None else block.scale
-    rotary_dim, rotary_scale = (
-        (block.rope.dim, block.rope.attention_factor) if block.rope else (0, 1)
-    )
-    if (
-        rotary_dim == block.head_dim
-    ):  # All of q and k is scaled, which any backend can do to scores.
+    rotary_dim = block.rope.dim if block.rope else 0
+    rotary_scale = block.rope.attention_factor if block.rope else 1.0
+    if rotary_dim == block.head_dim:
+        # All of q and k is scaled, which any backend can do to the scores.
         scale, rotary_scale = scale * rotary_scale**2, 1.0
     grows = block.query_growth != 0 and block.query_period < context
     with builder.blaming(block.module):

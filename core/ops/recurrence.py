@@ -120,7 +120,8 @@ class Recurrence(Protocol):
         """qkv is [rows, channels], z [rows, value_heads * value_dim], b and a [rows, value_heads].
 
         Each is a view whose last stride is 1. The result is contiguous, shaped like z, and zero
-        in padded rows. For Mamba-2, b is None and a is the raw dt.
+        in padded rows. For Mamba-2, a is the raw dt and b is None. b's type is left open, since a
+        backend sees only one of the two.
         """
 
 

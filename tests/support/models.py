@@ -133,6 +133,7 @@ VARIANTS = {
     | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64}
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 64}
     | {"final_logit_softcapping": 3.0, "wrapper": {"model_type": "gemma4"}},
+    "gemma4 unified": _GEMMA | {"model_type": "gemma4_unified_text", "global_head_dim": 64},
     "gpt-oss": _WINDOW
     | {"model_type": "gpt_oss", "head_dim": 32, "num_local_experts": 6, "num_experts_per_tok": 2},
     "nemotron": _NEMOTRON | {"hybrid_override_pattern": "ME*M-"},

@@ -260,7 +260,7 @@ MIXED_LAYERS = {
 }
 
 
-_LINEARS = ("_proj", ".w1", ".w2", ".w3", "_proj_qkv", "_proj_z", "_proj_qkvz")
+_LINEARS = ("_proj", ".w1", ".w2", ".w3", "_proj_qkv", "_proj_z", "_proj_qkvz", "_proj_ba")
 
 
 def quantize_checkpoint(family, folder, writer, skipped, **changes):

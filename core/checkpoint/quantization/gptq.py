@@ -19,8 +19,7 @@ from core.formats import nibbles
 from core.formats.act_order import ACT_ORDER
 
 AT_WRITERS_CHOICE = re.compile(
-    r"embed_tokens|embeddings"
-    r"|.*\.(gate|router|router\.(layer|proj)|shared_expert_gate|in_proj_(a|b|ba))"
+    r"embed_tokens|.*\.(gate|router|router\.(layer|proj)|shared_expert_gate|in_proj_(a|b|ba))"
 )
 """Routers and the like. Some writers quantize them, and none says so in the config."""
 

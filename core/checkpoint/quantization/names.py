@@ -31,7 +31,8 @@ class Modules:
         self._patterns: list[re.Pattern[str]] = []
         self._experts: dict[str | None, set[int]] = defaultdict(set)
         globs: list[str] = []
-        for entry in entries:
+        # Early ModelOpt exports of Nemotron-H put a second prefix before its own.
+        for entry in (each.replace("model.layers.backbone.", "backbone.") for each in entries):
             if expert := re.search(r"experts\W+(\d{1,9})", entry):
                 self._experts[_layer_of(entry)].add(int(expert[1]))
             if entry.startswith("re:"):

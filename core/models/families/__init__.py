@@ -3,6 +3,7 @@
 from core.models.families import (
     gemma3,
     gemma4,
+    gemma4_unified,
     gpt_oss,
     granite_moe,
     llama,
@@ -26,6 +27,6 @@ FAMILIES = [
     for module in (
         *(llama, mistral, mistral3, ministral3, mixtral),
         *(qwen2, qwen3, qwen3_moe, qwen3_vl, qwen3_next, qwen3_5, qwen3_5_moe),
-        *(gemma3, gemma4, gpt_oss, granite_moe, nemotron_h, phi3),
+        *(gemma3, gemma4, gemma4_unified, gpt_oss, granite_moe, nemotron_h, phi3),
     )
 ]

@@ -30,11 +30,11 @@ def _describe(config: Config) -> Decoder:
         activation="clamped",
         router="router",
         router_bias=True,
-        interleaved=True,
+        biased_stacks=True,
     )
     windows = sliding_windows(config, slides=lambda index: index % 2 == 0)
     layers = [(attrs.evolve(attention, window=window), experts) for window in windows]
-    return Decoder.read(config, layers, usual_eps=1e-5)
+    return Decoder.read(config, layers, usual_eps=1e-5, overflows_float16=True)
 
 
 FAMILY = Family(name="gpt_oss", describe=_describe)
