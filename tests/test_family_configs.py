@@ -149,5 +149,5 @@ def test_modelopts_doubled_prefix_in_nemotrons_exclusions(tmp_path):
 
 def test_gpt_oss_experts_in_another_format_are_refused(tiny, tmp_path):
     folder = changed(tiny, "gpt-oss", tmp_path, quantization_config={"quant_method": "fp8"})
-    with pytest.raises(core.ArchfitError, match="read dense or in mxfp4, not fp8"):
+    with pytest.raises(core.ArchfitError, match="read dense or in mxfp4 stacks, not as fp8"):
         core.select_backends(folder, device="cpu")

@@ -304,7 +304,7 @@ def test_modelopt_described_by_its_side_file_alone(formats, tmp_path, caplog):
     ("settings", "message"),
     [
         ({"bits": 4}, "quant_method is missing"),
-        ({"quant_method": "mxfp4"}, "quant_method 'mxfp4' is not supported"),
+        ({"quant_method": "mxfp4"}, "quantized one by one, not as mxfp4 stacks"),
         ({"quant_method": "awq", "q_group_size": 1024}, "groups of 1024"),
         (AWQ | {"group_size": 1024}, r"layers\.0\.linear_attn\..*2560 inputs are not whole int4"),
         (AWQ | {"modules_to_not_convert": ["experts.5"]}, r"dense in layers\.0\.mlp\.experts\.5"),

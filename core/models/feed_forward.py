@@ -147,8 +147,10 @@ def _scheme(builder: Builder, module: str, block: blocks.Moe) -> Scheme:
         found = " and ".join(f"{scheme.format} in {name}" for scheme, name in names.items())
         raise ArchfitError(f"one layer's experts must be stored alike, not as {found}")
     (scheme,) = names
-    if block.biased_stacks and scheme.format not in ("dense", "mxfp4"):
-        raise ArchfitError(f"this family's experts are read dense or in mxfp4, not {scheme.format}")
+    if scheme.format != "dense" and scheme.is_stacked != block.biased_stacks:
+        wanted = "in mxfp4 stacks" if block.biased_stacks else "quantized one by one"
+        found = f"{scheme.format} {'stacks' if scheme.is_stacked else 'projections'}"
+        raise ArchfitError(f"this family's experts are read dense or {wanted}, not as {found}")
     return scheme
 
 

@@ -13,7 +13,7 @@ from core.checkpoint.repository import Repository
 def _read(settings: Config, repository: Repository) -> Quantization:
     scheme = floats.mxfp4("_blocks", "_scales", in_blocks=True)
     return Quantization(
-        default=attrs.evolve(scheme, source=settings.cite("quant_method")),
+        default=attrs.evolve(scheme, is_stacked=True, source=settings.cite("quant_method")),
         ignored=Modules(settings.items("modules_to_not_convert", str), settings),
         is_quantized=lambda module: ".experts." in module,
     )

@@ -44,6 +44,9 @@ class Scheme:
     inputs_per_word: int = attrs.field(default=1, eq=False)
     """How many values the file packs into one word. A word is never split between ranks."""
 
+    is_stacked: bool = attrs.field(default=False, eq=False)
+    """Whether it spells one expert of a tensor that stacks them all, as gpt-oss's do."""
+
     @functools.cached_property
     def keywords(self) -> dict[str, Any]:
         return attrs.asdict(self, filter=lambda field, _: bool(field.eq))
