@@ -10,6 +10,9 @@ from core.ops import AttentionRequest
 MAX_HEAD_DIM = 512
 MAX_GROUP = 64
 
+WIDE_HEAD_DIM = 256
+"""Heads wider than this take so many registers and buffers that they get launches of their own."""
+
 _MAX_SPLITS = 64
 
 
@@ -40,13 +43,14 @@ def decode_tile(request: AttentionRequest, device: Device) -> Tile:
     group, dim = request.heads // request.kv_heads, padded(request.head_dim)
     if _multiplies_by_fma(device):
         heads = min(power_of_two_up(group), 8)
-        return Tile(heads, 16 if dim > 256 else 32, warps=8 if heads * dim > 512 else 4, stages=1)
-    heads = 16 if dim > 256 else padded(group)
+        keys = 16 if dim > WIDE_HEAD_DIM else 32
+        return Tile(heads, keys, warps=8 if heads * dim > 512 else 4, stages=1)
+    heads = 16 if dim > WIDE_HEAD_DIM else padded(group)
     return Tile(heads, 64 if heads * dim <= 4096 else 32, warps=8 if dim > 128 else 4, stages=2)
 
 
 def prefill_tile(request: AttentionRequest, device: Device) -> Tile:
-    if request.head_dim > 256:
+    if request.head_dim > WIDE_HEAD_DIM:
         return _widest_prefill_tile(request, device)
     if _multiplies_by_fma(device):
         return Tile(32, 16, warps=8 if request.head_dim > 128 else 4, stages=1)

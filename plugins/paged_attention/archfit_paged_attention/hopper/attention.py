@@ -1,4 +1,8 @@
-"""Launches the CUDA kernels. Triton's prepare every prefill, and attend in the widest ones."""
+"""Launches the CUDA kernels.
+
+A prefill still uses Triton to prepare its queries and write the KV cache. With heads that have no
+entry in `PREFILL_TILES`, it uses Triton for the attention too.
+"""
 
 import math
 from pathlib import Path

@@ -38,7 +38,8 @@ LARGE_BATCH = LaunchConfig(warps=3, blocks=2, merged_at_once=16, prefetches=Fals
 
 def decode_configs(request: AttentionRequest) -> tuple[LaunchConfig, LaunchConfig]:
     """Those for a small batch and for a large one."""
-    if request.head_dim > 256:  # The buffers hold only three pages, and each warp needs one.
+    if request.head_dim > tiles.WIDE_HEAD_DIM:
+        # The buffers hold only three pages, and each warp needs one.
         return SMALL_BATCH._replace(warps=3), LARGE_BATCH
     return SMALL_BATCH, LARGE_BATCH
 
