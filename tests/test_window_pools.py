@@ -36,6 +36,7 @@ MIXED = {
     "sliding_window": 1024,
     "layer_types": (["sliding_attention"] * 7 + ["full_attention"]) * 4,
 }
+NARROW = {"sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"] * 16}
 WINDOW = 1024 + 2 * PAGE  # with its edges
 HALF = {"sliding_window": 19, "layer_types": ["sliding_attention", "full_attention"]}
 
@@ -66,8 +67,25 @@ def test_a_windowed_pool_needs_a_window_and_a_step_and_grows_by_windows(plan):
     assert "28 layer(s) with a window of 1024 hold 10496 tokens in 1.12 GiB" in str(selection)
 
 
-def test_the_prefix_cache_adds_three_windows_for_each_sequence(plan):
-    assert tokens_of(plan(max_batch=8, prefix_cache=True)) == [8 * 32768, 32 * WINDOW + 2048]
+def test_the_prefix_cache_gives_a_windowed_pool_the_memory_that_is_left(plan):
+    settings = {"max_batch": 8, "prefix_cache": True}
+    assert tokens_of(plan(NARROW, **settings)) == [8 * 32768, 8 * 32768]
+    selection = plan(NARROW, gib=40, **settings)
+    assert tokens_of(selection)[0] == 8 * 32768 > tokens_of(selection)[1]
+    assert 0 <= selection.memory.available_bytes - selection.memory.planned_bytes < 2**20
+
+
+def test_the_prefix_cache_gets_a_window_for_every_1024_tokens_of_the_full_pool(plan):
+    full, windowed = tokens_of(plan(NARROW, gib=28, max_batch=8, prefix_cache=True))
+    assert full < 8 * 32768
+    assert (windowed - 2048) / (128 + 2 * PAGE) == pytest.approx(full / 1024, abs=1)
+
+
+@pytest.mark.parametrize("max_batch", [1, 2])
+def test_a_windowed_pool_does_not_limit_the_automatic_step(plan, max_batch):
+    selection = plan({}, max_batch=max_batch, max_step_tokens="auto")
+    assert selection.model.max_step_tokens == 16384
+    assert tokens_of(selection) == [max_batch * (4096 + 2 * PAGE) + 16384]
 
 
 def test_a_context_costs_no_kv_cache_if_all_layers_have_windows(plan):
@@ -147,7 +165,19 @@ def test_the_allocated_bytes_are_the_planned_ones(half_windowed, monkeypatch, ch
         memory, groups = llm.selection.memory, llm.selection.to_dict()["model"]["kv_groups"]
     windowed, full = (cache.keys.nbytes + cache.values.nbytes for cache in caches)
     assert [full, windowed] == [group["bytes"] for group in groups]
-    assert windowed < full == memory.parts["KV cache"] + memory.spare_kv_bytes - windowed
+    assert full + windowed == memory.parts["KV cache"] + memory.spare_kv_bytes
+    assert windowed == full if "prefix_cache" in changes else windowed < full
+
+
+def test_the_stats_count_in_pages_of_the_first_pool(half_windowed):
+    settings = {"device": "cpu", "max_batch": 1, "max_context": 384, "max_step_tokens": 32}
+    with core.LLM(half_windowed, **settings) as llm:
+        assert llm.selection.memory.group_pages == (24, 6)
+        full, windowed = (group.pool for group in llm._loop.engine.scheduler.cache.groups)
+        for pool, pages, used in ((full, 2, 2), (windowed, 3, 12), (full, 18, 20)):
+            for _ in range(pages):
+                pool.take()
+            assert llm.stats().items() >= {"kv_pages": 24, "used_kv_pages": used}.items()
 
 
 @pytest.mark.parametrize("prefix_cache", [False, True])
@@ -167,8 +197,15 @@ def test_replies_are_the_same_in_the_least_pools(half_windowed, prefix_cache):
 class Traffic:
     """Runs the scheduler on a plan's pools, without a model."""
 
-    def __init__(self, selection):
+    def __init__(self, selection, windows=None, tokens=None):
+        """As if memory were short, the pools may hold only so many `windows` or `tokens`."""
         layout, self.rng = layout_of(selection, selection.model), random.Random(0)
+        pages = list(layout.pages)
+        if windows:
+            pages[-1] = (windows * (layout.windows[-1] + 2 * PAGE) + 2048) // PAGE
+        if tokens:
+            pages[0] = tokens // PAGE
+        layout = attrs.evolve(layout, pages=tuple(pages))
         self.scheduler = Scheduler(CacheManager(layout), selection.model.max_step_tokens)
 
     def text(self, length):
@@ -212,7 +249,7 @@ def test_planned_pools_schedule_as_pools_of_whole_contexts_do(plan, changes):
 @each_model
 def test_chats_in_turns_resume_although_long_prompts_pass_between(plan, changes):
     """Each turn's template rewrites the last reply, which is longer than the window."""
-    traffic = Traffic(plan(changes, max_batch=4, prefix_cache=True))
+    traffic = Traffic(plan(changes, max_batch=4, prefix_cache=True), windows=16)
     system = traffic.text(1500)
     histories = [list(system) for _ in range(3)]
     for turn in range(4):
@@ -229,7 +266,7 @@ def test_chats_in_turns_resume_although_long_prompts_pass_between(plan, changes)
 @each_model
 @pytest.mark.parametrize("new", range(1100, 1116, 5))
 def test_the_end_of_a_reply_outlasts_a_long_prompt(plan, changes, new):
-    traffic = Traffic(plan(changes, max_batch=2, prefix_cache=True))
+    traffic = Traffic(plan(changes, max_batch=2, prefix_cache=True), windows=8)
     history = traffic.send(traffic.text(2001), new).tokens
     traffic.send(traffic.text(30000))
     assert traffic.send([*history, 0]).cached_tokens == (len(history) - 1) // PAGE * PAGE
@@ -237,7 +274,7 @@ def test_the_end_of_a_reply_outlasts_a_long_prompt(plan, changes, new):
 
 @each_model
 def test_a_document_that_two_prompts_share_is_kept_for_the_third(plan, changes):
-    traffic = Traffic(plan(changes, max_batch=2, prefix_cache=True))
+    traffic = Traffic(plan(changes, max_batch=2, prefix_cache=True), windows=8)
     document, hits = traffic.text(8000), []
     for _ in range(3):
         hits.append(traffic.send(document + traffic.text(300)).cached_tokens)
@@ -248,7 +285,44 @@ def test_a_document_that_two_prompts_share_is_kept_for_the_third(plan, changes):
 
 @each_model
 def test_replies_to_one_long_prompt_compute_it_once(plan, changes):
-    traffic = Traffic(plan(changes, max_batch=4, prefix_cache=True))
+    traffic = Traffic(plan(changes, max_batch=4, prefix_cache=True), windows=16)
     prompt = traffic.text(20000)
     rows = traffic.run(*(Sequence(list(prompt), 20010) for _ in range(6)))
     assert sum(rows) <= 20000 + 6 * (PAGE + 10)
+
+
+def test_many_more_chats_than_sequences_resume(plan):
+    traffic = Traffic(plan(NARROW, gib=24, max_batch=4, prefix_cache=True))
+    histories = [[] for _ in range(32)]
+    for _ in range(3):
+        for history in histories:
+            old = len(history)
+            history += traffic.text(1000)
+            found = traffic.send(history + traffic.text(5), points=(len(history),))
+            assert found.cached_tokens == old // PAGE * PAGE
+
+
+def busy_traffic(plan, windows, tokens):
+    """Pools that are full of earlier prompts, as they are once a server has run for a while."""
+    selection = plan(NARROW, max_context=8192, max_batch=4, prefix_cache=True)
+    traffic = Traffic(selection, windows, tokens)
+    for _ in range(windows + 16):
+        traffic.send(traffic.text(300), new=1)
+    return traffic
+
+
+def test_a_document_resumes_near_its_end_after_other_traffic(plan):
+    traffic = busy_traffic(plan, windows=32, tokens=32768)
+    document = traffic.text(7000)
+    traffic.send(document + traffic.text(300))
+    for _ in range(3):
+        traffic.send(traffic.text(4000))
+    assert traffic.send(document + traffic.text(300)).cached_tokens > 7000 - 2048
+
+
+def test_a_preempted_sequence_resumes_near_the_end_of_what_the_full_pool_kept(plan):
+    traffic = busy_traffic(plan, windows=8, tokens=10400)
+    rows = traffic.run(*(Sequence(traffic.text(5000), 8000) for _ in range(2)))
+    assert traffic.scheduler.preemptions == 1
+    # The older sequence evicts 2,800 tokens of the younger, which has a window every 800.
+    assert sum(rows) - 2 * 7999 <= 2800 + 800

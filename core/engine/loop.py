@@ -85,13 +85,13 @@ class Loop(Publisher):
     def stats(self) -> dict[str, int]:
         self.require_own_process()
         scheduler, counts = self.engine.scheduler, self.engine.counts
-        waiting, pool = len(scheduler.waiting), scheduler.cache.fullest_pool
+        waiting = len(scheduler.waiting)
         return {
             "steps": counts["steps"],
             "running": max(0, len(self._feeds) - waiting),
             "waiting": waiting + len(self._arriving),
-            "used_kv_pages": pool.size - pool.available,
-            "kv_pages": pool.size,
+            "used_kv_pages": scheduler.cache.used_pages,
+            "kv_pages": scheduler.cache.layout.pages[0],
             "preemptions": scheduler.preemptions,
             "prompt_tokens": counts["prompt_tokens"],
             "cached_tokens": scheduler.cached_tokens,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import attrs
 
+from core.cuda.sizes import divide_up
 from core.models.layers import Model
 from core.ops import AttentionRequest
 
@@ -23,8 +24,14 @@ _TOKENS_EACH = 1024
 With less, the sequences would spend their time preempting one another.
 """
 
+_TOKENS_PER_WINDOW = 1024
+"""The prefix cache wants a window for every so many tokens of the pool that has none.
+
+A hit needs both, so with fewer windows that pool would hold chats that cannot resume.
+"""
+
 _EDGE_PAGES = 2
-"""A window seldom begins with a page, and neither does a sequence's share of a step."""
+"""A window seldom begins with a page, and neither does a sequence's chunk of a step."""
 
 _WINDOW_SHARES = 3
 """While contexts still want room, the windows at resume points get one of this many shares."""
@@ -62,81 +69,100 @@ class KVPools:
     def __init__(self, model: Model, prefix_cache: bool = False) -> None:
         self._model, self._prefix_cache = model, prefix_cache
         self.groups = kv_groups(model)
-        self.least = self.running(1)
+        self.needed_pages = self.unpreempted_pages(1)
         """With these, one sequence reaches the end of its context in full steps."""
 
     def bytes_of(self, pages: Pages) -> int:
         return sum(n * group.page_bytes for n, group in zip(pages, self.groups, strict=True))
 
     def spare_bytes(self, pages: Pages) -> int:
-        """What the pools take beyond the least."""
-        return self.bytes_of(pages) - self.bytes_of(self.least)
+        """What the pools take beyond the needed pages."""
+        return self.bytes_of(pages) - self.bytes_of(self.needed_pages)
 
-    def running(self, batch: int) -> Pages:
+    def unpreempted_pages(self, batch: int) -> Pages:
         """With these, no sequence of the batch is ever preempted."""
         return self._holding(contexts=batch, windows=batch)
 
-    def shares(self, batch: int) -> Pages:
-        """With these, every sequence of the batch has its least share."""
+    def least_pages(self, batch: int) -> Pages:
+        """With these, every sequence of the batch has its least number of tokens."""
         tokens = min(self._model.max_context, _TOKENS_EACH)
 
-        def share(window: int | None) -> int:
+        def least(window: int | None) -> int:
             if window is None:
                 return batch * self._pages_for(tokens)
             return min(self._windows(batch, min(window, tokens)), batch * self._model.context_pages)
 
-        return _larger(self.least, self._each(share))
+        return _larger(self.needed_pages, self._each(least))
 
-    def with_first_windows(self, batch: int) -> Pages:
-        """The shares, and for the prefix cache a further window for each of the first sequences."""
+    def first_cache_pages(self, batch: int) -> Pages:
+        """The least pages, and with the prefix cache another window for the first sequences."""
         if not self._prefix_cache:
-            return self.shares(batch)
+            return self.least_pages(batch)
         windows = self._holding(self._contexts(batch), windows=2 * min(batch, FIRST_SEQUENCES))
-        return _larger(self.shares(batch), self._only_windowed(windows))
+        return _larger(self.least_pages(batch), self._only_windowed(windows))
 
-    def most(self, batch: int) -> Pages:
-        """All that the batch and the prefix cache have a use for."""
-        kept = RESUME_POINTS_EACH if self._prefix_cache else 0
-        return self._holding(self._contexts(batch), windows=batch * (1 + kept))
+    def most_pages(self, batch: int) -> Pages:
+        """All that the pools have a use for. The prefix cache can use pages before a window too."""
+        if not self._prefix_cache:
+            return self.unpreempted_pages(batch)
+        return self._each(lambda _: self._contexts(batch) * self._model.context_pages)
 
     def divide(self, batch: int, spare_bytes: int) -> Pages:
         """Grow the pools by up to `spare_bytes`, serving each need in turn."""
-        total, most = self.bytes_of(self.least) + spare_bytes, self.most(batch)
-        pages = self._fill(self.least, self.shares(batch), total)
-        pages = self._fill(pages, self.with_first_windows(batch), total)
+        total, most = self.bytes_of(self.needed_pages) + spare_bytes, self.most_pages(batch)
+        kept = RESUME_POINTS_EACH if self._prefix_cache else 0
+        resume_points = self._holding(self._contexts(batch), windows=batch * (1 + kept))
+        pages = self._fill(self.needed_pages, self.least_pages(batch), total)
+        pages = self._fill(pages, self.first_cache_pages(batch), total)
         for_windows = (total - self.bytes_of(pages)) // _WINDOW_SHARES
-        pages = self._fill(pages, self.running(batch), total - for_windows)
-        pages = self._fill(pages, self._only_windowed(most), total)
+        pages = self._fill(pages, self.unpreempted_pages(batch), total - for_windows)
+        pages = self._fill(pages, self._only_windowed(resume_points), total)
+        pages = self._fill(pages, most, total, pace=self._in_proportion)
         return self._fill(pages, most, total)
 
     def for_step(self, pages: Pages, batch: int, smaller_step: int) -> Pages:
         """Enlarge the pools of a plan with a smaller step, since windowed ones hold a step too."""
         more = self._pages_for(self._model.max_step_tokens) - self._pages_for(smaller_step)
-        grown = (min(n + more, most) for n, most in zip(pages, self.most(batch), strict=True))
-        return _larger(pages, self._only_windowed(tuple(grown)))
+        grown = _smaller(tuple(n + more for n in pages), self.most_pages(batch))
+        return _larger(pages, self._only_windowed(grown))
 
-    def shrink(self, pages: Pages, batch: int, excess: int, one_in: int) -> Pages | None:
-        """Free `excess` bytes, if no pool then loses over `one_in` parts, or a sequence's share."""
+    def shrink(self, pages: Pages, batch: int, excess: int, shares: int) -> Pages | None:
+        """Free `excess` bytes, if each pool keeps its least and loses at most one of `shares`."""
         sizes = [group.page_bytes for group in self.groups]
         offers = [
-            max(0, min((n - share) * size, n * size // one_in))
-            for n, share, size in zip(pages, self.shares(batch), sizes, strict=True)
+            max(0, min((n - least) * size, n * size // shares))
+            for n, least, size in zip(pages, self.least_pages(batch), sizes, strict=True)
         ]
         if excess > (offered := sum(offers)):
             return None
         return tuple(
-            n - -(-excess * offer // (offered * size))
+            n - divide_up(excess * offer, offered * size)
             for n, offer, size in zip(pages, offers, sizes, strict=True)
         )
 
-    def _fill(self, pages: Pages, wanted: Pages, total_bytes: int) -> Pages:
-        """Raise the pools towards `wanted` as far as `total_bytes` go, the smallest pool first."""
+    def _fill(
+        self,
+        pages: Pages,
+        wanted: Pages,
+        total_bytes: int,
+        pace: Callable[[int], Pages] | None = None,
+    ) -> Pages:
+        """Raise the pools towards `wanted` as far as `total_bytes` go, the smallest pool first.
+
+        They rise to a common level, but no further than what `pace` allows them at that level.
+        """
 
         def at(level: int) -> Pages:
-            return _larger(pages, tuple(min(level, n) for n in wanted))
+            limits = _smaller(wanted, pace(level)) if pace else wanted
+            return _larger(pages, tuple(min(level, n) for n in limits))
 
         levels = range(1, max(wanted) + 1)
         return at(bisect.bisect(levels, total_bytes, key=lambda level: self.bytes_of(at(level))))
+
+    def _in_proportion(self, full_pages: int) -> Pages:
+        """A pool of so many pages without a window, and the windows that it takes to use them."""
+        windows = full_pages * self._model.page_size // _TOKENS_PER_WINDOW
+        return self._each(lambda size: self._windows(windows, size) if size else full_pages)
 
     def _contexts(self, batch: int) -> int:
         """A small batch gets further contexts for the prefix cache. A large one has idle pages."""
@@ -148,7 +174,7 @@ class KVPools:
         return self._each(lambda size: min(whole, self._windows(windows, size)) if size else whole)
 
     def _windows(self, count: int, tokens: int) -> int:
-        """The pages of `count` windows, and of the one step that they all share."""
+        """The pages of `count` windows, and of one step for all of them."""
         step = self._pages_for(self._model.max_step_tokens)
         return count * (self._pages_for(tokens) + _EDGE_PAGES) + step
 
@@ -159,8 +185,12 @@ class KVPools:
         return tuple(pages_of(group.window) for group in self.groups)
 
     def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self._model.page_size)
+        return divide_up(tokens, self._model.page_size)
 
 
 def _larger(ours: Pages, theirs: Pages) -> Pages:
     return tuple(map(max, ours, theirs))
+
+
+def _smaller(ours: Pages, theirs: Pages) -> Pages:
+    return tuple(map(min, ours, theirs))

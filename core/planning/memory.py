@@ -120,7 +120,7 @@ class Budget:
             "weights": self._weights - offload.host_bytes,
             "host banks": offload.host_bytes if shares_host_memory(device) else 0,
             "expert pool": offload.least_bytes + offload.workspace_bytes,
-            "KV cache": self._kv.bytes_of(self._kv.least),
+            "KV cache": self._kv.bytes_of(self._kv.needed_pages),
         }
         self._overheads = {
             "CUDA context": CONTEXT_BYTES if device.is_gpu else 0,
@@ -140,7 +140,7 @@ class Budget:
         for_slots = min(self._pool_growth, room - room // _SHARES)
         for batch in range(self.largest_batch(DEFAULT_MAX_BATCH, for_slots), 1, -1):
             plan = self._plan(batch)
-            if all(map(operator.ge, plan.group_pages, self._kv.shares(batch))):
+            if all(map(operator.ge, plan.group_pages, self._kv.least_pages(batch))):
                 return plan
         return self._plan(1)
 
@@ -179,7 +179,7 @@ class Budget:
         )
         if (excess := same.planned_bytes - self._available) <= 0:
             return same
-        if (fewer := kv.shrink(pages, plan.max_batch, excess, one_in=_STEP_SHARES)) is None:
+        if (fewer := kv.shrink(pages, plan.max_batch, excess, shares=_STEP_SHARES)) is None:
             return None
         return attrs.evolve(same, group_pages=fewer, spare_kv_bytes=kv.spare_bytes(fewer))
 
@@ -217,7 +217,7 @@ class Budget:
         }
 
     def _room(self, batch: int) -> int:
-        """What is left once every sequence has its least share of the KV cache."""
+        """What is left once every sequence has its least KV pages."""
         return self.left(batch) - self._least_kv_growth(batch)
 
     def _after_resume_points(self, batch: int) -> int:
@@ -227,8 +227,8 @@ class Budget:
         return self._after_resume_points(batch) - self._for_slots(batch)
 
     def _first_cache_bytes(self, batch: int) -> int:
-        """Every sequence's share of the KV cache, and what lets the first ones resume later."""
-        pages = self._kv.with_first_windows(batch)
+        """Every sequence's least KV pages, and what lets the first ones resume later."""
+        pages = self._kv.first_cache_pages(batch)
         return self._kv.spare_bytes(pages) + self._first_snapshot_bytes(batch)
 
     def _first_snapshot_bytes(self, batch: int) -> int:
@@ -241,12 +241,12 @@ class Budget:
         if not (self._prefix_cache and model.slot_bytes):
             return 0
         room = max(0, for_caches - self._least_kv_growth(batch))
-        unused = for_caches - self._kv.spare_bytes(self._kv.most(batch))
+        unused = for_caches - self._kv.spare_bytes(self._kv.most_pages(batch))
         share = max(self._first_snapshot_bytes(batch), room // _SNAPSHOT_SHARES, unused)
         return min(batch * RESUME_POINTS_EACH, min(room, share) // model.slot_bytes)
 
     def _least_kv_growth(self, batch: int) -> int:
-        return self._kv.spare_bytes(self._kv.shares(batch))
+        return self._kv.spare_bytes(self._kv.least_pages(batch))
 
     def _for_slots(self, batch: int) -> int:
         """What the largest pool adds to the peak. Loading frees its memory before that is taken."""
@@ -263,7 +263,7 @@ class Budget:
         if shares_host_memory(self._device):
             # The prefix cache adds nothing once the caches hold half of what is spare.
             taken = self._fixed["KV cache"] + batch * self._model.slot_bytes
-            running = self._kv.spare_bytes(self._kv.running(batch))
+            running = self._kv.spare_bytes(self._kv.unpreempted_pages(batch))
             for_caches = min(for_caches, max(running, (left + taken) // 2 - taken))
         return self._divide(batch, prefill_graphs, for_caches)
 

@@ -11,6 +11,7 @@ from core.discovery.offer import NoBackendError, Winners, as_served
 from core.errors import ArchfitError
 from core.ops import GemmRequest
 from core.planning.experts import Arrangement, Arranger
+from core.planning.kv_pools import kv_groups
 
 USUAL_STEP = 2048
 """The default step. Under `"auto"`, no larger one comes between two tokens of a running reply."""
@@ -53,7 +54,9 @@ def larger_plans(plan: Arrangement, first: Arranger, arranger_at: ArrangerAt) ->
     assert model
     if not first.chooser.device.is_gpu or model.max_step_tokens < USUAL_STEP:
         return []
-    tokens = min(plan.memory.max_batch * model.max_context, plan.memory.kv_pages * model.page_size)
+    tokens = plan.memory.max_batch * model.max_context
+    if kv_groups(model)[0].window is None:  # A windowed pool grows with the step.
+        tokens = min(tokens, plan.memory.kv_pages * model.page_size)
     backends, plans = _backends(first, is_offloaded), []
     for step in (step for step in _LARGER_STEPS if model.max_step_tokens < step <= tokens):
         arranger = arranger_at(step)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import attrs
 
+from core.cuda.sizes import divide_up
 from core.engine.cache.groups import GIVEN_BACK, KVGroup
 from core.engine.cache.pool import BlockPool
 from core.engine.cache.prefix import (
@@ -88,18 +89,21 @@ class CacheManager:
     def clear(self) -> None:
         layout = self.layout
         self.block_tables: dict[Sequence, BlockTable] = {}
-        sizes = zip(layout.windows, layout.pages, strict=True)
-        self.groups = [KVGroup(window, pages, layout.page_size) for window, pages in sizes]
+        sizes = list(zip(layout.windows, layout.pages, strict=True))
+        full_pages = next((pages for window, pages in sizes if window is None), None)
+        self.groups = [
+            KVGroup(window, pages, layout.page_size, full_pages) for window, pages in sizes
+        ]
         self._windowed = [(index, group) for index, group in enumerate(self.groups) if group.window]
         self.slots = BlockPool(layout.sequences + layout.snapshots)
         self.copies: list[Copy] = []
         self._sampler_rows = list(reversed(range(layout.sequences)))
 
     @property
-    def fullest_pool(self) -> BlockPool:
-        """The KV pool of which running sequences hold the largest share."""
-        pools = (group.pool for group in self.groups)
-        return min(pools, key=lambda pool: pool.available / pool.size)
+    def used_pages(self) -> int:
+        """The share of the fullest KV pool that running sequences hold, in pages of the first."""
+        pools, pages = (group.pool for group in self.groups), self.layout.pages[0]
+        return max(divide_up((pool.size - pool.available) * pages, pool.size) for pool in pools)
 
     def admit(self, sequence: Sequence, tokens: int, chunk: int, leave: int) -> bool:
         """Give the sequence room to compute `tokens`, `chunk` at a time, from what is cached.
