@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from core.checkpoint.quantization.names import PREFIX
 from support.models import edit_json, write_checkpoint
 
 GROUP = 32
@@ -271,7 +270,7 @@ def quantize_checkpoint(family, folder, writer, skipped, **changes):
     def writer_of(module):
         is_head = module.endswith("lm_head") and method in ("compressed-tensors", "modelopt")
         is_linear = module.endswith(_LINEARS) and not re.search("vision|visual", module)
-        if not (is_linear or is_head) or PREFIX.sub("", module) in skipped:
+        if not (is_linear or is_head) or any(name in module for name in skipped):
             return None
         return partial(write, order=order_of(module)) if "act_order" in writer else write
 
