@@ -1,6 +1,5 @@
 """The oracle follows the contract, and its bounds can fail."""
 
-import attrs
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,7 +55,7 @@ def test_subnormal_results_need_the_floor(monkeypatch):
 def test_the_bounds_on_the_stages_catch_swapped_halves_and_shares():
     weights = weights_of(mixture(2560, 160, 32, experts=2, top_k=2), "cpu")
     x, ids, shares = torch.randn(1, 2560).half(), torch.tensor([[0, 1]]), torch.tensor([[0.6, 0.4]])
-    gate_up, down = (oracle.decoded(bank).float() for bank in attrs.astuple(weights, recurse=False))
+    gate_up, down = (oracle.decoded(bank).float() for bank in (weights.gate_up, weights.down))
     gate, up = (gate_up @ x[0].float()).half()[None].chunk(2, -1)
     intermediate = F.silu(gate) * up
     outputs = (down @ intermediate[0, :, :, None].float()).half().float()[..., 0]
