@@ -1,5 +1,6 @@
 """What a family's config may ask for. Whatever is not computed is refused by name."""
 
+import ast
 import json
 import math
 import shutil
@@ -9,7 +10,8 @@ import torch
 
 import core
 from core.checkpoint.tensors import CheckpointTensors
-from support import relative_error
+from core.models.families import FAMILIES
+from support import ROOT, relative_error
 from support.models import (
     VARIANTS,
     edit_json,
@@ -151,3 +153,19 @@ def test_gpt_oss_experts_in_another_format_are_refused(tiny, tmp_path):
     folder = changed(tiny, "gpt-oss", tmp_path, quantization_config={"quant_method": "fp8"})
     with pytest.raises(core.ArchfitError, match="read dense or in mxfp4 stacks, not as fp8"):
         core.select_backends(folder, device="cpu")
+
+
+def test_no_code_outside_the_models_names_a_family():
+    """A syntax of tool calls may bear such a name, but the chat template is what picks it."""
+    names = {family.name for family in FAMILIES}
+    exempt = (ROOT / "core/models", ROOT / "core/syntax")
+    sources = [*ROOT.glob("core/**/*.py"), *ROOT.glob("plugins/*/archfit_*/**/*.py")]
+    found = [
+        (source.name, node.value)
+        for source in sources
+        if not any(map(source.is_relative_to, exempt))
+        for node in ast.walk(ast.parse(source.read_bytes()))
+        if isinstance(node, ast.Constant) and node.value in names
+    ]
+    assert sources
+    assert found == []

@@ -11,7 +11,7 @@ from torch import nn
 
 from core import ArchfitError
 from core.integrations import transformers as hf
-from core.integrations.transformers import delta_net
+from core.models.families.qwen3_5 import DELTA_NET_CLASSES
 from support import needs_shared, relative_error
 from support.acceptance import acceptance
 from support.fake_plugins import offering
@@ -177,7 +177,7 @@ def test_modules_that_others_have_changed_are_left(tiny):
     assert relative_error(oracle_logits(model, tokens), expected) < 1e-5
 
 
-@pytest.mark.parametrize("name", delta_net.CLASSES)
+@pytest.mark.parametrize("name", DELTA_NET_CLASSES)
 def test_each_delta_net_that_is_taken_by_name(tiny, name):
     family = re.sub(r"(?<=.)([A-Z])", r"_\1", name.removesuffix("GatedDeltaNet")).lower()
     family = family.removesuffix("_text")

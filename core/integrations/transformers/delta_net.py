@@ -16,17 +16,14 @@ from core.integrations.transformers.batches import Decodes, rectangle
 from core.integrations.transformers.operation import Operation, rows_of
 from core.integrations.transformers.replaced import Replaced, become
 from core.integrations.transformers.site import Matrices, Place, Site, Unsuitable, dtype_of
+from core.models.families.qwen3_5 import DELTA_NET_CLASSES
 from core.selection.selection import Selection
-
-_FAMILIES = ("Qwen3_5", "Qwen3_5Moe", "Qwen3Next", "Qwen4Text", "Qwen4MoeText", "Qwen4ExpText")
-CLASSES = tuple(f"{family}GatedDeltaNet" for family in _FAMILIES)
-"""The supported classes. They go by name, as probing one could compile kernels for minutes."""
 
 
 def site_of(module: Any, place: Place) -> Site | None:
     if not (name := type(module).__name__).endswith("GatedDeltaNet"):
         return None
-    if name not in CLASSES:
+    if name not in DELTA_NET_CLASSES:
         raise Unsuitable(f"{name} is not known to compute what Qwen3.5's does")
     if others := {module.activation, module.norm.activation} - {"silu", "swish"}:
         raise Unsuitable(f"it has the activation {others.pop()}, not silu")

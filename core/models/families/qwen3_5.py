@@ -7,6 +7,13 @@ from core.models import Attention, Decoder, Family, GatedDeltaNet, Mlp, Moe, lay
 
 _FULL, _LINEAR = "full_attention", "linear_attention"
 
+_KIN = ("Qwen3_5", "Qwen3_5Moe", "Qwen3Next", "Qwen4Text", "Qwen4MoeText", "Qwen4ExpText")
+DELTA_NET_CLASSES = tuple(f"{family}GatedDeltaNet" for family in _KIN)
+"""transformers' modules that compute this family's Gated DeltaNet.
+
+They go by name, as probing one could compile kernels for minutes.
+"""
+
 
 def _describe(config: Config) -> Decoder:
     mlp = Mlp.read(config, bias=config.flag("mlp_bias", False))
