@@ -48,7 +48,9 @@ class Layer:
             name: request.record(**{k: f.random(GPU) for k, f in request.fields(*shape).items()})
             for name, shape in request.bank_shapes.items()
         }
-        self.resident = selection.build(request, MoeWeights(gate_up=weights["gate_up"], down=weights["down"]))
+        self.resident = selection.build(
+            request, MoeWeights(gate_up=weights["gate_up"], down=weights["down"])
+        )
         self.expert_bytes = sum(bank.nbytes for bank in self.resident.banks) // EXPERTS
         self._new_pool = partial(selection.build(placement), EXPERTS)
         self.pool, self.placed = self.place(self.resident)
