@@ -1,14 +1,14 @@
 import pytest
-import torch
 
 pytest.importorskip("triton")
 
 from archfit_mamba2.tiles import limits
 from core import testing
-from core.ops import Batch, RecurrenceRequest, RecurrentState, Span
+from core.ops import RecurrenceRequest
 from support import described_gpu
 from support.architectures import compiled_on
-from support.rig import DTYPES, HALF, ON_GPU, WHERE, has_gpu_memory, trial
+from support.recurrences import require_the_same_bits_in_slot
+from support.rig import DTYPES, HALF, ON_GPU, has_gpu_memory, trial
 from support.spills import stack_bytes
 
 BACKEND = "mamba2.packed"
@@ -88,18 +88,7 @@ def test_a_slot_past_two_to_the_31_elements(count):
     if not has_gpu_memory(gib=10):
         pytest.skip("needs 10 GiB of GPU memory")
     wide = request("nemotron", HALF, key_heads=8, value_heads=64)
-    layer = trial(BACKEND, wide)
-    inputs = layer.exercise.arguments([(7, count)])[:4]
-    state = RecurrentState.allocate(wide, 4097, WHERE)
-    for pool in (state.conv, state.memory):
-        pool[4096] = pool[0].normal_(std=0.2)
-    low, high = (
-        layer.op(*inputs, state, Batch.pack([Span(start=7, count=count, slot=slot)], WHERE))
-        for slot in (0, 4096)
-    )
-    assert torch.equal(low, high)
-    assert torch.equal(state.memory[0], state.memory[4096])
-    assert torch.equal(state.conv[0], state.conv[4096])
+    require_the_same_bits_in_slot(4096, BACKEND, wide, count)
 
 
 def test_no_kernel_spills_for_nemotron():
