@@ -11,6 +11,7 @@ from core.checkpoint.parameters import Matrix, Parameter
 from core.checkpoint.repository import Repository
 from core.models.rope import Rope
 from core.models.shard import Shard
+from core.models.speculation import Speculation
 from core.ops import (
     Activation,
     AttentionRequest,
@@ -118,6 +119,31 @@ Block = AttentionBlock | RecurrenceBlock | MlpBlock | MoeBlock | PostNormBlock
 """Each block norms the residual stream, and adds its result to it."""
 
 
+@attrs.frozen(kw_only=True)
+class DraftHead:
+    """A layer for multi-token prediction: from a token and the hidden state before it, the next.
+
+    x = from_embedding(the token's embedding) + from_hidden(hidden state), each with its own norm.
+    Then come the two blocks and `gain`'s norm, whose result is the next hidden state.
+    """
+
+    norm: Norm
+    final_gain: Parameter
+    """The model's own final norm, which makes its hidden state. `Model.head` then has no norm."""
+
+    from_embedding: Linear
+    from_hidden: Linear
+    attention: AttentionBlock
+    feed_forward: MlpBlock | MoeBlock
+    gain: Parameter
+
+    append: AttentionRequest
+    """Fills `attention`'s cache, with its weights. It has a window of 1, so it reads nothing."""
+
+    output: GemmRequest | None
+    """A 4-bit copy of `Model.head`, which the engine makes. Without one, drafts use that head."""
+
+
 def parts_of(block: Block) -> Iterator[Block | Layer[Request] | Parameter]:
     """The block, and then in order the layers, parameters and blocks within it."""
     yield block
@@ -155,6 +181,9 @@ class Model:
     """Warnings about what the checkpoint asks for and does not get."""
 
     tool_syntaxes: tuple[ToolSyntax, ...] = ()
+    speculation: Speculation | None = None
+    draft_head: DraftHead | None = None
+    """It is there only if it is the drafter."""
 
     @property
     def has_tied_head(self) -> bool:

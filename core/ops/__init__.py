@@ -22,6 +22,7 @@ from core.ops.recurrence import (
     RecurrenceRequest,
     RecurrenceWeights,
     RecurrentState,
+    Updates,
 )
 from core.ops.request import Request
 from core.ops.sampling import (
@@ -77,4 +78,5 @@ __all__ = [
     "Span",
     "Traffic",
     "Transfer",
+    "Updates",
 ]

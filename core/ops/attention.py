@@ -13,7 +13,15 @@ from core.errors import ArchfitError, require_count
 from core.formats.fp8 import FP8_MAX
 from core.ops.batch import Batch
 from core.ops.layer_ops import LayerOps, Norm, ReferenceLayerOps, optional_norm
-from core.ops.request import Request, finite, flag, positive, require_tensors, whole
+from core.ops.request import (
+    Request,
+    finite,
+    flag,
+    positive,
+    require_tensors,
+    rows_with_drafts,
+    whole,
+)
 
 HADAMARD_SIZE = 8
 
@@ -70,6 +78,12 @@ class AttentionRequest(Request["Attention"]):
     query_period: int = attrs.field(default=1, validator=positive)
     """q is multiplied by 1 + query_growth * ln(1 + position // query_period)."""
 
+    draft_rows: int = attrs.field(default=0, validator=rows_with_drafts)
+    """If not 0, calls may bring batches that verify drafts, with up to so many rows a sequence.
+
+    The result is that of any other batch. But it may have padding, and is captured in graphs.
+    """
+
     @scale.default
     def _inverse_root(self) -> float:
         return float(require_count("head_dim", self.head_dim) ** -0.5)
@@ -94,6 +108,7 @@ class AttentionRequest(Request["Attention"]):
             "sinks": self.sinks,
             "v_norm": self.v_norm is not None,
             "query_growth": self.query_growth != 0,
+            "draft_rows": self.draft_rows != 0,
         }
         return frozenset(feature for feature, is_needed in needs.items() if is_needed)
 

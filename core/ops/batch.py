@@ -48,8 +48,8 @@ class Batch:
 
     The leading sequences with one token each are the decodes, and decode i is row i. A backend that
     reads only the tensors can be captured, because a replay changes their contents and nothing
-    else. `spans` is the host's copy, for backends that are not captured. No kernel writes the
-    tensors, so a kernel may read them before it waits for the previous kernel.
+    else. `spans` is the host's copy, for backends that are not captured. The tensors are final
+    before the first layer runs, so a kernel may read them before it waits for the previous kernel.
     """
 
     offsets: Tensor
@@ -72,14 +72,26 @@ class Batch:
     longest: int
     """The largest count."""
 
+    draft_rows: int = 0
+    """In a batch that verifies drafts: the count of every span, padding included. Otherwise 0.
+
+    Such a batch has no decodes, is captured as they are, and starts no sequence. Only a request
+    with at least as many `draft_rows` gets one.
+    """
+
     _storage: Tensor
     _columns: _Columns
 
     @classmethod
-    def pack(cls, spans: Sequence[Span], device: torch.device | str, width: int = 0) -> Self:
+    def pack(
+        cls, spans: Sequence[Span], device: torch.device | str, width: int = 0, draft_rows: int = 0
+    ) -> Self:
         """Upload `spans` in one copy. The page table is at least `width` wide."""
         decodes = sum(1 for _ in takewhile(lambda span: span.count == 1, spans))
-        if any(span.slot < 0 for span in spans[decodes:]):
+        if draft_rows:
+            if draft_rows < 2 or any(span.count != draft_rows for span in spans):
+                raise ArchfitError("draft_rows must be at least 2, and the count of every span")
+        elif any(span.slot < 0 for span in spans[decodes:]):
             raise ArchfitError("padding must be among the one-token spans that lead a batch")
         width = max(width, used := _widest(spans))
         host, sections = _lay_out(spans, width, pinned=torch.device(device).type == "cuda")
@@ -94,6 +106,7 @@ class Batch:
             spans=tuple(spans),
             decodes=decodes,
             longest=max((span.count for span in spans), default=0),
+            draft_rows=draft_rows,
             storage=storage,
             columns=_Columns(used),
         )
@@ -136,7 +149,8 @@ def _lay_out(spans: Sequence[Span], width: int, pinned: bool) -> tuple[Tensor, l
     positions: list[int] = []
     for row, span in zip(table, spans, strict=True):
         row[: len(span.pages)] = span.pages
-        positions += range(span.start, span.start + span.count) if span.slot >= 0 else [-1]
+        is_real = span.slot >= 0
+        positions += range(span.start, span.start + span.count) if is_real else [-1] * span.count
     parts = (
         np.array([0, *accumulate(span.count for span in spans)]),
         np.array([span.start for span in spans]),

@@ -17,6 +17,9 @@ from core.units import format_dtype, parse_dtype
 Built = TypeVar("Built", covariant=True, default=Any)
 """What a backend builds for a request."""
 
+MOST_DRAFT_ROWS = 8
+"""A sequence's newest token, and up to seven drafts."""
+
 
 def positive(_record: object, field: "attrs.Attribute[int]", value: int) -> None:
     require_count(field.name, value)
@@ -24,6 +27,11 @@ def positive(_record: object, field: "attrs.Attribute[int]", value: int) -> None
 
 def whole(_record: object, field: "attrs.Attribute[int]", value: int) -> None:
     require_count(field.name, value, least=0)
+
+
+def rows_with_drafts(_record: object, field: "attrs.Attribute[int]", value: int) -> None:
+    if require_count(field.name, value, least=0) not in (0, *range(2, MOST_DRAFT_ROWS + 1)):
+        raise ArchfitError(f"{field.name} must be 0, or 2 to {MOST_DRAFT_ROWS}, not {value}")
 
 
 def finite(_record: object, field: "attrs.Attribute[float]", value: float) -> None:

@@ -11,7 +11,7 @@ from core.errors import ArchfitError
 from core.formats import Variant, WeightFormat
 from core.ops import attention, gemm, layer_ops, load, moe, placement, recurrence, sampling
 from core.ops.matrix import DYNAMIC_INPUTS
-from core.ops.request import Request
+from core.ops.request import MOST_DRAFT_ROWS, Request
 
 Keywords = Mapping[str, Any]
 """Some of a request's fields."""
@@ -91,6 +91,7 @@ def _flags(*names: str) -> dict[str, Keywords]:
 
 _NORM = layer_ops.Norm(1e-6)
 _MATRIX_FEATURES = {DYNAMIC_INPUTS: {"dynamic_inputs": True, "quantized_inputs": False}}
+_DRAFT_ROWS: dict[str, Keywords] = {"draft_rows": {"draft_rows": MOST_DRAFT_ROWS}}
 _SPECS = (
     OpSpec(
         request=gemm.GemmRequest,
@@ -114,6 +115,7 @@ _SPECS = (
             "rotary_scale": {"rotary_scale": 1.25, "rotary_dim": 16},
             "v_norm": {"v_norm": _NORM},
             "query_growth": {"query_growth": 0.3, "query_period": 50},
+            **_DRAFT_ROWS,
         },
         typical={"heads": 8, "kv_heads": 2, "head_dim": 128, "rotary_dim": 128, "qk_norm": _NORM},
         exercise="sequences:AttentionExercise",
@@ -124,7 +126,7 @@ _SPECS = (
         reference=Reference(
             recurrence.ReferenceRecurrence, recurrence.reference_recurrence_workspace
         ),
-        features=_flags("mamba2"),
+        features=_flags("mamba2") | _DRAFT_ROWS,
         typical={"key_heads": 2, "value_heads": 4, "key_dim": 128, "value_dim": 128},
         exercise="sequences:RecurrenceExercise",
     ),

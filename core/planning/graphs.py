@@ -3,6 +3,8 @@
 A step is padded up to the next size, which never takes it into another bucket of rows.
 """
 
+import itertools
+
 from core.device import Device
 from core.discovery.offer import Winners
 from core.models.layers import Model
@@ -17,6 +19,15 @@ _MOST_PREFILL_ROWS = 2048  # a larger step keeps a card busy for longer than its
 
 def decode_sizes(max_batch: int) -> tuple[int, ...]:
     return (*(size for size in (1, 2, 4) if size < max_batch), *range(8, max_batch, 8), max_batch)
+
+
+def verify_shapes(model: Model, max_batch: int) -> list[tuple[int, int]]:
+    """The batch sizes and numbers of drafts that steps can have, with graphs or without."""
+    if (speculation := model.speculation) is None:
+        return []
+    rows = speculation.most_rows(max_batch, model.max_step_tokens)
+    shapes = itertools.product(decode_sizes(max_batch), speculation.counts)
+    return [(size, drafts) for size, drafts in shapes if size * (1 + drafts) <= rows]
 
 
 def prefill_sizes(model: Model) -> tuple[int, ...]:
