@@ -59,11 +59,20 @@ def ours(folder):
     return tokenizer
 
 
+def allowed_along(grammars, matchers, drafts, width):
+    """For each matcher, the tokens that it allows now and after each draft that it may accept."""
+    rows = 1 + max(map(len, drafts), default=0)
+    out = np.full((len(matchers), rows, -(-width // 32)), -1, np.int32)
+    counts = grammars.fill_draft_masks(matchers, drafts, out)
+    bits = np.unpackbits(out.view(np.uint8), axis=2, bitorder="little")
+    return [
+        [np.flatnonzero(mask).tolist() for mask in masks[: count + 1]]
+        for masks, count in zip(bits, counts, strict=True)
+    ]
+
+
 def allowed_tokens(grammars, matchers, width):
-    out = np.full((len(matchers), -(-width // 32)), -1, np.int32)
-    grammars.fill_masks(matchers, out)
-    bits = np.unpackbits(out.view(np.uint8), axis=1, bitorder="little")
-    return [np.flatnonzero(row).tolist() for row in bits]
+    return [now for (now,) in allowed_along(grammars, matchers, [()] * len(matchers), width)]
 
 
 def theirs(folder):
