@@ -10,11 +10,14 @@ import core
 from core import ops, testing
 from core.device import resolve_device
 from core.discovery.plugins import find_offers
+from core.ops.table import OPERATIONS
+from core.testing.exercises import exercise_class
 from core.testing.samples import samples
 from core.verification.verifier import Verifier
 from support import ROOT
 from support.architectures import compiled_on
 from support.fake_plugins import offering
+from support.rig import trial
 
 FAULTS = {
     "zeros_at_one_size": r"for 177 row\(s\) is all zeros",
@@ -59,12 +62,37 @@ EXPERT_FAULTS = {
     "needs_a_row": r"for 0 row\(s\) is .*\(0,\)",
 }
 
+DRAFT_FAULTS = {
+    "AppliesDraftsAtOnce": "the memory it stored for . draft rows .* is off by",
+    "IgnoresKept": "its result for . draft rows .* is not finite",
+    "CommitsNothing": "the memory it stored for a commit of .* is off by",
+    "CommitsPadding": "wrote to memory that no token of the step owns",
+    "KeepsAShortRing": r"for a decode of 1 sequence\(s\) is (not finite|off by)",
+    "RecordsNoDecayOfMamba2": "the decays it recorded .* is off by",
+    "RecordsForEverySequence": "wrote to updates that no draft of the step owns",
+    "ResetsKept": "changed `kept`",
+    "SeesLaterDrafts": "its result for . draft rows .* is off by",
+    "DraftsShareOneWindow": "its result for . draft rows .* is off by",
+    "DraftsLackTheScales": "its result for . draft rows .* is off by",
+}
+
 SQUARE = ops.GemmRequest(dtype="float16", in_features=256, out_features=256, max_rows=2)
 
 
 @pytest.fixture
 def wrong_experts(plug):
     plug("experts", (ROOT / "tests/support/wrong_experts.py").read_text())
+
+
+@pytest.fixture
+def wrong_drafts(plug):
+    plug("drafts", (ROOT / "tests/support/wrong_drafts.py").read_text())
+
+
+def cases_with_drafts(backend):
+    """The kit makes these itself, from a plain request and the features that are declared."""
+    request = next(samples(find_offers(backend)[0], 64))
+    return [case for case in testing.cases(backend, [request]) if "draft_rows=" in case.name]
 
 
 def first(kind, backend, **keywords):
@@ -97,6 +125,48 @@ def test_a_wrong_result_is_found(wrong, fault):
 def test_h1_h3_a_wrong_placement_or_moe_kernel_is_found(wrong_experts, fault):
     with pytest.raises(AssertionError, match=EXPERT_FAULTS[fault]):
         first("results", f"experts.{fault}").run()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("op", "changes"),
+    [
+        ("attention", {"draft_rows": 8, "window": 5}),
+        ("attention", {"draft_rows": 3, "kv_fp8": True, "max_context": 4}),
+        ("recurrence", {"draft_rows": 8}),
+        ("recurrence", {"draft_rows": 4, "mamba2": True, "conv_width": 1}),
+    ],
+)
+def test_the_references_keep_their_contract_with_drafts(op, changes, dtype):
+    fields = exercise_class(op).samples[1] | changes
+    layer = trial("reference.torch", OPERATIONS[op].request(dtype=dtype, max_rows=40, **fields))
+    layer.check([*layer.exercise.calls(), *layer.exercise.edge_calls()])
+
+
+@pytest.mark.parametrize("fault", DRAFT_FAULTS)
+def test_a_fault_with_drafts_is_found(wrong_drafts, fault):
+    """The last case has all of the backend's features together."""
+    with pytest.raises(AssertionError, match=DRAFT_FAULTS[fault]):
+        cases_with_drafts(f"drafts.{fault}")[-1].run()
+
+
+def test_verification_tries_drafts_only_for_a_request_that_has_them(wrong_drafts, cache):
+    (offer,) = find_offers("drafts.CommitsNothing")
+    plain = next(samples(offer, 16))
+    drafting = attrs.evolve(plain, draft_rows=4)
+    verifier = Verifier(resolve_device(None)[0], max_batch=4)
+    verifier.settle([t for r in (plain, drafting) for t in verifier.tasks(offer, r, False)])
+    assert len(verifier.verdicts) == 2
+    assert not verifier.failures(offer, plain, False)
+    assert "for a commit of" in verifier.failures(offer, drafting, False)[0]
+
+
+@pytest.mark.gpu
+def test_a_backend_that_reads_the_spans_of_drafts_in_a_graph_is_found(wrong_drafts):
+    results, graphs = cases_with_drafts("drafts.reads_spans")
+    results.run()
+    with pytest.raises(AssertionError, match=r"in a replay of . draft rows of 1 sequence"):
+        graphs.run()
 
 
 def test_a_strangers_placement_passes(wrong_experts):

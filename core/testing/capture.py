@@ -31,8 +31,7 @@ def check_capture(trial: Trial) -> None:
         canaries.extend(_fill_freed_memory())
         return arguments
 
-    steps = (call for rows in trial.exercise.graph_sizes() for call in trial.exercise.step(rows))
-    graphs = [_Graph(trial, call, run_eagerly(call)) for call in steps]
+    graphs = [_Graph(trial, call, run_eagerly(call)) for call in trial.exercise.captured_calls()]
     for call in trial.exercise.largest():
         run_eagerly(call)
     for graph in graphs:

@@ -49,7 +49,7 @@ def _needing(offer: Offer, feature: str) -> Variation:
             f"{offer.name} declares the feature {feature!r}, which the kit cannot try; "
             f"those of {offer.op} are: {', '.join(known) or 'none'}"
         )
-    return Variation(lambda request: feature in request.features, [known[feature]])
+    return Variation.needing(offer.op, feature)
 
 
 def _cover(

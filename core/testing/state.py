@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from core.isolation import Finding
-from core.ops import Batch, KVCache, RecurrentState
+from core.ops import Batch, KVCache, RecurrentState, Updates
 from core.testing.tensors import require_close, same_bits
 
 State = KVCache | RecurrentState
@@ -39,6 +39,33 @@ def require_state(
                 raise Finding(f"{what} differ from its inputs")
         if not same_bits(old[untouched], new[untouched]):
             raise Finding(f"it wrote to {name} that no token of the step owns {when}")
+    updates = [s.updates for s in (before, found, expected) if isinstance(s, RecurrentState)]
+    if any(updates):
+        _require_updates(when, batch, tolerance, *filter(None, updates))
+
+
+def _require_updates(
+    when: str, batch: Batch, tolerance: float, before: Updates, found: Updates, expected: Updates
+) -> None:
+    """A call with drafts owns all of its sequences' updates, and any other call owns none."""
+    if not same_bits(before.kept, found.kept):
+        raise Finding(f"it changed `kept` {when}")
+    untouched = torch.ones_like(before.kept, dtype=torch.bool)
+    for span, rows in [] if same_bits(before, expected) else batch.real_spans():
+        untouched[sequence := rows.start // span.count] = False
+        ours, theirs = (_effects(updates, sequence, span.count) for updates in (found, expected))
+        for name, effect in theirs.items():
+            require_close(f"the {name} it recorded {when}", ours[name], effect, tolerance)
+    for name in ("keys", "values", "decays"):
+        if not same_bits(getattr(before, name)[untouched], getattr(found, name)[untouched]):
+            raise Finding(f"it wrote to updates that no draft of the step owns {when}")
+
+
+def _effects(updates: Updates, sequence: int, rows: int) -> dict[str, Tensor]:
+    """What each row does to the memory. A backend may move a factor between a key and its value."""
+    place = (sequence, slice(None), slice(rows))
+    added = updates.values[place][..., None] * updates.keys[place][..., None, :]
+    return {"decays": updates.decays[place], "updates": added.flatten(0, 1)}
 
 
 def _by_place(state: State, name: str) -> Tensor:

@@ -119,7 +119,7 @@ class Trial(Oracle):
         slack: float = 1.0,
     ) -> None:
         self.report = report
-        self._previous: tuple[Tensor, Tensor] | None = None
+        self._previous: tuple[Tensor | None, Tensor | None] | None = None
         report("making random weights", Phase.OURS)
         super().__init__(request, device, reach, offer.backend.quantizes_inputs, slack)
         theirs = copy.deepcopy(self.weights)
@@ -150,7 +150,7 @@ class Trial(Oracle):
         self.compare(f"for {call.label}", call, arguments, after, found, roundings)
         if self._previous and not same_bits(*self._previous):
             raise Finding(f"{step} changed the result of an earlier call")
-        self._previous = (found, kept := found.clone())
+        self._previous = (found, kept := None if found is None else found.clone())
         repeated = self.attempt(step, lambda: call.apply(self.op, *again))
         if not same_bits((kept, after), (repeated, again)):
             raise Finding(f"its result for {call.label} differs from run to run")
@@ -184,7 +184,8 @@ class Trial(Oracle):
         """
         wide = widen(before)
         expected = call.apply(self._reference, *wide)
-        self._compare_result(when, call, before, found, expected, roundings)
+        if expected is not None:  # A commit only changes the state.
+            self._compare_result(when, call, before, found, expected, roundings)
         for old, new, wanted in zip(before, after, wide, strict=True):
             if isinstance(old, State) and (batch := _batch_in(before)):
                 tolerance = self._tolerance * roundings**0.5

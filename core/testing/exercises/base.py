@@ -3,7 +3,7 @@
 import abc
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import attrs
 import torch
@@ -58,6 +58,13 @@ class Variation:
     changes: Sequence[Keywords]
     """Ways to turn a request into one of this kind. The first that the backend admits is used."""
 
+    @classmethod
+    def needing(cls, op: str, *features: str) -> Self:
+        """A request that needs all these features. One that has some of them may keep those."""
+        each = [OPERATIONS[op].features[name] for name in features]
+        together = {field: value for change in each for field, value in change.items()}
+        return cls(lambda request: request.features.issuperset(features), [together, *each])
+
 
 @attrs.frozen
 class Exercise(abc.ABC, Generic[R]):
@@ -84,6 +91,11 @@ class Exercise(abc.ABC, Generic[R]):
     @abc.abstractmethod
     def step(self, rows: int) -> list[Call]:
         """The calls of a decode step, which is what a graph captures."""
+
+    def captured_calls(self) -> Iterator[Call]:
+        """The calls that are captured in graphs, and replayed with new arguments."""
+        for rows in self.graph_sizes():
+            yield from self.step(rows)
 
     def largest(self) -> list[Call]:
         return self.step(self.reach.rows)
