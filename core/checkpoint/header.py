@@ -57,6 +57,14 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
 
 
+def add_once(entries: dict[str, Entry], name: str, entry: Entry) -> None:
+    if (first := entries.setdefault(name, entry)) is not entry:
+        raise ArchfitError(
+            f"{name} is stored twice: as {first.key} in {first.file}, "
+            f"and as {entry.key} in {entry.file}"
+        )
+
+
 _Span = tuple[int, int, str]
 """A tensor's first byte and the one after its last, counted from the header's end, and its key."""
 

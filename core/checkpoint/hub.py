@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn, ParamSpec, TypeVar
 
 from core.checkpoint.files import NO_GGUF
+from core.checkpoint.header import Entry
 from core.checkpoint.repository import Repository, no_config
 from core.checkpoint.tokenizer_files import find_tokenizer_files
 from core.errors import ArchfitError, summarize, warn_once
@@ -114,18 +115,20 @@ class HubRepository(Repository):
                 return None
             raise _failure(self.name, name, error) from error
 
-    def tensor_keys(self, name: str) -> list[str]:
+    def header(self, name: str) -> list[Entry] | None:
+        """A file that has not been downloaded has no offsets, so they are all -1."""
         from huggingface_hub import parse_safetensors_file_metadata
 
         if (self.folder / name).is_file() or not self._is_reachable(name):
-            return super().tensor_keys(name)
+            return super().header(name)
         try:
             header = parse_safetensors_file_metadata(self.name, name, revision=self._commit)
         except Exception as error:
             if _http_status(error) == 404:
-                return []
+                return None
             raise _failure(self.name, name, error) from error
-        return list(header.tensors)
+        file, tensors = Path(self.name, name), header.tensors.items()
+        return [Entry(file, key, -1, each.dtype, tuple(each.shape)) for key, each in tensors]
 
     def lacks(self, what: str) -> ArchfitError:
         if self._no_network is None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from core.checkpoint.files import NO_GGUF, is_present, parse_object, read_whole
-from core.checkpoint.header import read_header
+from core.checkpoint.header import Entry, read_header
 from core.errors import ArchfitError
 
 ADAPTER = "adapter_config.json"
@@ -24,10 +24,13 @@ class Repository:
     def lacks(self, what: str) -> ArchfitError:
         return ArchfitError(f"{self.name} has no {what}")
 
-    def tensor_keys(self, name: str) -> list[str]:
-        """The keys in a safetensors file, if there is one. It is not downloaded for this."""
+    def header(self, name: str) -> list[Entry] | None:
+        """The tensors in a safetensors file, if there is one. It is not downloaded for this."""
         path = self.folder / name
-        return [entry.key for entry in read_header(path)] if path.is_file() else []
+        return read_header(path) if path.is_file() else None
+
+    def tensor_keys(self, name: str) -> list[str]:
+        return [entry.key for entry in self.header(name) or ()]
 
     def read_json(self, name: str, unique_keys: bool = False) -> dict[str, Any] | None:
         path = self.find(name)

@@ -31,28 +31,39 @@ def find_shards(repository: Repository) -> Iterator[Path]:
     """Yield the shards lazily, so that a damaged one is refused before the next is downloaded."""
     if repository.find(ADAPTER):
         raise adapter_refusal(repository.name)
-    config = repository.read_json("config.json") or {}
-    if (chosen := config.get("transformers_weights")) is None:
-        names = [SINGLE, INDEX]
-    else:
-        names = [_inside(chosen, f"the config.json of {repository.name}")]
-    for name in names:
+    for name in (names := weight_files(repository)):
         if name.endswith(".json"):
-            if (index := repository.read_json(name, unique_keys=True)) is not None:
-                return _listed(repository, index.get("weight_map"), name)
+            if (files := files_by_key(repository, name)) is not None:
+                return _listed(repository, sorted(set(files.values())))
         elif single := repository.find(name):
             return iter([single])
     raise ArchfitError(f"{repository.lacks(' or '.join(names))}{_advice(repository.folder)}")
 
 
-def _listed(repository: Repository, weight_map: object, index: str) -> Iterator[Path]:
-    origin = f"the {index} of {repository.name}"
+def weight_files(repository: Repository) -> list[str]:
+    """The names that a lone file or an index may have. The first that exists counts."""
+    config = repository.read_json("config.json") or {}
+    if (chosen := config.get("transformers_weights")) is None:
+        return [SINGLE, INDEX]
+    return [_inside(chosen, f"the config.json of {repository.name}")]
+
+
+def files_by_key(repository: Repository, index: str) -> dict[str, str] | None:
+    """The file that the index names for each tensor, if there is such an index."""
+    if (content := repository.read_json(index, unique_keys=True)) is None:
+        return None
+    origin, weight_map = f"the {index} of {repository.name}", content.get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ArchfitError(f"{origin} has no weight_map that lists tensors and their files")
     for key, name in weight_map.items():
         if not isinstance(name, str):
             raise ArchfitError(f"{origin} gives {reprlib.repr(name)} as the file of {key}")
-    for name in sorted({_inside(name, origin) for name in set(weight_map.values())}):
+    checked = {name: _inside(name, origin) for name in set(weight_map.values())}
+    return {key: checked[name] for key, name in weight_map.items()}
+
+
+def _listed(repository: Repository, names: list[str]) -> Iterator[Path]:
+    for name in names:
         if (shard := repository.find(name)) is None:
             raise repository.lacks(f"{name}, a shard that its index lists")
         yield shard

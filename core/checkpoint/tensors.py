@@ -1,14 +1,16 @@
 """Which bytes of which safetensors file make up each parameter."""
 
 import contextlib
+import functools
 import gc
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from core.checkpoint.header import DTYPES, FLOATS, Entry, read_header
+from core.checkpoint.drafts import DRAFT_PREFIX, draft_entries
+from core.checkpoint.header import DTYPES, FLOATS, Entry, add_once, read_header
 from core.checkpoint.parameters import Parameter, Stored
 from core.checkpoint.quantization.names import PREFIX
 from core.checkpoint.repository import Repository
@@ -17,9 +19,9 @@ from core.errors import ArchfitError
 
 _OTHER_MODELS = (
     *("visual.", "vision_tower.", "vision_embedder.", "embed_vision.", "multi_modal_projector."),
-    *("audio_tower.", "embed_audio.", "mtp."),
+    *("audio_tower.", "embed_audio.", DRAFT_PREFIX),
 )
-"""Prefixes of vision and audio towers and of draft heads, which are skipped.
+"""Prefixes of vision and audio towers and of draft heads, which are no part of the model.
 
 Tools graft them onto a checkpoint, sometimes beside an older copy.
 """
@@ -77,7 +79,7 @@ def _collector_paused() -> Iterator[None]:
 class CheckpointTensors:
     @_collector_paused()
     def __init__(self, repository: Repository) -> None:
-        self._name = repository.name
+        self._repository, self._name = repository, repository.name
         self._entries: dict[str, Entry] = {}
         self._parts: dict[Parameter, list[Part]] = {}
         self._implied: dict[Parameter, list[Part]] = {}
@@ -88,13 +90,8 @@ class CheckpointTensors:
             for entry in read_header(file):
                 name = PREFIX.sub("", entry.key)
                 name = _RENAMED.get(name, name)
-                if name.startswith(_OTHER_MODELS):
-                    continue
-                if (first := self._entries.setdefault(name, entry)) is not entry:
-                    raise ArchfitError(
-                        f"{name} is stored twice: as {first.key} in {first.file}, "
-                        f"and as {entry.key} in {file}"
-                    )
+                if not name.startswith(_OTHER_MODELS):
+                    add_once(self._entries, name, entry)
 
     @property
     def entries(self) -> dict[str, Entry]:
@@ -104,8 +101,7 @@ class CheckpointTensors:
     @_collector_paused()
     def check(self, parameters: list[Parameter]) -> None:
         """Refuse a checkpoint that lacks a tensor or has an unexpected one, before any is read."""
-        is_stored = self._entries.__contains__
-        wanted = {parameter: parameter.parts(is_stored) for parameter in parameters}
+        wanted = {parameter: parameter.parts(self._is_stored) for parameter in parameters}
         names = {stored.name for parts in wanted.values() for stored in parts}
         unused = self._entries.keys() - names
         is_tied = _EMBEDDING in names and not any(name.startswith("lm_head.") for name in names)
@@ -117,7 +113,7 @@ class CheckpointTensors:
         if _HEAD in unused and _EMBEDDING in names:
             unused.remove(_HEAD)
             if (embedding := self._entries[_EMBEDDING]) is not self._entries[_HEAD]:
-                self._tied_head = self._entry(Stored(_HEAD, embedding.shape))
+                self._tied_head = _entry(self._entries, Stored(_HEAD, embedding.shape), self._name)
         if strays := [name for name in unused if not _UNNEEDED.fullmatch(name)]:
             raise ArchfitError(
                 f"{self._name} has {len(strays)} tensor(s) that its config gives no place, "
@@ -126,13 +122,13 @@ class CheckpointTensors:
 
     def locate(self, parameter: Parameter) -> list[Part]:
         if parameter not in self._parts:
-            parts = parameter.parts(self._entries.__contains__)
+            parts = parameter.parts(self._is_stored)
             self._parts[parameter] = self._match(parameter, parts)
         return self._parts[parameter]
 
     def implied_by(self, parameter: Parameter) -> list[Part]:
         if parameter not in self._implied:
-            parts = parameter.implied(self._entries.__contains__)
+            parts = parameter.implied(self._is_stored)
             self._implied[parameter] = self._match(parameter, parts)
         return self._implied[parameter]
 
@@ -152,33 +148,55 @@ class CheckpointTensors:
             if _stamp(file) != stamp:
                 raise ArchfitError(f"{file} changed while it was being loaded")
 
+    def _holding(self, name: str) -> Mapping[str, Entry]:
+        return self._drafts if name.startswith(DRAFT_PREFIX) else self._entries
+
+    def _is_stored(self, name: str) -> bool:
+        return name in self._holding(name)
+
+    @functools.cached_property
+    def _drafts(self) -> Mapping[str, Entry]:
+        """The draft head's tensors, which are not looked at unless a parameter asks for one."""
+        return draft_entries(self._repository) or {}
+
     def _match(self, parameter: Parameter, parts: list[Stored]) -> list[Part]:
         try:
-            return [Part(stored, self._entry(stored)) for stored in parts]
+            return [
+                Part(part, _entry(self._holding(part.name), part, self._name)) for part in parts
+            ]
         except ArchfitError as error:
             raise parameter.contradiction(str(error)) from None
 
-    def _entry(self, part: Stored) -> Entry:
-        entry = self._entries.get(part.name)
-        if entry is None:
-            module = part.name.rpartition(".")[0]
-            beside = [name for name in self._entries if name.rpartition(".")[0] == module]
-            stored = ", ".join(sorted(name.removeprefix(f"{module}.") for name in beside))
-            hint = f"; {module} has {stored}, so the config may misdescribe it" * bool(stored)
-            raise ArchfitError(f"{self._name} lacks the tensor {part.name}{hint}")
-        usual = [part.dtype] if part.dtype else FLOATS.values()
-        if (dtype := DTYPES.get(entry.dtype)) not in usual and dtype not in part.other_dtypes:
-            wanted = part.dtype or "a plain float"
-            raise ArchfitError(
-                f"{entry.file}: {part.name} is {entry.dtype}, but the config calls for {wanted}"
-            )
-        # Writers give a scalar any number of axes.
-        if entry.shape != (shape := part.whole_shape) and (shape or math.prod(entry.shape) != 1):
-            raise ArchfitError(
-                f"{entry.file}: {part.name} has shape {list(entry.shape)}, "
-                f"but the config calls for {list(shape)}"
-            )
-        return entry
+
+def require_stored(entries: Mapping[str, Entry], parameters: list[Parameter], owner: str) -> None:
+    """Refuse entries that lack a tensor of the parameters, or have it in another shape or dtype."""
+    is_stored = entries.__contains__
+    for parameter in parameters:
+        for part in (*parameter.parts(is_stored), *parameter.implied(is_stored)):
+            _entry(entries, part, owner)
+
+
+def _entry(entries: Mapping[str, Entry], part: Stored, owner: str) -> Entry:
+    entry = entries.get(part.name)
+    if entry is None:
+        module = part.name.rpartition(".")[0]
+        beside = [name for name in entries if name.rpartition(".")[0] == module]
+        stored = ", ".join(sorted(name.removeprefix(f"{module}.") for name in beside))
+        hint = f"; {module} has {stored}, so the config may misdescribe it" * bool(stored)
+        raise ArchfitError(f"{owner} lacks the tensor {part.name}{hint}")
+    usual = [part.dtype] if part.dtype else FLOATS.values()
+    if (dtype := DTYPES.get(entry.dtype)) not in usual and dtype not in part.other_dtypes:
+        wanted = part.dtype or "a plain float"
+        raise ArchfitError(
+            f"{entry.file}: {part.name} is {entry.dtype}, but the config calls for {wanted}"
+        )
+    # Writers give a scalar any number of axes.
+    if entry.shape != (shape := part.whole_shape) and (shape or math.prod(entry.shape) != 1):
+        raise ArchfitError(
+            f"{entry.file}: {part.name} has shape {list(entry.shape)}, "
+            f"but the config calls for {list(shape)}"
+        )
+    return entry
 
 
 def _stamp(file: Path) -> tuple[int, ...] | None:

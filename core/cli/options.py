@@ -28,6 +28,8 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     ),
     "prefix_cache": (bool, "Keep what prompts computed, for later ones that begin alike."),
     "kv_dtype": (str | None, "fp8 holds the KV cache in 8 bits. Default: the model's dtype."),
+    "speculation": (str, "Draft tokens, to verify several in a step: off, auto, mtp or ngram."),
+    "draft_tokens": (int | None, "Drafts in a step, 1 to 7. With --speculation auto, the most."),
     "memory_limit": (str | None, "The most device memory to take, such as 11GiB or 90%."),
     "cuda_graphs": (bool | None, "Insist on CUDA graphs, or do without. Default: if possible."),
     "verify": (str, "Try winners first: auto (if untested on this card), always or never."),

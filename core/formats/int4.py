@@ -4,7 +4,13 @@ import attrs
 import torch
 from torch import Tensor
 
+from core.errors import ArchfitError
 from core.formats.base import Field, Variant, Weight, WeightFormat, nibbles
+
+QUANTIZING_BYTES = 64 * 2**20
+"""The most that `quantize` holds besides its input and its result."""
+
+_SLAB_VALUES = QUANTIZING_BYTES // 8
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -25,6 +31,31 @@ class Int4Weight(Weight):
         zeros = 8 if self.zeros is None else self.zeros[..., rows, :, None]
         codes = torch.unflatten(nibbles(self.codes[..., rows, :]), -1, (scales.shape[-2], -1))
         return codes.float().sub_(zeros).mul_(scales).flatten(-2)
+
+
+def quantize(values: Tensor, group_size: int) -> Int4Weight:
+    """Round a matrix to the nearest of 16 even levels, which span each group's values and 0."""
+    outputs, inputs = values.shape
+    if group_size % 2 or inputs % group_size:
+        raise ArchfitError(f"{inputs} inputs are not whole int4 groups of {group_size}")
+    codes = values.new_empty((outputs, inputs // 2), dtype=torch.uint8)
+    scales = values.new_empty((outputs, inputs // group_size))
+    zeros = torch.empty_like(scales, dtype=torch.uint8)
+    step = max(1, _SLAB_VALUES // inputs)
+    for rows in (slice(first, first + step) for first in range(0, outputs, step)):
+        codes[rows], scales[rows], zeros[rows] = _quantize_slab(values[rows], group_size)
+    return Int4Weight(codes=codes, scales=scales, zeros=zeros)
+
+
+def _quantize_slab(values: Tensor, group_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    groups = torch.unflatten(values.to(torch.float32, copy=True), 1, (-1, group_size))
+    low, high = groups.aminmax(dim=-1, keepdim=True)
+    low, high = low.clamp_(max=0), high.clamp_(min=0)
+    # Codes are made for the scale as it is stored. A group of zeros must not get a scale of 0.
+    scales = ((high - low) / 15).to(values.dtype).clamp_(min=torch.finfo(values.dtype).tiny)
+    zeros = (-low / scales).round_().clamp_(0, 15)
+    levels = groups.div_(scales).round_().add_(zeros).clamp_(0, 15).to(torch.uint8).flatten(1)
+    return levels[:, ::2] | levels[:, 1::2] << 4, scales[..., 0], zeros[..., 0]
 
 
 def _fields(outputs: int, inputs: int, dtype: torch.dtype, variant: Variant) -> dict[str, Field]:

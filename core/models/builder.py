@@ -53,6 +53,7 @@ class Builder:
     max_context: int
     max_rows: int
     shard: Shard
+    draft_rows: int = 0
 
     def projections(
         self,

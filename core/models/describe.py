@@ -7,17 +7,23 @@ import attrs
 import torch
 
 from core.checkpoint import Config, Quantization, QuantizationReader, Repository, Stored
+from core.checkpoint.drafts import draft_entries
 from core.checkpoint.parameters import Matrix, Parameter
+from core.checkpoint.quantization.drafts import DraftQuantization
 from core.checkpoint.quantization.names import tensor_names
 from core.checkpoint.quantization.readers import read_quantization
 from core.checkpoint.quantization.scheme import DENSE
+from core.checkpoint.tensors import require_stored
+from core.errors import ArchfitError
 from core.formats import DenseWeight
 from core.models import blocks, feed_forward, mixers
 from core.models.builder import Builder
+from core.models.drafts import Drafting, draft_head, int4_copy
 from core.models.family import Decoder, Family, family_of, read_decoder
-from core.models.layers import Block, Model, PostNormBlock
+from core.models.layers import Block, Model, PostNormBlock, parameters_of, parts_of
 from core.models.limits import capped_context, longest_context, refuse_unsupported
 from core.models.shard import Shard, SplitError
+from core.models.speculation import Speculation
 from core.syntax import ToolSyntax
 
 _REMOTE_CODE_NOTE = "the code that the config's auto_map names is not run, only its model_type's"
@@ -34,6 +40,7 @@ class Description:
     tool_syntaxes: tuple[ToolSyntax, ...]
     max_context: int
     kv_fp8: bool
+    drafting: Drafting | None = None
 
     @classmethod
     def read(
@@ -68,6 +75,23 @@ class Description:
             max_context=max_context,
             kv_fp8=kv_fp8,
         )
+
+    def with_drafts(self, speculation: Speculation, dtype: torch.dtype) -> Self:
+        """For a draft head, this reads the headers, and refuses one that could not be loaded."""
+        if speculation.drafter != "mtp":
+            return attrs.evolve(self, drafting=Drafting(speculation=speculation))
+        if self.decoder.draft_layer is None:
+            family = self.config.text("model_type")
+            raise ArchfitError(f"the family {family} has no draft head for this config")
+        entries = draft_entries(self.repository)
+        quantization = DraftQuantization.of(self.quantization, entries)
+        if entries is not None:
+            builder = attrs.evolve(self._builder(dtype, 1, Shard()), quantization=quantization)
+            head = draft_head(builder, output=None)
+            own = [each for each in parameters_of(parts_of(head)) if each is not head.final_gain]
+            require_stored(entries, own, self.repository.name)
+        drafting = Drafting(speculation=speculation, quantization=quantization)
+        return attrs.evolve(self, drafting=drafting)
 
     def model(self, dtype: torch.dtype, step_rows: int, head_rows: int, shard: Shard) -> Model:
         """Build the part of the model that `shard` holds.
@@ -111,18 +135,23 @@ class Description:
         heads += [b.value_heads for b in found if isinstance(b, blocks.GatedDeltaNet)]
         return min(heads, default=1)
 
-    def _part(self, dtype: torch.dtype, step_rows: int, head_rows: int, shard: Shard) -> Model:
-        decoder = self.decoder
-        builder = Builder(
+    def _builder(self, dtype: torch.dtype, step_rows: int, shard: Shard) -> Builder:
+        return Builder(
             config=self.config,
-            decoder=decoder,
+            decoder=self.decoder,
             quantization=self.quantization,
             dtype=dtype,
             kv_fp8=self.kv_fp8,
             max_context=self.max_context,
             max_rows=step_rows,
             shard=shard,
+            draft_rows=self.drafting.speculation.draft_rows if self.drafting else 0,
         )
+
+    def _part(self, dtype: torch.dtype, step_rows: int, head_rows: int, shard: Shard) -> Model:
+        decoder, drafting = self.decoder, self.drafting
+        builder = self._builder(dtype, step_rows, shard)
+        speculation = drafting.speculation if drafting else None
         built = tuple(
             _build(builder, f"layers.{index}", block)
             for index, layer in enumerate(decoder.layers)
@@ -135,15 +164,19 @@ class Description:
         (head,) = builder.projections(
             "",
             {"lm_head": tokens},
-            norm="norm.weight",
+            norm=None if drafting and drafting.quantization else "norm.weight",
             only_if_listed=decoder.tied,
             alpha=decoder.logit_scale,
-            max_rows=head_rows,
+            max_rows=speculation.most_rows(head_rows, step_rows) if speculation else head_rows,
         )
         # A quantized head has tensors of its own.
         if decoder.tied and head.request.format == "dense":
             shared = head.weights | {"weight": Matrix(DenseWeight, {"values": embedding})}
             head = attrs.evolve(head, list_weights=lambda: shared)
+        drafter = None
+        if drafting and drafting.quantization:
+            output = int4_copy(head.request, head_rows) if drafting.copies_head else None
+            drafter = draft_head(attrs.evolve(builder, quantization=drafting.quantization), output)
         scale = decoder.embedding_scale
         if decoder.rounds_embedding_scale:
             scale = torch.tensor(scale, dtype=dtype, device="cpu").item()
@@ -163,6 +196,8 @@ class Description:
             logit_cap=decoder.logit_cap,
             tool_syntaxes=self.tool_syntaxes,
             notes=self._notes,
+            speculation=speculation,
+            draft_head=drafter,
         )
 
 
@@ -215,6 +250,19 @@ class Blueprint:
         max_context = min(max_context, self.description.max_context)
         description = attrs.evolve(self.description, max_context=max_context)
         return description.model(self.dtype, step, min(self.most_sequences, step), self.shard)
+
+    def like(self, other: Model) -> Model:
+        """The model with the context and the step of another."""
+        return self.model(other.max_context, other.max_step_tokens)
+
+    def with_drafts(self, speculation: Speculation) -> Self:
+        return attrs.evolve(self, description=self.description.with_drafts(speculation, self.dtype))
+
+    def with_full_head(self) -> Self:
+        """The same model, whose draft head gets no 4-bit copy of its head."""
+        assert self.description.drafting
+        drafting = attrs.evolve(self.description.drafting, copies_head=False)
+        return attrs.evolve(self, description=attrs.evolve(self.description, drafting=drafting))
 
     def in_awq(self, group: int) -> Self:
         """The same model with every layer in AWQ, in groups of that size."""

@@ -8,7 +8,7 @@ from attrs import validators
 
 from core.checkpoint.config import Config
 from core.errors import blaming
-from core.models.blocks import Block, flattened, width
+from core.models.blocks import Attention, Block, Mlp, Moe, flattened, width
 from core.models.limits import MAX_LAYERS, MAX_VOCABULARY
 from core.ops import Norm
 from core.syntax import ToolSyntax
@@ -50,9 +50,16 @@ class Decoder:
     overflows_float16: bool = False
     """Whether its activations can pass 65,504. It is then refused in float16."""
 
+    draft_layer: tuple[Attention, Mlp | Moe] | None = None
+    """The blocks of `mtp.layers.0`, if it has a head for multi-token prediction as Qwen3.5 does."""
+
     def __attrs_post_init__(self) -> None:
         if not self.blocks or not all(isinstance(block, Block) for block in self.blocks):
             raise TypeError("a decoder's layers must hold blocks of core.models")
+        match self.draft_layer:
+            case None | (Attention(window=None), Mlp() | Moe()):
+                return
+        raise TypeError("a draft_layer is an Attention without a window, and an Mlp or a Moe")
 
     @property
     def blocks(self) -> list[Block]:

@@ -1,6 +1,6 @@
 """A model as data: every layer's request, and the parameters that make up its weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Generic, TypeVar
 
@@ -144,9 +144,10 @@ class DraftHead:
     """A 4-bit copy of `Model.head`, which the engine makes. Without one, drafts use that head."""
 
 
-def parts_of(block: Block) -> Iterator[Block | Layer[Request] | Parameter]:
+def parts_of(block: Block | DraftHead) -> Iterator[Block | Layer[Request] | Parameter]:
     """The block, and then in order the layers, parameters and blocks within it."""
-    yield block
+    if not isinstance(block, DraftHead):
+        yield block
     for field in attrs.fields(type(block)):
         member = getattr(block, field.name)
         for part in member if isinstance(member, tuple) else [member]:
@@ -158,6 +159,12 @@ def parts_of(block: Block) -> Iterator[Block | Layer[Request] | Parameter]:
 
 def layers_of(block: Block) -> Iterator[Layer[Request]]:
     return (part for part in parts_of(block) if isinstance(part, Layer))
+
+
+def parameters_of(parts: Iterable[Block | Layer[Request] | Parameter]) -> Iterator[Parameter]:
+    for part in parts:
+        if isinstance(part, Layer | Parameter):
+            yield from part.parameters if isinstance(part, Layer) else [part]
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -224,16 +231,17 @@ class Model:
     @property
     def parameters(self) -> list[Parameter]:
         """All parameters, in about the order of loading. A tied head's weight is listed once."""
-        found = list(self.head.parameters)
-        for part in self._all_parts:
-            if isinstance(part, Layer | Parameter):
-                found += part.parameters if isinstance(part, Layer) else [part]
-        return list(dict.fromkeys([*found, self.embedding]))
+        return list(dict.fromkeys(parameters_of([self.head, *self._all_parts, self.embedding])))
 
     @cached_property
     def slot_bytes(self) -> int:
         """The size of one sequence's state, summed over the recurrent layers."""
         return sum(block.mix.request.slot_bytes for block in self._parts(RecurrenceBlock))
+
+    @cached_property
+    def update_bytes(self) -> int:
+        """The size of one sequence's `Updates`, summed over the recurrent layers."""
+        return sum(block.mix.request.update_bytes for block in self._parts(RecurrenceBlock))
 
     @cached_property
     def forgets(self) -> bool:
@@ -255,4 +263,5 @@ class Model:
 
     @cached_property
     def _all_parts(self) -> list[Block | Layer[Request] | Parameter]:
-        return [part for block in self.blocks for part in parts_of(block)]
+        drafts = parts_of(self.draft_head) if self.draft_head else ()
+        return [*(part for block in self.blocks for part in parts_of(block)), *drafts]

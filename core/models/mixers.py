@@ -75,6 +75,7 @@ def _attention_request(builder: Builder, block: blocks.Attention) -> AttentionRe
             window=block.window if block.window and block.window < context else None,
             page_size=PAGE_SIZE,
             max_context=context,
+            draft_rows=builder.draft_rows,
             **builder.common,
         )
     return request.with_fp8_kv() if builder.kv_fp8 else request
@@ -91,6 +92,7 @@ def gated_delta_net(
             value_dim=block.value_dim,
             conv_width=block.conv_width,
             eps=builder.decoder.norm.eps,
+            draft_rows=builder.draft_rows,
             **builder.common,
         )
     shard = builder.shard
@@ -149,6 +151,7 @@ def mamba2(builder: Builder, name: str, norm: str, block: blocks.Mamba2) -> Recu
             value_dim=block.head_dim,
             conv_width=block.conv_width,
             eps=builder.decoder.norm.eps,
+            draft_rows=builder.draft_rows,
             **builder.common,
         )
     channels = end_to_end(inner, state, state)

@@ -20,6 +20,10 @@ def model_demand(model: Model) -> Demand:
     demand: Demand = {}
     for layer in model.layers:
         demand.setdefault(layer.request, []).append(layer.name)
+    if drafter := model.draft_head:
+        demand.setdefault(drafter.append, []).append(f"{drafter.attention.mix.name} (append)")
+        if drafter.output:
+            demand.setdefault(drafter.output, []).append(f"{model.head.name} (drafts)")
     demand[model.layer_ops] = []
     demand[model.sampling] = []
     demand[ops.LoadRequest(dtype=model.dtype)] = []

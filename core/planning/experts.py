@@ -15,6 +15,7 @@ from core.planning import shortage
 from core.planning.demand import Demand, with_fp8_kv
 from core.planning.memory import Budget, MemoryPlan, plan_without_model, shares_host_memory
 from core.planning.offload import Offload
+from core.planning.speculation import DraftDecision
 from core.units import MiB, format_bytes, parse_bytes
 
 _MODES = ("auto", "fused", "offload")
@@ -75,6 +76,7 @@ class Arrangement:
     experts: ExpertPlacement | None = None
     """None if there are no experts."""
 
+    drafts: DraftDecision = attrs.field(factory=DraftDecision)
     notes: tuple[str, ...] = ()
     """Warnings about how the context and the step were chosen."""
 

@@ -5,6 +5,7 @@ import attrs
 from core.checkpoint.parameters import Matrix
 from core.device import Device
 from core.discovery.offer import Winners, as_served, is_sorted_for
+from core.formats.int4 import QUANTIZING_BYTES
 from core.models.layers import Layer, Model, layers_of
 from core.ops import (
     GemmRequest,
@@ -18,6 +19,7 @@ from core.ops import (
 from core.units import MiB
 
 _SEGMENT_BYTES = 2 * MiB  # the unit in which torch takes memory from the driver
+_SEARCH_BYTES = 8  # the n-gram drafter's temporaries, for each token of a context
 
 
 def weight_bytes(model: Model, winners: Winners, device: Device) -> int:
@@ -32,6 +34,8 @@ def weight_bytes(model: Model, winners: Winners, device: Device) -> int:
         return packed + vectors - in_banks
 
     layers = sum(count * kept(layer) for layer, count in model.kinds)
+    if copy := _head_copy(model):
+        layers += winners[copy].weight_bytes(copy, device) or copy.record_bytes
     return layers + sum(p.nbytes for p in model.engine_parameters)
 
 
@@ -61,13 +65,18 @@ def loading_bytes(model: Model, winners: Winners, device: Device, is_offloaded: 
         return size
 
     staging = workspace_bytes(LoadRequest(dtype=model.dtype), winners, device)
-    return staging + max(passing(layer) for layer, _ in model.kinds)
+    peaks = [passing(layer) for layer, _ in model.kinds]
+    if copy := _head_copy(model):
+        repacking = copy.record_bytes + workspace_bytes(copy, winners, device)
+        peaks.append(QUANTIZING_BYTES + repacking * _repacks(copy, winners, device))
+    return staging + max(peaks)
 
 
 def rounding_bytes(model: Model, winners: Winners, device: Device) -> int:
     """Allow a segment for each repacked layer, whose size is seldom as round as a record's."""
-    repacked = (count for layer, count in model.kinds if _repacks(layer.request, winners, device))
-    return _SEGMENT_BYTES * sum(repacked)
+    kinds = [(layer.request, count) for layer, count in model.kinds]
+    kinds += [(copy, 1)] if (copy := _head_copy(model)) else []
+    return _SEGMENT_BYTES * sum(n for request, n in kinds if _repacks(request, winners, device))
 
 
 def activation_bytes(model: Model, winners: Winners, device: Device, batch: int) -> int:
@@ -76,13 +85,18 @@ def activation_bytes(model: Model, winners: Winners, device: Device, batch: int)
     # With several ranks, logits exist as the rank's own, as sent, as gathered and as joined.
     copies = 1 if model.shard.ranks == 1 else 4
     logits = model.head.request.max_rows * model.vocabulary
-    after = max(4 * logits, sampler_bytes(model, winners, device, batch))
+    after = max(4 * logits, sampler_bytes(model, winners, device, sampled_rows(model, batch)))
     return step + copies * logits * model.dtype.itemsize + after
 
 
-def sampler_bytes(model: Model, winners: Winners, device: Device, batch: int) -> int:
-    """The sampler's workspace, which never has more rows than there are sequences."""
-    request = attrs.evolve(model.sampling, max_rows=batch)
+def sampled_rows(model: Model, batch: int) -> int:
+    """The most rows that one step samples: one for each sequence, and one for each draft."""
+    speculation = model.speculation
+    return speculation.most_rows(batch, model.max_step_tokens) if speculation else batch
+
+
+def sampler_bytes(model: Model, winners: Winners, device: Device, rows: int) -> int:
+    request = attrs.evolve(model.sampling, max_rows=rows)
     return int(winners[model.sampling].backend.workspace(request, device))
 
 
@@ -91,15 +105,26 @@ def sampling_input_bytes(model: Model) -> int:
     return 4 * (model.max_context + model.vocabulary + model.sampling.mask_words)
 
 
+def draft_bytes(model: Model, batch: int) -> int:
+    """What verifying keeps, which is updates and a mask for each row, and the n-gram search."""
+    assert model.speculation
+    masks = 4 * sampled_rows(model, batch) * model.sampling.mask_words
+    search = _SEARCH_BYTES * model.max_context * (model.speculation.drafter == "ngram")
+    return masks + batch * (model.update_bytes + search)
+
+
 def step_bytes(model: Model, winners: Winners, device: Device, rows: int) -> int:
     """The memory for a step: the widest block's inputs and outputs, and the largest workspace."""
+    blocks = [*model.blocks]
+    if drafter := model.draft_head:
+        blocks += (drafter.attention, drafter.feed_forward)
     widest = max(
         sum(
             layer.request.in_features + layer.request.out_features
             for layer in layers_of(block)
             if isinstance(layer.request, GemmRequest)
         )
-        for block in model.blocks
+        for block in blocks
     )
     # Doubled, since torch's allocator keeps freed blocks and steps come in all sizes.
     tensors = 2 * rows * widest * model.dtype.itemsize
@@ -117,6 +142,10 @@ def workspace_bytes(
         request = attrs.evolve(request, max_rows=rows)
     gathered = act_order.gather_bytes(request) if is_sorted_for(request, backend) else 0
     return int(backend.workspace(as_served(backend, request), device)) + gathered
+
+
+def _head_copy(model: Model) -> GemmRequest | None:
+    return model.draft_head.output if model.draft_head else None
 
 
 def _repacks(request: Request, winners: Winners, device: Device) -> bool:

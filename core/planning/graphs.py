@@ -40,10 +40,16 @@ def decode_bytes(model: Model, winners: Winners, device: Device, sizes: tuple[in
     """All sizes share the room of the largest one's logits, and of its sampler's workspace."""
     if not sizes:
         return 0
-    shared = max(sizes) * model.vocabulary * model.dtype.itemsize
-    if winners[model.sampling].backend.capturable:
-        shared += footprint.sampler_bytes(model, winners, device, max(sizes))
-    return len(sizes) * _DECODE_BYTES + shared
+    return len(sizes) * _DECODE_BYTES + _sampling_bytes(model, winners, device, max(sizes))
+
+
+def verify_bytes(model: Model, winners: Winners, device: Device, max_batch: int) -> int:
+    """The graphs of steps with drafts. They have a pool of their own, which all shapes share."""
+    if not (shapes := verify_shapes(model, max_batch)):
+        return 0
+    rows = footprint.sampled_rows(model, max_batch)
+    step = footprint.step_bytes(model, winners, device, rows)
+    return len(shapes) * _DECODE_BYTES + step + _sampling_bytes(model, winners, device, rows)
 
 
 def prefill_bytes(model: Model, winners: Winners, device: Device) -> int:
@@ -51,3 +57,11 @@ def prefill_bytes(model: Model, winners: Winners, device: Device) -> int:
     sizes = prefill_sizes(model)
     in_driver = len(sizes) * model.block_count * _BLOCK_BYTES
     return in_driver + footprint.step_bytes(model, winners, device, sizes[-1])
+
+
+def _sampling_bytes(model: Model, winners: Winners, device: Device, rows: int) -> int:
+    """The logits of so many rows, and the sampler's workspace if that is in the graph too."""
+    logits = rows * model.vocabulary * model.dtype.itemsize
+    if not winners[model.sampling].backend.capturable:
+        return logits
+    return logits + footprint.sampler_bytes(model, winners, device, rows)

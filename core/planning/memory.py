@@ -155,7 +155,7 @@ class Budget:
         else:
             few = range(self.capped(FIRST_SEQUENCES), 1, -1)
             batch = next((size for size in few if self._room(size) >= 0), 1)
-        prefill_graphs = self._prefill_graphs_within(self._after_resume_points(batch))
+        prefill_graphs = self._prefill_graphs_within(self.after_resume_points(batch))
         if max_batch is None:
             more = range(self.capped(DEFAULT_MAX_BATCH), batch, -1)
             batch = next((n for n in more if self._after_slots(n) >= prefill_graphs), batch)
@@ -196,6 +196,10 @@ class Budget:
         """The bytes beyond those that must fit. They are negative if the batch does not fit."""
         return self._available - sum(self.parts(batch).values())
 
+    def after_resume_points(self, batch: int) -> int:
+        """What is left once the batch has its least KV pages, and the first ones can resume."""
+        return self.left(batch) - self._first_cache_bytes(batch)
+
     def spare(self, batch: int) -> int:
         """The bytes that could go without costing the batch its snapshots, slots or graphs."""
         return self._after_slots(batch) - 2 * self._prefill_graphs
@@ -205,12 +209,16 @@ class Budget:
         model, winners, device, fixed = self._model, self._winners, self._device, self._fixed
         activations = footprint.activation_bytes(model, winners, device, batch)
         captured = graphs.decode_bytes(model, winners, device, self._graph_sizes(batch))
+        if self._cuda_graphs:
+            captured += graphs.verify_bytes(model, winners, device, batch)
+        drafts = {"drafts": footprint.draft_bytes(model, batch)} if model.speculation else {}
         not_yet_taken = fixed["expert pool"] + activations + captured
         return {
             **fixed,
             "activations": activations,
             "recurrent state": batch * model.slot_bytes,
             "sampling": batch * footprint.sampling_input_bytes(model),
+            **drafts,
             "graphs": captured,
             "loading": max(0, self._loading - not_yet_taken),
             **self._overheads,
@@ -220,11 +228,8 @@ class Budget:
         """What is left once every sequence has its least KV pages."""
         return self.left(batch) - self._least_kv_growth(batch)
 
-    def _after_resume_points(self, batch: int) -> int:
-        return self.left(batch) - self._first_cache_bytes(batch)
-
     def _after_slots(self, batch: int) -> int:
-        return self._after_resume_points(batch) - self._for_slots(batch)
+        return self.after_resume_points(batch) - self._for_slots(batch)
 
     def _first_cache_bytes(self, batch: int) -> int:
         """Every sequence's least KV pages, and what lets the first ones resume later."""

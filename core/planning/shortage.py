@@ -31,6 +31,8 @@ def explain(
     who = "it" if model.shard.ranks == 1 else f"each of {model.shard.ranks} ranks"
     advice = [*_advice(model, device, memory, fitting, in_awq)]
     advice += _fp8_advice(model, memory) if has_fp8 else ()
+    if model.speculation:
+        advice.append('Drafts take a part of that, and speculation="auto" drafts only if they fit.')
     return (
         f"{model.repository.name} does not fit on {device}{offloaded}: {who} needs "
         f"{format_bytes(memory.needed_bytes)} ({parts}) at max_batch={memory.max_batch}, "

@@ -44,6 +44,14 @@ def on_any(ranks: Ranks, is_true: bool) -> bool:
     return any(ranks.exchange(_DOING, is_true))
 
 
+def first_reason(ranks: Ranks, reason: str | None) -> str | None:
+    """The reason of the lowest rank that has one. It names that rank, unless all have the same."""
+    reasons = ranks.exchange(_DOING, reason)
+    if len(set(reasons)) == 1:
+        return reason
+    return next(f"on rank {rank}: {each}" for rank, each in enumerate(reasons) if each)
+
+
 def settle(
     ranks: Ranks,
     arrange: Callable[[Candidates, bool | None], tuple[Choices, Arrangement]],

@@ -9,7 +9,7 @@ from core.device import Device
 from core.discovery.offer import NoBackendError, Offer, Rejection
 from core.discovery.plugins import Plugin, not_found
 from core.errors import ArchfitError, summarize
-from core.ops import Request
+from core.ops import AttentionRequest, Request
 from core.ops.matrix import MatrixRequest
 from core.ops.table import OPERATIONS
 from core.selection.judge import Setting, objections, takes_format
@@ -51,8 +51,8 @@ class Candidates:
     """
 
     vetoes: Vetoes = attrs.field(factory=dict)
-    ruled_out: Mapping[tuple[str, str, bool], str] = attrs.field(factory=dict)
-    """(backend, operation, whether for graphs) -> a reason against it for any request."""
+    ruled_out: Mapping[tuple[str, bool, bool], str] = attrs.field(factory=dict)
+    """(backend, whether with drafts, whether for graphs) -> a reason against it for attention."""
 
     @classmethod
     def among(
@@ -88,7 +88,9 @@ class Candidates:
             reasons = reasons or verifier.failures(offer, request, setting.cuda_graphs)
             if not reasons and (self.vetoes or self.ruled_out):
                 veto = self.vetoes.get((offer.name, request, setting.cuda_graphs))
-                veto = veto or self.ruled_out.get((offer.name, request.op, setting.cuda_graphs))
+                if not veto and isinstance(request, AttentionRequest):
+                    key = (offer.name, bool(request.draft_rows), setting.cuda_graphs)
+                    veto = self.ruled_out.get(key)
                 reasons = [veto] if veto else []
             return Rejection(offer, tuple(reasons))
 

@@ -12,7 +12,7 @@ from core.planning.memory import DEFAULT_MAX_BATCH, Budget, shares_host_memory
 SMALL_CONTEXT = 4096
 """The search starts here. This context decides whether the model fits, and where experts live."""
 
-_FIRST_CONTEXT = 32768
+FIRST_CONTEXT = 32768
 """A context up to this long comes before any other use of spare memory."""
 
 _FP8_ADVICE = 'kv_dtype="fp8" fits at least twice the tokens into the KV cache'
@@ -50,16 +50,16 @@ def find_context(arranger_at: Callable[[int], Arranger], longest: int) -> Found:
 
     first = budget_at(context)
     for candidate in longer:
-        if refusal := next(_refusals(arranger, arranger_at(candidate)), None):
+        if refusal := next(refusals(arranger, arranger_at(candidate)), None):
             note = f'max_context="auto" stops at {context}, since at {candidate} {refusal}'
             return Found(context, allowance, note)
         budget = budget_at(candidate)
         if budget.left(budget.capped(max_batch or 1)) < 0:
-            if candidate <= _FIRST_CONTEXT and arranger.offers_fp8_kv():
+            if candidate <= FIRST_CONTEXT and arranger.offers_fp8_kv():
                 note = f'max_context="auto" stops at {context} for lack of memory; {_FP8_ADVICE}'
                 return Found(context, allowance, note)
             break
-        if candidate <= _FIRST_CONTEXT:
+        if candidate <= FIRST_CONTEXT:
             first = budget
         elif not _is_worth_it(first, budget, max_batch):
             break
@@ -77,6 +77,18 @@ def ladder(longest: int) -> list[int]:
     return [*(context for context in powers if context < longest), longest]
 
 
+def refusals(before: Arranger, after: Arranger) -> Iterator[str]:
+    """The reasons why one model's winners cannot serve the same layers of a changed model."""
+    winners, graphs = before.chooser.winners(before.demand)
+    by_layer = {n: winners[r].name for r, names in before.demand.items() for n in names or [r.op]}
+    for request, layers in after.demand.items():
+        if request not in winners:
+            winner = by_layer.get(layers[0] if layers else request.op)
+            for verdict in after.chooser.rejections(request, graphs):
+                if verdict.reasons and verdict.offer.name == winner:
+                    yield f"{winner} {'; '.join(verdict.reasons)}"
+
+
 def _allowance(arranger: Arranger, smallest: Budget) -> int:
     """Where the host shares the memory, the caches get at most half of what is spare."""
     if not shares_host_memory(arranger.chooser.device):
@@ -85,17 +97,6 @@ def _allowance(arranger: Arranger, smallest: Budget) -> int:
     needed = sum(parts.values())
     spare = arranger.available - (needed - parts["KV cache"] - parts["recurrent state"])
     return max(needed, arranger.available - (spare - spare // 2))
-
-
-def _refusals(shorter: Arranger, longer: Arranger) -> Iterator[str]:
-    """The reasons why the winners at one context cannot go on to a longer one."""
-    winners, graphs = shorter.chooser.winners(shorter.demand)
-    by_layer = {name: winners[r].name for r, names in shorter.demand.items() for name in names}
-    for request, layers in longer.demand.items():
-        if request not in winners:
-            for verdict in longer.chooser.rejections(request, graphs):
-                if verdict.reasons and verdict.offer.name == by_layer[layers[0]]:
-                    yield f"{verdict.offer.name} {'; '.join(verdict.reasons)}"
 
 
 def _is_worth_it(first: Budget, longer: Budget, max_batch: int | None) -> bool:

@@ -10,6 +10,7 @@ from core.discovery.plugins import Plugin
 from core.models.layers import Model
 from core.planning.experts import ExpertPlacement
 from core.planning.memory import MemoryPlan
+from core.planning.speculation import DraftDecision
 from core.ranks import Ranks
 from core.selection.choose import Choice
 
@@ -33,6 +34,9 @@ class Plan:
 
     experts: ExpertPlacement | None
     """Where the experts live and why, if there are any."""
+
+    drafts: DraftDecision
+    """Why the model has its `speculation`, or none."""
 
     model: Model | None
     ranks: Ranks | None

@@ -56,6 +56,7 @@ def as_dict(selection: Plan) -> dict[str, Any]:
             "prefix_cache": selection.prefix_cache,
             "snapshots": memory.snapshots,
         },
+        "speculation": _speculation(selection),
         "cuda_graphs": selection.cuda_graphs,
         "memory": {
             "weight_bytes": memory.weight_bytes,
@@ -75,6 +76,19 @@ def as_dict(selection: Plan) -> dict[str, Any]:
         "choices": [_choice(choice, selection) for choice in selection.choices.values()],
         "broken_plugins": [{"name": p.name, "error": p.error} for p in selection.broken_plugins],
         "notes": list(selection.notes),
+    }
+
+
+def _speculation(selection: Plan) -> dict[str, Any]:
+    model, decision = selection.model, selection.drafts
+    speculation, head = (model.speculation, model.draft_head) if model else (None, None)
+    return {
+        "mode": decision.mode,
+        "drafter": speculation and speculation.drafter,
+        "draft_tokens": list(speculation.counts) if speculation else [],
+        "head": head and ("int4" if head.output else "full"),
+        "why_full_head": decision.why_full_head,
+        "passed_over": dict(decision.passed_over),
     }
 
 
@@ -146,6 +160,7 @@ def as_text(selection: Plan) -> str:
             *_window_lines(model["kv_groups"]),
         )
     lines += _expert_lines(selection)
+    lines += _draft_lines(plan["speculation"])
     if not device.is_here:
         lines += _entry("toolchain", plan["toolchain"][0], _listing(plan["toolchain"][1:]))
     lines += ["", *_choice_lines(selection, plan["choices"])]
@@ -192,6 +207,27 @@ def _expert_lines(selection: Plan) -> list[str]:
     return _entry("experts", "offloaded", experts.why, *sizes)
 
 
+def _draft_lines(speculation: dict[str, Any]) -> list[str]:
+    if speculation["mode"] == "off":
+        return []
+    details = [f"not {drafter}: {why}" for drafter, why in speculation["passed_over"].items()]
+    if why := speculation["why_full_head"]:
+        details.append(f"drafts use the full output head: {why}")
+    elif speculation["head"]:
+        details.append("drafts use a 4-bit copy of the output head")
+    return _entry("speculation", drafts_in_words(speculation), *details)
+
+
+def drafts_in_words(speculation: dict[str, Any]) -> str:
+    """Sum up the plan's entry `speculation`."""
+    if not (drafter := speculation["drafter"]):
+        return "off"
+    most = speculation["draft_tokens"][-1]
+    if speculation["mode"] == "auto":
+        return f"{drafter}, up to {most} draft(s) a step where they pay"
+    return f"{drafter}, {most} draft(s) a step"
+
+
 def _choice_lines(selection: Plan, entries: list[dict[str, Any]]) -> list[str]:
     """Requests with the same winner and the same rejections share one entry."""
     groups: dict[tuple[str, ...], list[str]] = {}
@@ -207,7 +243,7 @@ def _choice_lines(selection: Plan, entries: list[dict[str, Any]]) -> list[str]:
         groups.setdefault(key, []).extend(choice.layers)
     lines = []
     for (label, title, *details), layers in groups.items():
-        kinds = Counter(re.sub(r"^layers\.\d+\.", "", layer) for layer in layers)
+        kinds = Counter(re.sub(r"layers\.\d+\.", "", layer, count=1) for layer in layers)
         served = _listing(f"{count} x {kind}" for kind, count in kinds.items())
         lines += _entry(label, title, served, *details)
     return lines

@@ -1,7 +1,8 @@
 """Choosing, planning and verifying in rounds, until every winner has passed."""
 
 import functools
-from collections.abc import Callable
+import operator
+from types import MappingProxyType
 from typing import NamedTuple
 
 import attrs
@@ -15,11 +16,14 @@ from core.ops import AttentionRequest
 from core.planning.demand import Demand, model_demand
 from core.planning.experts import Arrangement, Arranger, ExpertOptions
 from core.planning.memory import MemoryPlan
+from core.planning.speculation import DraftDecision, DraftOptions
 from core.ranks import Ranks
 from core.selection import agreement
 from core.selection.choose import Candidates, Choice, Choices
 from core.selection.chooser import Chooser
-from core.selection.context import find_context
+from core.selection.context import FIRST_CONTEXT, find_context
+from core.selection.drafter import Baseline, Drafted, Drafters, against_copy, against_sizes
+from core.selection.sizes import MakeArranger, Sizes
 from core.selection.step import first_step, larger_plans
 from core.verification.verifier import Verifier, describe
 
@@ -30,6 +34,14 @@ class Workload(NamedTuple):
     demand: Demand
     model: Model | None = None
     blueprint: Blueprint | None = None
+    drafters: Drafters = MappingProxyType({})
+    """The other fields are without drafts."""
+
+    @property
+    def possible_demand(self) -> Demand:
+        """Its requests with any of the drafters, or with none."""
+        models = (each.model for each in self.drafters.values() if isinstance(each, Drafted))
+        return functools.reduce(operator.or_, map(model_demand, models), self.demand)
 
 
 @attrs.frozen(kw_only=True)
@@ -42,6 +54,7 @@ class Rounds:
     max_batch: int | None
     prefix_cache: bool
     expert_options: ExpertOptions
+    draft_options: DraftOptions
     verifier: Verifier
     verify: str
     ranks: Ranks | None
@@ -57,7 +70,7 @@ class Rounds:
     def _verified(
         self, candidates: Candidates, cuda_graphs: bool | None
     ) -> tuple[Choices, Arrangement]:
-        demand, model, _ = self.workload
+        demand, model = self.workload.possible_demand, self.workload.model
         usual, may_grow = model.max_step_tokens if model else 0, True
         while True:  # A failed round rules out a winner, or else the larger steps.
             if self.is_context_auto:
@@ -70,48 +83,86 @@ class Rounds:
             choices = self._verify(choices, graphs)
             failures = (self.verifier.failures(c.winner, r, graphs) for r, c in choices.items())
             has_failed = any(failures)
-            if self.ranks and (self.is_context_auto or self.is_step_auto):
+            if self.ranks and (self.is_context_auto or self.is_step_auto or self.workload.drafters):
                 has_failed = agreement.on_any(self.ranks, has_failed)  # They plan again together.
             if not has_failed:
                 return choices, plan
             # A winner that fails at a larger step keeps its place if it passes at the usual one.
             may_grow = plan.model is None or plan.model.max_step_tokens <= usual
 
-    def _plan(
-        self, arranger: Callable[[Model | None, Demand], Arranger], may_grow: bool
-    ) -> Arrangement:
+    def _plan(self, make: MakeArranger, may_grow: bool) -> Arrangement:
         """Plan at the first step, with its context, and then spend what is left on a larger one."""
-        demand, model, blueprint = self.workload
+        demand, model, blueprint, drafters = self.workload
         if model is None or blueprint is None:
-            return arranger(model, demand).arrange()
+            return make(model, demand).arrange()
         context, step = model.max_context, model.max_step_tokens
-        known = {(context, step): arranger(model, demand)}
+        sizes, drafts = Sizes(blueprint, model, make), DraftDecision(mode=self.draft_options.mode)
         allowance, notes = None, list[str]()
+        is_drafter_named = bool(drafters) and not self.draft_options.is_auto
 
-        def at(context: int, step: int, allowance: int | None = None) -> Arranger:
-            if (context, step) not in known:
-                sized = blueprint.model(context, step)
-                known[context, step] = arranger(sized, model_demand(sized))
-            return attrs.evolve(known[context, step], allowance=allowance)
-
+        if is_drafter_named:
+            (named,) = drafters.values()
+            assert isinstance(named, Drafted)
+            sizes, drafts = self._with_drafter(named, make, drafts)
         if self.is_step_auto:
-            step = self._least(first_step(functools.partial(at, context), self.max_batch))
+            step = self._least(first_step(functools.partial(sizes.at, context), self.max_batch))
             if step < model.max_step_tokens:
                 notes.append(
                     f'max_step_tokens="auto" stops at {step}, which slows long prompts: the '
                     "memory, the backends or the frozen plans allow no more"
                 )
+        if self.draft_options.is_auto:
+            sizes, drafts = self._choose_drafter(sizes, context, step, make, drafts)
+        elif is_drafter_named and (problem := against_sizes(sizes.at(context, step))):
+            raise ArchfitError(problem)
         if self.is_context_auto:
             longest = blueprint.description.max_context
-            found = find_context(functools.partial(at, step=step), longest)
+            found = find_context(functools.partial(sizes.at, step=step), longest)
             context, allowance = self._least(found.context), found.allowance
             notes += [found.note] if found.note and context == found.context else []
-        at_step = functools.partial(at, context, allowance=allowance)
-        plan = attrs.evolve(at_step(step).arrange(), notes=tuple(notes))
+        at_step = functools.partial(sizes.at, context, allowance=allowance)
+        plan = attrs.evolve(at_step(step).arrange(), drafts=drafts, notes=tuple(notes))
         if not (self.is_step_auto and may_grow):
             return plan
         larger = larger_plans(plan, at_step(step), at_step)
         return [plan, *larger][self._least(len(larger))]  # the largest that every rank has
+
+    def _choose_drafter(
+        self, plain: Sizes, context: int, step: int, make: MakeArranger, drafts: DraftDecision
+    ) -> tuple[Sizes, DraftDecision]:
+        """The first drafter that every rank can have at no cost but spare memory, if any."""
+        is_offloaded = bool(plain.at(context, step).arrange().memory.slots)
+        if self.is_context_auto:
+            longest = min(FIRST_CONTEXT, plain.blueprint.description.max_context)
+            found = find_context(functools.partial(plain.at, step=step), longest)
+            context = self._least(found.context)
+        baseline = Baseline(
+            arranger=plain.at(context, step),
+            is_offloaded=is_offloaded,
+            is_context_auto=self.is_context_auto,
+        )
+        for drafter, drafted in self.workload.drafters.items():
+            if not (reason := self._agreed(drafted if isinstance(drafted, str) else None)):
+                assert isinstance(drafted, Drafted)
+                sizes, decision = self._with_drafter(drafted, make, drafts)
+                if not (reason := self._agreed(baseline.against(sizes))):
+                    return sizes, decision
+            drafts = attrs.evolve(drafts, passed_over={**drafts.passed_over, drafter: reason})
+        return plain, drafts
+
+    def _with_drafter(
+        self, drafted: Drafted, make: MakeArranger, drafts: DraftDecision
+    ) -> tuple[Sizes, DraftDecision]:
+        """A draft head keeps its 4-bit copy of the head only if every rank has a kernel for it."""
+        sizes = Sizes(*drafted, make)
+        if drafted.model.draft_head and (reason := self._agreed(against_copy(sizes.first))):
+            blueprint = drafted.blueprint.with_full_head()
+            sizes = Sizes(blueprint, blueprint.like(drafted.model), make)
+            drafts = attrs.evolve(drafts, why_full_head=reason)
+        return sizes, drafts
+
+    def _agreed(self, reason: str | None) -> str | None:
+        return agreement.first_reason(self.ranks, reason) if self.ranks else reason
 
     def _least(self, value: int) -> int:
         return agreement.least(self.ranks, value) if self.ranks else value
@@ -128,7 +179,7 @@ class Rounds:
             if model is None or (blueprint := self.workload.blueprint) is None:
                 return None
             try:
-                small = blueprint.in_awq(group).model(model.max_context, model.max_step_tokens)
+                small = blueprint.in_awq(group).like(model)
                 needs = model_demand(small)
                 other = Chooser(candidates, needs, self.device, self.verifier, cuda_graphs)
                 return (
@@ -176,10 +227,11 @@ def _at_any_context(candidates: Candidates, verifier: Verifier, step: int) -> Ca
     """Count what an attention backend did at one context against it at all of them.
 
     The search would otherwise pick it again on every rung of the ladder, with new trials on each.
-    A trial of more rows than `step` does not count, since those rows may be why it failed.
+    A trial of more rows than `step` does not count, since those rows may be why it failed. For
+    the same reason, a failure with drafts counts only against requests with drafts.
     """
     ruled_out = {
-        (backend, request.op, graphs): reason
+        (backend, bool(request.draft_rows), graphs): reason
         for (backend, request, graphs), reason in candidates.vetoes.items()
         if isinstance(request, AttentionRequest)
     }
@@ -188,5 +240,6 @@ def _at_any_context(candidates: Candidates, verifier: Verifier, step: int) -> Ca
         if verdict.failure and isinstance(tried, AttentionRequest) and tried.max_rows <= step:
             reason = f"{describe(verdict)} (with max_context={tried.max_context})"
             for graphs in {True, job.captured}:  # A backend that fails eagerly is not captured.
-                ruled_out[job.backend, tried.op, graphs] = reason
+                for drafts in {True, bool(tried.draft_rows)}:
+                    ruled_out[job.backend, drafts, graphs] = reason
     return attrs.evolve(candidates, ruled_out=ruled_out)

@@ -19,11 +19,13 @@ from core.models.shard import Shard
 from core.planning.demand import hand_made_demand, model_demand, typical_requests, with_fp8_kv
 from core.planning.experts import ExpertOptions
 from core.planning.memory import DEFAULT_MAX_BATCH, shares_host_memory
+from core.planning.speculation import DraftOptions
 from core.ranks import Ranks
 from core.selection import agreement
 from core.selection import notes as remarks
 from core.selection.choose import Candidates
 from core.selection.context import SMALL_CONTEXT
+from core.selection.drafter import find_drafters
 from core.selection.rounds import Rounds, Workload
 from core.selection.selection import Selection
 from core.selection.step import USUAL_STEP, usual_step
@@ -55,6 +57,8 @@ def select_backends(
     max_step_tokens: int | str = USUAL_STEP,
     prefix_cache: bool = False,
     kv_dtype: str | None = None,
+    speculation: str = "off",
+    draft_tokens: int | None = None,
     memory_limit: int | str | None = None,
     cuda_graphs: bool | None = None,
     verify: str | bool = "auto",
@@ -67,7 +71,7 @@ def select_backends(
 ) -> Selection:
     """Choose, for every layer, the best installed backend that can run on the device.
 
-    The layers are those of `model` (a folder or a hub id; only its config is read), or
+    The layers are those of `model` (a folder or a hub id; no weights are read), or
     `requests`, or else a typical one of each operation and weight format. docs/usage.md explains
     the keywords. A number for `tensor_parallel` plans for that many ranks, and needs none of them.
     """
@@ -93,6 +97,9 @@ def select_backends(
         raise ArchfitError("kv_dtype does not change your requests: set kv_fp8 in them instead")
     verify = _parse_verify(verify)
     expert_options = ExpertOptions.parse(moe_backend, moe_pool)
+    draft_options = DraftOptions.parse(speculation, draft_tokens)
+    if model is None and draft_options.drafters:
+        raise ArchfitError("speculation needs a model; a request of your own can set draft_rows")
     if model is not None and requests is not None:
         raise ArchfitError("give a model or requests, not both")
 
@@ -128,7 +135,8 @@ def select_backends(
             shard=shard,
         )
         described = blueprint.model(context or SMALL_CONTEXT, step)
-        workload = Workload(model_demand(described), described, blueprint)
+        drafters = find_drafters(blueprint, described, draft_options)
+        workload = Workload(model_demand(described), described, blueprint, drafters)
         notes += [*remarks.replaced_built_ins(plugins), *described.notes]
         if context and not isinstance(max_context, _Default):
             notes += remarks.lowered_context(context, described.max_context)
@@ -153,6 +161,7 @@ def select_backends(
         max_batch=max_batch,
         prefix_cache=prefix_cache,
         expert_options=expert_options,
+        draft_options=draft_options,
         verifier=verifier,
         verify=verify,
         ranks=ranks if model is not None else None,
@@ -183,6 +192,7 @@ def select_backends(
         prefix_cache=prefix_cache,
         step_tokens_beside_decodes=min(step, plan.model.max_step_tokens) if plan.model else step,
         experts=experts,
+        drafts=plan.drafts,
         model=plan.model,
         ranks=ranks,
         broken_plugins=broken,

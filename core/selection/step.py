@@ -6,8 +6,9 @@ Steps are powers of two, so that a small change in free memory seldom calls for 
 
 from collections.abc import Callable, Iterator
 
+from core.device import Device
 from core.device.cap import CONTEXT_BYTES
-from core.discovery.offer import NoBackendError, Winners, as_served
+from core.discovery.offer import NoBackendError, Offer, Winners, as_served
 from core.errors import ArchfitError
 from core.ops import GemmRequest
 from core.planning.experts import Arrangement, Arranger
@@ -71,6 +72,16 @@ def larger_plans(plan: Arrangement, first: Arranger, arranger_at: ArrangerAt) ->
     return plans
 
 
+def without_frozen_plans(device: Device, winners: Winners) -> Iterator[Offer]:
+    """The winners whose tuning is frozen, and lacks a plan for some bucket of their request."""
+    for request, winner in winners.items():
+        if winner.backend.tactics and winner.tuning == "frozen":
+            planner = winner.planner(device)
+            keys = planner.tunable.keys(as_served(winner.backend, request))
+            if planner.find(keys).keys() != set(keys):
+                yield winner
+
+
 def _backends(arranger: Arranger, is_offloaded: bool) -> tuple[list[str], bool]:
     """The winners' names in the order of the layers, and whether they run in graphs."""
     winners, graphs = arranger.winners(is_offloaded)
@@ -83,15 +94,7 @@ def _can_run(arranger: Arranger, is_offloaded: bool = False) -> bool:
         winners, _ = arranger.winners(is_offloaded)
     except NoBackendError:
         return False
-    return all(_frozen_plans_exist(arranger, winners))
-
-
-def _frozen_plans_exist(arranger: Arranger, winners: Winners) -> Iterator[bool]:
-    for request, winner in winners.items():
-        if winner.backend.tactics and winner.tuning == "frozen":
-            planner = winner.planner(arranger.chooser.device)
-            keys = planner.tunable.keys(as_served(winner.backend, request))
-            yield planner.find(keys).keys() == set(keys)
+    return not any(without_frozen_plans(arranger.chooser.device, winners))
 
 
 def _fits(arranger: Arranger) -> bool:

@@ -4,7 +4,9 @@ import contextlib
 import copy
 import itertools
 import json
+from unittest import mock
 
+import safetensors.torch
 import tokenizers
 import torch
 
@@ -215,6 +217,67 @@ def write_checkpoint(family, folder, **changes):
             parameter.add_(noise * 0.3)
     model.save_pretrained(folder)
     return model
+
+
+def add_draft_head(folder, stacked=False, prefix=""):
+    """Graft a random draft head onto an unquantized Qwen3.5 checkpoint, and return its tensors.
+
+    Experts are stored one by one, or `stacked`. The result's keys lack the `prefix`.
+    """
+    config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
+    text["mtp_num_hidden_layers"] = 1
+    hidden, dim = text["hidden_size"], text["head_dim"]
+    heads, kv_heads = text["num_attention_heads"], text["num_key_value_heads"]
+
+    def mlp(name, inner):
+        sizes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+        return {f"{name}.{part}_proj.weight": size for part, size in sizes.items()}
+
+    layer = {
+        "input_layernorm.weight": (hidden,),
+        "post_attention_layernorm.weight": (hidden,),
+        "self_attn.q_proj.weight": (2 * heads * dim, hidden),
+        "self_attn.k_proj.weight": (kv_heads * dim, hidden),
+        "self_attn.v_proj.weight": (kv_heads * dim, hidden),
+        "self_attn.o_proj.weight": (hidden, heads * dim),
+        "self_attn.q_norm.weight": (dim,),
+        "self_attn.k_norm.weight": (dim,),
+    }
+    if experts := text.get("num_experts"):
+        inner = text["moe_intermediate_size"]
+        layer |= {
+            "mlp.gate.weight": (experts, hidden),
+            "mlp.shared_expert_gate.weight": (1, hidden),
+        }
+        layer |= mlp("mlp.shared_expert", text["shared_expert_intermediate_size"])
+        if stacked:
+            layer["mlp.experts.gate_up_proj"] = (experts, 2 * inner, hidden)
+            layer["mlp.experts.down_proj"] = (experts, hidden, inner)
+        for expert in range(0 if stacked else experts):
+            layer |= mlp(f"mlp.experts.{expert}", inner)
+    else:
+        layer |= mlp("mlp", text["intermediate_size"])
+    norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    shapes = {"mtp.fc.weight": (hidden, 2 * hidden)} | {f"mtp.{n}.weight": (hidden,) for n in norms}
+    shapes |= {f"mtp.layers.0.{name}": shape for name, shape in layer.items()}
+    generator = torch.Generator().manual_seed(2)
+    head = {
+        name: torch.randn(shape, generator=generator) * (shape[-1] ** -0.5 if shape[1:] else 0.3)
+        for name, shape in shapes.items()
+    }
+    file = folder / "model.safetensors"
+    tensors = safetensors.torch.load(file.read_bytes()) | {prefix + n: t for n, t in head.items()}
+    file.unlink()  # A model that was loaded from it may still map it.
+    safetensors.torch.save_file(tensors, file, metadata={"format": "pt"})
+    write_config(folder, config)
+    return head
+
+
+def head_copy(is_made):
+    """A context in which a draft head gets its 4-bit copy of the head, or not, on any device."""
+    reason = None if is_made else "a test forbids the copy"
+    return mock.patch("core.selection.rounds.against_copy", return_value=reason)
 
 
 def write_config(folder, values):

@@ -1,13 +1,14 @@
 """How a projection is stored, and which projections are stored how."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 import torch
 
 from core.checkpoint.config import Config
+from core.checkpoint.header import DTYPES, Entry
 from core.checkpoint.parameters import Extent, Slice, Stored, range_of, size_of, whole_of
 from core.checkpoint.quantization.kv_cache import KVScheme
 from core.checkpoint.quantization.names import Modules
@@ -98,6 +99,17 @@ class Scheme:
             return whole
         part = self.spell(module, size_of(outputs), size_of(inputs))[tensor]
         return part.within(whole.shape, outputs if isinstance(outputs, Slice) else inputs)
+
+    def is_stored(self, module: str, entries: Mapping[str, Entry]) -> bool:
+        """Whether the module has this scheme's tensors, going by their names and dtypes."""
+        spelled = self.spell(module, _PROBE, _PROBE)
+
+        def is_there(stored: Stored) -> bool:
+            entry = entries.get(stored.as_stored(entries.__contains__).name)
+            dtypes = (stored.dtype, *stored.other_dtypes)
+            return entry is not None and (not stored.dtype or DTYPES.get(entry.dtype) in dtypes)
+
+        return all(is_there(spelled[tensor]) for tensor in self._fields(_PROBE, _PROBE))
 
     def _fields(self, outputs: int, inputs: int) -> dict[str, Field]:
         variant = Variant(**{key: value for key, value in self.keywords.items() if key != "format"})

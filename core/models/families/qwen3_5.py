@@ -6,6 +6,7 @@ from core.checkpoint import Config
 from core.models import Attention, Decoder, Family, GatedDeltaNet, Mlp, Moe, layer_types
 
 _FULL, _LINEAR = "full_attention", "linear_attention"
+_DRAFT_LAYERS = "mtp_num_hidden_layers"
 
 _KIN = ("Qwen3_5", "Qwen3_5Moe", "Qwen3Next", "Qwen4Text", "Qwen4MoeText", "Qwen4ExpText")
 DELTA_NET_CLASSES = tuple(f"{family}GatedDeltaNet" for family in _KIN)
@@ -27,8 +28,11 @@ def hybrid_decoder(
     interleaved: bool = False,
 ) -> Decoder:
     def mixer(kind: str) -> Attention | GatedDeltaNet:
-        if kind == _LINEAR:
-            return GatedDeltaNet.read(config, interleaved=interleaved)
+        return (
+            GatedDeltaNet.read(config, interleaved=interleaved) if kind == _LINEAR else attention()
+        )
+
+    def attention() -> Attention:
         return Attention.read(
             config,
             usual_kv_heads=usual_kv_heads,
@@ -41,7 +45,8 @@ def hybrid_decoder(
     period = config.count("full_attention_interval", 4)
     types = layer_types(config, (_FULL, _LINEAR), lambda i: _LINEAR if (i + 1) % period else _FULL)
     layers = [[mixer(kind), feed_forward(index)] for index, kind in enumerate(types)]
-    return Decoder.read(config, layers, norm_offset=1.0)
+    draft_layer = (attention(), feed_forward(0)) if config.values.get(_DRAFT_LAYERS) else None
+    return Decoder.read(config, layers, norm_offset=1.0, draft_layer=draft_layer)
 
 
 FAMILY = Family(name="qwen3_5", describe=_describe)
