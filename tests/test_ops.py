@@ -6,6 +6,7 @@ import torch
 import core
 from core import ops
 from support import relative_error
+from support.recurrences import require_drafts_to_equal_decoding
 from support.rig import WHERE, randn, reference, trial
 
 
@@ -51,6 +52,25 @@ def test_a_batch_packs_and_refills():
         batch.refill(spans[::-1])
     with pytest.raises(core.ArchfitError, match="padding must"):
         ops.Batch.pack(spans[::-1], "cpu")
+
+
+def test_a_batch_with_drafts_has_one_count_and_padding_anywhere():
+    spans = [ops.Span(start=0, count=3, slot=-1), ops.Span(start=5, count=3, slot=0)]
+    batch = ops.Batch.pack(spans, "cpu", draft_rows=3)
+    assert (batch.decodes, batch.draft_rows) == (0, 3)
+    assert batch.positions.tolist() == [-1, -1, -1, 5, 6, 7]
+    with pytest.raises(core.ArchfitError, match="the count of every span"):
+        ops.Batch.pack([*spans, ops.PADDING], "cpu", draft_rows=3)
+
+
+@pytest.mark.parametrize("mamba2", [False, True])
+@pytest.mark.parametrize(("conv_width", "draft_rows"), [(4, 8), (4, 2), (2, 5), (1, 3)])
+def test_the_reference_recurrence_with_drafts_equals_decoding(mamba2, conv_width, draft_rows):
+    shape = {"key_heads": 2, "value_heads": 4, "key_dim": 8, "value_dim": 16}
+    request = ops.RecurrenceRequest(
+        dtype="float32", mamba2=mamba2, conv_width=conv_width, draft_rows=draft_rows, **shape
+    )
+    require_drafts_to_equal_decoding("reference.torch", request, draft_rows, steps=30, sequences=3)
 
 
 @pytest.mark.parametrize("cut", [1, 2, 3, 63, 64, 65, 69])

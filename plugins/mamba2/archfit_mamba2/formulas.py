@@ -2,7 +2,7 @@
 
 As in the paper, a layer has H heads of size P, a state size N, and G groups of heads that share B
 and C. `conv` is [TAPS + 1, channels], with the bias after the taps. `scalars` is float32 [3, H]:
-dt's bias, the base-2 logarithm of the decay at dt = 1, and D.
+dt's bias, the base-2 logarithm of the decay at dt = 1, and D. A slot's ring has RING places.
 """
 
 from typing import TypeAlias

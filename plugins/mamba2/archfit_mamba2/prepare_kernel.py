@@ -24,7 +24,7 @@ _HEADS = tl.constexpr(16)
 def _convolve(
     convolved: Ptr, raw: Ptr, stride: Int, ring: Ptr, conv: Ptr,
     t: Tile, channel: Tile, start: Int, count: Int,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr, LEADS: tl.constexpr,
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr, LEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Convolve a sequence's tokens `t`. Only the chunk that `LEADS` reaches back into the ring."""
     live = channel < CHANNELS
@@ -34,7 +34,7 @@ def _convolve(
         value = tl.load(raw + s.to(tl.int64) * stride + channel, live & (s >= 0) & (t < count), 0)
         if LEADS and back > 0:
             kept = live & (s < 0) & (start + s >= 0)
-            value += tl.load(ring + (start + s + TAPS) % TAPS * CHANNELS + channel, kept, 0)
+            value += tl.load(ring + (start + s + RING) % RING * CHANNELS + channel, kept, 0)
         tap = tl.load(conv + (TAPS - 1 - back) * CHANNELS + channel, live, 0)
         total = total + value.to(tl.float32) * tap
     tl.store(convolved + t.to(tl.int64) * CHANNELS + channel, silu(total), live & (t < count))
@@ -44,14 +44,14 @@ def _convolve(
         last = count - 1 - t
         keep = live & (t < TAPS) & (last >= 0)
         newest = tl.load(raw + last.to(tl.int64) * stride + channel, keep)
-        tl.store(ring + (start + last) % TAPS * CHANNELS + channel, newest, keep)
+        tl.store(ring + (start + last) % RING * CHANNELS + channel, newest, keep)
 
 
 @triton.jit(do_not_specialize=["rows", "first", *RAW_DT])
 def prepare_kernel(
     convolved: Ptr, steps: Ptr, rows: Int, xbc: Ptr, xbc_stride: Int, raw_dt: Ptr, dt_stride: Int,
     rings: Ptr, offsets: Ptr, slots: Ptr, starts: Ptr, first: Int, conv: Ptr, scalars: Ptr,
-    CHANNELS: tl.constexpr, H: tl.constexpr, TAPS: tl.constexpr,
+    CHANNELS: tl.constexpr, H: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (chunk x block of channels, sequence from `first` on)."""
@@ -65,12 +65,13 @@ def prepare_kernel(
     t = chunk * CHUNK + tl.arange(0, CHUNK)[:, None]
     channel = block * BLOCK + tl.arange(0, BLOCK)[None, :]
     out, raw = convolved + begin * CHANNELS, xbc + begin * xbc_stride
-    ring = rings + tl.load(slots + sequence).to(tl.int64) * TAPS * CHANNELS
+    ring = rings + tl.load(slots + sequence).to(tl.int64) * RING * CHANNELS
     start = tl.load(starts + sequence)
+    arguments = (out, raw, xbc_stride, ring, conv, t, channel, start, count)
     if chunk == 0:
-        _convolve(out, raw, xbc_stride, ring, conv, t, channel, start, count, CHANNELS, TAPS, True)
+        _convolve(*arguments, CHANNELS, TAPS, RING, True)
     else:
-        _convolve(out, raw, xbc_stride, ring, conv, t, channel, start, count, CHANNELS, TAPS, False)
+        _convolve(*arguments, CHANNELS, TAPS, RING, False)
 
     for done in range(block * _HEADS, H, BLOCKS * _HEADS):  # The first few blocks share the heads.
         heads = done + tl.arange(0, _HEADS)[None, :]

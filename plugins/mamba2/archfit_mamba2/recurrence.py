@@ -1,4 +1,4 @@
-"""The launcher. A batch's decodes take one kernel and its prompts two, and one norm ends both."""
+"""The launcher. Decodes take one kernel, drafts one and prompts two, and one norm ends them all."""
 
 import math
 
@@ -10,6 +10,7 @@ from archfit_mamba2.decode_kernel import decode_kernel
 from archfit_mamba2.norm_kernel import norm_kernel
 from archfit_mamba2.prepare_kernel import prepare_kernel
 from archfit_mamba2.scan_kernels import chunk_scan_kernel, token_scan_kernel
+from archfit_mamba2.verify_kernels import commit_kernel, verify_kernel
 from core import Device
 from core.cuda.sizes import divide_up, power_of_two_up
 from core.ops import Batch, RecurrenceRequest, RecurrenceWeights, RecurrentState
@@ -27,9 +28,10 @@ class Mamba2:
         log2_decay = -weights.a_log.float().exp() / math.log(2)
         self._scalars = torch.stack([weights.dt_bias.float(), log2_decay, weights.skip])
         self._shape = (request.key_heads, request.value_heads, request.key_dim, request.value_dim)
+        self._taps_and_ring = (request.conv_width, request.ring_length)
         self._state_block, self._wide = tiles.state_block(request), tiles.wide_dtype(request)
         self._prefill_tiles = tiles.prefill_tiles(request, device)
-        self._norm_tile = tiles.norm_tile(request)
+        self._norm_tile, self._verify_tile = tiles.norm_tile(request), tiles.verify_tile(request)
         self._is_chunked, self._pdl = tiles.is_chunked(device), device.has_dependent_launch
 
     def __call__(
@@ -39,10 +41,20 @@ class Mamba2:
         y = out if out.dtype == self._wide else torch.empty_like(out, dtype=self._wide)
         if batch.decodes:
             self._decode(y, xbc, dt, state, batch)
-        if len(z) > batch.decodes:
+        if batch.draft_rows:
+            self._verify(y, xbc, dt, state, batch)
+        elif len(z) > batch.decodes:
             self._scan(y, *self._prepare(xbc, dt, state.conv, batch), state.memory, batch)
         self._norm(out, y, z, batch)
         return out
+
+    def commit(self, state: RecurrentState, batch: Batch) -> None:
+        (_, heads, size, width), (rows, warps) = self._shape, self._verify_tile
+        commit_kernel[len(batch.slots) * heads, divide_up(width, rows)](
+            state.memory, batch.slots, *_updates(state),
+            heads, size, width, self._request.draft_rows, self._state_block, rows,
+            num_warps=warps,
+        )  # fmt: skip
 
     def _decode(
         self, y: Tensor, xbc: Tensor, dt: Tensor, state: RecurrentState, batch: Batch
@@ -52,7 +64,19 @@ class Mamba2:
         decode_kernel[(batch.decodes * request.value_heads * divide_up(request.value_dim, rows),)](
             y, xbc, xbc.stride(0), dt, dt.stride(0),
             state.conv, state.memory, batch.slots, batch.starts, self._conv, self._scalars,
-            *self._shape, request.conv_width, self._state_block, rows, self._pdl,
+            *self._shape, *self._taps_and_ring, self._state_block, rows, self._pdl,
+            num_warps=warps, launch_pdl=self._pdl,
+        )  # fmt: skip
+
+    def _verify(
+        self, y: Tensor, xbc: Tensor, dt: Tensor, state: RecurrentState, batch: Batch
+    ) -> None:
+        request, (rows, warps) = self._request, self._verify_tile
+        verify_kernel[(len(batch.slots) * request.value_heads,)](
+            y, xbc, xbc.stride(0), dt, dt.stride(0),
+            state.conv, state.memory, batch.slots, batch.starts, self._conv, self._scalars,
+            *_updates(state), *self._shape, *self._taps_and_ring,
+            request.draft_rows, batch.draft_rows, self._state_block, rows, self._pdl,
             num_warps=warps, launch_pdl=self._pdl,
         )  # fmt: skip
 
@@ -67,7 +91,7 @@ class Mamba2:
         programs = divide_up(batch.longest, chunk) * divide_up(channels, block)
         prepare_kernel[programs, len(batch.spans) - batch.decodes](
             convolved, steps, rows, xbc, xbc.stride(0), dt, dt.stride(0), rings, *_prompts(batch),
-            self._conv, self._scalars, channels, heads, self._request.conv_width, chunk, block,
+            self._conv, self._scalars, channels, heads, *self._taps_and_ring, chunk, block,
             num_warps=warps,
         )  # fmt: skip
         return convolved, steps
@@ -95,6 +119,12 @@ class Mamba2:
             request.key_heads, width, groups, power_of_two_up(width), self._pdl,
             num_warps=warps, launch_pdl=self._pdl,
         )  # fmt: skip
+
+
+def _updates(state: RecurrentState) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    updates = state.updates
+    assert updates is not None
+    return updates.keys, updates.values, updates.decays, updates.kept
 
 
 def _prompts(batch: Batch) -> tuple[Tensor, Tensor, Tensor, int]:

@@ -84,6 +84,12 @@ def decode_tile(request: RecurrenceRequest, device: Device, sequences: int) -> T
     return Tile(min(rows, power_of_two_up(request.value_dim)), warps=4)
 
 
+def verify_tile(request: RecurrenceRequest) -> Tile:
+    """Return the rows of a head's state that a program with drafts, or a commit, holds at once."""
+    rows = min(8192 // state_block(request), 64)
+    return Tile(min(rows, power_of_two_up(request.value_dim)), warps=4)
+
+
 def prefill_tiles(request: RecurrenceRequest, device: Device) -> PrefillTiles:
     """The tiles depend on no batch, so that no length of prompt compiles a kernel."""
     block, head = state_block(request), max(16, power_of_two_up(request.value_dim))

@@ -1,3 +1,4 @@
+import attrs
 import pytest
 
 pytest.importorskip("triton")
@@ -7,7 +8,7 @@ from core import testing
 from core.ops import RecurrenceRequest
 from support import described_gpu
 from support.architectures import compiled_on
-from support.recurrences import require_the_same_bits_in_slot
+from support.recurrences import require_drafts_to_equal_decoding, require_the_same_bits_in_slot
 from support.rig import DTYPES, HALF, ON_GPU, has_gpu_memory, trial
 from support.spills import stack_bytes
 
@@ -28,14 +29,15 @@ def request(shape, dtype, **changes):
 
 # The interpreter is slow, so there one shape takes every call of the kit, and the others one.
 REQUESTS = [request(shape, dtype) for shape in SHAPES for dtype in DTYPES if ON_GPU]
-REQUESTS = REQUESTS or [request("small", dtype) for dtype in ("bfloat16", "float16")]
+REQUESTS = REQUESTS or [request("small", "bfloat16", draft_rows=3), request("small", "float16")]
 # With 16 heads the rows are aligned, as a real model's are.
 NEMOTRON = request("nemotron", "bfloat16", value_heads=16)
 WIDEST = request("widest", "float16", value_heads=16, conv_width=4)
+DRAFTING = attrs.evolve(NEMOTRON, draft_rows=4)
 COMPILED = compiled_on(
-    t4=[NEMOTRON],  # token by token
+    t4=[attrs.evolve(NEMOTRON, draft_rows=2)],  # token by token
     rtx4090=[WIDEST],  # by chunks in TF32, in the least shared memory
-    h100=[NEMOTRON],  # with dependent launches
+    h100=[DRAFTING],  # with dependent launches
 )
 
 
@@ -55,6 +57,22 @@ def test_a_mixed_batch_matches_the_reference(shape):
 def test_decode_with_the_tiles_for_few_and_for_many(dtype, sequences):
     layer = trial(BACKEND, request("nemotron", dtype))
     layer.check(layer.exercise.step(sequences))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_drafts_and_their_commit_match_the_reference(shape):
+    layer = trial(BACKEND, request(shape, "bfloat16", draft_rows=5))
+    layer.check(layer.exercise.verify_step(32 if ON_GPU else 2, 3))
+
+
+def test_drafts_of_a_head_that_takes_several_tiles():
+    layer = trial(BACKEND, request("widest", HALF, value_dim=80, conv_width=4, draft_rows=8))
+    layer.check(layer.exercise.verify_step(2, 8))
+
+
+def test_drafts_equal_decoding():
+    drafting = request("nemotron" if ON_GPU else "small", HALF, draft_rows=4)
+    require_drafts_to_equal_decoding(BACKEND, drafting, seed=1, steps=100 if ON_GPU else 6)
 
 
 def test_a_state_beyond_the_range_of_float16_does_not_overflow():
@@ -83,19 +101,25 @@ def test_long_prompts_of_a_whole_nemotron_layer(dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("count", [1, 70])
-def test_a_slot_past_two_to_the_31_elements(count):
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_drafts_of_a_whole_nemotron_layer(dtype):
+    layer = trial(BACKEND, request("nemotron", dtype, key_heads=8, value_heads=64, draft_rows=4))
+    layer.check(layer.exercise.verify_step(32, 4))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("count", "draft_rows"), [(1, 0), (70, 0), (4, 4)])
+def test_a_slot_past_two_to_the_31_elements(count, draft_rows):
     if not has_gpu_memory(gib=10):
         pytest.skip("needs 10 GiB of GPU memory")
-    wide = request("nemotron", HALF, key_heads=8, value_heads=64)
+    wide = request("nemotron", HALF, key_heads=8, value_heads=64, draft_rows=draft_rows)
     require_the_same_bits_in_slot(4096, BACKEND, wide, count)
 
 
 def test_no_kernel_spills_for_nemotron():
-    frames = stack_bytes(BACKEND, NEMOTRON, "h100")
-    assert frames == dict.fromkeys(
-        ["decode_kernel", "prepare_kernel", "chunk_scan_kernel", "norm_kernel"], 0
-    )
+    frames = stack_bytes(BACKEND, DRAFTING, "h100")
+    kernels = ["decode", "prepare", "chunk_scan", "verify", "commit", "norm"]
+    assert frames == {f"{name}_kernel": 0 for name in kernels}
 
 
 def test_limits_name_what_is_too_narrow_or_too_wide():
