@@ -14,13 +14,13 @@ from core.testing.tensors import Rng
 from core.testing.trial import offer_for
 
 
-def of_a_step(report, backend, request, profile, chunks):
+def of_a_step(report, backend, request, profile, chunks, draft_rows=0):
     """By the name of each kernel that a step of these sequences launches, those two in bytes."""
     kernels = compile_instead_of_launching(PROFILES[profile])
     reach = Reach(rows=request.max_rows, sequences=len(chunks))
     exercise = exercise_for(request, Rng(torch.device("cpu")), reach)
     op = offer_for(backend, request).build(request, exercise.weights(), PROFILES[profile])
-    op(*exercise.arguments(chunks))
+    op(*exercise.arguments(chunks, draft_rows=draft_rows))
     return {kernel.name: (kernel.metadata.shared, _stack_bytes(kernel)) for kernel in kernels}
 
 

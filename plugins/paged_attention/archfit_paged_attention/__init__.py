@@ -27,6 +27,7 @@ def attention_backends() -> list[Backend]:
             "sinks",
             "v_norm",
             "query_growth",
+            "draft_rows",
         ],
         fused=True,
         shared_memory=shared_memory,

@@ -1,4 +1,4 @@
-"""Launches the decode kernels for a batch's decodes, and the prefill kernels for the rest."""
+"""Launches the decode kernels for decodes and drafts, and the prefill kernels for the rest."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from archfit_paged_attention.decode_kernels import merge_kernel, split_kernel
 from archfit_paged_attention.prefill_kernels import attend_kernel, prepare_kernel
 from archfit_paged_attention.tiles import decode_splits, decode_tile, padded, prefill_tile
-from core import Device
+from core import ArchfitError, Device
 from core.cuda.sizes import divide_up, power_of_two_up
 from core.ops import AttentionRequest, AttentionWeights, Batch, KVCache, Norm
 
@@ -32,21 +32,26 @@ class PagedAttention:
         self._norm_and_rope = (
             weights.q_norm, weights.k_norm, float(norm.eps), float(norm.offset), weights.frequencies
         )  # fmt: skip
-        self._decode_tile = decode_tile(request, device)
         self._prefill_tile = prefill_tile(request, device)
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, cache: KVCache, batch: Batch
     ) -> Tensor:
+        if batch.draft_rows > self._request.draft_rows:
+            raise ArchfitError(
+                f"the batch has draft_rows={batch.draft_rows}, "
+                f"but the request allows only {self._request.draft_rows}"
+            )
         out = q.new_empty(q.shape)
         qkv = (*strided(q), *strided(k), *strided(v))
         keys, values = cache.keys, cache.values
         if self._request.kv_fp8:  # Before sm_89, Triton has no such type.
             keys, values = keys.view(torch.int8), values.view(torch.int8)
         paged = (keys, values, *self._scales, batch.pages, batch.pages.stride(0))
-        if batch.decodes:
+        sequences, rows = decode_shape(batch)
+        if sequences:
             self._decode(out, qkv, strided(gate), paged, batch)
-        if len(q) > batch.decodes:
+        if len(q) > sequences * rows:
             self._prepare(out, qkv, paged, batch)
             self._attend(out, gate, paged, batch)
         return out
@@ -54,20 +59,23 @@ class PagedAttention:
     def _decode(
         self, out: Tensor, qkv: Arguments, gate: Arguments, paged: Arguments, batch: Batch
     ) -> None:
-        request, tile, pdl = self._request, self._decode_tile, self._device.has_dependent_launch
-        splits = decode_splits(request, self._device, batch.decodes)
-        lses = out.new_empty((batch.decodes, request.heads, splits), dtype=torch.float32)
+        request, pdl = self._request, self._device.has_dependent_launch
+        sequences, rows = decode_shape(batch)
+        tile = decode_tile(request, self._device, rows)
+        splits = decode_splits(request, self._device, sequences, rows)
+        lses = out.new_empty((sequences * rows, request.heads, splits), dtype=torch.float32)
         partials = lses.new_empty((*lses.shape, request.head_dim))
-        tiles = request.kv_heads * divide_up(request.heads // request.kv_heads, tile.queries)
-        split_kernel[batch.decodes, tiles, splits](
+        tiles = divide_up(rows * request.heads // request.kv_heads, tile.queries)
+        split_kernel[sequences * tiles, request.kv_heads, splits](
             partials, lses, *qkv, *paged, batch.positions, self._window,
             *self._norm_and_rope, self._v_eps, float(request.scale), *self._shape,
-            *self._rotation, *self._growth, self._block_d, tile.queries, tile.keys, pdl,
+            *self._rotation, *self._growth, rows, power_of_two_up(rows),
+            self._block_d, tile.queries, tile.keys, pdl,
             num_warps=tile.warps, num_stages=tile.stages, launch_pdl=pdl,
         )  # fmt: skip
-        merge_kernel[batch.decodes, request.heads](
+        merge_kernel[len(lses), request.heads](
             out, partials, lses, *gate, batch.positions, self._window, self._sinks,
-            splits, request.head_dim, self._block_d, tile.keys, pdl,
+            rows, splits, request.head_dim, self._block_d, tile.keys, pdl,
             num_warps=max(4, self._block_d // 64), launch_pdl=pdl,
         )  # fmt: skip
 
@@ -91,6 +99,11 @@ class PagedAttention:
             *self._shape, self._block_d, tile.queries, tile.keys,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
+
+
+def decode_shape(batch: Batch) -> tuple[int, int]:
+    """How many of a batch's sequences go to the decode kernels, and how many rows each has."""
+    return (len(batch.slots), batch.draft_rows) if batch.draft_rows else (batch.decodes, 1)
 
 
 def strided(heads: Tensor | None) -> Arguments:

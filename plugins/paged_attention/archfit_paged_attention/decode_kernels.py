@@ -1,4 +1,4 @@
-"""Split-KV decode, for sequences with one new token.
+"""Split-KV decode, for sequences with one new token, or with that and a few drafts.
 
 `split_kernel` attends to each split of a context separately, and stores a partial output and its
 log-sum-exp (LSE). `merge_kernel` combines them.
@@ -37,7 +37,7 @@ def _split_size(length: Int, splits: Int, BLOCK_N: tl.constexpr) -> Int:
     return tl.maximum(tl.cdiv(length, splits * BLOCK_N), 1) * BLOCK_N
 
 
-@triton.jit(do_not_specialize=["table_stride", "window"])
+@triton.jit(do_not_specialize=["block_tables", "table_stride", "positions", "window"])
 def split_kernel(
     partials: Ptr, lses: Ptr, q: Ptr, q_row: Int, q_head: Int,
     k: Ptr, k_row: Int, k_head: Int, v: Ptr, v_row: Int, v_head: Int,
@@ -47,72 +47,83 @@ def split_kernel(
     scale: Float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     PAIRS: tl.constexpr, ROTARY_SCALE: tl.constexpr, HADAMARD: tl.constexpr,
-    GROWTH: tl.constexpr, PERIOD: tl.constexpr,
+    GROWTH: tl.constexpr, PERIOD: tl.constexpr, ROWS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Grid: (sequence, KV head x tile of its query heads, split).
+    """Grid: (sequence x tile of queries, KV head, split). A query is one head of one row.
 
-    The programs of the last split also write the new token to the cache. If a KV head has several
-    tiles of query heads, each of them writes the same values.
+    The splits divide what a sequence's first row attends to, and the last one also gets the drafts.
+    Its programs write the new tokens to the cache. If a KV head has several tiles, each of them
+    writes the same values.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    TILES: tl.constexpr = (GROUP + BLOCK_M - 1) // BLOCK_M
-    row, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1) // TILES, tl.program_id(2)
-    position = tl.load(positions + row)
+    TILES: tl.constexpr = (ROWS * GROUP + BLOCK_M - 1) // BLOCK_M
+    sequence, kv_head = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(1)
+    first_row, split = sequence * ROWS, tl.program_id(2)
+    start = tl.load(positions + first_row)
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
-    size = _split_size(_attended(position + 1, window), tl.num_programs(2), BLOCK_N)
+    size = _split_size(_attended(start + 1, window), tl.num_programs(2), BLOCK_N)
     begin = split * size
     if window is not None:
-        begin += window_start(position, window)
-    if begin > position:  # The split is empty, or the row is padding.
+        begin += window_start(start, window)
+    if begin > start:  # The split is empty, or the sequence is padding.
         return
-    end = tl.minimum(begin + size, position + 1)
-    block_table = block_tables + row * table_stride
+    end = tl.minimum(begin + size, start + 1)
+    block_table = block_tables + sequence * table_stride
 
-    in_group = tl.program_id(1) % TILES * BLOCK_M + tl.arange(0, BLOCK_M)
-    head, mask = kv_head * GROUP + in_group, in_group < GROUP
+    query = tl.program_id(0) % TILES * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    mask = query < ROWS * GROUP
+    # With one row these are scalars, so that all the queries share their sines and cosines.
+    token = 0 if ROWS == 1 else tl.minimum(query // GROUP, ROWS - 1)
+    row, position, head = first_row + token, start + token, (kv_head - token) * GROUP + query
     queries = norm_and_rotate(
-        q + row * q_row + head[:, None] * q_head, mask[:, None],
+        q + row * q_row + head * q_head, mask,
         q_gain, eps, offset, frequencies, position, DIM, PAIRS, ROTARY_SCALE, BLOCK_D,
     )  # fmt: skip
     queries = grow_queries(queries, position, GROWTH, PERIOD)
     if HADAMARD:
         queries = hadamard(queries)
-    if end > position:
+    if end > start:
+        # What pads the rows to a power of two writes the last one again.
+        new = 0 if ROWS == 1 else tl.minimum(tl.arange(0, BLOCK_ROWS), ROWS - 1)[:, None]
         write_kv(
-            keys, values, k_scale, v_scale, block_table, position, kv_head,
-            k + row * k_row + kv_head * k_head, v + row * v_row + kv_head * v_head,
+            keys, values, k_scale, v_scale, block_table, start + new, kv_head,
+            k + (first_row + new) * k_row + kv_head * k_head,
+            v + (first_row + new) * v_row + kv_head * v_head,
             k_gain, eps, offset, frequencies, v_eps,
-            KV_HEADS, PAGE, DIM, PAIRS, ROTARY_SCALE, HADAMARD, BLOCK_D,
+            KV_HEADS, PAGE, DIM, PAIRS, ROTARY_SCALE, HADAMARD, BLOCK_D, DRAFTS=ROWS > 1,
         )  # fmt: skip
-        tl.debug_barrier()  # Other threads of this program read the new token from the cache.
-    # The whole split lies inside the window, so it needs no mask for that.
+        tl.debug_barrier()  # Other threads of this program read the new tokens from the cache.
+        end += ROWS - 1
+    # The whole split lies inside the first row's window, so only drafts need a mask for that. Their
+    # windows begin less than BLOCK_N tokens later, so none of them misses a whole split.
     y, lse = online_softmax(
-        queries.to(q.dtype.element_ty), end - 1, None, keys, values, k_scale, v_scale,
+        queries.to(q.dtype.element_ty), end - 1 if ROWS == 1 else position,
+        None if ROWS == 1 else window, keys, values, k_scale, v_scale,
         block_table, begin, end, kv_head, scale, KV_HEADS, PAGE, DIM, BLOCK_N,
     )  # fmt: skip
 
     d = tl.arange(0, BLOCK_D)[None, :]
     partial = (row * HEADS + head) * tl.num_programs(2) + split
-    tl.store(partials + partial[:, None] * DIM + d, y, mask[:, None] & (d < DIM))
-    tl.store(lses + partial, lse, mask)
+    tl.store(partials + partial * DIM + d, y, mask & (d < DIM))
+    tl.store(lses + partial, lse[:, None], mask)
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["positions", "window"])
 def merge_kernel(
     out: Ptr, partials: Ptr, lses: Ptr, gate: Ptr, gate_row: Int, gate_head: Int, positions: Ptr,
     window: Int | None, sinks: Ptr,
-    SPLITS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr,
-    PDL: tl.constexpr,
+    ROWS: tl.constexpr, SPLITS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merge a head's partial outputs, weighted by their LSEs, and apply the gate.
 
-    Grid: (sequence, head). The splits know nothing of a sink, so it counts once, here.
+    Grid: (row, head). The splits know nothing of a sink, so it counts once, here.
     """
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    length = _attended(tl.load(positions + row) + 1, window)
+    length = _attended(tl.load(positions + row // ROWS * ROWS) + 1, window)
     if PDL:
         gdc_launch_dependents()
         gdc_wait()

@@ -32,7 +32,8 @@ def norm_and_rotate(
 ) -> Tile:  # fmt: skip
     """Load heads of q or k, apply the RMS norm and the rotary embedding, and return float32.
 
-    `heads` is a column of pointers to each head's first value. The result is [heads, BLOCK_D].
+    `heads` is a column of pointers to each head's first value, and `position` may be a column too.
+    The result is [heads, BLOCK_D].
     """
     d = tl.arange(0, BLOCK_D)[None, :]
     x = tl.load(heads + d, mask & (d < DIM), 0).to(tl.float32)
@@ -113,10 +114,12 @@ def write_kv(
     gain: Ptr, eps: Float, offset: Float, frequencies: Ptr, v_eps: Float | None,
     KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
     ROTARY_SCALE: tl.constexpr, HADAMARD: tl.constexpr, BLOCK_D: tl.constexpr,
+    DRAFTS: tl.constexpr = False,
 ) -> None:  # fmt: skip
-    """Normalize and rotate one token's key for one KV head, and cache it with its value.
+    """Normalize and rotate a token's key for one KV head, and cache it with its value.
 
-    With a `v_eps`, the value gets an RMS norm that has no weight.
+    With a `v_eps`, the value gets an RMS norm that has no weight. With `DRAFTS`, `position`, `k`
+    and `v` are columns of several tokens.
     """
     d = tl.arange(0, BLOCK_D)[None, :]
     address = _cache_offsets(block_table, position, True, kv_head, KV_HEADS, PAGE, DIM) + d
@@ -129,6 +132,12 @@ def write_kv(
     )
     if HADAMARD:
         key = hadamard(key / 8)
+    if DRAFTS:
+        # Earlier rows multiply a draft's value by zero, which would not stop a NaN. Their mask does
+        # stop one in its score. So the key takes the NaN, for the rows that attend to this token.
+        is_finite = (tl.abs(value.to(tl.float32)) < float("inf")) | (d >= DIM)
+        all_finite = tl.min(is_finite.to(tl.int32), 1, keep_dims=True) == 1
+        key, value = tl.where(all_finite, key, float("nan")), tl.where(all_finite, value, 0)
     if k_scale is not None:
         key, value = _to_e4m3(key / k_scale), _to_e4m3(value.to(tl.float32) / v_scale)
     tl.store(keys + address, key, d < DIM)
@@ -160,7 +169,8 @@ def online_softmax(
 ) -> tuple[Tile, Tile]:  # fmt: skip
     """Attend with the rows of q to the cached positions in `range(begin, end)`.
 
-    Each query sees no position after its `last`, and only `window` positions if that is given.
+    Each query sees no position after its `last`, and only `window` positions if that is given. If
+    the range ends within a tile, a query whose `last` lies beyond it gets a meaningless result.
     Returns the output and each row's log-sum-exp (LSE), in base 2.
     """
     d = tl.arange(0, q.shape[1])[None, :]
@@ -183,8 +193,7 @@ def online_softmax(
         scores = tl.dot(q, k.T) * (scale * _LOG2_E)
         scores = tl.where(position[None, :] <= last, scores, -float("inf"))
         if window is not None:
-            # Rows that only pad the tile take the last real query's window, so none is empty.
-            oldest = window_start(tl.minimum(last, end - 1), window)
+            oldest = window_start(last, window)
             scores = tl.where(position[None, :] >= oldest, scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         p, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)

@@ -85,8 +85,10 @@ def attend_kernel(
     address = out + (row * HEADS + head) * DIM + d
     # No query of the block attends to a token before its first query's window.
     oldest = 0 if window is None else window_start(start + first_query, window)
+    # Rows that only pad the tile take the last real query's window, so none is empty.
+    last = start + (token if window is None else tl.minimum(token, count - 1))
     y, lse = online_softmax(
-        tl.load(address, mask, 0), start + token, window,
+        tl.load(address, mask, 0), last, window,
         keys, values, k_scale, v_scale, block_tables + sequence * table_stride,
         oldest, start + tl.minimum(first_query + BLOCK_M, count), head // (HEADS // KV_HEADS),
         scale, KV_HEADS, PAGE, DIM, BLOCK_N,

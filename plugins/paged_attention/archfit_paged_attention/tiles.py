@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from core import Device
-from core.cuda.sizes import power_of_two_down, power_of_two_up
+from core.cuda.sizes import divide_up, power_of_two_down, power_of_two_up
 from core.ops import AttentionRequest
 
 MAX_HEAD_DIM = 512
@@ -12,6 +12,9 @@ MAX_GROUP = 64
 
 WIDE_HEAD_DIM = 256
 """Heads wider than this take so many registers and buffers that they get launches of their own."""
+
+VERIFY_QUERIES = {128: 32, 256: 32, 512: 16}
+"""The most queries in a tile of a batch with drafts, for heads up to each width."""
 
 _MAX_SPLITS = 64
 
@@ -38,15 +41,18 @@ def _multiplies_by_fma(device: Device) -> bool:
     return device.capability is not None and device.capability < (8, 0)
 
 
-def decode_tile(request: AttentionRequest, device: Device) -> Tile:
-    """A decode tile's queries are heads that share a KV head: all of them, where they fit."""
+def decode_tile(request: AttentionRequest, device: Device, rows: int = 1) -> Tile:
+    """A decode tile has a sequence's queries that share a KV head: all of them, where they fit."""
     group, dim = request.heads // request.kv_heads, padded(request.head_dim)
     if _multiplies_by_fma(device):
-        heads = min(power_of_two_up(group), 8)
+        queries = min(power_of_two_up(rows * group), 8)
         keys = 16 if dim > WIDE_HEAD_DIM else 32
-        return Tile(heads, keys, warps=8 if heads * dim > 512 else 4, stages=1)
-    heads = 16 if dim > WIDE_HEAD_DIM else padded(group)
-    return Tile(heads, 64 if heads * dim <= 4096 else 32, warps=8 if dim > 128 else 4, stages=2)
+        return Tile(queries, keys, warps=8 if queries * dim > 512 else 4, stages=1)
+    queries = 16 if dim > WIDE_HEAD_DIM else padded(group)
+    if rows > 1:
+        queries = min(padded(rows * group), VERIFY_QUERIES[max(dim, 128)])
+    keys = 64 if queries * dim <= 4096 else 32
+    return Tile(queries, keys, warps=8 if dim > 128 else 4, stages=2)
 
 
 def prefill_tile(request: AttentionRequest, device: Device) -> Tile:
@@ -71,13 +77,16 @@ def _widest_prefill_tile(request: AttentionRequest, device: Device) -> Tile:
     return Tile(32, 32, warps=8, stages=2)
 
 
-def decode_splits(request: AttentionRequest, device: Device, sequences: int) -> int:
+def decode_splits(request: AttentionRequest, device: Device, sequences: int, rows: int = 1) -> int:
     """How many splits each context gets, so that a small batch still fills the GPU.
 
     The batch size is rounded up to a power of two first. A batch then gets the same splits, and so
     the same rounding errors, whether or not it is padded for a CUDA graph.
     """
     programs = power_of_two_up(sequences) * request.kv_heads
+    if rows > 1:
+        queries = rows * request.heads // request.kv_heads
+        programs *= divide_up(queries, decode_tile(request, device, rows).queries)
     wanted = max(1, _full_grid(request, device) // programs)
     return min(power_of_two_down(wanted), _MAX_SPLITS)
 
@@ -100,5 +109,6 @@ def limits(request: AttentionRequest, device: Device) -> Iterator[str]:
 
 def workspace(request: AttentionRequest, device: Device) -> int:
     """The bytes of decode's partial outputs and LSEs, in the worst case that every row decodes."""
-    splits = max(request.max_rows, _full_grid(request, device) // request.kv_heads)
+    rows = max(request.draft_rows, 1)
+    splits = max(request.max_rows, rows * _full_grid(request, device) // request.kv_heads)
     return 4 * splits * request.heads * (request.head_dim + 1)

@@ -10,14 +10,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from archfit_paged_attention.attention import Arguments, PagedAttention, strided
+from archfit_paged_attention.attention import Arguments, PagedAttention, decode_shape, strided
 from archfit_paged_attention.hopper.config import (
-    KV_BUFFER_BYTES,
     PREFILL_TILES,
-    TILE_HEADS,
     LaunchConfig,
     decode_configs,
-    head_tiles,
     plan_decode,
     prefill_splits,
 )
@@ -40,8 +37,8 @@ class HopperAttention(PagedAttention):
             for gain in (weights.q_norm, weights.k_norm)
         )
         self._scoring = (float(norm.eps), weights.frequencies, request.scale * math.log2(math.e))
-        self._head_tiles = head_tiles(request)
-        self._decode_kernels = {c: self._compile_decode(c) for c in decode_configs(request)}
+        # Kernels for drafts are compiled at their first use, since few counts of rows ever occur.
+        self._decode_kernels = {(c, 1): self._compile_decode(c, 1) for c in decode_configs(request)}
         self._tile = PREFILL_TILES.get(request.head_dim)
         if self._tile is not None:
             shared = self._tile.shared_bytes(request.head_dim)
@@ -52,19 +49,22 @@ class HopperAttention(PagedAttention):
     def _decode(
         self, out: Tensor, qkv: Arguments, gate: Arguments, paged: Arguments, batch: Batch
     ) -> None:
-        request, rows = self._request, batch.decodes
-        config, splits = plan_decode(request, self._device, rows)
-        split_kv, merge = self._decode_kernels[config]
-        lses = out.new_empty((rows, request.heads, splits), dtype=torch.float32)
+        request, (sequences, rows) = self._request, decode_shape(batch)
+        config, splits = plan_decode(request, self._device, sequences, rows)
+        if (config, rows) not in self._decode_kernels:
+            self._decode_kernels[config, rows] = self._compile_decode(config, rows)
+        split_kv, merge = self._decode_kernels[config, rows]
+        lses = out.new_empty((sequences * rows, request.heads, splits), dtype=torch.float32)
         partials = lses.new_empty((*lses.shape, request.head_dim))
         split_kv.launch(
-            (self._head_tiles, rows, splits), config.warps * WARP, partials, lses, *qkv[:3], *paged,
-            batch.positions, self._q_gains, *self._scoring, dependent=True,
+            (config.tiles(request, rows), sequences, splits), config.warps * WARP,
+            partials, lses, *qkv[:3], *paged, batch.positions, self._q_gains, *self._scoring,
+            dependent=True,
         )  # fmt: skip
         merge.launch(
-            (request.heads, rows), request.head_dim // 2, out, partials, lses, splits,
-            *qkv, *gate, *paged, batch.positions, self._q_gains, self._k_gains, *self._scoring,
-            self._sinks, dependent=True,
+            (request.heads, len(lses) // config.rows_per_merge(rows)), request.head_dim // 2,
+            out, partials, lses, splits, *qkv, *gate, *paged, batch.positions,
+            self._q_gains, self._k_gains, *self._scoring, self._sinks, dependent=True,
         )  # fmt: skip
 
     def _attend(self, out: Tensor, gate: Tensor | None, paged: Arguments, batch: Batch) -> None:
@@ -88,9 +88,9 @@ class HopperAttention(PagedAttention):
         threads = request.head_dim // PIECE_VALUES
         self._merge_splits.launch((merged, request.heads), threads, *results, batch.decodes)
 
-    def _compile_decode(self, config: LaunchConfig) -> tuple[Kernel, Kernel]:
+    def _compile_decode(self, config: LaunchConfig, rows: int) -> tuple[Kernel, Kernel]:
         request = self._request
-        shared = KV_BUFFER_BYTES + 2 * TILE_HEADS * (request.head_dim + 8)
+        shared = config.shared_bytes(request)
         defines: Defines = {
             "NORMS": request.qk_norm is not None,
             "PAIRS": request.rotary_dim // 2,
@@ -100,10 +100,15 @@ class HopperAttention(PagedAttention):
             "QUERY_PERIOD": request.query_period,
             "V_NORMS": self._v_eps is not None,
             "V_EPS": repr(self._v_eps or 0.0),
-            "SPLIT_WARPS": config.warps,
-            "STAGES": KV_BUFFER_BYTES // (config.warps * request.page_bytes // request.kv_heads),
+            "ROWS": rows,
+            "TEAMS": config.teams,
+            "TEAM_WARPS": config.team_warps,
+            "RESIDENT_BLOCKS": config.resident_blocks(request),
+            "STAGES": config.stages(request),
             "PREFETCHES": config.prefetches,
             "MERGED_AT_ONCE": config.merged_at_once,
+            "SPENDS_REGISTERS": config.spends_registers,
+            "MERGED_ROWS": config.rows_per_merge(rows),
             "SHARED": shared,
         }
         split_kv = self._compile("split_kv.cu", "split_kv", defines, shared)

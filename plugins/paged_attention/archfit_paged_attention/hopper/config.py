@@ -9,16 +9,21 @@ from core.cuda.sizes import divide_up, power_of_two_down, power_of_two_up
 from core.ops import AttentionRequest, Batch
 
 PAGE_SIZE = 16
-TILE_HEADS = 8  # The most query heads that one thread block attends with.
-KV_BUFFER_BYTES = 96 * 1024  # A block's warps share this equally for their ring buffers.
+WARP_QUERIES = 8  # How many queries one warp attends with in decode.
 SHARED_MEMORY = 225 * 1024  # Prefill needs the most, for heads of 256.
 
+_MOST_STAGES = 16
 _LEAST_SPLIT_TOKENS = 512  # A shorter split of a prefill would not pay for merging.
 
 
 class LaunchConfig(NamedTuple):
-    warps: int
-    """Warps per thread block of the split-KV kernel."""
+    """How the two decode kernels are launched."""
+
+    teams: int
+    """Teams per thread block of the split-KV kernel. Each takes other pages of the split."""
+
+    team_warps: int
+    """Warps per team. They share their pages, and each takes other queries."""
 
     blocks: int
     """Thread blocks per SM."""
@@ -26,41 +31,104 @@ class LaunchConfig(NamedTuple):
     merged_at_once: int
     """How many splits the merge kernel loads in one round."""
 
-    prefetches: bool
-    """Whether each warp prefetches one more page into L2. That slows large batches down."""
+    merged_rows: int = 1
+    """The most rows of a sequence that one thread block of the merge kernel takes."""
+
+    spends_registers: bool = False
+    """Whether the merge kernel takes enough registers to have all of a round's loads in flight."""
+
+    prefetches: bool = False
+    """Whether each team prefetches one more page into L2. That slows large batches down."""
+
+    buffer_kib: int = 96
+    """A block's teams share this equally for their ring buffers."""
+
+    @property
+    def warps(self) -> int:
+        return self.teams * self.team_warps
+
+    def with_teams(self, teams: int, of: int) -> "LaunchConfig":
+        return self._replace(teams=teams, team_warps=of)
+
+    def tiles(self, request: AttentionRequest, rows: int) -> int:
+        """How many thread blocks attend to each split of a sequence that has so many rows."""
+        queries = rows * request.heads // request.kv_heads
+        return request.kv_heads * divide_up(queries, self.team_warps * WARP_QUERIES)
+
+    def rows_per_merge(self, rows: int) -> int:
+        return max(n for n in range(1, self.merged_rows + 1) if rows % n == 0)
+
+    def stages(self, request: AttentionRequest) -> int:
+        """How many pages a ring buffer holds."""
+        page = request.page_bytes // request.kv_heads
+        return min(1024 * self.buffer_kib // (self.teams * page), _MOST_STAGES)
+
+    def shared_bytes(self, request: AttentionRequest) -> int:
+        """Each team's ring buffer, which its warps' results later replace, and the queries."""
+        ring = self.stages(request) * request.page_bytes // request.kv_heads
+        queries = self.team_warps * WARP_QUERIES
+        results = 4 * queries * (request.head_dim + 6)
+        return self.teams * max(ring, results) + 2 * queries * (request.head_dim + 8)
+
+    def resident_blocks(self, request: AttentionRequest) -> int:
+        """Two, unless an SM lacks the registers. The second may be another kernel's block."""
+        most_warps = 8 if request.head_dim > tiles.WIDE_HEAD_DIM else 12
+        return min(most_warps // self.warps, 2)
 
 
-# These were tuned on an H200. In a small batch each context has many splits, and merging them is
-# what takes long.
-SMALL_BATCH = LaunchConfig(warps=6, blocks=1, merged_at_once=32, prefetches=True)
-LARGE_BATCH = LaunchConfig(warps=3, blocks=2, merged_at_once=16, prefetches=False)
+class LaunchConfigs(NamedTuple):
+    """In a small batch each context has many splits, and merging them is what takes long."""
+
+    small_batch: LaunchConfig
+    large_batch: LaunchConfig
 
 
-def decode_configs(request: AttentionRequest) -> tuple[LaunchConfig, LaunchConfig]:
-    """Those for a small batch and for a large one."""
-    if request.head_dim > tiles.WIDE_HEAD_DIM:
-        # The buffers hold only three pages, and each warp needs one.
-        return SMALL_BATCH._replace(warps=3), LARGE_BATCH
-    return SMALL_BATCH, LARGE_BATCH
+DECODE_CONFIGS = LaunchConfigs(
+    LaunchConfig(teams=6, team_warps=1, blocks=1, merged_at_once=32, prefetches=True),
+    LaunchConfig(teams=3, team_warps=1, blocks=2, merged_at_once=16),
+)
+"""These were tuned on an H200."""
+
+_SMALL = DECODE_CONFIGS.small_batch._replace(spends_registers=True)
+_LARGE = DECODE_CONFIGS.large_batch._replace(merged_at_once=4, merged_rows=4)
+VERIFY_CONFIGS = {
+    1: LaunchConfigs(_SMALL, _LARGE),
+    2: LaunchConfigs(_SMALL.with_teams(3, of=2), _LARGE.with_teams(2, of=2)),
+    3: LaunchConfigs(_SMALL.with_teams(2, of=3), _LARGE.with_teams(2, of=3)),
+    4: LaunchConfigs(
+        _SMALL.with_teams(2, of=4), _LARGE.with_teams(3, of=4)._replace(blocks=1, buffer_kib=192)
+    ),
+}
+"""For batches with drafts, by the warps of a team. More queries take several thread blocks."""
+
+_WIDE_TEAM_WARPS = 2
 
 
-def head_tiles(request: AttentionRequest) -> int:
-    """How many tiles of query heads a sequence has."""
-    return request.kv_heads * divide_up(request.heads // request.kv_heads, TILE_HEADS)
+def decode_configs(request: AttentionRequest, rows: int = 1) -> LaunchConfigs:
+    """For sequences of so many rows."""
+    is_wide, configs = request.head_dim > tiles.WIDE_HEAD_DIM, DECODE_CONFIGS
+    if rows > 1:
+        warps = divide_up(rows * request.heads // request.kv_heads, WARP_QUERIES)
+        blocks = divide_up(warps, _WIDE_TEAM_WARPS if is_wide else max(VERIFY_CONFIGS))
+        configs = VERIFY_CONFIGS[divide_up(warps, blocks)]
+    if is_wide:
+        # The buffers hold only three pages, and each team needs one. No registers are spare.
+        return LaunchConfigs(*(c._replace(teams=3, spends_registers=False) for c in configs))
+    return configs
 
 
 def plan_decode(
-    request: AttentionRequest, device: Device, sequences: int
+    request: AttentionRequest, device: Device, sequences: int, rows: int = 1
 ) -> tuple[LaunchConfig, int]:
     """The launch configuration for a batch, and the most splits that a context gets.
 
     The batch size is rounded up for the same reason as in `tiles.decode_splits`.
     """
-    contexts = head_tiles(request) * power_of_two_up(sequences)
-    small, large = decode_configs(request)
+    small, large = decode_configs(request, rows)
+    contexts = small.tiles(request, rows) * power_of_two_up(sequences)
     config = small if 8 * contexts <= device.multiprocessors else large
-    splits = max(1, config.blocks * device.multiprocessors // contexts)
-    return config, power_of_two_down(splits)
+    blocks = min(config.blocks, config.resident_blocks(request)) * device.multiprocessors
+    return config, power_of_two_down(max(1, blocks // contexts))
 
 
 class PrefillTile(NamedTuple):

@@ -32,6 +32,24 @@ class NormRope {
  public:
   static int index(int i) { return i * kWarp + threadIdx.x % kWarp; }
 
+  // A lane's values of a head, and their rotary partners. Loading is a step of its own, so that a
+  // warp can wait for several heads at once.
+  struct Input {
+    u16 self[kPerLane], partner[kPerLane];
+  };
+
+  static Input load(const u16* head) {
+    Input input;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      input.self[i] = __ldcg(head + index(i));
+      if (i < kRotatedPerLane) input.partner[i] = __ldcg(head + partner_of(index(i)));
+    }
+    return input;
+  }
+
+  NormRope() = default;
+
   // `gains` are the norm's weights, with the norm's offset already added. The whole result is
   // multiplied by `factor`.
   NormRope(const float* gains, float eps, const float* frequencies, int position, float factor = 1)
@@ -54,15 +72,14 @@ class NormRope {
     }
   }
 
-  void operator()(float (&y)[kPerLane], const u16* head) const {
+  void operator()(float (&y)[kPerLane], const Input& input) const {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      const float x = widen(__ldcg(head + index(i)));
+      const float x = widen(input.self[i]);
       squares += x * x;
       y[i] = x * self_factor[i];
-      if (i < kRotatedPerLane)
-        y[i] += widen(__ldcg(head + partner_of(index(i)))) * partner_factor[i];
+      if (i < kRotatedPerLane) y[i] += widen(input.partner[i]) * partner_factor[i];
     }
     const float scale = kNorms ? factor * inverse_rms(squares, eps) : factor;
 #pragma unroll

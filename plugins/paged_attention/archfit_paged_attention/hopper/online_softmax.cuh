@@ -1,17 +1,27 @@
-// One warp's online softmax over its share of a split's pages. There is no producer warp: each warp
-// copies its own pages to shared memory with cp.async.
+// One warp's online softmax over its team's share of a split's pages.
 //
-// The products are transposed, as K Q^T and V^T P^T, so that up to eight query heads are the eight
-// columns of an `mma`.
+// The products are transposed, as K Q^T and V^T P^T, so that a warp's eight queries are the eight
+// columns of an `mma`. A team is the warps that attend to the same pages with different queries. In
+// a plain decode it is one warp. There is no producer: each team copies its own pages to shared
+// memory with cp.async.
 #pragma once
 #include "page.cuh"
 #include "splits.cuh"
 #include "streaming.cuh"
 
-constexpr int kStages = STAGES;  // how many pages a warp's ring buffer holds
+constexpr int kStages = STAGES;  // how many pages a team's ring buffer holds
+constexpr int kTeamWarps = TEAM_WARPS, kTeamThreads = kTeamWarps * kWarp;
 constexpr int kColumns = 8, kSteps = kWidth / 16;
 
-using Queries = u16[kColumns][kWidth + 8];  // the padding of 8 avoids bank conflicts
+using Query = u16[kWidth + 8];  // the padding of 8 avoids bank conflicts
+
+// The queries of a sequence's KV head are numbered by row, and within a row by query head.
+inline int row_of_query(int query) { return kRows > 1 ? query / kGroup : 0; }
+
+inline void sync_team() {
+  if constexpr (kTeamWarps == 1) __syncwarp();
+  else sync_some(1 + threadIdx.x / kTeamThreads, kTeamThreads);
+}
 
 // A stage's keys and its values are separate cp.async groups. Each is refilled with a later page as
 // soon as it has been read.
@@ -19,43 +29,48 @@ struct Ring {
   Page keys[kStages], values[kStages];
 };
 
-// The pages that one warp attends to, for one KV head: every kSplitWarps-th entry of the sequence's
-// block table, from `first` up to `end`. `nth` counts the warp's own pages.
+// The pages that one team attends to, for one KV head: every kTeams-th entry of the sequence's
+// block table, from `first` up to `end`. `nth` counts the team's own pages.
 struct Pages {
   const uint4 *keys, *values;  // these point to the KV head's part of page 0
   const int* block_table;
-  int first, end, position;
+  int first, end;
+  int position;  // of the sequence's first row
 
-  int count() const { return divide_up(end - first, kSplitWarps); }
-  int table_index(int nth) const { return first + nth * kSplitWarps; }
-  // The nth page's tokens to attend to are those from `skipped` up to `tokens`. Either bound may
-  // lie outside the page.
+  int count() const { return divide_up(end - first, kTeams); }
+  int table_index(int nth) const { return first + nth * kTeams; }
+  // The nth page's tokens that a row attends to are those from `skipped` up to `tokens`. Either
+  // bound may lie outside the page.
   int tokens(int nth) const { return position - table_index(nth) * kPage; }
-  int skipped(int nth) const { return window_start(position) - table_index(nth) * kPage; }
+  int skipped(int nth, int row) const {
+    return window_start(position + row) - table_index(nth) * kPage;
+  }
   int id(int nth) const { return table_index(nth) < end ? block_table[table_index(nth)] : -1; }
   static i64 start_of(int id) { return i64(id) * (kKvHeads * kPage * kCachedPieces); }
 
   // Prefetches a page into L2. It is used for the page after those in the ring buffer, so that
-  // memory stays busy while the warp waits.
+  // memory stays busy while the team waits.
   void prefetch(int id) const {
-    const u32 lane = threadIdx.x % kWarp;
-    if (PREFETCHES && id >= 0 && lane < 2)
-      prefetch_once<sizeof(Page)>((lane ? values : keys) + start_of(id));
+    const u32 thread = threadIdx.x % kTeamThreads;
+    if (PREFETCHES && id >= 0 && thread < 2)
+      prefetch_once<sizeof(Page)>((thread ? values : keys) + start_of(id));
   }
 
   // Starts to copy a page. Tokens that are not attended to may be NaN in the cache, so they become
   // zeros. Past the last page an empty group is committed, which keeps the count of groups regular.
   void fetch(Page& page, const uint4* pool, int id, int nth) const {
     if (id >= 0) {
-      const u32 lane = threadIdx.x % kWarp;
-      const uint4* from = pool + start_of(id) + lane;
+      const u32 thread = threadIdx.x % kTeamThreads;
+      const uint4* from = pool + start_of(id) + thread;
 #pragma unroll
-      for (int i = 0; i < kPage * kCachedPieces; i += kWarp) {
-        const int token = i / kCachedPieces + lane / kCachedPieces;
-        uint4* to = page.piece(token, i % kCachedPieces + lane % kCachedPieces);
+      for (int i = 0; i < kPage * kCachedPieces; i += kTeamThreads) {
+        const u32 piece = i % kCachedPieces + thread;  // counted from the start of a token
+        const int token = i / kCachedPieces + piece / kCachedPieces;
+        if (token >= kPage) break;  // The team's size need not divide the page's.
+        uint4* to = page.piece(token, piece % kCachedPieces);
         const uint4* source = from + i;
         bool attended = token < tokens(nth);
-        if constexpr (kWindow > 0) attended &= token >= skipped(nth);
+        if constexpr (kWindow > 0) attended &= token >= skipped(nth, 0);
         copy_once(to, source, attended);
       }
     }
@@ -63,7 +78,7 @@ struct Pages {
   }
 };
 
-// The running state. A lane holds that of two query heads: 2 * (lane % 4) and the next one.
+// The running state. A lane holds that of two columns: 2 * (lane % 4) and the next one.
 struct Softmax {
   // The maximum is in base 2. It starts finite, because the difference of two infinities is NaN.
   float row_max[2] = {-1e30f, -1e30f};
@@ -81,7 +96,8 @@ struct Softmax {
     pages.prefetch(pages.id(kStages));
   }
 
-  void run(Ring& ring, const Pages& pages, const Queries& queries, float scale) {
+  // `queries` are the warp's eight, and `first_query` is the number of the first of them.
+  void run(Ring& ring, const Pages& pages, const Query* queries, int first_query, float scale) {
     u32 q[kSteps][2];
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i)
@@ -99,7 +115,7 @@ struct Softmax {
         if (i % kLoadedSteps == 0) load_keys(blocks, keys, i / kLoadedSteps);
         mma<Operand>(scores + i % 2, blocks[i % kLoadedSteps], q[i][0], q[i][1]);
       }
-      __syncwarp();
+      sync_team();
       pages.fetch(keys, pages.keys, next, nth + kStages);
       pages.prefetch(after_next);
 
@@ -107,7 +123,10 @@ struct Softmax {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         bool attended = row_of(i / 2) < pages.tokens(nth);
-        if constexpr (kWindow > 0) attended &= row_of(i / 2) >= pages.skipped(nth);
+        if constexpr (kWindow > 0) {
+          const int row = row_of_query(first_query + column_of(0) + i % 2);
+          attended &= row_of(i / 2) >= pages.skipped(nth, row);
+        }
         p[i] = attended ? (scores[0][i] + scores[1][i]) * scale : -3e38f;
       }
       update(p);
@@ -119,7 +138,7 @@ struct Softmax {
         if (i % kLoadedSteps == 0) load_values(blocks, values, i / kLoadedSteps);
         mma<Operand>(acc + i, blocks[i % kLoadedSteps], p_low, p_high);
       }
-      __syncwarp();
+      sync_team();
       pages.fetch(values, pages.values, next, nth + kStages);
     }
     for (float& lane_sum : row_sum)
@@ -130,7 +149,7 @@ struct Softmax {
   // Waits for the oldest cp.async group, which holds the keys or values that are read next.
   static void await_next_copy() {
     await_groups<2 * kStages - 1>();
-    __syncwarp();
+    sync_team();
   }
 
   template <class Combine>
