@@ -31,6 +31,8 @@ def token_after(tokens):
 
 
 class Toy:
+    draft_head = None
+
     def __init__(self):
         self.cells, self.states, self.caches = {}, {}, self
 

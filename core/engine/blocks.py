@@ -12,6 +12,7 @@ from core.checkpoint.parameters import Matrix, Parameter, Read
 from core.cuda import CAPTURE_LOCK
 from core.engine import vocabulary
 from core.engine.cache.tensors import CacheTensors
+from core.formats import int4
 from core.models.layers import (
     AttentionBlock,
     Block,
@@ -48,6 +49,11 @@ Forward = Callable[[Tensor, Tensor | None, Mix], Tensor]
 x is the residual stream [rows, hidden], and so is `residual` unless the block lies within another.
 """
 
+Append = Callable[[Tensor, Batches], object]
+"""(x, batches): write an attention block's keys and values for x to its cache."""
+
+Transform = Callable[[Tensor], Tensor]
+
 
 class BlockBuilder:
     def __init__(
@@ -61,6 +67,7 @@ class BlockBuilder:
         """The ranks' results are summed, so only the first rank adds the residual and a bias."""
 
         self.mixer_widths: set[int] = set()
+        self.recurrences: list[tuple[ops.Recurrence, ops.RecurrentState]] = []
 
     def block(self, block: Block) -> Forward:
         match block:
@@ -77,14 +84,41 @@ class BlockBuilder:
                 return self._post_norm(block)
         assert_never(block)
 
-    def head(self) -> Callable[[Tensor], Tensor]:
+    def heads(self) -> tuple[Transform, Transform]:
+        """The output head, and the one for drafts: a 4-bit copy if there is to be one."""
         model, layer_ops = self._model, self._ops
-        head: Callable[[Tensor], Tensor] = self._gemm(model.head)
-        if self._ranks is not None:
-            head = vocabulary.whole_head(head, model, self._ranks)
+        weights = ops.GemmWeights(**self._weights(model.head))
+        small = None
+        if model.draft_head and (request := model.draft_head.output):
+            copy = int4.quantize(weights.weight.values, request.group_size or request.in_features)
+            small = self._whole_head(self._selection.build(request, ops.GemmWeights(copy)))
+            del copy
+            self._return_freed_memory()
+        head = self._whole_head(self._selection.build(model.head.request, weights))
+        del weights
+        self._return_freed_memory()
         if (cap := model.logit_cap) is None:
-            return head
-        return lambda x: layer_ops.softcap(head(x), cap)
+            return head, small or head
+        return lambda x: layer_ops.softcap(head(x), cap), small or head
+
+    def norm(self, gain: Parameter, norm: ops.Norm) -> Transform:
+        layer_ops, weight = self._ops, self._read(gain)
+        return lambda x: layer_ops.norm(x, weight, norm)
+
+    def appending_attention(
+        self, block: AttentionBlock, request: ops.AttentionRequest
+    ) -> tuple[Forward, Append]:
+        """The block, and a way to only fill its cache, by a request that attends to nothing."""
+        project, out = self._projections(block.project), self._output(block.out)
+        attend, append = self._attention_runs(block, request)
+        mixer = Mixer(attend, block.out.request.in_features)
+        forward = self._over_ranks(lambda x, residual, mix: out(mix(mixer, *project(x)), residual))
+        return forward, lambda x, batches: append(batches, *project(x))
+
+    def _whole_head(self, head: Transform) -> Transform:
+        return (
+            head if self._ranks is None else vocabulary.whole_head(head, self._model, self._ranks)
+        )
 
     def _over_ranks(self, forward: Forward) -> Forward:
         """Sum the ranks' parts of a block's result."""
@@ -95,7 +129,7 @@ class BlockBuilder:
             forward(x, residual if is_first else None, mix)
         )
 
-    def _gemm(self, layer: Linear, keeps_bias: bool = True) -> ops.Gemm:
+    def gemm(self, layer: Linear, keeps_bias: bool = True) -> ops.Gemm:
         weights = ops.GemmWeights(**self._weights(layer))
         # The bias is zeroed rather than dropped, so that all ranks make the same request.
         if weights.bias is not None and not keeps_bias:
@@ -106,7 +140,7 @@ class BlockBuilder:
         return gemm
 
     def _output(self, layer: Linear) -> ops.Gemm:
-        return self._gemm(layer, keeps_bias=self._is_first)
+        return self.gemm(layer, keeps_bias=self._is_first)
 
     def _read(self, parameter: Parameter) -> Tensor:
         tensor = self._source(parameter)
@@ -135,7 +169,7 @@ class BlockBuilder:
         The smallest runs first. With dependent launch, a backend can then let the next one fetch
         its first weights meanwhile, so that the small one takes no time of its own.
         """
-        gemms = [self._gemm(layer) for layer in layers]
+        gemms = [self.gemm(layer) for layer in layers]
         order = sorted(range(len(layers)), key=lambda i: layers[i].request.out_features)
 
         def project(x: Tensor) -> list[Tensor]:
@@ -146,7 +180,7 @@ class BlockBuilder:
 
     def _activated(self, block: MlpBlock) -> Callable[[Tensor], Tensor]:
         """An MLP up to its down projection."""
-        first, *others = (self._gemm(layer) for layer in block.up)
+        first, *others = (self.gemm(layer) for layer in block.up)
         if block.up[0].request.swiglu:
             return first
         activate: Callable[[Tensor], Tensor] = self._ops.swiglu
@@ -161,26 +195,33 @@ class BlockBuilder:
         return Mixer(run, width)
 
     def _attention(self, block: AttentionBlock) -> Forward:
-        request = block.mix.request
         project, out = self._projections(block.project), self._output(block.out)
+        (run,) = self._attention_runs(block)
+        mixer = self._mixer(run, block.out)
+        return lambda x, residual, mix: out(mix(mixer, *project(x)), residual)
+
+    def _attention_runs(
+        self, block: AttentionBlock, *others: ops.AttentionRequest
+    ) -> list[Callable[..., Tensor]]:
+        """A `Mixer.run` for the block's request and for any others, all on one new cache."""
+        request = block.mix.request
         frequencies = block.rope.frequencies().to(self._device) if block.rope else None
         stored = self._weights(block.mix)
         k_scale, v_scale = (float(stored.pop(name, 1)) for name in ("k_scale", "v_scale"))
         weights = ops.AttentionWeights(
             **stored, frequencies=frequencies, k_scale=k_scale, v_scale=v_scale
         )
-        attend = self._selection.build(request, weights)
+        built = [self._selection.build(each, weights) for each in (request, *others)]
         cache, group = self._caches.add_kv(request), self._caches.group_of(request)
         gated, dim = request.gated, request.head_dim
 
-        def run(batches: Batches, *projected: Tensor) -> Tensor:
+        def run(attend: ops.Attention, batches: Batches, *projected: Tensor) -> Tensor:
             heads = [part.unflatten(1, (-1, dim)) for part in projected]
             q, k, v = heads[0], heads[1], heads[-1]  # Without a projection of its own, v is k.
             q, gate = (q[:, 0::2], q[:, 1::2]) if gated else (q, None)
             return attend(q, k, v, gate, cache, batches[group]).flatten(1)
 
-        mixer = self._mixer(run, block.out)
-        return lambda x, residual, mix: out(mix(mixer, *project(x)), residual)
+        return [partial(run, attend) for attend in built]
 
     def _recurrence(self, block: RecurrenceBlock) -> Forward:
         request = block.mix.request
@@ -188,6 +229,7 @@ class BlockBuilder:
         weights = ops.RecurrenceWeights(**self._weights(block.mix))
         recur = self._selection.build(request, weights)
         state = self._caches.add_state(request)
+        self.recurrences.append((recur, state))
 
         def delta_rule(batches: Batches, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor) -> Tensor:
             return recur(qkv, z, b, a, state, batches[0])
@@ -202,7 +244,7 @@ class BlockBuilder:
         layer_ops, gain = self._ops, self._read(block.gain)
         router, routed = self._projections(block.router), self._routed_experts(block)
         reads_stream = block.router[0].request.norm is not None
-        shared = block.shared and (self._activated(block.shared), self._gemm(block.shared.down))
+        shared = block.shared and (self._activated(block.shared), self.gemm(block.shared.down))
 
         def forward(x: Tensor, residual: Tensor | None, mix: Mix) -> Tensor:
             normed = layer_ops.norm(x, gain, block.norm)
@@ -220,7 +262,7 @@ class BlockBuilder:
 
     def _routed_experts(self, block: MoeBlock) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
         """(x, logits, residual) -> residual + their result."""
-        latent = block.latent and [self._gemm(layer) for layer in block.latent]
+        latent = block.latent and [self.gemm(layer) for layer in block.latent]
         weights = ops.MoeWeights(**self._weights(block.experts))
         if weights.down_bias is not None and not self._is_first:
             weights.down_bias.zero_()

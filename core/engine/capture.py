@@ -12,6 +12,7 @@ from torch import Tensor
 from core.cuda.capture import CAPTURE_LOCK, capture, new_stream
 
 T = TypeVar("T")
+Size = TypeVar("Size", int, tuple[int, int])
 
 Capture = Callable[[], contextlib.AbstractContextManager[torch.cuda.CUDAGraph]]
 
@@ -31,17 +32,19 @@ _CAPTURE_STREAMS: dict[torch.device, list[_CaptureStream]] = defaultdict(list)
 
 
 def capture_sizes(
-    sizes: Sequence[int],
-    warm_up: Callable[[int], object],
-    record: Callable[[int, Capture], T],
+    sizes: Sequence[Size],
+    warm_up: Callable[[Size], object],
+    record: Callable[[Size, Capture], T],
     device: torch.device,
-) -> dict[int, T]:
+) -> dict[Size, T]:
     """Run every size eagerly, which compiles and tunes its kernels, and then capture it.
 
     All graphs share one pool, so each may overwrite what another has left there.
     """
     largest_first = sorted(sizes, reverse=True)  # The smaller ones then reuse its memory.
     pool = torch.cuda.graph_pool_handle()
+
+    side: _CaptureStream
 
     @contextlib.contextmanager
     def into_pool() -> Iterator[torch.cuda.CUDAGraph]:

@@ -1,10 +1,7 @@
-"""Decode steps as CUDA graphs: for each batch size, one of the model and one of the sampler.
-
-They are apart so that the host can compute a step's masks while the device runs its forward pass.
-"""
+"""Decode steps as CUDA graphs: for each batch size, one of the model and one of the sampler."""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import attrs
 import torch
@@ -12,8 +9,10 @@ from torch import Tensor
 
 from core.engine.blocks import Batches
 from core.engine.capture import Capture, capture_sizes, weak_ref_tensor
+from core.engine.forward_pass import ForwardPass, Sample, SamplerGraph
 from core.engine.network import Network
-from core.ops import PADDING, Batch, Span
+from core.engine.scheduler import Step
+from core.ops import PADDING, Batch
 
 
 @attrs.frozen
@@ -21,18 +20,17 @@ class _Graphs:
     tokens: Tensor
     batches: Batches
     forward: torch.cuda.CUDAGraph
+    hidden: Tensor
     logits: Tensor
-    sampling: tuple[torch.cuda.CUDAGraph, Tensor] | None
-    """The sampler's graph and its result, unless the sampler cannot be captured."""
+    sampler: SamplerGraph | None
+    """None if the sampler cannot be captured."""
 
 
 class DecodeGraphs:
-    """Every result is in a buffer that the next forward pass, at any size, may overwrite."""
-
     def __init__(
         self,
         network: Network,
-        sample: Callable[[Tensor], Tensor] | None,
+        sample: Sample | None,
         sizes: Sequence[int],
         context_pages: int,
         device: torch.device,
@@ -45,46 +43,35 @@ class DecodeGraphs:
             for size in sizes
         }
 
-        def decode(size: int) -> Tensor:
+        def decode(size: int) -> tuple[Tensor, Tensor]:
             """Run one decode step. Its rows are all padding here, so it writes no state."""
-            return network.head(network(tokens[:size], batches[size]))
+            hidden = network(tokens[:size], batches[size])
+            return hidden, network.head(hidden)
 
         def warm_up(size: int) -> None:
-            logits = decode(size)
+            _, logits = decode(size)
             if sample:
                 sample(logits)
 
         def record(size: int, capture: Capture) -> _Graphs:
             with capture() as forward:
-                logits = decode(size)
-            sampling = None
-            if sample:
-                with capture() as graph:
-                    sampling = (graph, weak_ref_tensor(sample(logits)))
-            return _Graphs(tokens[:size], batches[size], forward, weak_ref_tensor(logits), sampling)
+                hidden, logits = decode(size)
+            sampler = SamplerGraph.record(sample, logits, capture) if sample else None
+            hidden, logits = weak_ref_tensor(hidden), weak_ref_tensor(logits)
+            return _Graphs(tokens[:size], batches[size], forward, hidden, logits, sampler)
 
         self._graphs = capture_sizes(sizes, warm_up, record, device)
 
-    def size_for(self, rows: int) -> int:
-        return self._sizes[bisect.bisect_left(self._sizes, rows)]
-
-    def forward(self, tokens: Tensor, group_spans: Sequence[Sequence[Span]]) -> Tensor:
-        """Return the logits."""
-        rows, size = len(tokens), self.size_for(len(tokens))
+    def forward(self, step: Step, tokens: Tensor) -> ForwardPass:
+        rows = len(tokens)
+        size = self._sizes[bisect.bisect_left(self._sizes, rows)]
         captured = self._graphs[size]
         captured.tokens[:rows].copy_(tokens)
         # Padding rows are routed too. Equal ones all go to the same experts.
         if rows < size:
             captured.tokens[rows:].zero_()
-        for batch, spans in zip(captured.batches, group_spans, strict=True):
+        for batch, spans in zip(captured.batches, step.group_spans, strict=True):
             batch.refill([*spans, *[PADDING] * (size - rows)])
         captured.forward.replay()
-        return captured.logits[:rows]
-
-    def sample(self, rows: int) -> Tensor:
-        """Sample from the last forward pass, with the inputs that have been uploaded since."""
-        sampling = self._graphs[self.size_for(rows)].sampling
-        assert sampling is not None
-        graph, tokens = sampling
-        graph.replay()
-        return tokens[:rows]
+        logits = captured.logits[:rows]
+        return ForwardPass(step, captured.batches, captured.hidden, logits, captured.sampler)

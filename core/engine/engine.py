@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
@@ -14,10 +15,13 @@ from core.checkpoint.parameters import Read
 from core.device.allocation import explaining_shortage
 from core.engine.cache.manager import CacheManager
 from core.engine.cache.tensors import layout_of
+from core.engine.forward_pass import ForwardPass
 from core.engine.logprobs import LogprobsCopy
-from core.engine.runner import ForwardPass, PendingStep, Runner, release_memory
+from core.engine.runner import PendingStep, Runner, release_memory
 from core.engine.scheduler import Scheduler, Step
 from core.engine.sequence import Sequence, for_logits
+from core.engine.speculation.policy import AdaptivePolicy, policy_for
+from core.engine.speculation.stages import Rig
 from core.engine.upload import upload
 from core.engine.warm_up import warm_up
 from core.errors import CLOSED, ArchfitError, drop_tracebacks, summarize
@@ -29,7 +33,9 @@ from core.units import format_dtype
 
 
 class Engine:
-    def __init__(self, selection: Selection, model: Model, read: Read) -> None:
+    def __init__(
+        self, selection: Selection, model: Model, read: Read, rig: Rig | None = None
+    ) -> None:
         layout, step_tokens = layout_of(selection, model), model.max_step_tokens
         # The warm-up needs steps of exact sizes, which hits and snapshots would change.
         uncached = attrs.evolve(layout, prefix_cache=False)
@@ -38,23 +44,27 @@ class Engine:
         """Whether a forward pass is launched before the last step's tokens are read."""
 
         self.counts: Counter[str] = Counter()
-        """The steps, prompt_tokens and generated_tokens since loading."""
+        """The steps, and the prompt, generated, drafted and accepted tokens, since loading."""
 
         self._model, self._device = model, selection.device.torch_device
         self._stream = torch.cuda.default_stream(self._device) if selection.device.is_gpu else None
         self._pending: PendingStep | None = None
         self._runner: Runner | None = None
+        self._ranks, self._policy = selection.ranks, None
+        self._launched_at = self._read_at = 0.0
         callers_error = sys.exception()
         try:
             tune_ahead(selection)
             with self._on_device():
-                self._runner = Runner(selection, model, read)
+                self._runner = Runner(selection, model, read, rig)
             if selection.device.is_gpu:
                 warm_up(self, selection, model)
                 selection.pools.restart_count()
                 self.counts.clear()
             beside_decodes = selection.step_tokens_beside_decodes
-            self.scheduler = Scheduler(CacheManager(layout), step_tokens, beside_decodes)
+            self._policy = policy_for(model, selection.memory.max_batch)
+            choose = self._policy.choose if self._policy else None
+            self.scheduler = Scheduler(CacheManager(layout), step_tokens, beside_decodes, choose)
         except BaseException as error:
             drop_tracebacks(error, until=callers_error)
             with contextlib.suppress(Exception):  # a broken device must not hide what broke it
@@ -77,6 +87,8 @@ class Engine:
 
     def cancel(self, sequence: Sequence) -> None:
         sequence.finish_reason = sequence.finish_reason or "cancelled"
+        if self._pending:  # Its slot may take in all of that step's drafts, unseen.
+            self.scheduler.accept(sequence, self._pending.step.drafts)
         self.scheduler.remove(sequence)
 
     def clear(self) -> None:
@@ -92,11 +104,13 @@ class Engine:
         """
         with self.running() as runner:
             last, self._pending, forward = self._pending, None, None
+            if last is None:
+                self._launched_at = time.perf_counter()
             if last is None or (self.runs_ahead and not self._is_lone_first_token(last.step)):
                 step = self.scheduler.next_step(last.step if last else None)
                 forward = runner.forward(step, last) if step else None
             if last:
-                self._append_tokens(last)
+                self._read(last)
             if forward:
                 self._score_prompts(forward, runner)
                 self._pending = runner.sample(forward)
@@ -158,11 +172,30 @@ class Engine:
         is_lone = len(step.sequences) == 1 and not self.scheduler.waiting
         return is_lone and bool(step.sample_indices) and not step.sequences[0].generated
 
-    def _append_tokens(self, pending: PendingStep) -> None:
-        results = zip(pending.step.sampled, pending.read(), strict=True)
-        for row, (sequence, token) in enumerate(results):
+    def _read(self, pending: PendingStep) -> None:
+        step, runs = pending.step, pending.read()
+        self._read_at, began = time.perf_counter(), max(self._read_at, self._launched_at)
+        accepted = []
+        for place, (sequence, run) in enumerate(zip(step.sampled, runs, strict=True)):
             if sequence.finish_reason:  # It had ended, but this step was already launched.
                 continue
+            accepted.append(len(run) - 1)
+            self._append_run(sequence, run, pending, place)
+        if isinstance(self._policy, AdaptivePolicy) and (step.drafts or step.is_decode):
+            seconds = self._read_at - began
+            # All ranks must choose alike, so they go by one clock.
+            self._policy.record(
+                step, accepted, self._ranks.meet(seconds)[0] if self._ranks else seconds
+            )
+
+    def _append_run(
+        self, sequence: Sequence, run: list[int], pending: PendingStep, place: int
+    ) -> None:
+        """Append a step's accepted drafts and its sample, or those up to the reply's end."""
+        if drafts := pending.step.drafts:
+            self.scheduler.accept(sequence, len(run) - 1)
+            self.counts["drafted_tokens"] += min(drafts, sequence.limit - len(sequence.tokens) - 1)
+        for depth, token in enumerate(run):
             if token == NOT_FINITE:
                 sequence.fail(_not_finite(self._model.dtype))
             elif sequence.matcher and sequence.matcher.error:  # It could not make the mask.
@@ -171,19 +204,21 @@ class Engine:
                 sequence.fail("logit_bias, suppress_tokens and its grammar together allow no token")
             else:
                 if (likeliest := sequence.params.logprobs) is not None:
-                    sequence.logprobs.append(pending.logprobs(row, likeliest))
+                    sequence.logprobs.append(pending.logprobs(place, depth, likeliest))
                 sequence.append(token)
                 self.counts["generated_tokens"] += 1
+                self.counts["accepted_tokens"] += depth < len(run) - 1
             if sequence.finish_reason:
                 self.scheduler.remove(sequence)
-            if token == NOT_FINITE:  # A kernel may have spread NaNs to the pages before them too.
-                self.scheduler.cache.forget_prefixes()
+                if token == NOT_FINITE:  # A kernel may have spread NaNs to earlier pages too.
+                    self.scheduler.cache.forget_prefixes()
+                return
 
     def _score_prompts(self, forward: ForwardPass, runner: Runner) -> None:
         """Give prompts their logits or logprobs, if they want them. That waits for the device."""
-        if forward.hidden is None:
-            return
         step = forward.step
+        if step.is_decode or step.drafts:
+            return
         ends = accumulate(span.count for span in step.spans)
         for sequence, span, end in zip(step.sequences, step.spans, ends, strict=True):
             wanted = sequence.unscored(range(span.start, span.start + span.count))

@@ -96,6 +96,8 @@ class Loop(Publisher):
             "prompt_tokens": counts["prompt_tokens"],
             "cached_tokens": scheduler.cached_tokens,
             "generated_tokens": counts["generated_tokens"],
+            "drafted_tokens": counts["drafted_tokens"],
+            "accepted_tokens": counts["accepted_tokens"],
         }
 
     def stop(self) -> None:

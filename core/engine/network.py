@@ -4,11 +4,39 @@ from torch import Tensor
 
 from core.checkpoint.parameters import Read
 from core.engine import vocabulary
-from core.engine.blocks import Batches, BlockBuilder, Mix
+from core.engine.blocks import Batches, BlockBuilder, Mix, Transform
 from core.engine.cache.tensors import CacheTensors, layout_of
 from core.errors import CLOSED, ArchfitError
-from core.models.layers import Model
+from core.models.layers import DraftHead, Model
+from core.ops import Batch
 from core.selection.selection import Selection
+
+
+class DraftNetwork:
+    """A `DraftHead`, built. Its batches are those of the first KV group."""
+
+    def __init__(self, builder: BlockBuilder, head: DraftHead, embed: Transform) -> None:
+        request = head.from_hidden.request
+        self.width, self.dtype = request.out_features, request.dtype
+        self._embed, self.final_norm = embed, builder.norm(head.final_gain, head.norm)
+        self._from_embedding = builder.gemm(head.from_embedding)
+        self._from_hidden = builder.gemm(head.from_hidden)
+        self._attention, self._append = builder.appending_attention(head.attention, head.append)
+        self._feed_forward = builder.block(head.feed_forward)
+        self._norm = builder.norm(head.gain, head.norm)
+
+    def __call__(self, tokens: Tensor, hidden: Tensor, batch: Batch) -> Tensor:
+        """From hidden states and the tokens after them, guess the hidden states of those tokens."""
+        x, mix = self._join(tokens, hidden), _mixing([batch])
+        x = self._attention(x, x, mix)
+        return self._norm(self._feed_forward(x, x, mix))
+
+    def append(self, tokens: Tensor, hidden: Tensor, batch: Batch) -> None:
+        """Do only what later rows depend on, which is to fill the KV cache."""
+        self._append(self._join(tokens, hidden), [batch])
+
+    def _join(self, tokens: Tensor, hidden: Tensor) -> Tensor:
+        return self._from_hidden(hidden, self._from_embedding(self._embed(tokens)))
 
 
 class Network:
@@ -24,7 +52,7 @@ class Network:
             lambda p: self._embedding if p is model.embedding else read(p),
         )
         self._scale, self.dtype = model.embedding_scale, model.dtype
-        self.mixer_widths = builder.mixer_widths
+        self.mixer_widths, self._recurrences = builder.mixer_widths, builder.recurrences
         self.is_abandoned = False
         """Another thread sets it to end a forward pass, which on a CPU can take minutes."""
 
@@ -33,29 +61,44 @@ class Network:
             # empty. The embedding is never repacked, so it comes last and repacking can use its
             # room.
             if not model.has_tied_head:
-                self.head = builder.head()
-                """Maps the residual stream to logits, final norm included."""
+                self.head, self.head_for_drafts = builder.heads()
+                """They map what a forward pass returns to logits."""
             self._blocks = [builder.block(block) for block in model.blocks]
+            head = model.draft_head
+            self.draft_head = DraftNetwork(builder, head, self._embed) if head else None
             self._embedding: Tensor = read(model.embedding)
             if model.has_tied_head:
-                self.head = builder.head()
+                self.head, self.head_for_drafts = builder.heads()
         except BaseException:
             vars(self).clear()  # The traceback holds this object, and would keep its weights alive.
             raise
 
     def __call__(self, tokens: Tensor, batches: Batches) -> Tensor:
-        """The residual stream after the last block."""
-        return self.run(tokens, lambda mixer, *inputs: mixer.run(batches, *inputs))
+        """The residual stream after the last block. A draft head needs it normed, so then it is."""
+        return self.run(tokens, _mixing(batches))
 
     def run(self, tokens: Tensor, mix: Mix) -> Tensor:
+        x = self._embed(tokens)
+        for block in self._blocks:
+            if self.is_abandoned:
+                raise ArchfitError(CLOSED)
+            x = block(x, x, mix)
+        return self.draft_head.final_norm(x) if self.draft_head else x
+
+    def commit(self, batch: Batch) -> None:
+        """Apply the kept rows of a step with drafts to every recurrent layer's state."""
+        for recurrence, state in self._recurrences:
+            recurrence.commit(state, batch)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
         if self._ranks is None:
             x = self._embedding.index_select(0, tokens)
         else:
             x = vocabulary.embed(self._embedding, tokens, self._model, self._ranks)
         if self._scale != 1:
             x *= self._scale
-        for block in self._blocks:
-            if self.is_abandoned:
-                raise ArchfitError(CLOSED)
-            x = block(x, x, mix)
         return x
+
+
+def _mixing(batches: Batches) -> Mix:
+    return lambda mixer, *inputs: mixer.run(batches, *inputs)

@@ -11,28 +11,23 @@ from torch import Tensor
 from core.checkpoint.parameters import Read
 from core.cuda import CAPTURE_LOCK
 from core.engine.decode import DecodeGraphs
+from core.engine.forward_pass import ForwardPass
 from core.engine.logprobs import Logprobs, LogprobsCopy
 from core.engine.network import Network
 from core.engine.prefill import EagerPrefill, PiecewiseGraphs
 from core.engine.sampling_inputs import SamplingInputs
 from core.engine.scheduler import Step
-from core.engine.upload import upload
+from core.engine.sequence import Sequence
+from core.engine.speculation.drafter import Drafter
+from core.engine.speculation.mtp import MtpDrafter
+from core.engine.speculation.ngram import NgramDrafter
+from core.engine.speculation.stages import Rig
+from core.engine.speculation.verifier import DraftVerifier
+from core.engine.upload import Download, upload
 from core.models.layers import Model
 from core.ops import Batch
 from core.planning.graphs import prefill_sizes
 from core.selection.selection import Selection
-
-
-@attrs.frozen
-class ForwardPass:
-    """A step whose forward pass has been launched. The next one may overwrite its tensors."""
-
-    step: Step
-    logits: Tensor
-    """[sampled sequences, vocabulary]"""
-
-    hidden: Tensor | None
-    """Every row's final residual stream, or None after a decode graph."""
 
 
 @attrs.frozen
@@ -41,50 +36,62 @@ class PendingStep:
 
     step: Step
     tokens: Tensor
-    """The next step's inputs. A row that could not be sampled has token 0 here."""
+    """Each sampled row's token. A row that could not be sampled has token 0 here."""
 
-    _results: Tensor
+    _results: Download
     _logprobs: LogprobsCopy | None
-    _copied: torch.cuda.Event | None
 
-    def read(self) -> list[int]:
-        """Wait for the sampler's result of each sampled sequence."""
-        if self._copied is not None:
-            self._copied.synchronize()
-        return self._results.tolist()
+    def read(self) -> list[list[int]]:
+        """Wait for each sampled sequence's accepted drafts, and the sampler's result after them."""
+        rows = self._results.read()
+        return (
+            [samples[: 1 + accepted] for accepted, *samples in rows] if self.step.drafts else rows
+        )
 
-    def logprobs(self, row: int, likeliest: int) -> Logprobs:
+    def logprobs(self, place: int, depth: int, likeliest: int) -> Logprobs:
         assert self._logprobs is not None
-        return self._logprobs.read(row, likeliest)
+        return self._logprobs.read(place * (1 + self.step.drafts) + depth, likeliest)
 
 
 class Runner:
-    def __init__(self, selection: Selection, model: Model, read: Read) -> None:
+    def __init__(
+        self, selection: Selection, model: Model, read: Read, rig: Rig | None = None
+    ) -> None:
         self._device, self._on_gpu = selection.device.torch_device, selection.device.is_gpu
-        self._head_rows = model.head.request.max_rows
+        self._head_rows, max_batch = model.head.request.max_rows, selection.memory.max_batch
         self._selection, self._ranks = selection, selection.ranks
         self._network = Network(selection, model, read)
         self._sampler = selection.build(model.sampling)
-        self._inputs = SamplingInputs(model, selection.memory.max_batch, self._device)
+        self._inputs = SamplingInputs(model, max_batch, self._device)
         # Wait for all ranks here, since loading can outlast an all-reduce's timeout.
         if self._ranks:
             self._ranks.exchange("loading", None)
         self._prefill = EagerPrefill(self._network, prefill_sizes(model) if self._on_gpu else ())
         if selection.memory.prefill_graph_bytes:
             self._prefill = PiecewiseGraphs(self._network, prefill_sizes(model), self._device)
-        self._graphs = None
+        is_capturable = selection.choices[model.sampling].winner.backend.capturable
+        sample = self._sample_padding if is_capturable else None
+        self._graphs = self._verifier = None
         if sizes := selection.memory.graph_sizes:
-            is_capturable = selection.choices[model.sampling].winner.backend.capturable
-            sample = self._sample_padding if is_capturable else None
             pages = model.context_pages
             self._graphs = DecodeGraphs(self._network, sample, sizes, pages, self._device)
+        if model.speculation:
+            drafter = self._drafter(model, max_batch)
+            self._verifier = DraftVerifier(self._network, drafter, model, max_batch, rig)
+            if self._on_gpu:
+                self._verifier.warm_up(sample, captures=bool(sizes))
 
     def forward(self, step: Step, last: PendingStep | None = None) -> ForwardPass:
         """Launch the model. Placeholders are filled from `last`, which may still be running."""
+        if self._verifier:
+            self._verifier.commit_before(step)
         self._network.caches.copy(step.copies)
+        if self._verifier and step.drafts:
+            newest = None if last and last.step.drafts else self._tokens(step, last)
+            return self._verifier.forward(step, newest)
         tokens = self._tokens(step, last)
         if self._graphs and step.is_decode:
-            return ForwardPass(step, self._graphs.forward(tokens, step.group_spans), None)
+            return self._graphs.forward(step, tokens)
         forward = self._network if step.is_decode else self._prefill
         batches = [Batch.pack(spans, self._device) for spans in step.group_spans]
         sampled = hidden = forward(tokens, batches)
@@ -92,18 +99,25 @@ class Runner:
             ends = list(accumulate(span.count for span in step.spans))
             sampled = hidden[upload([ends[i] - 1 for i in step.sample_indices], self._device)]
         # A step in the middle of a prompt has no logits, and backends need not take zero rows.
-        return ForwardPass(step, self._network.head(sampled) if len(sampled) else sampled, hidden)
+        logits = self._network.head(sampled) if len(sampled) else sampled
+        return ForwardPass(step, batches, hidden, logits)
 
     def sample(self, forward: ForwardPass) -> PendingStep:
         """Launch the sampler. The step before this one must have been read."""
-        step, logprobs = forward.step, None
-        results = self._sample(forward) if step.sample_indices else upload([], self._device)
-        tokens = results.clamp(min=0)
+        step, verifier, logprobs = forward.step, self._verifier, None
+        drafts: list[list[int]] = [[] for _ in step.sample_indices]
+        if verifier and step.drafts:
+            drafts = list(map(Sequence.acceptable, step.sequences, verifier.read_drafts()))
+        padded = self._sample(forward, drafts) if drafts else upload([], self._device)
+        sampled = padded[: len(forward.logits)]
+        results = verifier.accept(padded, drafts) if verifier and step.drafts else sampled[:, None]
+        tokens = sampled.clamp(min=0)
         if counts := [s.params.logprobs for s in step.sampled if s.params.logprobs is not None]:
             logprobs = LogprobsCopy.start(forward.logits, tokens, max(counts))
-        on_host = results.to("cpu", non_blocking=True)
-        copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
-        return PendingStep(step, tokens, on_host, logprobs, copied)
+        pending = PendingStep(step, tokens, Download.start(results), logprobs)
+        if verifier and not step.drafts:
+            verifier.follow(forward, tokens)
+        return pending
 
     def logits_of(self, hidden: Tensor) -> Iterator[Tensor]:
         """Yield the logits of any rows of a forward pass, a few at a time."""
@@ -118,18 +132,26 @@ class Runner:
             if self._on_gpu:
                 torch.cuda.synchronize(self._device)
             self._graphs = None
-            for part in (self._inputs, self._prefill, self._network.caches, self._network):
-                vars(part).clear()
+            caches, head = self._network.caches, self._network.draft_head
+            for part in (self._verifier, head, self._inputs, self._prefill, caches, self._network):
+                if part is not None:
+                    vars(part).clear()
             del self._sampler
             release_memory(self._selection)
 
-    def _sample(self, forward: ForwardPass) -> Tensor:
-        rows = len(forward.logits)
-        if forward.hidden is None and self._graphs and self._graphs.has_sampler:
-            batch = self._inputs.prepare(forward.step, self._graphs.size_for(rows))
-            results = self._graphs.sample(rows)
+    def _drafter(self, model: Model, max_batch: int) -> Drafter:
+        if head := self._network.draft_head:
+            return MtpDrafter(head, self._network.head_for_drafts, max_batch, self._device)
+        return NgramDrafter(self._inputs.histories, model.page_size)
+
+    def _sample(self, forward: ForwardPass, drafts: list[list[int]]) -> Tensor:
+        """Return a result for each sampled row, and after a graph for its padding too."""
+        if captured := forward.sampler:
+            batch = self._inputs.prepare(forward.step, len(captured.results), drafts)
+            captured.graph.replay()
+            results = captured.results
         else:
-            batch = self._inputs.prepare(forward.step, rows)
+            batch = self._inputs.prepare(forward.step, len(forward.logits), drafts)
             results = self._sampler(forward.logits, batch)
         if self._ranks and any(row.temperature for row in batch.rows):
             # Use rank 0's tokens: it may have another seed, and another GPU may round differently.
@@ -142,7 +164,8 @@ class Runner:
     def _tokens(self, step: Step, last: PendingStep | None) -> Tensor:
         if last is None or not step.placeholders:
             return upload(step.tokens(), self._device)
-        if step.is_decode and step.placeholders == {row: row for row in range(len(step.spans))}:
+        is_decoding = step.is_decode or step.drafts
+        if is_decoding and step.placeholders == {row: row for row in range(len(step.spans))}:
             return last.tokens[: len(step.spans)]
         both = upload([*step.placeholders, *step.placeholders.values()], self._device)
         rows, places = both.chunk(2)

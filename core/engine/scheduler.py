@@ -5,12 +5,16 @@ keeps several ranks together.
 """
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 import attrs
 
 from core.engine.cache.manager import CacheManager, Copy
 from core.engine.sequence import Sequence
 from core.ops import Span
+
+ChooseDrafts = Callable[[list[int]], int]
+"""The most tokens that each sequence of a step may have -> how many drafts all of them get."""
 
 
 @attrs.frozen
@@ -24,10 +28,16 @@ class Step:
     """The indices of the sequences that reach their last token, so that their next is sampled."""
 
     placeholders: dict[int, int]
-    """For each row whose token is still pending, that token's index in the last step's samples."""
+    """For each of `tokens()` that is still pending, its index in the last step's samples."""
 
     copies: list[Copy]
     """What moves within the caches before the forward pass."""
+
+    drafts: int = 0
+    """How many drafts follow each sequence's newest token. All of these rows are sampled.
+
+    If the step before had drafts too and is unread, the spans start too early by those it accepts.
+    """
 
     @property
     def spans(self) -> list[Span]:
@@ -42,12 +52,13 @@ class Step:
     def sampled(self) -> list[Sequence]:
         return [self.sequences[index] for index in self.sample_indices]
 
-    def tokens(self) -> list[int]:
-        """Return the input token of each row, with 0 for a placeholder."""
+    def tokens(self, ahead: int = 0) -> list[int]:
+        """Return the token of each row but the drafts, or one `ahead` of it. If unknown, 0."""
         tokens: list[int] = []
         for sequence, span in zip(self.sequences, self.spans, strict=True):
-            known = sequence.tokens[span.start : span.start + span.count]
-            tokens += known + [0] * (span.count - len(known))
+            first, count = span.start + ahead, span.count - self.drafts
+            known = sequence.tokens[first : first + count]
+            tokens += known + [0] * (count - len(known))
         return tokens
 
 
@@ -55,10 +66,14 @@ class Scheduler:
     """First come, first served. Every pool has room for one sequence, so the oldest advances."""
 
     def __init__(
-        self, cache: CacheManager, step_tokens: int, beside_decodes: int | None = None
+        self,
+        cache: CacheManager,
+        step_tokens: int,
+        beside_decodes: int | None = None,
+        choose_drafts: ChooseDrafts | None = None,
     ) -> None:
         """A step has up to `step_tokens`, or up to `beside_decodes` while a reply is under way."""
-        self.cache = cache
+        self.cache, self._choose_drafts = cache, choose_drafts
         self._step_tokens, self._beside_decodes = step_tokens, beside_decodes or step_tokens
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []
@@ -78,6 +93,11 @@ class Scheduler:
             self.running.remove(sequence)
             self.cache.release(sequence)
 
+    def accept(self, sequence: Sequence, drafts: int) -> None:
+        """Count so many of a step's drafts as computed."""
+        if table := self.cache.block_tables.get(sequence):
+            table.computed_tokens += drafts
+
     def clear(self) -> None:
         """Forget every sequence and prefix, whatever state an exception has left things in."""
         self.waiting, self.running, self._pending = OrderedDict(), [], {}
@@ -87,9 +107,12 @@ class Scheduler:
         """Plan the next step, or return None if there is nothing to run. It must then be launched.
 
         The tokens of the `pending` step are counted without being known. If one of them turns out
-        to stop its sequence, that sequence's share of this step is wasted.
+        to stop its sequence, that sequence's share of this step is wasted. If it has drafts, None
+        can also mean that the next step cannot be planned until that one has been read.
         """
         self._pending = {s: place for place, s in enumerate(pending.sampled if pending else ())}
+        if pending and pending.drafts:
+            return self._repeat(pending)
         for sequence in self._pending:
             if self._length(sequence) >= sequence.limit:
                 self.remove(sequence)
@@ -98,8 +121,7 @@ class Scheduler:
         for sequence in self.running:  # The oldest go first, and preempt from the list's end.
             self._grow(sequence)
 
-        is_replying = any(self._length(s) > s.prompt_length for s in self.running)
-        budget = self._beside_decodes if is_replying else self._step_tokens
+        budget, running = self._budget(), len(self.running)
         scheduled: list[tuple[Sequence, int]] = []
         while budget > 0 and (len(scheduled) < len(self.running) or self._admit(budget)):
             sequence = self.running[len(scheduled)]
@@ -109,7 +131,45 @@ class Scheduler:
             scheduled.append((sequence, count))
             budget -= count
         scheduled.sort(key=lambda item: item[1] > 1)  # Decodes come first in a batch.
-        return self._step(scheduled) if scheduled else None
+        if not scheduled:
+            return None
+        # Drafters start from what they have seen of a sequence, so it must have run before.
+        return self._step(scheduled, self._fit_drafts() if len(scheduled) == running else 0)
+
+    def _repeat(self, pending: Step) -> Step | None:
+        """Give the same sequences drafts again, unless one has to leave or another can join."""
+        is_ending = any(self._length(sequence) >= sequence.limit for sequence in self.running)
+        if is_ending or self.running != pending.sequences:
+            return None
+        for sequence in self.running:
+            self.cache.commit(sequence)
+        if first := next(iter(self.waiting), None):
+            others = len(self.running)
+            budget = self._budget() - others
+            if budget > 0 and self.cache.find_room(first, len(first.tokens), budget, leave=others):
+                return None
+        drafts = self._fit_drafts(unread=pending.drafts)
+        return self._step([(sequence, 1) for sequence in self.running], drafts) if drafts else None
+
+    def _fit_drafts(self, unread: int = 0) -> int:
+        """Choose the number of drafts, and find their pages. Nothing is preempted for them.
+
+        Each sequence may turn out to have up to `unread` more tokens than are counted.
+        """
+        if not (self._choose_drafts and all(map(self._is_decoding, self.running))):
+            return 0
+        drafts = self._choose_drafts([self._length(each) + unread for each in self.running])
+        rows = unread + 1 + drafts
+        return drafts if drafts and all(self.cache.fit_drafts(s, rows) for s in self.running) else 0
+
+    def _is_decoding(self, sequence: Sequence) -> bool:
+        length, table = self._length(sequence), self.cache.block_tables[sequence]
+        is_caught_up = table.computed_tokens == length - 1 and not table.next_snapshots
+        return is_caught_up and length > sequence.prompt_length
+
+    def _budget(self) -> int:
+        is_replying = any(self._length(s) > s.prompt_length for s in self.running)
+        return self._beside_decodes if is_replying else self._step_tokens
 
     def _length(self, sequence: Sequence) -> int:
         return len(sequence.tokens) + (sequence in self._pending)
@@ -119,17 +179,16 @@ class Scheduler:
         table = self.cache.block_tables[sequence]
         return min([self._length(sequence), *table.next_snapshots]) - table.computed_tokens
 
-    def _step(self, scheduled: list[tuple[Sequence, int]]) -> Step:
+    def _step(self, scheduled: list[tuple[Sequence, int]], drafts: int) -> Step:
         copies, self.cache.copies = self.cache.copies, []
-        step, rows = Step([], [[] for _ in self.cache.groups], [], [], {}, copies), 0
+        step, rows = Step([], [[] for _ in self.cache.groups], [], [], {}, copies, drafts), 0
         for index, (sequence, count) in enumerate(scheduled):
             table = self.cache.block_tables[sequence]
             step.sequences.append(sequence)
             step.sampler_rows.append(table.sampler_row)
+            start, slot = table.computed_tokens, table.slot
             for spans, pages in zip(step.group_spans, table.pages, strict=True):
-                spans.append(
-                    Span(start=table.computed_tokens, count=count, slot=table.slot, pages=pages[:])
-                )
+                spans.append(Span(start=start, count=count + drafts, slot=slot, pages=pages[:]))
             table.computed_tokens += count
             rows += count
             if table.computed_tokens == sequence.limit:  # Only its prompt's logits were wanted.

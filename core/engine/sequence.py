@@ -1,5 +1,7 @@
 """One prompt and its reply, as the engine extends it."""
 
+from itertools import takewhile
+
 import attrs
 import torch
 from torch import Tensor
@@ -67,6 +69,16 @@ class Sequence:
             return range(0)
         first = max(positions.start, len(self.prompt_logprobs) - 1)
         return range(first, min(positions.stop, self.prompt_length - 1))
+
+    def acceptable(self, drafts: list[int]) -> list[int]:
+        """The first drafts, up to one that would end the reply.
+
+        The last token of a reply is thus always a sample. Its recurrent state has not gone past
+        that, and can be kept for the next turn.
+        """
+        room = 0 if self.finish_reason else self.limit - len(self.tokens) - 1
+        stops = self.params.stop_token_ids
+        return list(takewhile(lambda token: token not in stops, drafts[:room]))
 
     def append(self, token: int) -> None:
         """Add a sampled token, and finish if it is the last."""

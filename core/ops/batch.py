@@ -11,6 +11,9 @@ from torch import Tensor
 
 from core.errors import ArchfitError
 
+_ALIGNMENT = 4
+"""Every tensor starts on 16 bytes, since Triton compiles a kernel anew for each alignment."""
+
 _WHOLE_TABLE_ENTRIES = 16384
 """A block table up to this size is refilled whole, since one copy is then cheaper than three."""
 
@@ -129,6 +132,38 @@ class Batch:
             self._storage[: table.start].copy_(host[: table.start], non_blocking=True)
         self._columns.used = used
 
+    def advance(self, tokens: Tensor) -> None:
+        """Move each sequence on by so many tokens, on the device alone. Its count must not vary."""
+        self.starts.add_(tokens)
+        self.positions.view(len(tokens), -1).add_(tokens[:, None])
+
+    def as_decodes(self, offset: int) -> list[Self]:
+        """Turn each of the `draft_rows` into a decode, `offset` tokens from that row's position."""
+        size, rows = len(self.spans), self.draft_rows
+        positions = self.positions.new_full((rows, size + -size % _ALIGNMENT), -1)
+        positions[:, :size] = self.positions.view(size, rows).T
+        positions.add_(offset).clamp_(min=-1)
+        starts = positions.clamp(min=0)
+        offsets = torch.arange(size + 1, dtype=torch.int32, device=positions.device)
+
+        def decode(span: Span, row: int) -> Span:
+            start = span.start + row + offset
+            return attrs.evolve(span, start=start, count=1) if span.slot >= 0 else PADDING
+
+        return [
+            attrs.evolve(
+                self,
+                offsets=offsets,
+                starts=starts[row, :size],
+                positions=positions[row, :size],
+                spans=tuple(decode(span, row) for span in self.spans),
+                decodes=size,
+                longest=1,
+                draft_rows=0,
+            )
+            for row in range(rows)
+        ]
+
     def real_spans(self) -> list[tuple[Span, slice]]:
         """Each span that is neither padding nor empty, with its rows."""
         ends = accumulate(span.count for span in self.spans)
@@ -158,8 +193,7 @@ def _lay_out(spans: Sequence[Span], width: int, pinned: bool) -> tuple[Tensor, l
         np.array(positions),
         table.ravel(),
     )
-    # Every part starts on 16 bytes: Triton compiles a kernel anew for each alignment it meets.
-    *firsts, size = accumulate((-(-part.size // 4) * 4 for part in parts), initial=0)
+    *firsts, size = accumulate((part.size + -part.size % _ALIGNMENT for part in parts), initial=0)
     sections = [slice(first, first + part.size) for first, part in zip(firsts, parts, strict=True)]
     host = torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=pinned)
     words = host.numpy()

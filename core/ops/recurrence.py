@@ -220,9 +220,10 @@ class ReferenceRecurrence:
     def commit(self, state: RecurrentState, batch: Batch) -> None:
         updates = state.updates
         assert updates is not None
-        for index, (span, kept) in enumerate(zip(batch.spans, updates.kept.tolist(), strict=False)):
-            for row in range(kept if span.slot >= 0 else 0):
-                memory, place = state.memory[span.slot], (index, slice(None), row)
+        for span, rows in batch.real_spans():
+            memory, sequence = state.memory[span.slot], rows.start // span.count
+            for row in range(updates.kept[sequence]):
+                place = (sequence, slice(None), row)
                 memory *= updates.decays[place][:, None, None]
                 memory.addcmul_(updates.values[place][..., None], updates.keys[place][:, None])
 

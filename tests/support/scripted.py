@@ -43,12 +43,14 @@ def scripted(folder):
     @functools.wraps(forward)
     def steered(runner, step, last=None):
         result = forward(runner, step, last)
-        for logits, sequence in zip(result.logits, step.sampled, strict=True):
+        rows = result.logits.unflatten(0, (len(step.sampled), 1 + step.drafts))
+        for its_rows, sequence in zip(rows, step.sampled, strict=True):
             if sequence not in scripts:
                 scripts[sequence] = script_of(sequence)
-            for token in scripts[sequence][sequence.generated :][:1]:
+            upcoming = scripts[sequence][sequence.generated :]
+            for logits, token in zip(its_rows, upcoming, strict=False):
                 logits[token] += math.nan if token == fail else 50
-                broken.extend([token] * (token == break_device))
+            broken.extend([break_device] * (upcoming[:1] == [break_device]))
         require_usable_device()
         return result
 

@@ -27,6 +27,10 @@ _PAGES_WORTH_A_WAIT = 3
 """A sequence waits for a step if another is about to compute this much that it could share."""
 
 
+Room = tuple[PrefixKeys | None, Match, list[list[int]]]
+"""A sequence's keys, its match, and the pages that it would share in each KV group."""
+
+
 class Copy(NamedTuple):
     group: int | None
     """The KV group of a page, or None for a slot of recurrent state."""
@@ -67,7 +71,10 @@ class BlockTable:
     slot: int
     sampler_row: int
     computed_tokens: int
-    """How many of the sequence's tokens have been scheduled, and so are in the caches."""
+    """How many of the sequence's tokens have been scheduled, and so are in the caches.
+
+    Drafts count only once they are known to have been accepted.
+    """
 
     keys: PrefixKeys | None
     """None if the sequence takes no part in the prefix cache."""
@@ -111,21 +118,27 @@ class CacheManager:
         It is refused unless `leave` pages stay available in every group, or if it gains by waiting
         for a step.
         """
-        if not self._sampler_rows:
+        if (found := self.find_room(sequence, tokens, chunk, leave)) is None:
             return False
+        self.block_tables[sequence] = self._resume(sequence, *found)
+        return self.grow(sequence, tokens)
+
+    def find_room(self, sequence: Sequence, tokens: int, chunk: int, leave: int) -> Room | None:
+        """What `admit` would resume the sequence from, or None if it would refuse."""
+        if not self._sampler_rows:
+            return None
         keys, match = self._keys_of(sequence), Match()
         if keys:  # The last token has to run, since its logits are needed.
             states = self.slots if self.layout.is_recurrent else None
             match = find_match(keys, tokens - 1, self.groups, states, self._page_size)
             if self._is_being_computed(keys, match, tokens - 1):
-                return False
+                return None
         shared = [self._cached_pages(group, keys, match.hit) for group in self.groups]
         for group, pages in zip(self.groups, shared, strict=True):
             fresh = group.peak_pages(tokens, match.hit, chunk) - len(group.pages_at(match.hit))
             if fresh + sum(map(group.pool.is_idle, pages)) + leave > group.pool.available:
-                return False
-        self.block_tables[sequence] = self._resume(sequence, keys, match, shared)
-        return self.grow(sequence, tokens)
+                return None
+        return keys, match, shared
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Give a running sequence the pages for `tokens`, if there are enough.
@@ -156,6 +169,11 @@ class CacheManager:
             self._extend(table, [wanted - len(pages) for pages in table.pages])
         return min(count, table.capacity - table.computed_tokens)
 
+    def fit_drafts(self, sequence: Sequence, count: int) -> bool:
+        """Find pages for all of `count` more tokens, and return whether there were enough."""
+        end = self.block_tables[sequence].computed_tokens + count
+        return self.grow(sequence, end) and self.fit_chunk(sequence, count) == count
+
     def commit(self, sequence: Sequence) -> None:
         """Publish what the launched steps compute, and give back the pages before the windows.
 
@@ -179,7 +197,7 @@ class CacheManager:
     def release(self, sequence: Sequence) -> None:
         """Take back all that the sequence holds. With the prefix cache, it stays published."""
         table = self.block_tables[sequence]
-        if table.computed_tokens > len(sequence.tokens):  # It failed, with a later step launched.
+        if table.computed_tokens > len(sequence.tokens):  # Its slot has gone past its end.
             table.keys = None
         if table.keys:
             self.commit(sequence)

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+import attrs
 import torch
 from torch import Tensor
 
 from core.engine.cache.manager import CacheLayout, Copy
 from core.models.layers import Model
-from core.ops import AttentionRequest, KVCache, RecurrenceRequest, RecurrentState
+from core.ops import AttentionRequest, KVCache, RecurrenceRequest, RecurrentState, Updates
 from core.planning.kv_pools import kv_groups, window_of
 from core.selection.selection import Selection
 
@@ -31,6 +32,9 @@ class CacheTensors:
         self._pools: dict[int | None, dict[torch.dtype, list[Tensor]]] = defaultdict(dict)
         """By a `Copy`'s group, and by dtype, since torch copies only such a list in one launch."""
 
+        self.kept = torch.zeros(layout.sequences, dtype=torch.int32, device=device)
+        """The `Updates.kept` of all recurrent layers."""
+
     def group_of(self, request: AttentionRequest) -> int:
         return self.layout.windows.index(window_of(request))
 
@@ -45,6 +49,8 @@ class CacheTensors:
         slots = self.layout.sequences + self.layout.snapshots
         state = RecurrentState.allocate(request, slots, self._device)
         self._add(None, (state.conv, state.memory))
+        if request.draft_rows:
+            return attrs.evolve(state, updates=Updates.allocate(request, self.kept))
         return state
 
     def copy(self, copies: Iterable[Copy]) -> None:

@@ -1,0 +1,108 @@
+"""Drafts through the kernels and their graphs, in 16 bits.
+
+Rounding could change a token there. So the temperature is so high that the seed alone decides
+them, and it is the logprobs that show whether the caches were right.
+"""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import core
+from core.engine.speculation.verifier import DraftVerifier
+from support.drafts import PlainHead, at_random, counting, drafting, with_known_drafts
+from support.loop import assert_all_returned
+from support.models import add_draft_head, head_copy, random_tokens, write_checkpoint
+
+pytestmark = pytest.mark.gpu
+
+SMALL = {"max_batch": 4, "max_context": 2100, "max_step_tokens": 64, "tuning": "off"}
+PROMPTS = [random_tokens(length, seed=length) for length in (1, 14, 15, 16, 90)]
+BY_SEED = {"temperature": 1e9, "seed": 0, "ignore_eos": True, "logprobs": 0}
+PORTABLE = {"force": {"attention": "paged_attention.triton", "recurrence": "gdn.packed"}}
+CASES = {
+    "hybrid": ("wide_hybrid", {}),
+    "portable kernels": ("wide_hybrid", PORTABLE | {"dtype": "float16"}),
+    "no graphs": ("wide_hybrid", {"cuda_graphs": False}),
+    "the reference sampler": ("wide_hybrid", {"force": {"sampling": "reference"}}),
+    "FP8 KV": ("wide_hybrid", {"kv_dtype": "fp8"}),
+    "experts": ("qwen3_5_moe_text", {}),
+    "offloaded experts": ("qwen3_5_moe_text", {"moe_backend": "offload"}),
+    "Mamba-2": ("nemotron", {}),
+    "windows": ("gpt-oss", {}),
+}
+
+
+def write(family, folder):
+    model = write_checkpoint(family, folder, max_position_embeddings=4096)
+    is_qwen = model.config.model_type.startswith("qwen3_5")
+    return model, add_draft_head(folder, stacked=True) if is_qwen else None
+
+
+def logprobs_of(replies):
+    return torch.tensor([value for r in replies for row in r.logprobs for value in row.values()])
+
+
+def require_plain_accuracy(folder, model, prompts, new_tokens, keywords):
+    with core.LLM(folder, **SMALL | keywords) as llm:
+        plain = llm.generate(prompts, new_tokens, **BY_SEED)
+    with with_known_drafts(folder, **SMALL | keywords) as llm:
+        assert llm.selection.cuda_graphs == keywords.get("cuda_graphs", True)
+        llm.drafts.tell(prompts, plain, right=0.8)
+        with drafting(llm, at_random()), counting(llm) as counts:
+            found = llm.generate(prompts, new_tokens, **BY_SEED)
+        assert_all_returned(llm)
+    assert [reply.token_ids for reply in found] == [reply.token_ids for reply in plain]
+    assert counts["accepted_tokens"] > counts["generated_tokens"] / 4
+
+    def exact(prompt, reply):
+        tokens = torch.tensor([prompt + reply.token_ids])
+        rows = model(tokens).logits[0, len(prompt) - 1 : -1].log_softmax(1)
+        return rows.gather(1, tokens[0, len(prompt) :, None])[:, 0]
+
+    expected = torch.cat(list(map(exact, prompts, plain)))
+    ours, floor = ((logprobs_of(replies) - expected).abs() for replies in (found, plain))
+    for part in (slice(None), slice(-len(ours) // 4, None)):
+        assert ours[part].quantile(0.8) < 1.5 * floor[part].quantile(0.8)
+
+
+@pytest.mark.parametrize(("family", "keywords"), CASES.values(), ids=CASES)
+def test_steps_with_drafts_are_as_accurate_as_plain_ones(tmp_path, family, keywords):
+    require_plain_accuracy(tmp_path, write(family, tmp_path)[0], PROMPTS, 100, keywords)
+
+
+def test_no_error_builds_up_over_2000_tokens(tmp_path):
+    require_plain_accuracy(tmp_path, write("wide_hybrid", tmp_path)[0], PROMPTS[1:2], 2000, {})
+
+
+@pytest.mark.parametrize("is_copied", [False, True], ids=["the full head", "its 4-bit copy"])
+def test_the_captured_head_drafts_what_a_plain_one_does(tmp_path, is_copied):
+    plain, read, seen = PlainHead(*write("wide_hybrid", tmp_path)), DraftVerifier.read_drafts, []
+
+    def note(verifier):
+        drafts, tables = read(verifier), llm._loop.engine.scheduler.cache.block_tables
+        for sequence in filter(tables.__contains__, verifier._latest.sequences):
+            guessed = llm.drafts.guessed[tables[sequence].sampler_row]
+            seen.append((list(sequence.tokens), len(drafts[0]), int(guessed)))
+        return drafts
+
+    with head_copy(is_copied), with_known_drafts(tmp_path, **SMALL) as llm:
+        with drafting(llm, min):
+            llm.drafts.tell(PROMPTS[:3], llm.generate(PROMPTS[:3], 50, **BY_SEED), right=0.7)
+        pick = at_random()
+        with (
+            drafting(llm, lambda counts: pick(counts[:3])),
+            mock.patch.object(DraftVerifier, "read_drafts", note),
+        ):
+            llm.generate(PROMPTS[:3], 50, **BY_SEED)
+    agreed = [int(plain.logits(tokens, count)[-1].argmax()) == last for tokens, count, last in seen]
+    assert sum(agreed) > (0.4 if is_copied else 0.8) * len(agreed) > 15
+
+
+def test_captured_lookup_and_masks_repeat_a_forced_reply(chat_model):
+    with core.LLM(chat_model, speculation="ngram", tuning="off", max_batch=4) as llm:
+        replies = llm.generate(["a", "b", "c"], 200, regex="(xyz7,){20}", temperature=1.0)
+        stats = llm.stats()
+    assert [reply.text for reply in replies] == ["xyz7," * 20] * 3
+    assert stats["accepted_tokens"] > stats["generated_tokens"] / 2
