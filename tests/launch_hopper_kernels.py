@@ -34,6 +34,21 @@ def recurrence():
     run(exercise.call("", [(n, 1) for n in range(17)]))  # the decode for the most heads
 
 
+def recurrence_with_drafts():
+    """Both sizes of the verify kernel, for few heads and for many, and a prompt on their ring."""
+    heads = {"key_heads": 1, "value_heads": 2, "key_dim": 128, "value_dim": 128}
+    request = RecurrenceRequest(dtype="bfloat16", draft_rows=8, **heads)
+    for device in (here(), attrs.evolve(here(), multiprocessors=4)):
+        exercise, run = layer("gdn.hopper", request, device)
+        for rows in (3, 8):
+            run(exercise.drafts("", [1, 20, 9, None], rows))
+    run(exercise.call("", [(12, 1), (10, 70)]))
+    *_, state, batch = exercise.drafts("", [1, 20, 9, None], 8).make_arguments()
+    op = offer_for("gdn.hopper", request).build(request, exercise.weights(), here())
+    op.commit(state, batch)
+    assert state.memory.cpu().isfinite().all()
+
+
 def attention():
     """On a small card, a warp takes more pages than it holds, and no prompt is split."""
     fused = {"qk_norm": Norm(1e-6), "gated": True}
@@ -64,5 +79,6 @@ def gemm():
 
 if __name__ == "__main__":
     recurrence()
+    recurrence_with_drafts()
     attention()
     gemm()

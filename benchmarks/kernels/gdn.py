@@ -1,4 +1,10 @@
-"""A Gated DeltaNet layer of the 4B shape: our whole operation against fla-core's recurrence."""
+"""A Gated DeltaNet layer of the 4B shape: our whole operation against fla-core's recurrence.
+
+Steps with drafts have no peer. This checks them against the float32 reference, and times them in a
+CUDA graph beside plain decoding:
+
+    python -m benchmarks.kernels.gdn [--heads 48]
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -20,8 +26,10 @@ from benchmarks.common.peers import (
     import_peer,
     select,
 )
-from core.ops import Batch, RecurrenceRequest, RecurrenceWeights, RecurrentState, Span
+from benchmarks.common.script import new_parser, run_on_gpu
+from core.ops import Batch, RecurrenceRequest, RecurrenceWeights, RecurrentState, Span, Updates
 from core.ops.recurrence import ReferenceRecurrence
+from core.ops.request import MOST_DRAFT_ROWS
 from core.testing.tensors import Rng, widen
 
 LAYER = RecurrenceRequest(
@@ -31,6 +39,21 @@ PREFILLS = [(1, 8192), (8, 1024)]
 """The number of prompts, and their length."""
 
 DECODE_BATCHES = [32, 256]
+
+DRAFT_STEPS = [(1, 4, 3), (1, 6, 4), (1, 8, 5), (8, 6, 4), (32, 2, 2), (32, 4, 3)]
+"""The number of sequences, the rows of each, and how many it kept of the step before."""
+
+_CACHED_TOKENS = 1000
+
+
+def random_weights(request: RecurrenceRequest, rng: Rng) -> RecurrenceWeights:
+    heads, dtype = request.value_heads, request.dtype
+    return RecurrenceWeights(
+        conv=rng.normal(request.channels, request.conv_width, dtype=dtype, scale=0.5),
+        a_log=torch.linspace(-5, 1, heads, device=rng.where),  # long memories to short ones
+        dt_bias=rng.normal(heads, dtype=torch.float32),
+        norm=rng.normal(request.value_dim, dtype=dtype),
+    )
 
 
 def run_prefill(context: Context) -> Iterator[Figure]:
@@ -60,12 +83,7 @@ class Case:
         self._device, self._sequences, self._tokens = device, sequences, tokens
         self._is_decode = tokens == 1
         rng, heads, dtype = Rng(device.torch_device), LAYER.value_heads, LAYER.dtype
-        self._weights = RecurrenceWeights(
-            conv=rng.normal(LAYER.channels, LAYER.conv_width, dtype=dtype, scale=0.5),
-            a_log=torch.linspace(-5, 1, heads, device=rng.where),  # long memories to short ones
-            dt_bias=rng.normal(heads, dtype=torch.float32),
-            norm=rng.normal(LAYER.value_dim, dtype=dtype),
-        )
+        self._weights = random_weights(LAYER, rng)
         self._widths = [LAYER.channels, heads * LAYER.value_dim, heads, heads]
         self._projection = rng.normal(sequences * tokens, sum(self._widths), dtype=dtype)
         self._ring = rng.normal(sequences, LAYER.conv_width, LAYER.channels, dtype=dtype)
@@ -140,3 +158,70 @@ class Case:
             "beta": b.sigmoid().to(LAYER.dtype),
         }
         return {name: x.unsqueeze(1 if self._is_decode else 0) for name, x in rows.items()}
+
+
+class DraftStep:
+    """Sequences with the kept updates of an earlier step. With one row each, they are decodes."""
+
+    def __init__(
+        self, request: RecurrenceRequest, sequences: int, rows: int, kept: int, rng: Rng
+    ) -> None:
+        heads, dtype, wide = request.value_heads, request.dtype, torch.float32
+        self._widths = [request.channels, heads * request.value_dim, heads, heads]
+        self._projection = rng.normal(sequences * rows, sum(self._widths), dtype=dtype)
+        self._ring = rng.normal(sequences, request.ring_length, request.channels, dtype=dtype)
+        shape = (sequences, heads, request.value_dim, request.key_dim)
+        self._memory = rng.normal(*shape, dtype=wide, scale=0.2)
+        each = (sequences, heads, request.draft_rows)
+        self._updates = (
+            F.normalize(rng.normal(*each, request.key_dim, dtype=wide), dim=-1),
+            rng.normal(*each, request.value_dim, dtype=wide),
+            rng.normal(*each, dtype=wide).sigmoid(),
+        )
+        self._kept = torch.full((sequences,), kept, dtype=torch.int32, device=rng.where)
+        spans = [Span(start=_CACHED_TOKENS, count=rows, slot=slot) for slot in range(sequences)]
+        self._batch = Batch.pack(spans, rng.where, draft_rows=rows if rows > 1 else 0)
+        self.copies = copies_for(self._memory)
+
+    def call(self, layer: Any, copy: Callable[[Tensor], Tensor]) -> Callable[[], list[Tensor]]:
+        parts, state = copy(self._projection).split(self._widths, 1), self._state(copy)
+        return lambda: [layer(*parts, state, self._batch), state.memory]
+
+    def commit(self, layer: Any, copy: Callable[[Tensor], Tensor]) -> Callable[[], list[Tensor]]:
+        state = self._state(copy)
+
+        def commit() -> list[Tensor]:
+            layer.commit(state, self._batch)
+            return [state.memory]
+
+        return commit
+
+    def _state(self, copy: Callable[[Tensor], Tensor]) -> RecurrentState:
+        keys, values, decays = map(copy, self._updates)
+        updates = Updates(keys, values, decays, self._kept)
+        return RecurrentState(copy(self._ring), copy(self._memory), updates)
+
+
+def main(device: core.Device, heads: int) -> None:
+    request = attrs.evolve(LAYER, value_heads=heads, draft_rows=MOST_DRAFT_ROWS)
+    rng, selection = Rng(device.torch_device), select(request, device)
+    weights = random_weights(request, rng)
+    ours = selection.build(request, weights)
+    reference = ReferenceRecurrence(widen(request), widen(weights))
+    print(f"{selection.choices[request].winner.name}, microseconds on {device}")
+    print("sequences  rows  kept  decode  verify  commit")
+    for sequences, rows, kept in DRAFT_STEPS:
+        plain, drafts = (DraftStep(request, sequences, n, kept, rng) for n in (1, rows))
+        times = ""
+        for make in (plain.call, drafts.call, drafts.commit):
+            calls = [make(ours, torch.clone) for _ in drafts.copies]
+            expected = make(reference, widen)()
+            result = check_and_time({OURS: Implementation(calls, list)}, expected, device)
+            times += f"{result.microseconds[OURS]:8.1f}"
+        print(f"{sequences:9}{rows:6}{kept:6}{times}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = new_parser(__doc__)
+    parser.add_argument("--heads", type=int, default=LAYER.value_heads, help="the 27B has 48")
+    run_on_gpu(main, parser)

@@ -111,11 +111,17 @@ def check_consecutive_decodes(trial, starts, steps):
             between()
         return torch.stack(results, 1).flatten(0, 1)
 
-    after, replayed = copy.deepcopy(before), copy.deepcopy(before)
+    after = copy.deepcopy(before)
     expected = decode(after, torch.cuda.synchronize)
     trial.compare("token by token", whole, arguments, (*inputs, after, batch), expected)
+    check_replays(lambda state: decode(state, lambda: None), before, expected, after)
+
+
+def check_replays(run, before, expected, after):
+    """In every replay, `run` must give `expected` and turn the state `before` into `after`."""
+    replayed = copy.deepcopy(before)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        found = decode(replayed, lambda: None)
+        found = run(replayed)
     for _ in range(20):
         for pool, original in zip(leaves(replayed), leaves(before), strict=True):
             pool.copy_(original)

@@ -19,6 +19,7 @@ def recurrence_backends() -> list[Backend]:
         tested_on=["sm_90"],
         capturable=True,
         dtypes=["bfloat16", "float16"],
+        features=["draft_rows"],
         shared_memory=shared_memory,
         requires=["triton>=3.6"],
         limits=limits,

@@ -10,13 +10,13 @@ from archfit_gdn.formulas import GATES, Float, Int, Ptr, Tile, gated_norm, l2_no
 @triton.jit
 def _convolve(
     raw: Ptr, conv_state: Ptr, taps: Ptr, channel: Tile, live: Tile, position: Int,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr,
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr,
 ) -> tuple[Tile, Tile]:  # fmt: skip
     """Return the channels after convolution and SiLU, and the raw ones for the conv state."""
     current = tl.load(raw + channel, live, 0)
     total = current.to(tl.float32) * tl.load(taps + (TAPS - 1) * CHANNELS + channel, live, 0)
     for back in tl.static_range(1, TAPS):
-        place = (position + TAPS - back) % TAPS
+        place = (position + RING - back) % RING
         past = tl.load(conv_state + place * CHANNELS + channel, live & (position >= back), 0)
         tap = tl.load(taps + (TAPS - 1 - back) * CHANNELS + channel, live, 0)
         total += past.to(tl.float32) * tap
@@ -29,7 +29,8 @@ def decode_kernel(
     b: Ptr, b_stride: Int, a: Ptr, a_stride: Int,
     conv_states: Ptr, states: Ptr, slots: Ptr, starts: Ptr,
     taps: Ptr, a_log: Ptr, dt_bias: Ptr, gain: Ptr, eps: Float,
-    HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, TAPS: tl.constexpr,
+    HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
+    TAPS: tl.constexpr, RING: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (sequence x value head). A program takes a whole head, which the gated norm needs."""
@@ -42,8 +43,8 @@ def decode_kernel(
         gdc_wait()
     real = slot >= 0  # Padding reads zeros, writes no state, and so outputs zeros.
     raw = qkv + sequence * qkv_stride
-    conv_state = conv_states + slot * TAPS * CHANNELS
-    newest = conv_state + position % TAPS * CHANNELS
+    conv_state = conv_states + slot * RING * CHANNELS
+    newest = conv_state + position % RING * CHANNELS
     head_state = states + (slot * HV + head) * DV * DK
 
     dk = tl.arange(0, BLOCK_K)
@@ -54,8 +55,8 @@ def decode_kernel(
 
     q_channel = head // (HV // HK) * DK + dk
     k_channel = q_channel + HK * DK
-    q, raw_q = _convolve(raw, conv_state, taps, q_channel, in_key, position, CHANNELS, TAPS)
-    k, raw_k = _convolve(raw, conv_state, taps, k_channel, in_key, position, CHANNELS, TAPS)
+    q, raw_q = _convolve(raw, conv_state, taps, q_channel, in_key, position, CHANNELS, TAPS, RING)
+    k, raw_k = _convolve(raw, conv_state, taps, k_channel, in_key, position, CHANNELS, TAPS, RING)
     decay = tl.exp(
         log_decay(tl.load(a + sequence * a_stride + head, real, 0), head, a_log, dt_bias)
     )
@@ -64,7 +65,7 @@ def decode_kernel(
     dv = block * ROWS + i[None, :]  # The head's value axis, as [block, row].
     in_value = (dv < DV) & real
     v_channel = 2 * HK * DK + head * DV + dv
-    v, raw_v = _convolve(raw, conv_state, taps, v_channel, in_value, position, CHANNELS, TAPS)
+    v, raw_v = _convolve(raw, conv_state, taps, v_channel, in_value, position, CHANNELS, TAPS, RING)
     gates = tl.load(z + sequence * z_stride + head * DV + dv, in_value, 0)
     gains = tl.load(gain + dv, in_value, 0)
     q, k = l2_norm(q) * DK**-0.5, l2_norm(k)

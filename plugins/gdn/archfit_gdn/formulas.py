@@ -1,4 +1,4 @@
-"""The layer's pointwise formulas in float32, shared by decode and prefill."""
+"""The layer's formulas in float32, which its kernels share."""
 
 from typing import TypeAlias
 
@@ -24,6 +24,26 @@ _L2_EPS = tl.constexpr(ops.L2_EPS)
 @triton.jit
 def silu(x: Tile) -> Tile:
     return x * tl.sigmoid(x)
+
+
+@triton.jit
+def convolve(
+    raw: Tile, stride: Int, conv_state: Tile, taps: Ptr, channel: Tile, live: Tile,
+    t: Tile, count: Int, start: Int, CHANNELS: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """The convolution and its SiLU, for the tokens `t` of a sequence's `count` in this step.
+
+    `raw` and `conv_state` point at the channels in the first row of the step and of the ring.
+    """
+    total = tl.zeros((t.shape[0], channel.shape[1]), tl.float32)
+    for back in tl.static_range(TAPS):
+        s = t - back
+        new = tl.load(raw + s.to(tl.int64) * stride, live & (s >= 0) & (t < count), 0)
+        kept = live & (s < 0) & (start + s >= 0)
+        old = tl.load(conv_state + (start + s + RING) % RING * CHANNELS, kept, 0)
+        tap = tl.load(taps + (TAPS - 1 - back) * CHANNELS + channel, live, 0)
+        total += (new + old).to(tl.float32) * tap
+    return silu(total)
 
 
 @triton.jit

@@ -16,7 +16,17 @@ Every exponent is at most 0. The grid's last axis counts sequences from `first` 
 import triton
 import triton.language as tl
 
-from archfit_gdn.formulas import GATES, Float, Int, Ptr, Tile, gated_norm, l2_norm, log_decay, silu
+from archfit_gdn.formulas import (
+    GATES,
+    Float,
+    Int,
+    Ptr,
+    Tile,
+    convolve,
+    gated_norm,
+    l2_norm,
+    log_decay,
+)
 
 
 @triton.jit
@@ -57,8 +67,8 @@ def _load_state(
 def convolve_kernel(
     convolved: Ptr, qkv: Ptr, qkv_stride: Int, conv_states: Ptr, taps: Ptr,
     offsets: Ptr, slots: Ptr, starts: Ptr, first: Int,
-    HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, TAPS: tl.constexpr,
-    TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+    HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
+    TAPS: tl.constexpr, RING: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Convolution, SiLU and the q/k norm. Grid: (token block, head of q, k or v, sequence)."""
     CHANNELS: tl.constexpr = 2 * HK * DK + HV * DV
@@ -71,18 +81,12 @@ def convolve_kernel(
     channel = tl.where(head < 2 * HK, head * DK, 2 * HK * DK + (head - 2 * HK) * DV) + d
     live = d < tl.where(head < 2 * HK, DK, DV)
     raw = qkv + begin * qkv_stride + channel
-    conv_state = conv_states + tl.load(slots + sequence).to(tl.int64) * TAPS * CHANNELS + channel
+    conv_state = conv_states + tl.load(slots + sequence).to(tl.int64) * RING * CHANNELS + channel
 
     t = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    total = tl.zeros((TOKENS, BLOCK), tl.float32)
-    for back in tl.static_range(TAPS):
-        s = t - back
-        new = tl.load(raw + s.to(tl.int64) * qkv_stride, live & (s >= 0) & (t < count), 0)
-        kept = live & (s < 0) & (start + s >= 0)
-        old = tl.load(conv_state + (start + s + TAPS) % TAPS * CHANNELS, kept, 0)
-        tap = tl.load(taps + (TAPS - 1 - back) * CHANNELS + channel, live, 0)
-        total += (new + old).to(tl.float32) * tap
-    y = silu(total)
+    y = convolve(
+        raw, qkv_stride, conv_state, taps, channel, live, t, count, start, CHANNELS, TAPS, RING
+    )
     if head < 2 * HK:
         y = l2_norm(y) * tl.where(head < HK, DK**-0.5, 1.0)
     tl.store(convolved + (begin + t) * CHANNELS + channel, y, live & (t < count))
@@ -92,7 +96,7 @@ def convolve_kernel(
         last = count - 1 - t
         keep = live & (t < TAPS) & (last >= 0)
         newest = tl.load(raw + last.to(tl.int64) * qkv_stride, keep)
-        tl.store(conv_state + (start + last) % TAPS * CHANNELS, newest, keep)
+        tl.store(conv_state + (start + last) % RING * CHANNELS, newest, keep)
 
 
 @triton.jit

@@ -1,9 +1,13 @@
-"""The Triton launcher. A batch's decodes take one kernel, and its other sequences the prefill."""
+"""The Triton launcher. A batch's decodes take one kernel, and its other sequences the prefill.
+
+A batch that verifies drafts takes one kernel.
+"""
 
 import torch
 from torch import Tensor
 
 from archfit_gdn.decode_kernel import decode_kernel
+from archfit_gdn.drafts import update_tensors
 from archfit_gdn.prefill_kernels import (
     convolve_kernel,
     norm_kernel,
@@ -19,9 +23,11 @@ from archfit_gdn.tiles import (
     is_chunked,
     operand_dtype,
     recurrent_rows,
+    verify_tile,
 )
+from archfit_gdn.verify_kernels import commit_kernel, verify_kernel
 from core import Device
-from core.cuda.sizes import divide_up
+from core.cuda.sizes import divide_up, power_of_two_up
 from core.ops import Batch, RecurrenceRequest, RecurrenceWeights, RecurrentState
 
 Gates = tuple[Tensor, int, Tensor, int]
@@ -34,9 +40,10 @@ class GatedDeltaNet:
     def __init__(
         self, request: RecurrenceRequest, weights: RecurrenceWeights, device: Device
     ) -> None:
-        self._device = device
+        self._request, self._device = request, device
         self._shape = (request.key_heads, request.value_heads, request.key_dim, request.value_dim)
         self._taps = weights.conv.T.contiguous()  # [tap, channel], so that loads coalesce
+        self._conv = (request.conv_width, request.ring_length)
         self._decay = (weights.a_log, weights.dt_bias)
         self._norm = (weights.norm, float(request.eps))
         self._tiles = choose_tiles(request, device)
@@ -47,6 +54,9 @@ class GatedDeltaNet:
     ) -> Tensor:
         out = z.new_empty(z.shape)
         gates = (b, b.stride(0), a, a.stride(0))
+        if batch.draft_rows:
+            self._verify(out, qkv, z, gates, state, batch)
+            return out
         if batch.decodes:
             tiles, heads = self._tiles, self._shape[1]
             pdl = self._device.has_dependent_launch
@@ -55,12 +65,33 @@ class GatedDeltaNet:
                 out, qkv, qkv.stride(0), z, z.stride(0), *gates,
                 state.conv, state.memory, batch.slots, batch.starts,
                 self._taps, *self._decay, *self._norm,
-                *self._shape, len(self._taps), tiles.key, tiles.value, rows, pdl,
+                *self._shape, *self._conv, tiles.key, tiles.value, rows, pdl,
                 num_warps=warps, launch_pdl=pdl,
             )  # fmt: skip
         if len(qkv) > batch.decodes:
             self._prefill(out, qkv, z, gates, state, batch)
         return out
+
+    def commit(self, state: RecurrentState, batch: Batch) -> None:
+        (rows, warps), (_, heads, key_dim, value_dim) = verify_tile(self._tiles), self._shape
+        commit_kernel[divide_up(value_dim, rows), heads, len(batch.slots)](
+            state.memory, *update_tensors(self._request, state, batch), batch.slots,
+            heads, key_dim, value_dim, self._request.draft_rows, self._tiles.key, rows,
+            num_warps=warps,
+        )  # fmt: skip
+
+    def _verify(
+        self, out: Tensor, qkv: Tensor, z: Tensor, gates: Gates, state: RecurrentState, batch: Batch
+    ) -> None:
+        request, tiles, pdl = self._request, self._tiles, self._device.has_dependent_launch
+        rows, warps = verify_tile(tiles)
+        verify_kernel[(len(batch.slots) * request.value_heads,)](
+            out, qkv, qkv.stride(0), z, z.stride(0), *gates, state.conv, state.memory,
+            *update_tensors(request, state, batch), batch.slots, batch.starts, batch.draft_rows,
+            self._taps, *self._decay, *self._norm, *self._shape, *self._conv,
+            request.draft_rows, power_of_two_up(request.draft_rows), tiles.key, tiles.value, rows,
+            pdl, num_warps=warps, launch_pdl=pdl,
+        )  # fmt: skip
 
     def _prefill(
         self, out: Tensor, qkv: Tensor, z: Tensor, gates: Gates, state: RecurrentState, batch: Batch
@@ -71,7 +102,7 @@ class GatedDeltaNet:
         convolved = qkv.new_empty(qkv.shape, dtype=self._operands)
         convolve_kernel[blocks, 2 * key_heads + heads, sequences](
             convolved, qkv, qkv.stride(0), state.conv, self._taps, *_prompts(batch),
-            *self._shape, len(self._taps), CONV_TOKENS, max(tiles.key, tiles.value),
+            *self._shape, *self._conv, CONV_TOKENS, max(tiles.key, tiles.value),
         )  # fmt: skip
         delta_rule = self._by_chunks if is_chunked(self._device) else self._by_tokens
         delta_rule(out, convolved, gates, state.memory, batch)

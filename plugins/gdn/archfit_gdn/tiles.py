@@ -75,6 +75,15 @@ def decode_tile(tiles: Tiles, device: Device, heads: int, sequences: int) -> tup
     return rows, min(max(rows * tiles.key // 512, 1), 8)
 
 
+def verify_tile(tiles: Tiles) -> tuple[int, int]:
+    """Return the state rows that a verify or commit program holds at a time, and its warps.
+
+    The tokens go one after the other for each block of rows, so the blocks are large.
+    """
+    rows = min(8192 // tiles.key, tiles.value)
+    return rows, max(rows * tiles.key // 1024, 1)
+
+
 def shared_memory(device: Device) -> int:
     return (96 if is_chunked(device) else 16) * 1024
 

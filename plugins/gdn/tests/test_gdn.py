@@ -2,17 +2,19 @@
 
 import itertools
 
+import attrs
 import pytest
 
 pytest.importorskip("triton")
 
 from archfit_gdn.tiles import CHUNK, limits
-from core import testing
+from core import ArchfitError, testing
 from core.ops import RecurrenceRequest
 from support import described_gpu
 from support.architectures import compiled_on
-from support.recurrences import require_the_same_bits_in_slot
+from support.recurrences import require_drafts_to_equal_decoding, require_the_same_bits_in_slot
 from support.rig import DTYPES, HALF, ON_GPU, has_gpu_memory, trial
+from support.spills import stack_bytes
 
 SHAPES = {
     "small": {"key_heads": 1, "value_heads": 2, "key_dim": 32, "value_dim": 16},
@@ -30,9 +32,10 @@ def request(shape, dtype, **changes):
 
 # The interpreter is slow, so there one shape takes every call of the kit, and the others one.
 REQUESTS = [request(shape, dtype) for shape in SHAPES for dtype in DTYPES if ON_GPU]
-REQUESTS = REQUESTS or [request("small", dtype) for dtype in ("bfloat16", "float16")]
+REQUESTS = REQUESTS or [request("small", "bfloat16", draft_rows=3), request("small", "float16")]
 # With 8 heads the rows are aligned, as a real model's are.
-QWEN, WIDEST = (request(shape, "bfloat16", value_heads=8) for shape in ("qwen3.5", "widest"))
+QWEN = request("qwen3.5", "bfloat16", value_heads=8, draft_rows=8)
+WIDEST = request("widest", "bfloat16", value_heads=8)
 COMPILED = compiled_on(
     t4=[QWEN],  # token by token
     rtx4090=[WIDEST],  # by chunks, in the least shared memory
@@ -60,6 +63,37 @@ def test_decode_with_the_tiles_for_few_and_for_many(dtype, sequences):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_drafts_and_their_commit_match_the_reference(shape, dtype):
+    packed = trial("gdn.packed", request(shape, dtype, draft_rows=6))
+    packed.check(packed.exercise.verify_step(*((32, 6) if ON_GPU else (1, 2))))
+
+
+@pytest.mark.parametrize("backend", ["gdn.packed", "gdn.hopper"])
+def test_drafts_among_decodes_and_prompts_equal_decoding(backend):
+    """A step keeps three tokens on average, so on a GPU a sequence gets about 2,000."""
+    shape = "small" if backend == "gdn.packed" and not ON_GPU else "qwen3.5"
+    drafting = request(shape, HALF, draft_rows=8)
+    require_drafts_to_equal_decoding(backend, drafting, seed=1, steps=700 if ON_GPU else 7)
+
+
+def test_drafts_need_room_for_their_updates():
+    packed = trial("gdn.packed", request("small", HALF, draft_rows=2))
+    *inputs, state, batch = packed.exercise.arguments([(5, 2)] * 2, draft_rows=2)
+    too_few = attrs.evolve(state.updates, kept=state.updates.kept[:1])
+    for updates in (None, too_few):
+        with pytest.raises(ArchfitError, match="a state with updates for 2 sequence"):
+            packed.op(*inputs, attrs.evolve(state, updates=updates), batch)
+    with pytest.raises(ArchfitError, match=r"has draft_rows=3, .* built for draft_rows=2"):
+        packed.op(*packed.exercise.arguments([(5, 3)], draft_rows=3))
+
+
+def test_the_kernels_for_drafts_do_not_spill():
+    frames = stack_bytes("gdn.packed", QWEN, "h100")
+    assert frames["verify_kernel"] == frames["commit_kernel"] == 0
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("backend", "shape"), [("gdn.packed", "small"), ("gdn.hopper", "qwen3.5")])
 def test_repeated_keys_do_not_upset_the_triangular_solve(backend, shape, dtype):
     layer = trial(backend, request(shape, dtype))
@@ -74,12 +108,12 @@ def test_repeated_keys_do_not_upset_the_triangular_solve(backend, shape, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("count", [1, 70])
+@pytest.mark.parametrize(("count", "draft_rows"), [(1, 0), (70, 0), (4, 4)])
 @pytest.mark.parametrize("backend", ["gdn.packed", "gdn.hopper"])
-def test_g3_a_slot_past_two_to_the_31_elements(backend, count):
+def test_g3_a_slot_past_two_to_the_31_elements(backend, count, draft_rows):
     if not has_gpu_memory(gib=10):
         pytest.skip("needs 10 GiB of GPU memory")
-    wide = request("qwen3.5", HALF, key_heads=16, value_heads=32)
+    wide = request("qwen3.5", HALF, key_heads=16, value_heads=32, draft_rows=draft_rows)
     require_the_same_bits_in_slot(4096, backend, wide, count)
 
 

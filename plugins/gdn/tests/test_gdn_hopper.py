@@ -1,21 +1,25 @@
 """gdn.hopper. Repeated keys, far slots and large grids are in test_gdn.py, for both backends."""
 
 import copy
+import re
 
 import pytest
 import torch
 
+from core import cuda
 from core.ops import Batch, RecurrenceRequest
 from core.testing.tensors import same_bits
 from support.hopper import (
     batch_of,
     check_consecutive_decodes,
     cluster_sizes,
+    decode_on_paper,
+    dry_run,
     kit_cases,
     unaligned,
     verdicts,
 )
-from support.rig import WHERE, trial
+from support.rig import WHERE, needs_nvrtc, trial
 
 HOPPER = "gdn.hopper"
 # As (start, count), with None for padding.
@@ -27,7 +31,7 @@ def request(key_heads=2, value_heads=4, dtype="bfloat16", **changes):
     return RecurrenceRequest(dtype=dtype, key_heads=key_heads, value_heads=value_heads, **sizes)
 
 
-REQUESTS = [request(), request(dtype="float16")]
+REQUESTS = [request(draft_rows=8), request(dtype="float16")]
 
 
 @pytest.mark.parametrize("case", kit_cases(HOPPER, REQUESTS, compiled=REQUESTS))
@@ -52,6 +56,18 @@ def test_past_a_limit_the_triton_kernels_serve(changes, reason):
 def test_it_serves_hopper_alone():
     winners = [verdicts(request(1, 8), device)[0] for device in ("a100", "h100", "b200")]
     assert winners == ["gdn.packed", HOPPER, "gdn.packed"]
+
+
+@needs_nvrtc
+def test_the_kernels_for_drafts_do_not_spill():
+    with dry_run() as recipes:
+        decode_on_paper(HOPPER, request(16, 32, draft_rows=8), [1])
+    logs = [
+        cuda.compile(source, target, dict(defines)).log
+        for source, target, defines in recipes
+        if source.stem in ("verify", "commit")
+    ]
+    assert set(re.findall(r"(\d+) bytes spill", "".join(logs))) == {"0"}
 
 
 @pytest.mark.gpu
@@ -135,9 +151,9 @@ def test_decode_in_each_of_its_shapes(sequences):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("heads", [(2, 4), (16, 64)], ids=["few", "many"])
-@pytest.mark.parametrize("taps", [2, 3, 4])
-def test_prompts_that_reach_into_the_ring_or_leave_part_of_it(heads, taps):
+@pytest.mark.parametrize(("taps", "draft_rows"), [(2, 0), (3, 0), (4, 0), (3, 4), (4, 8)])
+def test_prompts_that_reach_into_the_ring_or_leave_part_of_it(heads, taps, draft_rows):
     """V's convolution is in another kernel than that of q and k, and each keeps its own past."""
-    hopper = trial(HOPPER, request(*heads, conv_width=taps, max_rows=512))
+    hopper = trial(HOPPER, request(*heads, conv_width=taps, draft_rows=draft_rows, max_rows=512))
     shares = [(start, count) for start in (0, 1, 2, 3, 6) for count in (2, 3, 65)]
     hopper.check([batch_of(hopper, shares[:3]), batch_of(hopper, shares[3:])])

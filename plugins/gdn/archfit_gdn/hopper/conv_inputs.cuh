@@ -26,7 +26,7 @@ struct ConvInputs {
   const uint4* current(int nth) const { return qkv + (sequence.first_row + nth) * stride; }
   uint4* cached(int nth) const {
     return conv_states +
-           (i64(sequence.slot) * kTaps + u32(sequence.start + nth) % kTaps) * kRowPieces;
+           (i64(sequence.slot) * kRing + u32(sequence.start + nth) % kRing) * kRowPieces;
   }
 
   // Saves a piece of one of the last tokens to the conv state. Call it only after the old state has

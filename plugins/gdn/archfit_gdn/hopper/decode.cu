@@ -1,9 +1,5 @@
 // The whole decode step of one value head: its state is read once and written once.
-#include "state.cuh"
-
-using State = STATE;
-
-enum Part { kQuery, kKey, kValue };
+#include "head_step.cuh"
 
 struct Shared {
   __align__(16) float qkv[3][kHeadWidth];
@@ -13,51 +9,21 @@ struct Shared {
   float decay, beta;
 };
 
-// Two warps convolve. Half a warp each takes q, k and v, and the fourth half repeats the third.
-inline int conv_part() { return min(threadIdx.x / kHeadPieces, kValue); }
-
-inline int conv_column(int head) {
-  const int own_head = conv_part() * kKeyHeads + (conv_part() == kValue ? head : head / kGroup);
-  return own_head * kHeadPieces + threadIdx.x % kHeadPieces;
-}
-
-// Prefetches go into L2, which is safe even while the previous kernel still writes these bytes.
-inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
-
-inline void prefetch_state(const float4* state) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
-               :: "l"(state), "n"(kHeadWidth * kRowQuads * 16));
-}
-
-inline void prefetch_conv(int head, const uint4* conv_state, const float4* taps) {
-#pragma unroll
-  for (int tap = 0; tap < kTaps; ++tap) {
-    const int piece = tap * kRowPieces + conv_column(head);
-    prefetch(conv_state + piece), prefetch(taps + 2 * piece);
-  }
-}
-
 // The conv state is a ring, and the entry that this position overwrites is one that no block reads.
 inline void convolve(
     Shared& shared, int head, int position, const uint4* raw, uint4* conv_state,
     const float4* taps) {
-  const int part = conv_part(), piece = threadIdx.x % kHeadPieces, column = conv_column(head);
+  const int part = conv_part(threadIdx.x), piece = threadIdx.x % kHeadPieces;
+  const int column = conv_column(head, threadIdx.x);
   const auto cached = [&](int back) {
-    return conv_state + u32(position - back) % kTaps * kRowPieces;
+    return conv_state + u32(position - back) % kRing * kRowPieces;
   };
   uint4 inputs[kTaps];
 #pragma unroll
   for (int back = 0; back < kTaps; ++back)
     inputs[back] = position >= back ? (back ? cached(back) : raw)[column] : uint4{};
   Eight y[1] = {};
-#pragma unroll
-  for (int back = 0; back < kTaps; ++back) {
-    Eight x, tap;
-    unpack(x, inputs[back]);
-    load_eight(tap, taps + 2 * ((kTaps - 1 - back) * kRowPieces + column));
-    for (int i = 0; i < 8; ++i) y[0][i] += tap[i] * x[i];
-  }
-  for (float& value : y[0]) value = silu(value);
+  convolve_piece(y[0], inputs, taps, column);
   if (threadIdx.x < kWarp) normalize(y, part == kQuery);
   if (threadIdx.x >= 3 * kHeadPieces) return;
   for (int i = 0; i < 8; ++i) shared.qkv[part][8 * piece + i] = y[0][i];
@@ -97,9 +63,7 @@ inline void apply_delta_rule(Shared& shared, State& state) {
     const float delta = beta * (shared.qkv[kValue][row_in(pass)] - decay * dot(cells, k));
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      const auto update = [&](float cell, float key) { return fmaf(delta, key, decay * cell); };
-      cells[i] = {update(cells[i].x, k[i].x), update(cells[i].y, k[i].y),
-                  update(cells[i].z, k[i].z), update(cells[i].w, k[i].w)};
+      update(cells[i], decay, delta, k[i]);
       state.write(pass, i, cells[i]);
     }
     const float read = dot(cells, q);
@@ -120,11 +84,11 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) decode(
   const bool is_gating = warp == 2;  // This warp computes the gates, and then the gated norm.
   const auto result = [&] { return out + (row * kValueHeads + head) * kHeadPieces + piece; };
   float4* own = states + (slot * kValueHeads + head) * kHeadWidth * kRowQuads;
-  uint4* conv_state = conv_states + slot * kTaps * kRowPieces;
+  uint4* conv_state = conv_states + slot * kRing * kRowPieces;
   // Prefetch, and only then admit the next kernel, or our loads would queue behind its weights.
   if (State::kWantsPrefetch && slot >= 0 && threadIdx.x == 0) prefetch_state(own);
   if (kIsLatencyBound && slot >= 0) {
-    if (warp < 2) prefetch_conv(head, conv_state, taps);
+    if (warp < 2) prefetch_conv(head, position, conv_state, taps);
     if (is_gating) prefetch(gains + 2 * piece), prefetch(a_log + head), prefetch(dt_bias + head);
   }
   await_previous_kernel();
@@ -147,17 +111,12 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) decode(
   }
   __syncthreads();
   apply_delta_rule(shared, state);
+  state.flush();
   state.close();
   __syncthreads();
   if (!is_gating) return;
 
-  Eight y[1], gain, gate;
-  float squares[1];
-  for (int i = 0; i < 8; ++i) y[0][i] = shared.read[8 * piece + i];
-  add_up_squares(squares, y);
-  unpack(gate, shared.z[piece]);
-  load_eight(gain, shared.gains + 2 * piece);
-  const float scale = inverse_root(squares[0] * (1.f / kHeadWidth) + eps);
-  for (int i = 0; i < 8; ++i) y[0][i] *= scale * gain[i] * silu(gate[i]);
+  Eight y[1];
+  gated_norm(y, piece, shared.read, shared.z, shared.gains, eps);
   if (threadIdx.x % kWarp < kHeadPieces) *result() = pack(y[0]);
 }

@@ -8,6 +8,7 @@ using Value = VALUE;
 constexpr int kKeyHeads = KEY_HEADS, kValueHeads = VALUE_HEADS, kGroup = kValueHeads / kKeyHeads;
 constexpr int kHeadWidth = 128, kHeadPieces = kHeadWidth / 8;
 constexpr int kTaps = TAPS, kRowPieces = (2 * kKeyHeads + kValueHeads) * kHeadPieces;  // of qkv
+constexpr int kRing = RING;  // the inputs that the conv state keeps, which is more with drafts
 
 // The raw b and a, and the weights that turn them into beta and the decay.
 struct RawGates {

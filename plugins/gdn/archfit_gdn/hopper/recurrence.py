@@ -1,10 +1,14 @@
-"""The Hopper launcher. A batch's decodes take one kernel, and its other sequences two."""
+"""The Hopper launcher. A batch's decodes take one kernel, and its other sequences two.
+
+A batch that verifies drafts takes one.
+"""
 
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from archfit_gdn.drafts import update_tensors
 from archfit_gdn.hopper import shapes
 from archfit_gdn.tiles import CHUNK
 from core import Device, ops
@@ -26,6 +30,8 @@ class HopperDeltaNet:
             "KEY_HEADS": request.key_heads,
             "VALUE_HEADS": request.value_heads,
             "TAPS": request.conv_width,
+            "RING": request.ring_length,
+            "DRAFT_ROWS": request.draft_rows,
             "L2_EPS": f"{ops.L2_EPS}f",
         }
 
@@ -47,6 +53,14 @@ class HopperDeltaNet:
         }
         self._prepare = kernel("prepare", shapes.prepare_shared_memory(request))
         self._scan = kernel("scan", shapes.SCAN_SHARED_MEMORY)
+        if request.draft_rows:
+            self._verifies = {
+                (tokens, shape): kernel("verify", shape.shared, TOKENS=tokens, **macros_of(shape))
+                for tokens in set(map(shapes.verify_tokens, range(2, request.draft_rows + 1)))
+                for shape in shapes.VERIFY_SHAPES[tokens].values()
+            }
+            shape = shapes.COMMIT_SHAPE
+            self._commit = kernel("commit", shape.shared, **macros_of(shape))
 
     def __call__(
         self, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, state: RecurrentState, batch: Batch
@@ -55,6 +69,16 @@ class HopperDeltaNet:
         qkv, z, out, rows = in_whole_pieces(qkv), in_whole_pieces(z), z.new_empty(z.shape), len(z)
         inputs, gate = (qkv, qkv.stride(0)), (z, z.stride(0))
         raw_gates = (b, b.stride(0), a, a.stride(0))
+        if batch.draft_rows:
+            updates, sequences = update_tensors(self._request, state, batch), len(batch.slots)
+            tokens = shapes.verify_tokens(batch.draft_rows)
+            shape = shapes.verify_shape(self._device, heads, sequences, tokens)
+            self._verifies[tokens, shape].launch(
+                (heads, sequences), shape.warps * WARP, out, *inputs, *gate, *raw_gates,
+                state.conv, state.memory, *self._conv_and_decay, *self._norm, *updates,
+                batch.offsets, batch.slots, batch.starts, dependent=True,
+            )  # fmt: skip
+            return out
         if batch.decodes:
             shape = shapes.decode_shape(self._device, heads, batch.decodes)
             self._decodes[shape].launch(
@@ -79,6 +103,13 @@ class HopperDeltaNet:
                 out, *gate, state.memory, *self._norm, *prompts, cluster=split, dependent=True,
             )  # fmt: skip
         return out
+
+    def commit(self, state: RecurrentState, batch: Batch) -> None:
+        updates = update_tensors(self._request, state, batch)
+        self._commit.launch(
+            (self._request.value_heads, len(batch.slots)), shapes.COMMIT_SHAPE.warps * WARP,
+            state.memory, *updates, batch.slots, dependent=True,
+        )  # fmt: skip
 
 
 def _to_float32(weight: Tensor) -> Tensor:

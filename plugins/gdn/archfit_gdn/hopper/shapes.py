@@ -1,7 +1,7 @@
 """The Hopper kernels' limits and launch shapes, as pure functions of sizes and the device."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from archfit_gdn.tiles import CHUNK
@@ -14,7 +14,7 @@ _HEAD_DIM, _MAX_TAPS, _MAX_GROUP = 128, 4, 8
 
 
 class DecodeShape(NamedTuple):
-    """The macros of the decode kernel, which state.cuh explains."""
+    """The macros of a kernel that has a block for each head, which state.cuh explains."""
 
     state: str
     warps: int
@@ -24,18 +24,51 @@ class DecodeShape(NamedTuple):
     shared: int = 0
 
 
+_STATE_BYTES = 4 * _HEAD_DIM**2
+
 DECODE_SHAPES = {
     1: DecodeShape("RegisterState", warps=16, row_lanes=8, resident=1, ahead=2),
     16: DecodeShape("RegisterState", warps=4, row_lanes=16, resident=3, ahead=8),
-    math.inf: DecodeShape("StagedState", 4, row_lanes=8, resident=3, shared=4 * _HEAD_DIM**2),
+    math.inf: DecodeShape("StagedState", 4, row_lanes=8, resident=3, shared=_STATE_BYTES),
 }
 """Keyed by the most blocks per SM that each shape suits, as measured on an H200."""
+
+VERIFY_SHAPES = {
+    4: {
+        1: DecodeShape("RegisterState", warps=8, row_lanes=4, resident=1, ahead=2),
+        math.inf: DecodeShape("StagedState", 8, row_lanes=4, resident=2, shared=_STATE_BYTES),
+    },
+    8: {
+        1: DecodeShape("RegisterState", warps=8, row_lanes=4, resident=1, ahead=2),
+        math.inf: DecodeShape("StagedState", 8, row_lanes=4, resident=2, shared=_STATE_BYTES),
+    },
+}
+"""Keyed by the tokens that a block has room for, and then by blocks per SM.
+
+Tensor cores fix `row_lanes` at 4, and `warps` may be 4 or 8. That also holds for commit.
+"""
+
+COMMIT_SHAPE = DecodeShape("RegisterState", warps=8, row_lanes=4, resident=2, ahead=2)
 
 
 def decode_shape(device: Device, heads: int, sequences: int) -> DecodeShape:
     """Choose the decode kernel's shape. All shapes give the same bits."""
-    load = heads * sequences / device.multiprocessors
-    return next(shape for most, shape in DECODE_SHAPES.items() if load <= most)
+    return _for_load(DECODE_SHAPES, device, heads * sequences)
+
+
+def verify_tokens(draft_rows: int) -> int:
+    """Return the room of the smallest verify kernel that takes so many rows a sequence."""
+    return next(tokens for tokens in VERIFY_SHAPES if draft_rows <= tokens)
+
+
+def verify_shape(device: Device, heads: int, sequences: int, tokens: int) -> DecodeShape:
+    """Choose the verify kernel's shape. All shapes give the same bits."""
+    return _for_load(VERIFY_SHAPES[tokens], device, heads * sequences)
+
+
+def _for_load(shapes: Mapping[float, DecodeShape], device: Device, blocks: int) -> DecodeShape:
+    load = blocks / device.multiprocessors
+    return next(shape for most, shape in shapes.items() if load <= most)
 
 
 def scan_split(device: Device, heads: int, tokens: int, longest: int) -> int:

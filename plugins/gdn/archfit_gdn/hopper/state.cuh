@@ -1,4 +1,4 @@
-// How decode reads and writes a head's recurrent state. A warp owns neighbouring rows and takes a
+// How a block reads and writes a head's recurrent state. A warp owns neighbouring rows and takes a
 // few in each pass. A lane holds some quads (float4s) of one of those rows.
 #pragma once
 #include "bulk_store.cuh"
@@ -18,11 +18,29 @@ inline int row_in(int pass) {
 inline int quad_of(int i) { return i * kRowLanes + threadIdx.x % kRowLanes; }
 inline int place_of(int pass, int i) { return row_in(pass) * kRowQuads + quad_of(i); }
 
-// Both structs below start reading in their constructor. A new sequence's state is zeros.
+// Applies a token's update to a quad.
+inline void update(float4& cells, float decay, float value, const float4& key) {
+  const auto one = [&](float cell, float key) { return fmaf(value, key, decay * cell); };
+  cells = {one(cells.x, key.x), one(cells.y, key.y), one(cells.z, key.z), one(cells.w, key.w)};
+}
+
+// Prefetches go into L2, which is safe even while the previous kernel still writes these bytes.
+inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
+
+inline void prefetch_bulk(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes));
+}
+
+inline void prefetch_state(const float4* state) {
+  prefetch_bulk(state, kHeadWidth * kRowQuads * 16);
+}
+
+// Both structs below start reading in their constructor. A new sequence's state is zeros. A warp
+// calls `flush` after its last write, and `close` before it exits.
 
 // Loads straight into registers, which has the lowest latency. A pass is loaded AHEAD passes early.
 struct RegisterState {
-  static constexpr bool kWantsPrefetch = kIsLatencyBound;
+  static constexpr bool kWantsPrefetch = kIsLatencyBound || AHEAD == 0;
 
   float4* state;
   bool is_new;
@@ -39,6 +57,7 @@ struct RegisterState {
     return cells[pass][i];
   }
   void write(int pass, int i, float4 value) const { state[place_of(pass, i)] = value; }
+  void flush() const {}
   void close() const {}
 
  private:
@@ -72,11 +91,11 @@ struct StagedState {
   float4 read(int pass, int i) const { return is_new ? float4{} : copy[place_of(pass, i)]; }
   void write(int pass, int i, float4 value) const { copy[place_of(pass, i)] = value; }
 
-  void close() const {
-    store_bulk(state + first(), copy + first(), kWarpBytes);
-    await_bulk_stores();
-  }
+  void flush() const { store_bulk(state + first(), copy + first(), kWarpBytes); }
+  void close() const { await_bulk_stores(); }
 
  private:
   static int first() { return threadIdx.x / kWarp * kWarpQuads; }
 };
+
+using State = STATE;
