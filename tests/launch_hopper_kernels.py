@@ -50,19 +50,24 @@ def recurrence_with_drafts():
 
 
 def attention():
-    """On a small card, a warp takes more pages than it holds, and no prompt is split."""
+    """On a small card, a team takes more pages than it holds, and no prompt is split.
+
+    With drafts, the shapes have teams of three, four, two and one warps.
+    """
     fused = {"qk_norm": Norm(1e-6), "gated": True}
     fp8 = {"kv_fp8": True, "hadamard": True}
-    for shape in (
-        {"heads": 4, "kv_heads": 2, "head_dim": 256, "rotary_dim": 64, **fused},
+    shapes = (
+        {"heads": 6, "kv_heads": 2, "head_dim": 256, "rotary_dim": 64, **fused},
         {"heads": 9, "kv_heads": 1, "head_dim": 64, "rotary_dim": 22, **fp8},
         {"heads": 4, "kv_heads": 1, "head_dim": 128, "window": 19, "sinks": True},
         {"heads": 2, "kv_heads": 1, "head_dim": 512, "v_norm": Norm(1e-6), "query_growth": 0.1},
-    ):
-        request = AttentionRequest(dtype="bfloat16", **shape)
+    )
+    for shape, rows in zip(shapes, (8, 6, 4, 3), strict=True):
+        request = AttentionRequest(dtype="bfloat16", draft_rows=rows, **shape)
         for device in (here(), attrs.evolve(here(), multiprocessors=4)):
             exercise, run = layer("paged_attention.hopper", request, device)
             run(exercise.call("", [(0, 1), None, (16, 1), (333, 1), (1100, 5)]))
+            run(exercise.drafts("", [1, None, 333], rows))
 
 
 def gemm():

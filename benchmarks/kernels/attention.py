@@ -1,7 +1,8 @@
 """Paged decode attention against the best of SDPA's kernels and freetoken's.
 
 Ours and freetoken's read shuffled pages, and SDPA contiguous keys and values. Only ours also
-writes the new token to its cache.
+writes the new token to its cache. The details also have our times for verifying drafts, in which
+the last few tokens of the same contexts are new.
 """
 
 import statistics
@@ -36,6 +37,8 @@ LAYERS = [
 STEPS = [(1, 8192), (32, 1024)]
 """Sequences, and the context of each with its new token."""
 
+DRAFT_ROWS = (2, 4, 6, 8)
+
 SDPA = {
     "SDPA flash": (SDPBackend.FLASH_ATTENTION, False),
     "SDPA cuDNN": (SDPBackend.CUDNN_ATTENTION, False),
@@ -59,25 +62,32 @@ class Case:
         order = rng.permutation(sequences * context // layer.page_size)
         self._table = torch.tensor(order, device=self._where).view(sequences, -1)
         self._copies = copies_for(self._kv)
+        earlier = rng.normal(sequences, max(DRAFT_ROWS) - 1, *self._q.shape[1:], dtype=layer.dtype)
+        self._queries = torch.cat([earlier, self._q[:, None]], 1)
 
-    def expected(self) -> Tensor:
-        keys, values = self._kv.float()
-        scores = torch.matmul(self._folded.float(), keys.mT) * self._layer.scale
-        return torch.matmul(scores.softmax(-1), values)
+    def expected(self, rows: int = 1) -> Tensor:
+        """The results of each context's last rows."""
+        layer, (keys, values) = self._layer, self._kv.float()
+        results = []
+        for end in range(self._context + 1 - rows, self._context + 1):
+            q = self._queries[:, end - self._context - 1].float().view(self._folded.shape)
+            scores = torch.matmul(q, keys[:, :, :end].mT) * layer.scale
+            results.append(torch.matmul(scores.softmax(-1), values[:, :, :end]))
+        return torch.stack(results, 1).flatten(0, 1)
 
-    def archfit(self, selection: core.Selection) -> Implementation:
-        layer, last = self._layer, self._context - 1
+    def archfit(self, selection: core.Selection, rows: int = 1) -> Implementation:
+        layer, start = self._layer, self._context - rows
         attend = selection.build(layer, AttentionWeights())
         spans = [
-            Span(start=last, count=1, slot=slot, pages=pages)
+            Span(start=start, count=rows, slot=slot, pages=pages)
             for slot, pages in enumerate(self._table.tolist())
         ]
-        batch = Batch.pack(spans, self._where, layer.max_context // layer.page_size)
-        k, v = self._kv[:, :, :, last].contiguous()
+        width = layer.max_context // layer.page_size
+        batch = Batch.pack(spans, self._where, width, draft_rows=rows if rows > 1 else 0)
+        q = self._queries[:, -rows:].flatten(0, 1).contiguous()
+        k, v = self._kv[:, :, :, start:].transpose(2, 3).flatten(1, 2).contiguous()
         caches = (KVCache(*self._pages()) for _ in self._copies)
-        return Implementation(
-            [partial(attend, self._q, k, v, None, cache, batch) for cache in caches]
-        )
+        return Implementation([partial(attend, q, k, v, None, cache, batch) for cache in caches])
 
     def sdpa(self, kernel: SDPBackend, fold: bool) -> Implementation:
         q = self._folded if fold else self._q[:, :, None]
@@ -112,11 +122,21 @@ class Case:
         return in_order[:, self._table.flatten().argsort()].contiguous()
 
 
+def _time_verifying(case: Case, selection: core.Selection, device: core.Device) -> dict[str, float]:
+    """Microseconds, by the rows of each sequence."""
+    times = {}
+    for rows in DRAFT_ROWS:
+        ours = {OURS: case.archfit(selection, rows)}
+        times[str(rows)] = check_and_time(ours, [case.expected(rows)], device).microseconds[OURS]
+    return times
+
+
 def run(context: Context) -> Iterator[Figure]:
     module = import_peer("freetoken.kernel.triton.attention", "freetoken")
     layers = context.size(LAYERS, quick=LAYERS[-1:])
     cases: dict[str, dict[str, Any]] = {}
-    for layer in layers:
+    for plain in layers:
+        layer = attrs.evolve(plain, draft_rows=max(DRAFT_ROWS))
         selection = select(layer, context.device)
         for sequences, tokens in context.size(STEPS, quick=STEPS[-1:]):
             case = Case(layer, sequences, tokens, context.device)
@@ -129,6 +149,7 @@ def run(context: Context) -> Iterator[Figure]:
             name = f"{layer.heads} / {layer.kv_heads} / {layer.head_dim}, {sequences} x {tokens}"
             backend = selection.choices[layer].winner.name
             cases[name] = {"backend": backend, "speed_up": result.speed_up} | attrs.asdict(result)
+            cases[name]["verifying"] = _time_verifying(case, selection, context.device)
     yield Figure(
         name="decode attention over the best peer",
         configuration={

@@ -21,10 +21,10 @@ from core.ops import AttentionRequest, Batch, Norm
 from core.testing.compiling import Compiler
 from core.testing.exercises import Call
 from core.testing.rig import Rig
-from core.testing.tensors import leaves, same_bits
+from core.testing.tensors import same_bits
 from core.testing.trial import offer_for
 from support.architectures import repeats
-from support.hopper import batch_of, unaligned
+from support.hopper import batch_of, check_replays, unaligned
 from support.rig import HALF, ON_GPU, WHERE, trial
 
 HOPPER, FLASH = "paged_attention.hopper", "paged_attention.flash"
@@ -167,16 +167,13 @@ def test_consecutive_steps_in_one_graph(backend, starts):
         tokens = [torch.randn_like(x[: count * len(spans)]) for x in inputs]
         steps.append((tokens, Batch.pack(spans, WHERE, draft_rows=count if count > 1 else 0)))
 
-    after, replayed, expected = copy.deepcopy(before), copy.deepcopy(before), []
+    after, expected, call = copy.deepcopy(before), [], Call("a step", tuple)
     for tokens, batch in steps:
-        call = Call("a step", lambda: ())
         arguments = (*tokens, copy.deepcopy(after), batch)
         expected.append(ours.op(*tokens, after, batch))
         ours.compare("step by step", call, arguments, (*tokens, after, batch), expected[-1])
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        found = [ours.op(*tokens, replayed, batch) for tokens, batch in steps]
-    for _ in range(20):
-        for pool, original in zip(leaves(replayed), leaves(before), strict=True):
-            pool.copy_(original)
-        graph.replay()
-        assert same_bits((*found, replayed), (*expected, after))
+
+    def run(cache):
+        return tuple(ours.op(*tokens, cache, batch) for tokens, batch in steps)
+
+    check_replays(run, before, tuple(expected), after)
