@@ -38,9 +38,6 @@ class Grammars:
             self._compiler = compiler
         return Matcher(self, compiler, grammar, prompt, thought_after(prompt, self._tokenizer))
 
-    def fill_masks(self, matchers: Sequence["Matcher"], out: NDArray[np.int32]) -> None:
-        self.fill_draft_masks(matchers, [()] * len(matchers), out[:, None])
-
     def fill_draft_masks(
         self, matchers: Sequence["Matcher"], drafts: Sequence[Sequence[int]], out: NDArray[np.int32]
     ) -> list[int]:
@@ -53,7 +50,7 @@ class Grammars:
         counts = [0] * len(matchers)
         self._fill(dict(enumerate(matchers)), out, 0)
 
-        # llguidance cannot roll back out of an error, so it is forks that follow the drafts.
+        # llguidance's rollback cannot leave an error, so forks follow the drafts.
         forks = {i: m._fork() for i, m in enumerate(matchers) if drafts[i] and m._takes_drafts}
         running, row = forks, 0
         while running:
@@ -132,6 +129,18 @@ class Matcher:
             self._first_source = compiler.source(grammar, compiler.start(grammar, prompt, thought))
         self._begin()
 
+    def _begin(self) -> None:
+        """Go to the start of the reply, with new parsers."""
+        self._reply: list[int] = []
+        # This is the reply so far, for as long as it may turn out to be the opening tag.
+        self._opening = b"" if self._thought is Thought.OPTIONAL else None
+        # This is as much of the closing tag as has been written, or None outside the thinking.
+        self._closing = b"" if self._thought is Thought.BEGUN else None
+
+        self._parser = self._compiler.parser(self._first_source)
+        if self._thought is not Thought.NONE:
+            self._answer = self._compiler.parser(self._answer_source)
+
     @property
     def is_complete(self) -> bool:
         return self._parser.is_stopped() and self.error is None
@@ -157,18 +166,6 @@ class Matcher:
             if text.startswith(opener):
                 self._closing, self._parser = b"", self._compiler.parser(self._compiler.free_text())
             self._opening = text if opener.startswith(text) and text != opener else None
-
-    def _begin(self) -> None:
-        """Go to the start of the reply, with new parsers."""
-        self._reply: list[int] = []
-        # This is the reply so far, for as long as it may turn out to be the opening tag.
-        self._opening = b"" if self._thought is Thought.OPTIONAL else None
-        # This is as much of the closing tag as has been written, or None outside the thinking.
-        self._closing = b"" if self._thought is Thought.BEGUN else None
-
-        self._parser = self._compiler.parser(self._first_source)
-        if self._thought is not Thought.NONE:
-            self._answer = self._compiler.parser(self._answer_source)
 
     def _vetoes(self) -> list[int]:
         """The tokens that are not allowed, whatever the parser says."""
