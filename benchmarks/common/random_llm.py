@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor
 
 import core
 from benchmarks.common import synthetic_tokenizer
-from core.checkpoint.parameters import Parameter
+from core.checkpoint.parameters import Parameter, Read
 from core.checkpoint.random import random_weights
 from core.engine.engine import Engine
 from core.models.layers import Model
 from core.selection.selection import Selection
 from core.units import format_bytes
+
+_EMBEDDING_GAIN = 200
 
 
 def describe(config: Path) -> Model:
@@ -31,6 +34,12 @@ def copy_config(config: Path, folder: Path) -> None:
     """Some ModelOpt releases name their quantization only in a file beside config.json."""
     for source in (config / "config.json", *config.glob("hf_quant_config.json")):
         shutil.copyfile(source, folder / source.name)
+
+
+def routed_by_token(model: Model, device: torch.device) -> Read:
+    """Random weights with a large embedding, without which all tokens take the same experts."""
+    read = random_weights(device)
+    return lambda p: read(p).mul_(_EMBEDDING_GAIN) if p is model.embedding else read(p)
 
 
 def load(config: Path, gain: int = 1, *, has_tokenizer: bool = True, **keywords: Any) -> core.LLM:

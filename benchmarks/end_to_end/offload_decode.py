@@ -15,12 +15,12 @@ import torch
 
 import core
 from benchmarks.common.context import CONFIGS
+from benchmarks.common.random_llm import routed_by_token
 from benchmarks.common.script import new_parser, run_script
 from benchmarks.common.timing import (
     pinned_bandwidth,
     wall_clock,
 )
-from core.checkpoint.random import random_weights
 from core.cli.bench.measure import peak_memory
 from core.engine.engine import Engine
 from core.engine.runner import Runner
@@ -30,7 +30,6 @@ from core.units import format_bytes, parse_bytes
 
 ROUTINGS = {"a new token at every step": 1, "a new token at every fourth step": 4}
 WARM_STEPS, STEPS = 12, 64
-EMBEDDING_GAIN = 200
 
 
 class Timing(NamedTuple):
@@ -48,12 +47,7 @@ def run(selection: core.Selection) -> tuple[list[Timing], int]:
     assert model is not None
     torch.cuda.init()
     torch.cuda.reset_peak_memory_stats(device)
-    read = random_weights(device)
-    engine = Engine(
-        selection,
-        model,
-        lambda p: read(p).mul_(EMBEDDING_GAIN) if p is model.embedding else read(p),
-    )
+    engine = Engine(selection, model, routed_by_token(model, device))
     rng, sequence = random.Random(0), Sequence([0], model.max_context)
     engine.add(sequence)
 

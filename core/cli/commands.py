@@ -5,11 +5,13 @@ import logging
 import os
 import sys
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import core
+from core.cli.bench.rows import decode_rows, draft_rows, serving_rows, text_rows, throughput_rows
 from core.cli.followers import is_follower
 from core.cli.options import Json, given_flags
 from core.device.allocation import explaining_shortage
@@ -23,10 +25,11 @@ if TYPE_CHECKING:
 
 Model = Annotated[str, typer.Argument(help="A checkpoint's folder or hub id.")]
 _FLAGS_WITH_URL = ("--revision", "--max-batch")
+_INPUT_TOKENS = 1024
 
 
 def plan(
-    model: Annotated[str | None, typer.Argument(help="Only its config is read.")] = None,
+    model: Annotated[str | None, typer.Argument(help="Its weights are not read.")] = None,
     as_json: Json = False,
     **keywords: Any,
 ) -> None:
@@ -91,12 +94,19 @@ def bench(
     requests: Annotated[
         int | None, typer.Option(min=1, help="Time serving this many, --max-batch at a time.")
     ] = None,
-    input_tokens: Annotated[int, typer.Option(help="Of every prompt.")] = 1024,
+    input_tokens: Annotated[int, typer.Option(help="Of every prompt.")] = _INPUT_TOKENS,
     output_tokens: Annotated[int, typer.Option(help="Of every reply.")] = 128,
     repeats: Annotated[int, typer.Option(help="Timed runs, whose medians are shown.")] = 3,
     real_weights: Annotated[
         bool, typer.Option("--real-weights", help="Load the checkpoint, not only its config.")
     ] = False,
+    prompts: Annotated[
+        Path | None, typer.Option(help="Time replies to this file's lines. Needs --real-weights.")
+    ] = None,
+    synthetic_acceptance: Annotated[
+        float | None,
+        typer.Option(help="The chance that a draft is right, 0 to 1. For random weights."),
+    ] = None,
     url: Annotated[
         str | None, typer.Option(help="Time the server at this address, with --max-batch clients.")
     ] = None,
@@ -105,14 +115,20 @@ def bench(
 ) -> None:
     """Measure decode or serving against the roofline, or a running server over HTTP."""
     from core.cli.bench.measure import measure
+    from core.cli.bench.text import measure_text
     from core.cli.bench.workload import Workload
 
     if batch and requests:
         raise core.ArchfitError("--requests takes its concurrency from --max-batch, not --batch")
+    if real_weights and synthetic_acceptance is not None:
+        raise core.ArchfitError("--synthetic-acceptance is for random weights, not --real-weights")
+    if prompts and (batch or requests or input_tokens != _INPUT_TOKENS):
+        raise core.ArchfitError("--prompts replaces --batch, --requests and --input-tokens")
     work = Workload(requests or batch or 1, input_tokens, output_tokens)
     if url is not None:
         unused = [flag for flag in given_flags(keywords) if flag not in _FLAGS_WITH_URL]
-        if unused := unused + ["--real-weights"] * real_weights:
+        unused += ["--real-weights"] * real_weights + ["--prompts"] * bool(prompts)
+        if unused := unused + ["--synthetic-acceptance"] * (synthetic_acceptance is not None):
             raise core.ArchfitError(
                 f"--url takes no {' or '.join(unused)}: the server has its own settings"
             )
@@ -123,29 +139,43 @@ def bench(
         clients = batch or keywords["max_batch"]
         _bench_server(url, model, keywords["revision"], work, clients, repeats, as_json)
         return
+    if prompts and not real_weights:
+        raise core.ArchfitError("--prompts needs --real-weights: random weights cannot read them")
     if batch and batch > DEFAULT_MAX_BATCH and keywords["max_batch"] is None:
         keywords["max_batch"] = batch
     logging.getLogger("archfit").setLevel(logging.INFO)
     selection = core.select_backends(model, **keywords)
     with explaining_shortage(selection.device.torch_device):
-        result = measure(
-            selection, work, repeats, serving=bool(requests), real_weights=real_weights
-        )
-    if as_json:
-        print(json.dumps(result, indent=2))
-        return
-    rows = {
-        "device": str(selection.device),
-        "work": f"{work.requests} x ({input_tokens} tokens in, {output_tokens} out), "
-        f"{result['weights']} weights",
-        **(_serving_rows(result) if requests else _decode_rows(result)),
-        "peak memory": f"{format_bytes(result['peak_bytes'])}, "
-        f"planned {format_bytes(selection.memory.planned_bytes)}",
-    }
-    if offload := result["offload"]:
+        if prompts:
+            result = measure_text(selection, prompts, output_tokens, repeats)
+        else:
+            result = measure(
+                selection,
+                work,
+                repeats,
+                serving=bool(requests),
+                real_weights=real_weights,
+                synthetic_rate=synthetic_acceptance,
+            )
+    print(json.dumps(result, indent=2) if as_json else _bench_table(selection, result))
+
+
+def _bench_table(selection: "core.Selection", result: dict[str, Any]) -> str:
+    rows = {"device": str(selection.device)}
+    if result["mode"] == "text":
+        rows |= text_rows(result)
+    else:
+        lengths = f"{result['input_tokens']} tokens in, {result['output_tokens']} out"
+        rows["work"] = f"{result['requests']} x ({lengths}), {result['weights']} weights"
+        rows |= serving_rows(result) if result["mode"] == "serving" else decode_rows(result)
+        peak, planned = result["peak_bytes"], selection.memory.planned_bytes
+        rows["peak memory"] = f"{format_bytes(peak)}, planned {format_bytes(planned)}"
+    if selection.model and selection.model.speculation:
+        rows |= draft_rows(result)
+    if offload := result.get("offload"):
         traffic = Traffic(*(offload[field] for field in Traffic._fields))
         rows["offload"] = f"{_describe_traffic(traffic)} in a run, prefill included"
-    print("\n".join(f"{name:<13}{value}" for name, value in rows.items()))
+    return "\n".join(f"{name:<13}{value}" for name, value in rows.items())
 
 
 def _bench_server(
@@ -169,42 +199,11 @@ def _bench_server(
     rows = {
         "server": printable(f"{result['served_model']} at {result['url']}"),
         "work": f"{work.requests} x ({work.input_tokens} tokens in, {work.output_tokens} out)",
-        **_throughput_rows(result),
+        **throughput_rows(result),
         "first token": describe_latency(result["first_token_s"]),
         "between tokens": describe_latency(result["between_tokens_s"]),
     }
     print("\n".join(f"{name:<16}{value}" for name, value in rows.items()))
-
-
-def _decode_rows(result: dict[str, Any]) -> dict[str, str]:
-    moved = result["bytes_per_step"] / result["time_per_token_s"]
-    return {
-        "output": f"{result['output_tokens_per_s']:.1f} tokens/s, prefill included",
-        "first token": f"{result['time_to_first_token_s'] * 1e3:.1f} ms",
-        "decode": f"{result['decode_tokens_per_s']:.1f} tokens/s at batch {result['decode_batch']}",
-        "per token": f"{result['time_per_token_s'] * 1e3:.3f} ms",
-        "roofline": f"{result['roofline_share']:.1%}: "
-        f"{moved / 1e9:.0f} of {result['read_bytes_per_s'] / 1e9:.0f} GB/s",
-    }
-
-
-def _throughput_rows(result: dict[str, Any]) -> dict[str, str]:
-    return {
-        "served": f"in {result['time_s']:.3f} s, {result['concurrency']} at a time: "
-        f"{result['requests_per_s']:.2f} requests/s",
-        "output": f"{result['output_tokens_per_s']:.1f} tokens/s",
-        "total": f"{result['total_tokens_per_s']:.1f} tokens/s, prompts included",
-    }
-
-
-def _serving_rows(result: dict[str, Any]) -> dict[str, str]:
-    rate, bandwidth = result["matmul_flops_per_s"], result["read_bytes_per_s"]
-    return {
-        **_throughput_rows(result),
-        "roofline": f"{result['roofline_share']:.1%}: "
-        f"prefill {result['prefill_flops'] / rate:.3f} s at {rate / 1e12:.1f} TFLOP/s, "
-        f"decode {result['decode_bytes'] / bandwidth:.3f} s at {bandwidth / 1e9:.0f} GB/s",
-    }
 
 
 def _describe_traffic(traffic: Traffic) -> str:

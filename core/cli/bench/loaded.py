@@ -5,6 +5,7 @@ from typing import Self
 import attrs
 
 from core.checkpoint.random import random_weights
+from core.cli.bench.synthetic import SyntheticAcceptance
 from core.engine.engine import Engine
 from core.engine.loading import load_engine
 from core.errors import ArchfitError
@@ -21,11 +22,23 @@ class Loaded:
     engine: Engine
 
     @classmethod
-    def start(cls, selection: Selection, model: Model, real_weights: bool = False) -> Self:
+    def start(
+        cls,
+        selection: Selection,
+        model: Model,
+        real_weights: bool = False,
+        acceptance: SyntheticAcceptance | None = None,
+    ) -> Self:
         if real_weights:
+            assert acceptance is None
             return cls(selection, model, load_engine(selection, model))
         weights = random_weights(selection.device.torch_device)
-        return cls(selection, model, Engine(selection, model, weights))
+        return cls(selection, model, Engine(selection, model, weights, acceptance))
+
+    @property
+    def plain_model(self) -> Model:
+        """The model without its draft head. Rooflines are those of plain decoding."""
+        return attrs.evolve(self.model, draft_head=None)
 
     def require_finite_logits(self, tokens: list[int]) -> None:
         """Check the logits of a prompt's start.

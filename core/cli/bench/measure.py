@@ -11,6 +11,7 @@ from core.cli.bench.ceilings import matmul_rate, read_bandwidth
 from core.cli.bench.decode import measure_decode
 from core.cli.bench.loaded import Loaded
 from core.cli.bench.serving import measure_serving
+from core.cli.bench.synthetic import SyntheticAcceptance
 from core.cli.bench.workload import Workload
 from core.errors import ArchfitError, require_count
 from core.selection.selection import Selection
@@ -19,7 +20,13 @@ FORMAT_VERSION = 2
 
 
 def measure(
-    selection: Selection, work: Workload, repeats: int, *, serving: bool, real_weights: bool
+    selection: Selection,
+    work: Workload,
+    repeats: int,
+    *,
+    serving: bool,
+    real_weights: bool,
+    synthetic_rate: float | None = None,
 ) -> dict[str, Any]:
     """Run the benchmark and return its figures. The offload traffic is that of the last run."""
     model, device = selection.model, selection.device.torch_device
@@ -27,13 +34,14 @@ def measure(
         raise ArchfitError("a benchmark needs a model")
     require_count("repeats", repeats)
     work.require_fit(model)
+    acceptance = None if synthetic_rate is None else SyntheticAcceptance(selection, synthetic_rate)
 
     bandwidth, reader = read_bandwidth(selection.device, selection.memory.available_bytes // 4)
     rate = matmul_rate(selection.device, model.dtype) if serving else None
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
-    loaded = Loaded.start(selection, model, real_weights)
+    loaded = Loaded.start(selection, model, real_weights, acceptance)
     with contextlib.closing(loaded.engine):
         if rate is None:
             figures = measure_decode(loaded, work, repeats, bandwidth)
@@ -45,6 +53,7 @@ def measure(
         "format_version": FORMAT_VERSION,
         "mode": "serving" if serving else "decode",
         "weights": "real" if real_weights else "random",
+        "synthetic_acceptance": synthetic_rate,
         **attrs.asdict(work),
         **figures,
         "read_bytes_per_s": bandwidth,

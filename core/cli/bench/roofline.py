@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import attrs
+
 from core.cli.bench.workload import Workload
 from core.models.layers import Model
 from core.ops import AttentionRequest, GemmRequest, MoeRequest, RecurrenceRequest, Request
@@ -21,7 +23,8 @@ def step_bytes(model: Model, contexts: Sequence[float]) -> float:
             case RecurrenceRequest():
                 # A step writes one entry of the conv state and reads the others, so it moves once.
                 conv = request.conv_width * request.channels * request.dtype.itemsize
-                state += count * len(contexts) * (2 * request.slot_bytes - conv)
+                slot = attrs.evolve(request, draft_rows=0).slot_bytes  # Drafts lengthen its ring.
+                state += count * len(contexts) * (2 * slot - conv)
     return weights + state
 
 
