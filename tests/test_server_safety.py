@@ -1,11 +1,13 @@
 """The faults that other servers have had."""
 
+import collections
 import contextlib
 import json
 import os
 import re
 import socket
 import threading
+from types import SimpleNamespace
 from unittest import mock
 
 import openai
@@ -19,6 +21,7 @@ import core
 from core.server import access, limits, run, wire
 from core.server.app import create_app
 from core.server.errors import ApiError
+from core.server.metrics import Metrics
 from core.server.service import Service
 from support.loop import assert_all_returned, held, wait_until
 from support.server import ENDLESS, KEY, WEATHER, ask, events_in, in_this_process, xml_call
@@ -391,6 +394,13 @@ def test_metrics_count_a_reply(server):
     with contextlib.closing(server.send(COMPLETE, ENDLESS)):
         wait_until(lambda: 0 < server.metric("vllm:kv_cache_usage_perc") < 1)
     server.wait_until_idle()
+
+
+def test_metrics_count_drafts():
+    names = [f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted")]
+    stats = collections.defaultdict(lambda: 1, drafted_tokens=7, accepted_tokens=4)
+    registry = Metrics(SimpleNamespace(stats=lambda: stats), "m").registry
+    assert [registry.get_sample_value(name, {"model_name": "m"}) for name in names] == [7, 4]
 
 
 def test_metrics_have_the_engines_process(server):

@@ -49,6 +49,7 @@ class _EngineCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         stats, gauge, counter = self._llm.stats(), GaugeMetricFamily, CounterMetricFamily
         usage = stats["used_kv_pages"] / stats["kv_pages"]
+        drafted, accepted = stats["drafted_tokens"], stats["accepted_tokens"]
         for kind, name, text, value in (
             (gauge, "num_requests_running", "Sequences in the batch.", stats["running"]),
             (gauge, "num_requests_waiting", "Sequences in the queue.", stats["waiting"]),
@@ -59,6 +60,8 @@ class _EngineCollector(Collector):
             (counter, "prefix_cache_hits", "Of those, found.", stats["cached_tokens"]),
             (counter, "generation_tokens", "Tokens of replies.", stats["generated_tokens"]),
             (counter, "num_preemptions", "Sequences preempted.", stats["preemptions"]),
+            (counter, "spec_decode_num_draft_tokens", "Tokens drafted.", drafted),
+            (counter, "spec_decode_num_accepted_tokens", "Of those, accepted.", accepted),
         ):
             family = kind(f"vllm:{name}", text, labels=[_LABEL])
             family.add_metric([self._model_name], value)
