@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import os
 import sys
 import tempfile
 import time
@@ -26,13 +25,6 @@ from core.units import GiB
 SIZES = Sizes()
 OUR_SIDE = f"{versus_vllm.__name__}.archfit_side"
 THEIR_SIDE = f"{versus_vllm.__name__}.vllm_side"
-
-_OFF_THE_NETWORK = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
 
 
 @attrs.frozen(kw_only=True)
@@ -63,9 +55,9 @@ class Launcher:
             int(self.cache * GiB),
             self.vllm_step_tokens,
         )
-        path = {"PYTHONPATH": os.path.abspath(self.vllm_path)} if self.vllm_path else {}
+        environment = vllm_config.environment(self.vllm_path)
         command = [self.vllm_python, "-m", THEIR_SIDE]
-        return self._start(f"vLLM on {config.name}", command, _OFF_THE_NETWORK | path, setup)
+        return self._start(f"vLLM on {config.name}", command, environment, setup)
 
     def _start(
         self, name: str, command: list[str], environment: dict[str, str], setup: Setup

@@ -1,10 +1,11 @@
-"""A config in the form that vLLM reads, which is that of the published checkpoints.
+"""What vLLM starts with: its environment, and a config in the form of the published checkpoints.
 
 Those in benchmarks/configs have only a language model's shape. vLLM needs the name of its class,
 and knows Qwen3.5 only as a part of the multimodal model.
 """
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +26,26 @@ _WRAPPED = {
     "qwen3_5_moe_text": "Qwen3_5MoeForConditionalGeneration",
 }
 _MULTIMODAL_ROPE = {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
+_OFF_THE_NETWORK = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def environment(packages: Path | None) -> dict[str, str]:
+    return _OFF_THE_NETWORK | ({"PYTHONPATH": os.path.abspath(packages)} if packages else {})
 
 
 def write(config: Path, folder: Path) -> Path:
     folder.mkdir()
     copy_config(config, folder)
-    (folder / "config.json").write_text(json.dumps(_as_published(shape(config))))
+    (folder / "config.json").write_text(json.dumps(as_published(shape(config))))
     return folder
 
 
-def _as_published(config: dict[str, Any]) -> dict[str, Any]:
+def as_published(config: dict[str, Any]) -> dict[str, Any]:
     kind = config["model_type"]
     if "architectures" in config:
         return config
