@@ -169,6 +169,7 @@ MISTAKES = {
     "no model.safetensors": no_weights,
     "Git LFS": lfs_pointer,
     "truncated": truncated,
+    "cannot be used": lambda: plan(MOE, speculation="mtp"),
     "model family": configured(model_type="gpt2"),
     "quant_method": configured(quantization_config={"quant_method": "hqq"}),
     "sliding window": configured(model_type="llama", sliding_window=16, use_sliding_window=None),

@@ -12,7 +12,12 @@ from core.cli import chat, commands, machine, serve, tune
 from core.cli.options import with_selection_options
 from core.errors import ArchfitError
 
-_FOR_CONVERSATIONS = {"max_context": "auto", "max_step_tokens": "auto", "prefix_cache": True}
+_FOR_CONVERSATIONS = {
+    "max_context": "auto",
+    "max_step_tokens": "auto",
+    "prefix_cache": True,
+    "speculation": "auto",
+}
 
 app = typer.Typer(
     help="Pick the inference backends that run on your device, and run models through them.",

@@ -75,6 +75,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def _banner(llm: core.LLM, name: str, address: str, port: int, has_key: bool) -> str:
+    from core.selection.report import drafts_in_words
     from core.server.service import default_sampling
 
     url = _url(address, port)
@@ -91,6 +92,7 @@ def _banner(llm: core.LLM, name: str, address: str, port: int, has_key: bool) ->
         "context": f"{llm.max_context:,} tokens",
         "sequences": f"{llm.selection.memory.max_batch} at a time",
         "sampling": ", ".join(f"{key} {value:g}" for key, value in default_sampling(llm).items()),
+        "drafts": drafts_in_words(llm.selection.to_dict()["speculation"]),
         "tool calls": llm.tool_syntax if llm.has_chat_template else "none, without a chat template",
         "try": f"curl {own_url}/v1/{path}{header} -d {shlex.quote(json.dumps(body))}",
     }

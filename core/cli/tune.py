@@ -27,7 +27,7 @@ from core.verification.progress import Progress
 
 
 def tune(
-    model: Annotated[str | None, typer.Argument(help="Only its config is read.")] = None,
+    model: Annotated[str | None, typer.Argument(help="Its weights are not read.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Ignore all existing plans.")] = False,
     export: Annotated[Path | None, typer.Option(help="Write the draw to this folder.")] = None,
     verify: Annotated[Path | None, typer.Option(help="Check a draw. Needs no GPU.")] = None,

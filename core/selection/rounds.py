@@ -178,6 +178,10 @@ class Rounds:
         def in_awq(group: int) -> MemoryPlan | None:
             if model is None or (blueprint := self.workload.blueprint) is None:
                 return None
+            if model.speculation:
+                drafted = self.workload.drafters[model.speculation.drafter]
+                assert isinstance(drafted, Drafted)
+                blueprint = drafted.blueprint
             try:
                 small = blueprint.in_awq(group).like(model)
                 needs = model_demand(small)
