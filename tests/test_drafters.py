@@ -1,6 +1,7 @@
 """What the drafters guess. Equal tokens cannot show it: a wrong draft is merely rejected."""
 
 import contextlib
+import operator
 from unittest import mock
 
 import pytest
@@ -67,16 +68,25 @@ def test_the_heads_cache_keeps_up_through_chunks_drafts_plain_steps_and_hits(che
         assert relative_error(logits, plain.logits(tokens, len(logits))) < 1e-4
 
 
-def test_the_small_head_covers_the_whole_vocabulary_and_changes_no_token(checkpoint):
-    folder, plain = checkpoint
-    with core.LLM(folder, **SMALL) as llm:
-        expected = llm.generate(PROMPTS, 6)
-    with head_copy(True), core.LLM(folder, **SMALL, speculation="mtp") as llm, recording() as found:
-        assert llm.generate(PROMPTS, 6) == expected
-    ours = torch.stack([logits[0] for _, logits in found])
-    theirs = torch.cat([plain.logits(tokens, 1) for tokens, _ in found])
-    for tokens in torch.arange(ours.shape[1]).chunk(4):
-        assert 0.01 < relative_error(ours[:, tokens], theirs[:, tokens]) < 0.2
+def drafts_with_copy(rank, folder, ranks, is_copied):
+    read, seen = DraftVerifier.read_drafts, []
+    with (
+        head_copy(is_copied),
+        core.LLM(folder, **SMALL, speculation="mtp", tensor_parallel=ranks) as llm,
+        mock.patch.object(DraftVerifier, "read_drafts", lambda v: seen.extend(read(v)) or read(v)),
+    ):
+        assert bool(llm._loop.engine._runner._network.shortlist) == is_copied
+        return llm.generate(PROMPTS, 30), seen
+
+
+def test_the_small_head_drafts_what_the_full_one_does_from_all_of_the_vocabulary(checkpoint, two):
+    expected, full = drafts_with_copy(0, checkpoint[0], 1, False)
+    assert {token // 50 for drafts in full for token in drafts} == {0, 1, 2, 3}
+    first, second = two.run(drafts_with_copy, checkpoint[0], 2, True)
+    assert first == second
+    for replies, small in (drafts_with_copy(0, checkpoint[0], 1, True), first):
+        assert replies == expected
+        assert sum(map(operator.eq, small, full)) > 0.95 * len(full)
 
 
 def looked_up(tokens, count):

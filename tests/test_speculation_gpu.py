@@ -20,7 +20,7 @@ pytestmark = pytest.mark.gpu
 SMALL = {"max_batch": 4, "max_context": 2100, "max_step_tokens": 64, "tuning": "off"}
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 14, 15, 16, 90)]
 BY_SEED = {"temperature": 1e9, "seed": 0, "ignore_eos": True, "logprobs": 0}
-PORTABLE = {"force": {"attention": "paged_attention.triton", "recurrence": "gdn.packed"}}
+PORTABLE = {"force": {"attention": "paged_attention.flash", "recurrence": "gdn.packed"}}
 CASES = {
     "hybrid": ("wide_hybrid", {}),
     "portable kernels": ("wide_hybrid", PORTABLE | {"dtype": "float16"}),
@@ -97,12 +97,15 @@ def test_the_captured_head_drafts_what_a_plain_one_does(tmp_path, is_copied):
         ):
             llm.generate(PROMPTS[:3], 50, **BY_SEED)
     agreed = [int(plain.logits(tokens, count)[-1].argmax()) == last for tokens, count, last in seen]
-    assert sum(agreed) > (0.4 if is_copied else 0.8) * len(agreed) > 15
+    assert sum(agreed) > 0.8 * len(agreed) > 15
 
 
 def test_captured_lookup_and_masks_repeat_a_forced_reply(chat_model):
     with core.LLM(chat_model, speculation="ngram", tuning="off", max_batch=4) as llm:
-        replies = llm.generate(["a", "b", "c"], 200, regex="(xyz7,){20}", temperature=1.0)
+        chats = [[{"role": "user", "content": text}] for text in "abc"]
+        replies = llm.generate(
+            chats, 200, regex="(xyz7,){20}", template_args={"enable_thinking": False}
+        )
         stats = llm.stats()
     assert [reply.text for reply in replies] == ["xyz7," * 20] * 3
     assert stats["accepted_tokens"] > stats["generated_tokens"] / 2

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from core import ops
-from core.checkpoint.parameters import Matrix, Parameter, Read
+from core.checkpoint.parameters import Matrix, Parameter, Read, range_of
 from core.cuda import CAPTURE_LOCK
 from core.engine import vocabulary
 from core.engine.cache.tensors import CacheTensors
+from core.engine.shortlist import ShortlistHead
 from core.formats import int4
 from core.models.layers import (
     AttentionBlock,
@@ -84,22 +85,21 @@ class BlockBuilder:
                 return self._post_norm(block)
         assert_never(block)
 
-    def heads(self) -> tuple[Transform, Transform]:
-        """The output head, and the one for drafts: a 4-bit copy if there is to be one."""
+    def heads(self) -> tuple[Transform, ShortlistHead | None]:
+        """The output head, and the smaller one for drafts if there is to be one."""
         model, layer_ops = self._model, self._ops
-        weights = ops.GemmWeights(**self._weights(model.head))
-        small = None
-        if model.draft_head and (request := model.draft_head.output):
-            copy = int4.quantize(weights.weight.values, request.group_size or request.in_features)
-            small = self._whole_head(self._selection.build(request, ops.GemmWeights(copy)))
-            del copy
+        weights, shortlist = ops.GemmWeights(**self._weights(model.head)), None
+        if model.draft_head and model.draft_head.output:
+            shortlist = self._shortlist(model.draft_head.output, weights.weight.values)
             self._return_freed_memory()
-        head = self._whole_head(self._selection.build(model.head.request, weights))
+        head: Transform = self._selection.build(model.head.request, weights)
         del weights
         self._return_freed_memory()
+        if self._ranks is not None:
+            head = vocabulary.whole_head(head, model, self._ranks)
         if (cap := model.logit_cap) is None:
-            return head, small or head
-        return lambda x: layer_ops.softcap(head(x), cap), small or head
+            return head, shortlist
+        return lambda x: layer_ops.softcap(head(x), cap), shortlist
 
     def norm(self, gain: Parameter, norm: ops.Norm) -> Transform:
         layer_ops, weight = self._ops, self._read(gain)
@@ -115,10 +115,11 @@ class BlockBuilder:
         forward = self._over_ranks(lambda x, residual, mix: out(mix(mixer, *project(x)), residual))
         return forward, lambda x, batches: append(batches, *project(x))
 
-    def _whole_head(self, head: Transform) -> Transform:
-        return (
-            head if self._ranks is None else vocabulary.whole_head(head, self._model, self._ranks)
-        )
+    def _shortlist(self, request: ops.GemmRequest, rows: Tensor) -> ShortlistHead:
+        weight = int4.quantize(rows, request.group_size or request.in_features)
+        copy = self._selection.build(request, ops.GemmWeights(weight))
+        tokens = range_of(self._model.shard.tokens_held(self._model.vocabulary))
+        return ShortlistHead(copy, rows, tokens.start, self._ranks)
 
     def _over_ranks(self, forward: Forward) -> Forward:
         """Sum the ranks' parts of a block's result."""

@@ -16,8 +16,7 @@ class DraftNetwork:
     """A `DraftHead`, built. Its batches are those of the first KV group."""
 
     def __init__(self, builder: BlockBuilder, head: DraftHead, embed: Transform) -> None:
-        request = head.from_hidden.request
-        self.width, self.dtype = request.out_features, request.dtype
+        self.width = head.from_hidden.request.out_features
         self._embed, self.final_norm = embed, builder.norm(head.final_gain, head.norm)
         self._from_embedding = builder.gemm(head.from_embedding)
         self._from_hidden = builder.gemm(head.from_hidden)
@@ -61,14 +60,14 @@ class Network:
             # empty. The embedding is never repacked, so it comes last and repacking can use its
             # room.
             if not model.has_tied_head:
-                self.head, self.head_for_drafts = builder.heads()
-                """They map what a forward pass returns to logits."""
+                self.head, self.shortlist = builder.heads()
+                """They map what a forward pass returns to logits, and to its likeliest token."""
             self._blocks = [builder.block(block) for block in model.blocks]
             head = model.draft_head
             self.draft_head = DraftNetwork(builder, head, self._embed) if head else None
             self._embedding: Tensor = read(model.embedding)
             if model.has_tied_head:
-                self.head, self.head_for_drafts = builder.heads()
+                self.head, self.shortlist = builder.heads()
         except BaseException:
             vars(self).clear()  # The traceback holds this object, and would keep its weights alive.
             raise

@@ -140,8 +140,8 @@ class Runner:
             release_memory(self._selection)
 
     def _drafter(self, model: Model, max_batch: int) -> Drafter:
-        if head := self._network.draft_head:
-            return MtpDrafter(head, self._network.head_for_drafts, max_batch, self._device)
+        if model.draft_head:
+            return MtpDrafter(self._network, max_batch, self._device)
         return NgramDrafter(self._inputs.histories, model.page_size)
 
     def _sample(self, forward: ForwardPass, drafts: list[list[int]]) -> Tensor:

@@ -61,14 +61,17 @@ def against_copy(arranger: Arranger) -> str | None:
         return f"it is in {head.format} already"
     if copy is None:
         return f"its {head.in_features} inputs are not whole groups for a 4-bit copy"
-    return _against_kernel(arranger, copy) if device.is_gpu else "a CPU has no 4-bit kernel"
+    return _against_kernels(arranger, head, copy) if device.is_gpu else "a CPU has no 4-bit kernel"
 
 
-def _against_kernel(arranger: Arranger, copy: GemmRequest) -> str | None:
+def _against_kernels(arranger: Arranger, head: GemmRequest, copy: GemmRequest) -> str | None:
     try:
         winners, _ = arranger.chooser.winners({copy: []})
     except NoBackendError as error:
         return f"no kernel takes a 4-bit copy: {error}"
+    own = arranger.chooser.winners({head: []})[0][head]
+    if own.weight_bytes(head, arranger.chooser.device) is not None:
+        return f"{own.name} repacks its rows, which the candidates of a 4-bit copy are checked with"
     winner = winners[copy]
     if winner.plugin == builtin.NAME:
         return "only the reference backend takes a 4-bit copy"

@@ -12,29 +12,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from core.engine.blocks import Transform
-from core.engine.network import DraftNetwork
+from core.engine.network import Network
 from core.engine.scheduler import Step
 from core.engine.upload import upload
 from core.ops import Batch
 
 
 class MtpDrafter:
-    def __init__(
-        self, network: DraftNetwork, output: Transform, sequences: int, device: torch.device
-    ) -> None:
-        self._network, self._output = network, output
-        self._hidden = torch.zeros(sequences + 1, network.width, dtype=network.dtype, device=device)
+    def __init__(self, model: Network, sequences: int, device: torch.device) -> None:
+        assert model.draft_head
+        self._model, self._network = model, model.draft_head
+        shape = (sequences + 1, self._network.width)
+        self._hidden = torch.zeros(shape, dtype=model.dtype, device=device)
         """By sampler row: the model's hidden state before the sequence's newest token."""
 
     def prepare(self, step: Step) -> None:
         """All that it needs is on the device already."""
 
     def draft(self, newest: Tensor, rows: Tensor, batch: Batch) -> Tensor:
+        head, shortlist = self._model.head, self._model.shortlist
         tokens, hidden = [newest], self._hidden.index_select(0, rows)
         for decodes in batch.as_decodes(offset=-1)[:-1]:
             hidden = self._network(tokens[-1], hidden, decodes)
-            tokens.append(self.choose(self._output(hidden)))
+            tokens.append(shortlist(hidden) if shortlist else self.choose(head(hidden)))
         return torch.stack(tokens[1:], dim=1)
 
     def choose(self, logits: Tensor) -> Tensor:
