@@ -72,7 +72,7 @@ def test_the_misses_of_offloaded_experts_stop_drafts_that_would_otherwise_pay(mo
 def test_it_stops_when_nothing_is_accepted_and_begins_again_when_something_is(model):
     simulation = Simulation(model)
     simulation.run(300, 0.9, dense)
-    assert sum(map(bool, simulation.run(300, 0.0, dense)[1][100:])) < 6
+    assert sum(map(bool, simulation.run(300, 0.0, dense)[1][100:])) < 8
     assert min(simulation.run(300, 0.9, dense)[1][150:]) >= 3
 
 

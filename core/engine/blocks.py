@@ -116,10 +116,12 @@ class BlockBuilder:
         return forward, lambda x, batches: append(batches, *project(x))
 
     def _shortlist(self, request: ops.GemmRequest, rows: Tensor) -> ShortlistHead:
-        weight = int4.quantize(rows, request.group_size or request.in_features)
-        copy = self._selection.build(request, ops.GemmWeights(weight))
+        def copy(order: Tensor) -> Transform:
+            weight = int4.quantize(rows, request.group_size or request.in_features, order)
+            return self._selection.build(request, ops.GemmWeights(weight))
+
         tokens = range_of(self._model.shard.tokens_held(self._model.vocabulary))
-        return ShortlistHead(copy, rows, tokens.start, self._ranks)
+        return ShortlistHead(rows, tokens.start, copy, self._ranks)
 
     def _over_ranks(self, forward: Forward) -> Forward:
         """Sum the ranks' parts of a block's result."""

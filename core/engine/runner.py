@@ -110,10 +110,11 @@ class Runner:
             drafts = list(map(Sequence.acceptable, step.sequences, verifier.read_drafts()))
         padded = self._sample(forward, drafts) if drafts else upload([], self._device)
         sampled = padded[: len(forward.logits)]
-        results = verifier.accept(padded, drafts) if verifier and step.drafts else sampled[:, None]
         tokens = sampled.clamp(min=0)
         if counts := [s.params.logprobs for s in step.sampled if s.params.logprobs is not None]:
             logprobs = LogprobsCopy.start(forward.logits, tokens, max(counts))
+        # This comes last, since its graph may overwrite the sampler's results.
+        results = verifier.accept(padded, drafts) if verifier and step.drafts else sampled[:, None]
         pending = PendingStep(step, tokens, Download.start(results), logprobs)
         if verifier and not step.drafts:
             verifier.follow(forward, tokens)

@@ -10,7 +10,7 @@ from core.formats.base import Field, Variant, Weight, WeightFormat, nibbles
 QUANTIZING_BYTES = 64 * 2**20
 """The most that `quantize` holds besides its input and its result."""
 
-_SLAB_VALUES = QUANTIZING_BYTES // 8
+_SLAB_VALUES = QUANTIZING_BYTES // 16
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -33,8 +33,11 @@ class Int4Weight(Weight):
         return codes.float().sub_(zeros).mul_(scales).flatten(-2)
 
 
-def quantize(values: Tensor, group_size: int) -> Int4Weight:
-    """Round a matrix to the nearest of 16 even levels, which span each group's values and 0."""
+def quantize(values: Tensor, group_size: int, order: Tensor | None = None) -> Int4Weight:
+    """Round a matrix to the nearest of 16 even levels, which span each group's values and 0.
+
+    With an `order`, row i of the result is row `order[i]`.
+    """
     outputs, inputs = values.shape
     if group_size % 2 or inputs % group_size:
         raise ArchfitError(f"{inputs} inputs are not whole int4 groups of {group_size}")
@@ -43,7 +46,8 @@ def quantize(values: Tensor, group_size: int) -> Int4Weight:
     zeros = torch.empty_like(scales, dtype=torch.uint8)
     step = max(1, _SLAB_VALUES // inputs)
     for rows in (slice(first, first + step) for first in range(0, outputs, step)):
-        codes[rows], scales[rows], zeros[rows] = _quantize_slab(values[rows], group_size)
+        slab = values[rows if order is None else order[rows]]
+        codes[rows], scales[rows], zeros[rows] = _quantize_slab(slab, group_size)
     return Int4Weight(codes=codes, scales=scales, zeros=zeros)
 
 

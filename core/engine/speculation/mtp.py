@@ -26,6 +26,10 @@ class MtpDrafter:
         self._hidden = torch.zeros(shape, dtype=model.dtype, device=device)
         """By sampler row: the model's hidden state before the sequence's newest token."""
 
+        self._followed: list[int] = []
+        self._followed_rows = upload([], device)
+        """The sampler rows of the last step without drafts, which the next one seldom changes."""
+
     def prepare(self, step: Step) -> None:
         """All that it needs is on the device already."""
 
@@ -57,4 +61,7 @@ class MtpDrafter:
             following[upload([last_rows[i] for i in step.sample_indices], device)] = sampled
             newest = hidden[upload(last_rows, device)]
         self._network.append(following, hidden, batch)
-        self._hidden.index_copy_(0, upload(step.sampler_rows, device), newest)
+        if step.sampler_rows != self._followed:
+            self._followed_rows = upload(step.sampler_rows, device)
+            self._followed = step.sampler_rows
+        self._hidden.index_copy_(0, self._followed_rows, newest)

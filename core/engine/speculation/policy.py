@@ -22,10 +22,13 @@ _SHORT_CONTEXTS = 4096  # With fewer tokens in all, reading the KV cache takes n
 _LEAST_EXTRA_COST = 0.03
 """More drafts are taken to cost at least this share more, whatever noisy timings say."""
 
-_PROBING_SHARE = 0.007
-"""While drafts do not pay, this share of the time goes to trying whether they would again."""
+_PROBING_SHARES = {"mtp": 0.005, "ngram": 0.015}
+"""While drafts do not pay, this share of the time goes to trying whether they would again.
 
-_SWITCHING_COST = 0.15
+Lookup costs nothing in between, and its luck turns whenever a reply begins to quote.
+"""
+
+_SWITCHING_COST = 0.25
 """What a return to plain steps costs, in such steps. The device waits, and state is committed."""
 
 
@@ -58,7 +61,9 @@ class AdaptivePolicy(FixedPolicy):
 
     def __init__(self, model: Model, max_batch: int) -> None:
         super().__init__(model, max_batch)
-        self._acceptance = _Acceptance(max((drafts for _, drafts in self._shapes), default=1))
+        assert model.speculation
+        self._probing_share = _PROBING_SHARES[model.speculation.drafter]
+        self._acceptance = _Acceptance(model.speculation.counts[-1])
         self._seconds: dict[tuple[int, ...], deque[float]] = defaultdict(
             lambda: deque(maxlen=_MOST_SAMPLES)
         )
@@ -70,7 +75,7 @@ class AdaptivePolicy(FixedPolicy):
         if not best and len(costs) > 1:
             fewest = sorted(costs)[1]
             loss = costs[fewest] / costs[0] - 1 + _SWITCHING_COST
-            best = fewest if self._plain_steps * _PROBING_SHARE >= loss else 0
+            best = fewest if self._plain_steps * self._probing_share >= loss else 0
         self._plain_steps = 0 if best else self._plain_steps + 1
         return best
 
