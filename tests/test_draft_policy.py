@@ -41,9 +41,9 @@ class Simulation:
             ]
             spans = [Span(start=99, count=1 + drafts, slot=0)] * self._sequences
             hiccup = 20 * (rng.random() < self._noise)
-            self.policy.record(
-                Step([], [spans], [], [], {}, [], drafts), accepted, cost(drafts) + hiccup
-            )
+            step = Step([], [spans], [], [], {}, [], drafts)
+            self.policy.record_acceptance(drafts, accepted)
+            self.policy.record_time(step, cost(drafts) + hiccup)
             tokens, seconds = tokens + 1 + sum(accepted) / len(accepted), seconds + cost(drafts)
             counts.append(drafts)
         return tokens / seconds, counts

@@ -46,10 +46,12 @@ def load(config: Path, gain: int = 1, *, has_tokenizer: bool = True, **keywords:
     """Its logits are multiplied by `gain`. The keywords are those of `LLM`."""
 
     def load_engine(selection: Selection, model: Model) -> Engine:
-        source, norm = random_weights(selection.device.torch_device), model.head.request.norm
+        source, head = random_weights(selection.device.torch_device), model.draft_head
+        norm = head.norm if head else model.head.request.norm
+        final_gain = head.final_gain if head else model.head.weights.get("norm")
 
         def read(parameter: Parameter) -> Tensor:
-            if norm and parameter is model.head.weights["norm"]:
+            if norm and parameter is final_gain:
                 return (source(parameter) + norm.offset) * gain - norm.offset
             return source(parameter)
 

@@ -51,7 +51,9 @@ class Engine:
         self._pending: PendingStep | None = None
         self._runner: Runner | None = None
         self._ranks, self._policy = selection.ranks, None
-        self._launched_at = self._read_at = 0.0
+        self._began = 0.0
+        """When the pending step began: at its launch, or at the end of the one before it."""
+
         callers_error = sys.exception()
         try:
             tune_ahead(selection)
@@ -105,12 +107,12 @@ class Engine:
         with self.running() as runner:
             last, self._pending, forward = self._pending, None, None
             if last is None:
-                self._launched_at = time.perf_counter()
+                self._began = time.perf_counter()
             if last is None or (self.runs_ahead and not self._is_lone_first_token(last.step)):
                 step = self.scheduler.next_step(last.step if last else None)
                 forward = runner.forward(step, last) if step else None
             if last:
-                self._read(last)
+                self._read(last, forward.step if forward else None)
             if forward:
                 self._score_prompts(forward, runner)
                 self._pending = runner.sample(forward)
@@ -172,21 +174,23 @@ class Engine:
         is_lone = len(step.sequences) == 1 and not self.scheduler.waiting
         return is_lone and bool(step.sample_indices) and not step.sequences[0].generated
 
-    def _read(self, pending: PendingStep) -> None:
+    def _read(self, pending: PendingStep, launched: Step | None) -> None:
+        """Append the tokens of a step. Another may have been `launched` behind it."""
         step, runs = pending.step, pending.read()
-        self._read_at, began = time.perf_counter(), max(self._read_at, self._launched_at)
+        began, self._began = self._began, time.perf_counter()
         accepted = []
         for place, (sequence, run) in enumerate(zip(step.sampled, runs, strict=True)):
-            if sequence.finish_reason:  # It had ended, but this step was already launched.
-                continue
-            accepted.append(len(run) - 1)
-            self._append_run(sequence, run, pending, place)
-        if isinstance(self._policy, AdaptivePolicy) and (step.drafts or step.is_decode):
-            seconds = self._read_at - began
-            # All ranks must choose alike, so they go by one clock.
-            self._policy.record(
-                step, accepted, self._ranks.meet(seconds)[0] if self._ranks else seconds
-            )
+            if not sequence.finish_reason:  # It may have ended after this step was launched.
+                accepted.append(len(run) - 1)
+                self._append_run(sequence, run, pending, place)
+        if isinstance(self._policy, AdaptivePolicy) and not step.has_prompts:
+            self._policy.record_acceptance(step.drafts, accepted)
+            if not (launched and launched.has_prompts):  # Launching those has delayed this read.
+                self._policy.record_time(step, self._first_ranks(self._began - began))
+
+    def _first_ranks(self, seconds: float) -> float:
+        """All ranks must choose the same drafts, so they go by one clock."""
+        return self._ranks.meet(seconds)[0] if self._ranks else seconds
 
     def _append_run(
         self, sequence: Sequence, run: list[int], pending: PendingStep, place: int
@@ -217,7 +221,7 @@ class Engine:
     def _score_prompts(self, forward: ForwardPass, runner: Runner) -> None:
         """Give prompts their logits or logprobs, if they want them. That waits for the device."""
         step = forward.step
-        if step.is_decode or step.drafts:
+        if not step.has_prompts:
             return
         ends = accumulate(span.count for span in step.spans)
         for sequence, span, end in zip(step.sequences, step.spans, ends, strict=True):

@@ -165,8 +165,7 @@ class Runner:
     def _tokens(self, step: Step, last: PendingStep | None) -> Tensor:
         if last is None or not step.placeholders:
             return upload(step.tokens(), self._device)
-        is_decoding = step.is_decode or step.drafts
-        if is_decoding and step.placeholders == {row: row for row in range(len(step.spans))}:
+        if not step.has_prompts and step.placeholders == {i: i for i in range(len(step.spans))}:
             return last.tokens[: len(step.spans)]
         both = upload([*step.placeholders, *step.placeholders.values()], self._device)
         rows, places = both.chunk(2)

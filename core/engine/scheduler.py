@@ -45,8 +45,13 @@ class Step:
 
     @property
     def is_decode(self) -> bool:
+        """Whether each sequence has one row, which is sampled."""
         all_sampled = len(self.sample_indices) == len(self.spans)
         return all_sampled and all(span.count == 1 for span in self.spans)
+
+    @property
+    def has_prompts(self) -> bool:
+        return not (self.drafts or self.is_decode)
 
     @property
     def sampled(self) -> list[Sequence]:

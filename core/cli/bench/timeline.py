@@ -47,7 +47,7 @@ class Timeline:
             now, sampled = time.perf_counter(), step.sampled
             if new := sum(sequence not in lengths for sequence in sampled):
                 firsts += [now - start] * new
-            elif step.is_decode or step.drafts:
+            elif not step.has_prompts:
                 # A step may be launched before it is known that one of its replies has ended.
                 grown = [each for each in sampled if len(each.tokens) > lengths[each]]
                 if contexts := [lengths[each] for each in grown]:

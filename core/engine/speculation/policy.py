@@ -79,9 +79,11 @@ class AdaptivePolicy(FixedPolicy):
         self._plain_steps = 0 if best else self._plain_steps + 1
         return best
 
-    def record(self, step: Step, accepted: list[int], seconds: float) -> None:
-        """Learn from a step of decodes. `accepted` has a count for each unfinished sequence."""
-        self._acceptance.record(step.drafts, accepted)
+    def record_acceptance(self, drafts: int, accepted: list[int]) -> None:
+        """Learn from a step without prompts. Each unfinished sequence has accepted so many."""
+        self._acceptance.record(drafts, accepted)
+
+    def record_time(self, step: Step, seconds: float) -> None:
         self._steps += 1
         if self._steps % _RETIMING_STEPS == 0:
             self._seconds.clear()
