@@ -103,9 +103,31 @@ def test_the_plan_counts_the_head_and_the_verification():
     assert 8 * drafting["KV cache"] == 9 * plain["KV cache"]
     assert drafting["recurrent state"] - plain["recurrent state"] == 8 * 24 * 3 * 8192 * 2
     updates, masks = 8 * 24 * 4 * 32 * 4 * 257, 32 * 248320 // 8
-    assert drafting["drafts"] == updates + masks == searching["drafts"] - 8 * 8 * 4096
+    assert drafting["drafts"] == updates + masks == searching["drafts"] - 8 * 10 * 4096
     assert drafting["graphs"] - plain["graphs"] > 4 * 8 * MiB + 32 * 248320 * (2 + 12)
     assert "drafts" not in plain
+
+
+@pytest.mark.parametrize("model", [FOUR_B, CONFIGS / "Qwen3.5-27B-NVFP4", MOE])
+def test_steps_with_drafts_do_not_count_the_workspace_of_repacking(model):
+    selection = plan(model, "mtp", max_batch=2)
+    with head_copy(False):
+        without_copy, plain = (plan(model, mode, max_batch=2) for mode in ("mtp", "off"))
+    assert selection.memory.parts["activations"] == without_copy.memory.parts["activations"]
+    assert selection.memory.parts["graphs"] - plain.memory.parts["graphs"] < 64 * MiB
+
+
+@pytest.mark.parametrize("workspace", ["2**30", "2**30 + request.max_rows"])
+def test_steps_with_drafts_count_the_workspace_of_a_call(plug, workspace):
+    """One that does not grow with the rows is a call's too, if the backend does not repack."""
+    repacks = ", weight_bytes=lambda request, device: 1" * ("max_rows" in workspace)
+    plug("big", offering(f"backend(workspace=lambda request, device: {workspace}{repacks})"))
+    assert plan(speculation="ngram").memory.parts["graphs"] > 2**30
+
+
+def test_the_graphs_of_ranks_hold_the_logits_that_they_gather():
+    one, two = (plan(speculation="ngram", max_batch=32, tensor_parallel=n) for n in (1, 2))
+    assert two.memory.parts["graphs"] - one.memory.parts["graphs"] > 2 * 192 * 248320 * 2
 
 
 @pytest.mark.parametrize(("device", "kernel"), [("h200", "weight_only"), ("v100", "qpn")])
@@ -143,6 +165,13 @@ def test_auto_keeps_a_winner_that_lacks_the_feature(plug, force):
     reasons = dict.fromkeys(["mtp", "ngram"], "old.fast lacks the feature draft_rows")
     assert drafts(selection)["passed_over"] == reasons
     assert "not ngram: old.fast lacks the feature draft_rows" in str(selection)
+
+
+def test_auto_keeps_a_forced_backend_that_cannot_run_the_head_for_drafts(plug):
+    limits = "lambda r, device: ['is too tall'] * (r.out_features == 248320 and r.max_rows > 32)"
+    plug("old", offering(f"backend(formats=['dense', 'int4'], limits={limits})"))
+    found = drafts(plan(force={"gemm": "old"}))
+    assert found["passed_over"] == dict.fromkeys(["mtp", "ngram"], "old.fast is too tall")
 
 
 def test_a_named_drafter_takes_the_next_backend(plug):

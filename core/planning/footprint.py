@@ -19,7 +19,7 @@ from core.ops import (
 from core.units import MiB
 
 _SEGMENT_BYTES = 2 * MiB  # the unit in which torch takes memory from the driver
-_SEARCH_BYTES = 8  # the n-gram drafter's temporaries, for each token of a context
+_SEARCH_BYTES = 10  # the n-gram drafter's temporaries, for each token of a context
 
 
 def weight_bytes(model: Model, winners: Winners, device: Device) -> int:
@@ -82,11 +82,19 @@ def rounding_bytes(model: Model, winners: Winners, device: Device) -> int:
 def activation_bytes(model: Model, winners: Winners, device: Device, batch: int) -> int:
     """The memory for a full step and its logits, and for sampling from them or for logprobs."""
     step = step_bytes(model, winners, device, model.max_step_tokens)
-    # With several ranks, logits exist as the rank's own, as sent, as gathered and as joined.
-    copies = 1 if model.shard.ranks == 1 else 4
-    logits = model.head.request.max_rows * model.vocabulary
-    after = max(4 * logits, sampler_bytes(model, winners, device, sampled_rows(model, batch)))
-    return step + copies * logits * model.dtype.itemsize + after
+    rows = model.head.request.max_rows
+    sampler = sampler_bytes(model, winners, device, sampled_rows(model, batch))
+    logits = logit_bytes(model, rows) + gathering_bytes(model, rows)
+    return step + logits + max(4 * rows * model.vocabulary, sampler)
+
+
+def logit_bytes(model: Model, rows: int) -> int:
+    return rows * model.vocabulary * model.dtype.itemsize
+
+
+def gathering_bytes(model: Model, rows: int) -> int:
+    """With several ranks, logits also exist as the rank's own, as sent and as gathered."""
+    return 3 * logit_bytes(model, rows) if model.shard.ranks > 1 else 0
 
 
 def sampled_rows(model: Model, batch: int) -> int:
@@ -106,7 +114,7 @@ def sampling_input_bytes(model: Model) -> int:
 
 
 def draft_bytes(model: Model, batch: int) -> int:
-    """What verifying keeps, which is updates and a mask for each row, and the n-gram search."""
+    """Each sequence's recurrent updates and n-gram search, and a grammar mask for each row."""
     assert model.speculation
     masks = 4 * sampled_rows(model, batch) * model.sampling.mask_words
     search = _SEARCH_BYTES * model.max_context * (model.speculation.drafter == "ngram")
@@ -115,6 +123,46 @@ def draft_bytes(model: Model, batch: int) -> int:
 
 def step_bytes(model: Model, winners: Winners, device: Device, rows: int) -> int:
     """The memory for a step: the widest block's inputs and outputs, and the largest workspace."""
+    kernels, copy = _kernels(winners), _head_copy(model)
+    # Only one workspace is in use at a time.
+    sizes = [workspace_bytes(r, winners, device, rows) for r in kernels if r != copy]
+    sizes += [_call_bytes(copy, winners, device, rows)] if copy else []
+    return _tensor_bytes(model, rows) + max(sizes)
+
+
+def verify_step_bytes(model: Model, winners: Winners, device: Device, rows: int) -> int:
+    """The same for a step with drafts in a graph, whose pool repacking never uses."""
+    calls = (_call_bytes(request, winners, device, rows) for request in _kernels(winners))
+    return _tensor_bytes(model, rows) + max(calls)
+
+
+def workspace_bytes(
+    request: Request, winners: Winners, device: Device, rows: int | None = None
+) -> int:
+    """The workspace of the request's largest call, or of a call with at most `rows` rows."""
+    backend = winners[request].backend
+    if rows is not None and rows < request.max_rows:
+        request = attrs.evolve(request, max_rows=rows)
+    gathered = act_order.gather_bytes(request) if is_sorted_for(request, backend) else 0
+    return int(backend.workspace(as_served(backend, request), device)) + gathered
+
+
+def _call_bytes(request: Request, winners: Winners, device: Device, rows: int) -> int:
+    """The workspace of a call with a few rows, or 0 if the backend's figure is for repacking.
+
+    A backend that repacks declares the larger of the two, and only a call's grows with its rows.
+    """
+    size = workspace_bytes(request, winners, device, rows)
+    is_for_one_row = size == workspace_bytes(request, winners, device, rows=1)
+    return 0 if is_for_one_row and _repacks(request, winners, device) else size
+
+
+def _kernels(winners: Winners) -> list[Request]:
+    return [r for r in winners if not isinstance(r, PlacementRequest | SamplingRequest)]
+
+
+def _tensor_bytes(model: Model, rows: int) -> int:
+    """The inputs and outputs of the widest block."""
     blocks = [*model.blocks]
     if drafter := model.draft_head:
         blocks += (drafter.attention, drafter.feed_forward)
@@ -127,21 +175,7 @@ def step_bytes(model: Model, winners: Winners, device: Device, rows: int) -> int
         for block in blocks
     )
     # Doubled, since torch's allocator keeps freed blocks and steps come in all sizes.
-    tensors = 2 * rows * widest * model.dtype.itemsize
-    kernels = (r for r in winners if not isinstance(r, PlacementRequest | SamplingRequest))
-    # Only one workspace is in use at a time.
-    return tensors + max(workspace_bytes(r, winners, device, rows) for r in kernels)
-
-
-def workspace_bytes(
-    request: Request, winners: Winners, device: Device, rows: int | None = None
-) -> int:
-    """The workspace of the request's largest call, or of a call with at most `rows` rows."""
-    backend = winners[request].backend
-    if rows is not None and rows < request.max_rows:
-        request = attrs.evolve(request, max_rows=rows)
-    gathered = act_order.gather_bytes(request) if is_sorted_for(request, backend) else 0
-    return int(backend.workspace(as_served(backend, request), device)) + gathered
+    return 2 * rows * widest * model.dtype.itemsize
 
 
 def _head_copy(model: Model) -> GemmRequest | None:

@@ -48,8 +48,9 @@ def verify_bytes(model: Model, winners: Winners, device: Device, max_batch: int)
     if not (shapes := verify_shapes(model, max_batch)):
         return 0
     rows = footprint.sampled_rows(model, max_batch)
-    step = footprint.step_bytes(model, winners, device, rows)
-    return len(shapes) * _DECODE_BYTES + step + _sampling_bytes(model, winners, device, rows)
+    step = footprint.verify_step_bytes(model, winners, device, rows)
+    logits = footprint.gathering_bytes(model, rows) + _sampling_bytes(model, winners, device, rows)
+    return len(shapes) * _DECODE_BYTES + step + logits
 
 
 def prefill_bytes(model: Model, winners: Winners, device: Device) -> int:
@@ -61,7 +62,7 @@ def prefill_bytes(model: Model, winners: Winners, device: Device) -> int:
 
 def _sampling_bytes(model: Model, winners: Winners, device: Device, rows: int) -> int:
     """The logits of so many rows, and the sampler's workspace if that is in the graph too."""
-    logits = rows * model.vocabulary * model.dtype.itemsize
+    logits = footprint.logit_bytes(model, rows)
     if not winners[model.sampling].backend.capturable:
         return logits
     return logits + footprint.sampler_bytes(model, winners, device, rows)

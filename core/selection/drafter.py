@@ -67,11 +67,13 @@ def against_copy(arranger: Arranger) -> str | None:
 def _against_kernels(arranger: Arranger, head: GemmRequest, copy: GemmRequest) -> str | None:
     try:
         winners, _ = arranger.chooser.winners({copy: []})
+        own = arranger.chooser.winners({head: []})[0][head]
     except NoBackendError as error:
-        return f"no kernel takes a 4-bit copy: {error}"
-    own = arranger.chooser.winners({head: []})[0][head]
+        return f"no kernel takes it or its 4-bit copy: {error}"
     if own.weight_bytes(head, arranger.chooser.device) is not None:
-        return f"{own.name} repacks its rows, which the candidates of a 4-bit copy are checked with"
+        return (
+            f"{own.name} repacks it, and drafts from a 4-bit copy are checked with its plain rows"
+        )
     winner = winners[copy]
     if winner.plugin == builtin.NAME:
         return "only the reference backend takes a 4-bit copy"
@@ -83,14 +85,15 @@ def _against_kernels(arranger: Arranger, head: GemmRequest, copy: GemmRequest) -
 
 
 def against_sizes(arranger: Arranger) -> str | None:
-    """Say so if a step or the context cannot hold even one sequence with all of its drafts."""
+    """The reason, if a step or the context cannot hold one sequence with all of its drafts."""
     model = arranger.model
     assert model
     assert model.speculation
     rows, drafts = model.speculation.draft_rows, model.speculation.counts[-1]
-    limits = {"max_step_tokens": (model.max_step_tokens, rows)}
-    limits["max_context"] = (model.max_context, rows + 1)
-    for keyword, (given, least) in limits.items():
+    for keyword, given, least in (
+        ("max_step_tokens", model.max_step_tokens, rows),
+        ("max_context", model.max_context, rows + 1),
+    ):
         if given < least:
             return (
                 f"{drafts} draft(s) need a {keyword} of at least {least}, and it is {given}: "
@@ -118,7 +121,8 @@ class Baseline:
         assert self.arranger.model
         context, step = self.arranger.model.max_context, self.arranger.model.max_step_tokens
         arranger = drafted.at(context, step)
-        yield from filter(None, [against_sizes(arranger)])
+        if reason := against_sizes(arranger):
+            yield reason
         yield from refusals(self.arranger, arranger)
         yield from self._against_winners(arranger)
         yield from self._against_memory(arranger)

@@ -35,7 +35,7 @@ class Workload(NamedTuple):
     model: Model | None = None
     blueprint: Blueprint | None = None
     drafters: Drafters = MappingProxyType({})
-    """The other fields are without drafts."""
+    """The drafters to try. The fields above describe the model without one."""
 
     @property
     def possible_demand(self) -> Demand:
