@@ -1,7 +1,10 @@
 """Finding a checkpoint's draft head, and reading it as it is stored."""
 
+import io
 import json
+import re
 import shutil
+import sys
 
 import attrs
 import pytest
@@ -16,7 +19,14 @@ from core.models.layers import layers_of
 from core.ops import Norm
 from core.ops.load import ReferenceLoad
 from support.hub import MODEL, hub  # noqa: F401
-from support.models import FOUR_B, add_draft_head, edit_json, head_copy, write_config
+from support.models import (
+    FOUR_B,
+    add_draft_head,
+    edit_json,
+    head_copy,
+    write_config,
+    write_tokenizer,
+)
 from support.writers import MORE_WRITERS, WRITERS, edit_tensors
 
 DENSE, MOE = "qwen3_5_text", "qwen3_5_moe_text"
@@ -121,6 +131,37 @@ def test_a_damaged_head_is_an_error_only_if_it_was_asked_for(grafted, reason):
         check((selection := plan(folder, mode)).model)
     assert selection.model.speculation.drafter == "ngram"
     assert "mtp." in selection.to_dict()["speculation"]["passed_over"]["mtp"]
+
+
+def test_a_head_with_an_embedding_of_its_own_is_passed_over(grafted):
+    folder, _ = grafted()
+    edit_json(folder / "config.json", mtp_use_dedicated_embeddings=True)
+    assert plan(folder, "auto").model.speculation.drafter == "ngram"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "options"),
+    [
+        (f"{FC}.weight", torch.full((128, 256), 1e6), ["--dtype", "float16"]),
+        ("mtp.layers.0.self_attn.k_scale", torch.zeros(()), ["--kv-dtype", "fp8"]),
+    ],
+)
+def test_a_chat_goes_on_without_a_head_whose_values_are_damaged(
+    grafted, archfit, monkeypatch, name, value, options
+):
+    folder, _ = grafted()
+    write_tokenizer(folder)
+    edit_json(folder / "tokenizer_config.json", chat_template="{{ messages[0].content }}")
+    edit_tensors(folder, lambda tensors: tensors.update({name: value}))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"w1 w2\n")))
+    chat = ["chat", folder, "--device", "cpu", "--max-context", 16, *options]
+
+    status, reply, log = archfit(*chat)
+    assert (status, bool(reply.strip())) == (0, True)
+    assert re.search(f"loading again without drafts: .*{name}", log)
+
+    status, _, log = archfit(*chat, "--speculation", "mtp")
+    assert (status, 'which speculation="ngram" and "off" do not read' in log) == (2, True)
 
 
 @pytest.mark.parametrize("family", [DENSE, "qwen3"])

@@ -10,8 +10,13 @@ from core.checkpoint.header import Entry, add_once
 from core.checkpoint.quantization.names import PREFIX
 from core.checkpoint.repository import Repository
 from core.checkpoint.shards import files_by_key, weight_files
+from core.errors import ArchfitError
 
 DRAFT_PREFIX = "mtp."
+
+
+class DraftValuesError(ArchfitError):
+    """A tensor of the draft head holds values that cannot be used. The model itself may be fine."""
 
 
 def draft_entries(repository: Repository) -> dict[str, Entry] | None:

@@ -1,5 +1,6 @@
 """Reading parameters onto the device through a load backend, and prefetching the next ones."""
 
+import contextlib
 import itertools
 import math
 from collections import deque
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from core.checkpoint.drafts import DRAFT_PREFIX, DraftValuesError
 from core.checkpoint.header import DTYPES
 from core.checkpoint.parameters import Parameter, Stored
 from core.checkpoint.tensors import CheckpointTensors, Part
@@ -53,12 +55,13 @@ class Reader:
         stacks, implied, wait = self._ahead.pop(parameter) if is_ahead else self._begin(parameter)
         self._read_ahead()
         wait()
-        for run, stack in zip(_runs(self._tensors.implied_by(parameter)), implied, strict=True):
-            _require_rule(parameter, run, stack)
         parts = self._tensors.locate(parameter)
-        tensor = self._convert(parameter, parts, stacks) if _is_converted(parts) else stacks[0]
-        if parameter.quantized or _may_overflow(parts, tensor.dtype):
-            _require_finite(tensor, parts)
+        with _blaming_draft_head(parts):
+            for run, stack in zip(_runs(self._tensors.implied_by(parameter)), implied, strict=True):
+                _require_rule(parameter, run, stack)
+            tensor = self._convert(parameter, parts, stacks) if _is_converted(parts) else stacks[0]
+            if parameter.quantized or _may_overflow(parts, tensor.dtype):
+                _require_finite(tensor, parts)
         if tied_copy := self._tensors.tied_copy_of(parameter):
             self._require_equal(tensor, tied_copy)
         del stacks  # A converted tensor's stored form makes room for its rearranged one.
@@ -129,6 +132,18 @@ class Reader:
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._device)
+
+
+@contextlib.contextmanager
+def _blaming_draft_head(parts: list[Part]) -> Iterator[None]:
+    """If the parts are the draft head's, make an error say that the model can run without it."""
+    try:
+        yield
+    except ArchfitError as error:
+        if not any(stored.name.startswith(DRAFT_PREFIX) for stored, _ in parts):
+            raise
+        remedy = 'That is in the draft head, which speculation="ngram" and "off" do not read'
+        raise DraftValuesError(f"{error}. {remedy}") from error
 
 
 def _is_converted(parts: list[Part]) -> bool:

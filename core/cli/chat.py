@@ -17,6 +17,7 @@ import typer
 import core
 from core.cli.commands import Model
 from core.cli.followers import follow, is_follower
+from core.cli.loading import load
 from core.errors import printable
 
 _HELP = (
@@ -61,7 +62,7 @@ def chat(
         follow(model, keywords)
         return
     logging.getLogger("archfit").setLevel(logging.INFO)
-    with core.LLM(model, **keywords) as llm:
+    with load(model, keywords) as llm:
         if not llm.has_chat_template:
             raise core.ArchfitError(
                 f"{model} has no chat template: take its instruct or chat version, "

@@ -11,6 +11,7 @@ import typer
 import core
 from core.cli.commands import Model
 from core.cli.followers import follow, is_follower
+from core.cli.loading import load
 
 
 def serve(
@@ -57,7 +58,7 @@ def serve(
     with (
         listener,
         ServerProcess(Settings(name, template_args, access)) as server,
-        core.LLM(model, **keywords) as llm,
+        load(model, keywords) as llm,
     ):
         if template_args:  # A mistake in them would otherwise fail every request.
             llm.tokenize([{"role": "user", "content": "Hello"}], template_args=template_args)

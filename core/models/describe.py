@@ -77,7 +77,7 @@ class Description:
         )
 
     def with_drafts(self, speculation: Speculation, dtype: torch.dtype) -> Self:
-        """For a draft head, this reads the headers, and refuses one that could not be loaded."""
+        """Add a drafter. A draft head is refused if the headers show that it would not load."""
         if speculation.drafter != "mtp":
             return attrs.evolve(self, drafting=Drafting(speculation=speculation))
         if self.decoder.draft_layer is None:

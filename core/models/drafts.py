@@ -20,7 +20,7 @@ class Drafting:
 
     speculation: Speculation
     quantization: Quantization | None = None
-    """That of the draft head, if that is the drafter."""
+    """How the draft head is stored. It is None for any other drafter."""
 
     copies_head: bool = True
     """Whether the draft head gets a 4-bit copy of the model's head, if one can be made."""

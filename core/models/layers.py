@@ -121,7 +121,7 @@ Block = AttentionBlock | RecurrenceBlock | MlpBlock | MoeBlock | PostNormBlock
 
 @attrs.frozen(kw_only=True)
 class DraftHead:
-    """A layer for multi-token prediction: from a token and the hidden state before it, the next.
+    """A layer for multi-token prediction: it guesses a token's hidden state from the one before.
 
     x = from_embedding(the token's embedding) + from_hidden(hidden state), each with its own norm.
     Then come the two blocks and `gain`'s norm, whose result is the next hidden state.
@@ -190,7 +190,7 @@ class Model:
     tool_syntaxes: tuple[ToolSyntax, ...] = ()
     speculation: Speculation | None = None
     draft_head: DraftHead | None = None
-    """It is there only if it is the drafter."""
+    """None unless it is the drafter."""
 
     @property
     def has_tied_head(self) -> bool:

@@ -6,7 +6,6 @@ from core.checkpoint import Config
 from core.models import Attention, Decoder, Family, GatedDeltaNet, Mlp, Moe, layer_types
 
 _FULL, _LINEAR = "full_attention", "linear_attention"
-_DRAFT_LAYERS = "mtp_num_hidden_layers"
 
 _KIN = ("Qwen3_5", "Qwen3_5Moe", "Qwen3Next", "Qwen4Text", "Qwen4MoeText", "Qwen4ExpText")
 DELTA_NET_CLASSES = tuple(f"{family}GatedDeltaNet" for family in _KIN)
@@ -45,8 +44,15 @@ def hybrid_decoder(
     period = config.count("full_attention_interval", 4)
     types = layer_types(config, (_FULL, _LINEAR), lambda i: _LINEAR if (i + 1) % period else _FULL)
     layers = [[mixer(kind), feed_forward(index)] for index, kind in enumerate(types)]
-    draft_layer = (attention(), feed_forward(0)) if config.values.get(_DRAFT_LAYERS) else None
+    draft_layer = (attention(), feed_forward(0)) if _has_draft_head(config) else None
     return Decoder.read(config, layers, norm_offset=1.0, draft_layer=draft_layer)
+
+
+def _has_draft_head(config: Config) -> bool:
+    """Whether there is one that uses the model's embedding. No value here may refuse the model."""
+    values = config.values
+    has_own_embedding = values.get("mtp_use_dedicated_embeddings")
+    return bool(values.get("mtp_num_hidden_layers")) and not has_own_embedding
 
 
 FAMILY = Family(name="qwen3_5", describe=_describe)
