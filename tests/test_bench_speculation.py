@@ -157,6 +157,7 @@ def test_replies_to_real_prompts_are_those_of_a_chat(archfit, bench, with_text, 
         (b"\xff", "cannot be read"),
         (b"\n \n", "has no prompts"),
         (b"w1\n" + b"w1 " * 200, "line 2 of"),
+        (("w1\r\nw1\r" + "w1 " * 200).encode("utf-16"), "line 3 of"),
     ],
 )
 def test_prompts_that_cannot_be_used(archfit, with_text, tmp_path, content, message):

@@ -84,8 +84,11 @@ def read_whole(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """Read a file as UTF-8, or as UTF-16 if it has that BOM, which Windows editors write."""
-    content = read_whole(path)
+    return decode_text(read_whole(path), path)
+
+
+def decode_text(content: bytes, path: Path) -> str:
+    """Decode a file as UTF-8, or as UTF-16 if it has that BOM, which Windows editors write."""
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return content.decode("utf-16" if is_wide else "utf-8-sig")

@@ -1,9 +1,11 @@
 """Replies to real prompts. Only those show how many drafts a model accepts."""
 
 import contextlib
+import re
 from pathlib import Path
 from typing import Any
 
+from core.checkpoint.files import decode_text
 from core.cli.bench.loaded import Loaded
 from core.cli.bench.measure import FORMAT_VERSION
 from core.cli.bench.timeline import Timeline, medians
@@ -61,8 +63,8 @@ def measure_text(
 def _read_prompts(file: Path, model: Model, room: int) -> tuple[list[list[int]], frozenset[int]]:
     """Return the tokens of each line that is not blank, and the tokens that end a reply."""
     try:
-        lines = file.read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, UnicodeError) as error:
+        lines = re.split(r"\r\n?|\n", decode_text(file.read_bytes(), file))
+    except OSError as error:
         raise ArchfitError(f"the prompts in {file} cannot be read: {summarize(error)}") from error
     if not any(map(str.strip, lines)):
         raise ArchfitError(f"{file} has no prompts")
