@@ -65,7 +65,7 @@ def test_it_comes_close_to_the_best_fixed_number(model, sequences, counts, rate,
 def test_the_misses_of_offloaded_experts_stop_drafts_that_would_otherwise_pay(model):
     _, resident = Simulation(model).run(500, 0.6, dense)
     _, fetched = Simulation(model).run(500, 0.6, offloaded)
-    assert min(resident[100:]) > 0
+    assert sum(map(bool, resident[100:])) > 380
     assert sum(map(bool, fetched[100:])) < 20
 
 
@@ -73,7 +73,25 @@ def test_it_stops_when_nothing_is_accepted_and_begins_again_when_something_is(mo
     simulation = Simulation(model)
     simulation.run(300, 0.9, dense)
     assert sum(map(bool, simulation.run(300, 0.0, dense)[1][100:])) < 8
-    assert min(simulation.run(300, 0.9, dense)[1][150:]) >= 3
+    assert sum(drafts >= 3 for drafts in simulation.run(300, 0.9, dense)[1][150:]) > 140
+
+
+@pytest.mark.parametrize(("slow", "rate", "slope"), [(0, 0.15, 0.4), (2, 0.9, 0.1)])
+def test_a_number_that_was_first_timed_in_a_slow_spell_is_timed_again(model, slow, rate, slope):
+    simulation, slowdowns = Simulation(model), iter([2.0] * 6)  # `cost` is called twice a step.
+
+    def cost(drafts):
+        return 1 + slope * drafts
+
+    simulation.run(600, rate, lambda n: cost(n) * (next(slowdowns, 1) if n == slow else 1))
+    assert simulation.run(1000, rate, cost)[0] > 0.94 * best_speed(rate, cost, (0, 1, 2, 3, 5, 7))
+
+
+def test_it_begins_again_where_only_several_drafts_pay_for_the_first(model):
+    simulation = Simulation(model)
+    for rate in (0.0, 0.95):
+        speed, _ = simulation.run(1000, rate, lambda n: 1.9 + 0.1 * n if n else 1)
+    assert speed > 2
 
 
 def test_no_draft_goes_past_the_context(model):

@@ -1,6 +1,7 @@
 """Drafts change no token. In float32, on tiny models, against the same model without drafts."""
 
 import functools
+import math
 import random
 import shutil
 from typing import NamedTuple
@@ -11,10 +12,20 @@ import pytest
 import torch
 
 import core
+from core.engine.cache.manager import CacheManager
+from core.engine.network import Network
 from core.engine.runner import PendingStep, Runner
 from core.engine.sampling_params import SamplingParams
 from core.engine.sequence import Sequence
-from support.drafts import as_in_graphs, at_random, counting, drafting, with_known_drafts
+from core.engine.speculation.stages import Stages
+from support.drafts import (
+    as_in_graphs,
+    at_random,
+    counting,
+    drafting,
+    require_overflow_to_be_contained,
+    with_known_drafts,
+)
 from support.loop import assert_all_returned
 from support.models import add_draft_head, random_tokens, write_checkpoint
 from support.scripted import saying, scripted
@@ -52,6 +63,12 @@ class Pair(NamedTuple):
 
 def outcomes(replies):
     return [(reply.token_ids, reply.text, reply.finish_reason) for reply in replies]
+
+
+def with_pages(llm, pages):
+    scheduler = llm._loop.engine.scheduler
+    tight = attrs.evolve(scheduler.cache.layout, pages=(pages,) * len(scheduler.cache.groups))
+    return mock.patch.object(scheduler, "cache", CacheManager(tight))
 
 
 close_to = functools.partial(pytest.approx, abs=1e-4)
@@ -132,7 +149,9 @@ def test_the_recurrent_state_is_the_same_after_2000_tokens(pairs, family):
 
     def memories(llm):
         layers = llm._loop.engine._runner._network._recurrences
-        return torch.stack([state.memory[0] for _, state in layers])
+        last = torch.arange(len(PROMPTS[1]) + 1999)[-3:]
+        rings = [state.conv[0, last % state.conv.shape[1]] for _, state in layers]
+        return [state.memory[0] for _, state in layers], rings
 
     torch.testing.assert_close(memories(pair.drafting), memories(pair.plain), atol=1e-5, rtol=1e-4)
 
@@ -171,8 +190,10 @@ def test_a_reply_ends_inside_a_run_of_right_drafts(pairs, length):
     ]
     for end in ends:
         expected = pair.plain.generate(prompts, **{"max_new_tokens": 20} | keywords | end)
-        with drafting(pair.drafting, max):
+        with drafting(pair.drafting, max), counting(pair.drafting) as counts:
             found = pair.drafting.generate(prompts, **{"max_new_tokens": 20} | keywords | end)
+        assert counts["steps"] <= 4
+        assert counts["accepted_tokens"] >= len(found[0].token_ids) - 3
         assert outcomes(found) == outcomes(expected)
         assert len(found[0].token_ids) <= length + 1
 
@@ -205,9 +226,7 @@ def test_replies_run_to_the_very_end_of_the_context(pairs, family):
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gpt-oss"])
 def test_sequences_are_preempted_and_resumed_between_drafts(pairs, family):
     pair = pairs(family)
-    cache = pair.drafting._loop.engine.scheduler.cache
-    tight = attrs.evolve(cache.layout, pages=(8,) * len(cache.groups))
-    with mock.patch.object(pair.drafting._loop.engine.scheduler, "cache", type(cache)(tight)):
+    with with_pages(pair.drafting, 8):
         expected = pair.plain.generate(PROMPTS[:4], 50, ignore_eos=True, **SEEDED)
         pair.drafting.drafts.tell(PROMPTS[:4], expected, 0.8)
         with drafting(pair.drafting, max), counting(pair.drafting) as counts:
@@ -215,6 +234,24 @@ def test_sequences_are_preempted_and_resumed_between_drafts(pairs, family):
     assert outcomes(found) == outcomes(expected)
     assert counts["preemptions"]
     assert counts["accepted_tokens"] > 50
+
+
+def test_pages_that_only_drafts_took_preempt_nobody(pairs):
+    """The first ends with its page, and the second then needs the pool's last."""
+    pair, prompts = pairs("llama"), [random_tokens(9, seed=1), random_tokens(13, seed=2)]
+    texts = [
+        pair.plain.generate(p, n, ignore_eos=True)[0] for p, n in zip(prompts, (7, 11), strict=True)
+    ]
+    pair.drafting.drafts.tell(prompts, texts, right=0.0)
+    sequences = [Sequence([*prompts[0]], limit=16), Sequence([*prompts[1]], limit=24)]
+    with (
+        with_pages(pair.drafting, 3),
+        drafting(pair.drafting, max),
+        counting(pair.drafting) as counts,
+    ):
+        list(pair.drafting._loop.engine.generate(sequences))
+    assert [s.tokens[s.prompt_length :] for s in sequences] == [text.token_ids for text in texts]
+    assert not counts["preemptions"]
 
 
 @pytest.mark.parametrize("length", [47, 48, 49, 50])
@@ -264,6 +301,42 @@ def test_sequences_join_stop_and_are_cancelled_and_later_ones_resume_from_them(p
         assert sequence.logprobs == [*map(close_to, reply.logprobs[:count])]
     assert any(sequence.cached_tokens for sequence in texts)
     assert_all_returned(pair.drafting)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron"])
+def test_a_wrong_draft_that_overflows_harms_nothing(folders, family):
+    require_overflow_to_be_contained(folders(family), **SMALL)
+
+
+@pytest.mark.parametrize(
+    "where", [(Stages, "draft"), (Stages, "forward"), (Stages, "accept"), (Network, "commit")]
+)
+def test_an_exception_in_a_step_leaves_nothing_for_later_replies(pairs, where):
+    pair = pairs()
+    pair.agree(PROMPTS[1:2], 12, ignore_eos=True)
+    with (
+        mock.patch.object(*where, side_effect=ZeroDivisionError),
+        drafting(pair.drafting, max),
+        pytest.raises(core.ArchfitError, match="ZeroDivisionError"),
+    ):
+        pair.drafting.generate(PROMPTS[1:2], 12, ignore_eos=True)
+    pair.agree(PROMPTS[2:3], 12, ignore_eos=True, logprobs=1)
+
+
+def test_prompts_are_scored_and_a_reply_fails_beside_others_that_draft(pairs):
+    plain, llm = pairs()
+    keywords = {"ignore_eos": True, "prompt_logprobs": 1}
+    expected = plain.generate(PROMPTS[1:3], 40, **keywords)
+    llm.drafts.tell(PROMPTS[1:3], expected, 0.7)
+    stuck = {"regex": "aaaab", "logit_bias": {llm.tokenize("b")[0]: -math.inf}}
+    with drafting(llm, max):
+        going, failing = llm.submit(PROMPTS[1], 40, **keywords), llm.submit(PROMPTS[2], 9, **stuck)
+        torch.testing.assert_close(llm.logits(PROMPTS[4]), plain.logits(PROMPTS[4]))
+        with pytest.raises(core.ArchfitError, match="allow no token"):
+            failing.result()
+        found = going.result()
+    assert found.token_ids == expected[0].token_ids
+    assert found.prompt_logprobs[1:] == [*map(close_to, expected[0].prompt_logprobs[1:])]
 
 
 def test_steps_with_drafts_are_launched_before_the_last_is_read(pairs, monkeypatch):

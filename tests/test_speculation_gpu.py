@@ -11,7 +11,14 @@ import torch
 
 import core
 from core.engine.speculation.verifier import DraftVerifier
-from support.drafts import PlainHead, at_random, counting, drafting, with_known_drafts
+from support.drafts import (
+    PlainHead,
+    at_random,
+    counting,
+    drafting,
+    require_overflow_to_be_contained,
+    with_known_drafts,
+)
 from support.loop import assert_all_returned
 from support.models import add_draft_head, head_copy, random_tokens, write_checkpoint
 
@@ -70,6 +77,13 @@ def require_plain_accuracy(folder, model, prompts, new_tokens, keywords):
 @pytest.mark.parametrize(("family", "keywords"), CASES.values(), ids=CASES)
 def test_steps_with_drafts_are_as_accurate_as_plain_ones(tmp_path, family, keywords):
     require_plain_accuracy(tmp_path, write(family, tmp_path)[0], PROMPTS, 100, keywords)
+
+
+@pytest.mark.parametrize("case", ["hybrid", "portable kernels", "experts", "Mamba-2"])
+def test_a_wrong_draft_that_overflows_harms_nothing(tmp_path, case):
+    family, keywords = CASES[case]
+    write(family, tmp_path)
+    require_overflow_to_be_contained(tmp_path, **SMALL | keywords)
 
 
 def test_no_error_builds_up_over_2000_tokens(tmp_path):

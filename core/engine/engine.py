@@ -89,9 +89,7 @@ class Engine:
 
     def cancel(self, sequence: Sequence) -> None:
         sequence.finish_reason = sequence.finish_reason or "cancelled"
-        if self._pending:  # Its slot may take in all of that step's drafts, unseen.
-            self.scheduler.accept(sequence, self._pending.step.drafts)
-        self.scheduler.remove(sequence)
+        self.scheduler.cancel(sequence, self._pending.step if self._pending else None)
 
     def clear(self) -> None:
         """Forget every sequence. After an exception, this makes the engine as good as new."""
@@ -186,10 +184,10 @@ class Engine:
         if isinstance(self._policy, AdaptivePolicy) and not step.has_prompts:
             self._policy.record_acceptance(step.drafts, accepted)
             if not (launched and launched.has_prompts):  # Launching those has delayed this read.
-                self._policy.record_time(step, self._first_ranks(self._began - began))
+                self._policy.record_time(step, self._by_one_clock(self._began - began))
 
-    def _first_ranks(self, seconds: float) -> float:
-        """All ranks must choose the same drafts, so they go by one clock."""
+    def _by_one_clock(self, seconds: float) -> float:
+        """All ranks must choose the same drafts, so they all take rank 0's time."""
         return self._ranks.meet(seconds)[0] if self._ranks else seconds
 
     def _append_run(

@@ -98,6 +98,11 @@ class Scheduler:
             self.running.remove(sequence)
             self.cache.release(sequence)
 
+    def cancel(self, sequence: Sequence, pending: Step | None) -> None:
+        """Remove a sequence whose state may yet take in any of the pending step's drafts."""
+        self.accept(sequence, pending.drafts if pending else 0)  # So that state is no snapshot.
+        self.remove(sequence)
+
     def accept(self, sequence: Sequence, drafts: int) -> None:
         """Count so many of a step's drafts as computed."""
         if table := self.cache.block_tables.get(sequence):
@@ -206,6 +211,10 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> None:
         """Make room for the newest token, preempting younger sequences or at last this one."""
+        if self.cache.grow(sequence, self._length(sequence)):
+            return
+        for other in self.running:  # Drafts may have left them pages that they have no need of.
+            self.cache.shrink(other, self._length(other))
         while not self.cache.grow(sequence, self._length(sequence)):
             self.cache.release(youngest := self.running.pop())
             self.add(youngest)

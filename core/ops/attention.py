@@ -264,11 +264,19 @@ class ReferenceAttention:
             )
             if self.request.kv_fp8:
                 keys, values = keys * k_scale, values * v_scale
-            blocks = (tensor.split(_QUERY_BLOCK) for tensor in (out[rows], q[rows], new))
-            for result, queries, positions in zip(*blocks, strict=True):
-                distances = positions[:, None] - seen
+            # A mask does not hide a NaN, so such drafts are kept out of earlier rows' products.
+            is_tainted = (
+                batch.draft_rows and not (k[rows].float() + v[rows].float()).isfinite().all()
+            )
+            block = 1 if is_tainted else _QUERY_BLOCK
+            for first in range(0, span.count, block):
+                result, queries = (x[rows][first : first + block] for x in (out, q))
+                past = slice(len(seen) - span.count + first + block)
+                distances = new[first : first + block, None] - seen[past]
                 visible = (distances >= 0) & (distances < window)
-                attended = self._attend(queries.transpose(0, 1)[None], keys, values, visible)
+                attended = self._attend(
+                    queries.transpose(0, 1)[None], keys[:, :, past], values[:, :, past], visible
+                )
                 result.copy_(attended[0].transpose(0, 1))
         return out
 

@@ -79,7 +79,8 @@ class Batch:
     """In a batch that verifies drafts: the count of every span, padding included. Otherwise 0.
 
     Such a batch has no decodes, is captured as they are, and starts no sequence. Only a request
-    with at least as many `draft_rows` gets one.
+    with at least as many `draft_rows` gets one. A wrong draft may overflow, so a row that is not
+    finite must not reach the rows before it.
     """
 
     _storage: Tensor

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import math
 import random
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -134,3 +136,19 @@ def counting(llm):
     before, added = llm.stats(), {}
     yield added
     added |= {name: count - before[name] for name, count in llm.stats().items()}
+
+
+def require_overflow_to_be_contained(folder, **keywords):
+    """Every fourth draft is a token whose embedding is infinite, and which no reply has."""
+    prompts, wild = [[1, 2, 3], [4] * 14], 77
+    sampling = {"temperature": 1e9, "seed": 0, "logit_bias": {wild: -math.inf}, "ignore_eos": True}
+    with with_known_drafts(folder, **keywords) as llm:
+        with drafting(llm, min):
+            expected = llm.generate(prompts, 40, **sampling)
+        with torch.inference_mode():
+            llm._loop.engine._runner._network._embedding[wild] = math.inf
+        texts = [[t if i % 4 else wild for i, t in enumerate(r.token_ids)] for r in expected]
+        llm.drafts.tell(prompts, [SimpleNamespace(token_ids=text) for text in texts])
+        with drafting(llm, at_random()):
+            assert llm.generate(prompts, 40, **sampling) == expected
+        assert llm.stats()["accepted_tokens"] > 10

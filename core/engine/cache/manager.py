@@ -157,6 +157,14 @@ class CacheManager:
         self._extend(table, missing)
         return True
 
+    def shrink(self, sequence: Sequence, tokens: int) -> None:
+        """Take back a running sequence's pages beyond `tokens`."""
+        table = self.block_tables[sequence]
+        for group, pages in zip(self.groups, table.pages, strict=True):
+            while len(pages) > self._pages_for(tokens):
+                group.pool.release(pages.pop())
+        table.capacity = min(map(len, table.pages)) * self._page_size
+
     def fit_chunk(self, sequence: Sequence, count: int) -> int:
         """Find pages for up to `count` more tokens of a sequence that has grown. Return how many.
 

@@ -5,6 +5,8 @@ import statistics
 from collections import defaultdict, deque
 from itertools import pairwise
 
+import attrs
+
 from core.engine.scheduler import Step
 from core.models.layers import Model
 from core.planning.graphs import decode_sizes, verify_shapes
@@ -15,8 +17,11 @@ _FADING = 0.97
 _PRIOR_DRAFTS = 3
 """Until a depth has been tried more often than this, the rate of the one before it counts more."""
 
+_DOUBT = 0.1
+"""The weight of an imagined first draft that was rejected. One lucky probe far outweighs it."""
+
 _LEAST_SAMPLES, _MOST_SAMPLES = 3, 7
-_RETIMING_STEPS = 8192  # Clocks, other programs and the experts in use all change.
+_RETIMING_SHARE = 0.005  # of the time, for each rival of the best number
 _SHORT_CONTEXTS = 4096  # With fewer tokens in all, reading the KV cache takes no time to speak of.
 
 _LEAST_EXTRA_COST = 0.03
@@ -30,6 +35,23 @@ Lookup costs nothing in between, and its luck turns whenever a reply begins to q
 
 _SWITCHING_COST = 0.25
 """What a return to plain steps costs, in such steps. The device waits, and state is committed."""
+
+
+_Kind = tuple[int, int]
+"""Steps of one kind take about as long: their batch size and their contexts' sum are alike."""
+
+
+@attrs.define
+class _Timing:
+    """The latest steps of one kind with one number of drafts."""
+
+    seconds: deque[float] = attrs.field(factory=lambda: deque(maxlen=_MOST_SAMPLES))
+    age: int = 0
+    """How many steps of that kind have come since."""
+
+    @property
+    def is_known(self) -> bool:
+        return len(self.seconds) >= _LEAST_SAMPLES
 
 
 class FixedPolicy:
@@ -64,15 +86,17 @@ class AdaptivePolicy(FixedPolicy):
         assert model.speculation
         self._probing_share = _PROBING_SHARES[model.speculation.drafter]
         self._acceptance = _Acceptance(model.speculation.counts[-1])
-        self._seconds: dict[tuple[int, ...], deque[float]] = defaultdict(
-            lambda: deque(maxlen=_MOST_SAMPLES)
-        )
-        self._steps = self._plain_steps = 0
+        self._timings: dict[_Kind, dict[int, _Timing]] = defaultdict(lambda: defaultdict(_Timing))
+        self._plain_steps = 0
 
     def choose(self, lengths: list[int]) -> int:
-        costs, tokens = self._costs(lengths), self._acceptance.expected_tokens()
-        best = max(costs, key=lambda drafts: tokens[drafts] / costs[drafts])
-        if not best and len(costs) > 1:
+        timings, tokens = self._timings[self._kind(lengths)], self._acceptance.expected_tokens()
+        costs = _costs(timings, self._possible(lengths))
+        speeds = {drafts: tokens[drafts] / cost for drafts, cost in costs.items()}
+        if best := max(speeds, key=speeds.__getitem__):
+            if timings[best].is_known:
+                _doubt_rivals(timings, speeds, best)
+        elif len(costs) > 1:
             fewest = sorted(costs)[1]
             loss = costs[fewest] / costs[0] - 1 + _SWITCHING_COST
             best = fewest if self._plain_steps * self._probing_share >= loss else 0
@@ -84,29 +108,12 @@ class AdaptivePolicy(FixedPolicy):
         self._acceptance.record(drafts, accepted)
 
     def record_time(self, step: Step, seconds: float) -> None:
-        self._steps += 1
-        if self._steps % _RETIMING_STEPS == 0:
-            self._seconds.clear()
-        kind = self._kind([span.start + 1 for span in step.spans])
-        self._seconds[*kind, step.drafts].append(seconds)
+        timings = self._timings[self._kind([span.start + 1 for span in step.spans])]
+        timings[step.drafts].seconds.append(seconds)
+        for drafts, timing in timings.items():
+            timing.age = 0 if drafts == step.drafts else timing.age + 1
 
-    def _costs(self, lengths: list[int]) -> dict[int, float]:
-        """The time of a step by its drafts, up to the first number that has yet to be timed.
-
-        That one is given the least that it could cost, so it is tried if it could pay at all.
-        """
-        kind, costs, previous = self._kind(lengths), {}, 1.0
-        for drafts in self._possible(lengths):
-            if len(samples := self._seconds[*kind, drafts]) < _LEAST_SAMPLES:
-                costs[drafts] = previous * (1 + _LEAST_EXTRA_COST)
-                break
-            costs[drafts] = previous = statistics.median_low(samples)
-        for more, fewer in pairwise(reversed(costs)):
-            costs[fewer] = min(costs[fewer], costs[more] / (1 + _LEAST_EXTRA_COST))
-        return costs
-
-    def _kind(self, lengths: list[int]) -> tuple[int, int]:
-        """Steps of one kind take about as long: their size and their contexts' sum are alike."""
+    def _kind(self, lengths: list[int]) -> _Kind:
         return self._size_for(len(lengths)), (sum(lengths) // _SHORT_CONTEXTS).bit_length()
 
 
@@ -114,6 +121,35 @@ def policy_for(model: Model, max_batch: int) -> FixedPolicy | None:
     if model.speculation is None:
         return None
     return (AdaptivePolicy if model.speculation.is_adaptive else FixedPolicy)(model, max_batch)
+
+
+def _costs(timings: dict[int, _Timing], possible: list[int]) -> dict[int, float]:
+    """The time of a step by its drafts, up to the first number that has yet to be timed.
+
+    That one is given the least that it could cost, so it is tried if it could pay at all.
+    """
+    costs, previous = {}, 1.0
+    for drafts in possible:
+        if not timings[drafts].is_known:
+            costs[drafts] = previous * (1 + _LEAST_EXTRA_COST)
+            break
+        costs[drafts] = previous = statistics.median_low(timings[drafts].seconds)
+    for more, fewer in pairwise(reversed(costs)):
+        costs[fewer] = min(costs[fewer], costs[more] / (1 + _LEAST_EXTRA_COST))
+    return costs
+
+
+def _doubt_rivals(timings: dict[int, _Timing], speeds: dict[int, float], best: int) -> None:
+    """Have plain steps and the best number's neighbours timed anew, the closest rivals most often.
+
+    Otherwise a number that was timed during a slow spell would never be taken again.
+    """
+    counts = list(speeds)
+    place = counts.index(best)
+    for rival in {0, *counts[place - 1 : place + 2]} - {best}:
+        loss = _LEAST_SAMPLES * (1 - speeds[rival] / speeds[best]) + _SWITCHING_COST
+        if timings[rival].age * _RETIMING_SHARE >= loss:
+            del timings[rival]
 
 
 class _Acceptance:
@@ -132,7 +168,7 @@ class _Acceptance:
 
     def expected_tokens(self) -> list[float]:
         """What a sequence gains from a step, by the number of its drafts."""
-        tokens, surviving, rate, prior = [1.0], 1.0, 0.0, 1
+        tokens, surviving, rate, prior = [1.0], 1.0, 0.0, _DOUBT
         for tried, accepted in zip(self._tried, self._accepted, strict=True):
             rate, prior = (accepted + prior * rate) / (tried + prior), _PRIOR_DRAFTS
             surviving *= rate

@@ -35,7 +35,7 @@ class _Latest(NamedTuple):
 
     sequences: list[Sequence]
     stages: Stages
-    drafts: Download
+    guesses: Download
 
 
 class DraftVerifier:
@@ -83,11 +83,15 @@ class DraftVerifier:
         if (latest := self._latest) is None:
             return
         if not step.drafts or step.copies or step.sequences != latest.sequences:
-            self._latest = None
             latest.stages.commit()
+            self._latest = None  # Only now, so that an exception leaves nothing for a later step.
 
     def forward(self, step: Step, newest: Tensor | None) -> ForwardPass:
-        """Launch the drafter and the model. Without `newest`, the latest step is still unread."""
+        """Launch the drafter and the model.
+
+        `newest` is None if the latest step had drafts and is still unread. That step has then left
+        the sequences' newest tokens on the device, with the numbers of drafts that they accepted.
+        """
         count, stages = len(step.sequences), self._stages_for(step, is_behind=newest is None)
         if newest is not None:
             padding = len(stages.rows) - count
@@ -107,7 +111,7 @@ class DraftVerifier:
     def read_drafts(self) -> list[list[int]]:
         """Wait for the drafter. Meanwhile the model is queued, so the device does not wait."""
         assert self._latest
-        return self._latest.drafts.read()
+        return self._latest.guesses.read()
 
     def accept(self, sampled: Tensor, acceptable: list[list[int]]) -> Tensor:
         """Accept what the samples confirm of each sequence's `acceptable` first drafts.
