@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import core
+from benchmarks.common import random_llm
 from core.engine.speculation.verifier import DraftVerifier
 from support.drafts import (
     PlainHead,
@@ -20,7 +21,14 @@ from support.drafts import (
     with_known_drafts,
 )
 from support.loop import assert_all_returned
-from support.models import add_draft_head, head_copy, random_tokens, write_checkpoint
+from support.models import (
+    FOUR_B,
+    add_draft_head,
+    head_copy,
+    random_tokens,
+    write_checkpoint,
+    write_config,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -123,3 +131,19 @@ def test_captured_lookup_and_masks_repeat_a_forced_reply(chat_model):
         stats = llm.stats()
     assert [reply.text for reply in replies] == ["xyz7," * 20] * 3
     assert stats["accepted_tokens"] > stats["generated_tokens"] / 2
+
+
+@pytest.mark.parametrize("speculation", ["auto", "ngram"])
+def test_the_peak_of_memory_is_within_the_plan(tmp_path, speculation):
+    write_config(tmp_path, FOUR_B | {"num_hidden_layers": 4, "mtp_num_hidden_layers": 1})
+    keywords = {"max_batch": 16, "max_context": 1024, "max_step_tokens": 256, "tuning": "off"}
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    with random_llm.load(tmp_path, has_tokenizer=False, speculation=speculation, **keywords) as llm:
+        with drafting(llm, max):
+            llm.generate([PROMPTS[-1]] * 16, 20, temperature=1.0, top_p=0.9, logprobs=5)
+        assert llm.stats()["drafted_tokens"]
+        memory = llm.selection.memory
+    peak = torch.cuda.max_memory_reserved() - before
+    assert peak < memory.planned_bytes - memory.parts["CUDA context"]

@@ -58,7 +58,7 @@ class Runner:
         self, selection: Selection, model: Model, read: Read, rig: Rig | None = None
     ) -> None:
         self._device, self._on_gpu = selection.device.torch_device, selection.device.is_gpu
-        self._head_rows, max_batch = model.head.request.max_rows, selection.memory.max_batch
+        self._head_rows, max_batch = model.scored_rows, selection.memory.max_batch
         self._selection, self._ranks = selection, selection.ranks
         self._network = Network(selection, model, read)
         self._sampler = selection.build(model.sampling)

@@ -37,7 +37,7 @@ def warm_up(engine: _Engine, selection: Selection, model: Model) -> None:
     for rows in _bucket_starts(most, is_tuned):
         if rows <= max(graph_sizes, default=0):  # Graph capture has run these sizes.
             continue
-        if rows <= min(model.head.request.max_rows, model.max_context):
+        if rows <= min(model.scored_rows, model.max_context):
             engine.logits([0] * rows)  # This also takes every row through the head.
         else:
             run(_prompts(rows, model.max_context))

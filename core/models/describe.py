@@ -193,6 +193,7 @@ class Description:
             embedding_scale=scale,
             blocks=built,
             head=head,
+            scored_rows=head_rows,
             logit_cap=decoder.logit_cap,
             tool_syntaxes=self.tool_syntaxes,
             notes=self._notes,

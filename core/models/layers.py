@@ -183,6 +183,9 @@ class Model:
     embedding_scale: float
     blocks: tuple[Block, ...]
     head: Linear
+    scored_rows: int
+    """How many rows of a prompt go through the head at a time, if all their logits are wanted."""
+
     logit_cap: float | None
     notes: tuple[str, ...]
     """Warnings about what the checkpoint asks for and does not get."""

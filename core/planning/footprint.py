@@ -82,8 +82,8 @@ def rounding_bytes(model: Model, winners: Winners, device: Device) -> int:
 def activation_bytes(model: Model, winners: Winners, device: Device, batch: int) -> int:
     """The memory for a full step and its logits, and for sampling from them or for logprobs."""
     step = step_bytes(model, winners, device, model.max_step_tokens)
-    rows = model.head.request.max_rows
-    sampler = sampler_bytes(model, winners, device, sampled_rows(model, batch))
+    sampled = sampled_rows(model, batch)
+    rows, sampler = max(model.scored_rows, sampled), sampler_bytes(model, winners, device, sampled)
     logits = logit_bytes(model, rows) + gathering_bytes(model, rows)
     return step + logits + max(4 * rows * model.vocabulary, sampler)
 
