@@ -13,9 +13,6 @@ MAX_GROUP = 64
 WIDE_HEAD_DIM = 256
 """Heads wider than this take so many registers and buffers that they get launches of their own."""
 
-VERIFY_QUERIES = {128: 32, 256: 32, 512: 16}
-"""The most queries in a tile of a batch with drafts, for heads up to each width."""
-
 _MAX_SPLITS = 64
 
 
@@ -48,9 +45,8 @@ def decode_tile(request: AttentionRequest, device: Device, rows: int = 1) -> Til
         queries = min(power_of_two_up(rows * group), 8)
         keys = 16 if dim > WIDE_HEAD_DIM else 32
         return Tile(queries, keys, warps=8 if queries * dim > 512 else 4, stages=1)
-    queries = 16 if dim > WIDE_HEAD_DIM else padded(group)
-    if rows > 1:
-        queries = min(padded(rows * group), VERIFY_QUERIES[max(dim, 128)])
+    # With drafts, two tiles of 16 queries took about half the time of one of 32 on an H200.
+    queries = 16 if dim > WIDE_HEAD_DIM or rows > 1 else padded(group)
     keys = 64 if queries * dim <= 4096 else 32
     return Tile(queries, keys, warps=8 if dim > 128 else 4, stages=2)
 

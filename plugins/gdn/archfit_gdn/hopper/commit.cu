@@ -16,11 +16,6 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) commit(
   State state(states + (slot * kValueHeads + head) * kHeadWidth * kRowQuads, false);
   await_copies();
   __syncthreads();
-  state.await();
-#pragma unroll
-  for (int nth = 0; nth < kBands; ++nth) {
-    Band band;
-    fold(band, state, nth);
-  }
-  state.close();
+  Band band;
+  fold(band, state);
 }

@@ -57,7 +57,7 @@ class HopperDeltaNet:
             self._verifies = {
                 (tokens, shape): kernel("verify", shape.shared, TOKENS=tokens, **macros_of(shape))
                 for tokens in set(map(shapes.verify_tokens, range(2, request.draft_rows + 1)))
-                for shape in shapes.VERIFY_SHAPES[tokens].values()
+                for shape in shapes.VERIFY_SHAPES.values()
             }
             shape = shapes.COMMIT_SHAPE
             self._commit = kernel("commit", shape.shared, **macros_of(shape))
@@ -72,7 +72,7 @@ class HopperDeltaNet:
         if batch.draft_rows:
             updates, sequences = update_tensors(self._request, state, batch), len(batch.slots)
             tokens = shapes.verify_tokens(batch.draft_rows)
-            shape = shapes.verify_shape(self._device, heads, sequences, tokens)
+            shape = shapes.verify_shape(self._device, heads, sequences)
             self._verifies[tokens, shape].launch(
                 (heads, sequences), shape.warps * WARP, out, *inputs, *gate, *raw_gates,
                 state.conv, state.memory, *self._conv_and_decay, *self._norm, *updates,

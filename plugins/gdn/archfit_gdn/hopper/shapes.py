@@ -34,19 +34,10 @@ DECODE_SHAPES = {
 """Keyed by the most blocks per SM that each shape suits, as measured on an H200."""
 
 VERIFY_SHAPES = {
-    4: {
-        1: DecodeShape("RegisterState", warps=8, row_lanes=4, resident=1, ahead=2),
-        math.inf: DecodeShape("StagedState", 8, row_lanes=4, resident=2, shared=_STATE_BYTES),
-    },
-    8: {
-        1: DecodeShape("RegisterState", warps=8, row_lanes=4, resident=1, ahead=2),
-        math.inf: DecodeShape("StagedState", 8, row_lanes=4, resident=2, shared=_STATE_BYTES),
-    },
+    1: DecodeShape("RegisterState", warps=8, row_lanes=4, resident=1, ahead=2),
+    math.inf: DecodeShape("RegisterState", warps=8, row_lanes=4, resident=2, ahead=0),
 }
-"""Keyed by the tokens that a block has room for, and then by blocks per SM.
-
-Tensor cores fix `row_lanes` at 4, and `warps` may be 4 or 8. That also holds for commit.
-"""
+"""Keyed and measured likewise. Here and in commit, only `resident` and `ahead` may vary."""
 
 COMMIT_SHAPE = DecodeShape("RegisterState", warps=8, row_lanes=4, resident=2, ahead=2)
 
@@ -58,12 +49,12 @@ def decode_shape(device: Device, heads: int, sequences: int) -> DecodeShape:
 
 def verify_tokens(draft_rows: int) -> int:
     """Return the room of the smallest verify kernel that takes so many rows a sequence."""
-    return next(tokens for tokens in VERIFY_SHAPES if draft_rows <= tokens)
+    return 4 if draft_rows <= 4 else 8
 
 
-def verify_shape(device: Device, heads: int, sequences: int, tokens: int) -> DecodeShape:
+def verify_shape(device: Device, heads: int, sequences: int) -> DecodeShape:
     """Choose the verify kernel's shape. All shapes give the same bits."""
-    return _for_load(VERIFY_SHAPES[tokens], device, heads * sequences)
+    return _for_load(VERIFY_SHAPES, device, heads * sequences)
 
 
 def _for_load(shapes: Mapping[float, DecodeShape], device: Device, blocks: int) -> DecodeShape:

@@ -4,11 +4,10 @@
 
 constexpr int kDraftRows = DRAFT_ROWS;
 
-// A band is 16 neighbouring rows of the state, in one warp's registers. It takes two passes.
-constexpr int kBands = kPasses / 2;
-static_assert(kPassRows == 8 && (kWarps == 4 || kWarps == 8));
+// A band is a warp's 16 neighbouring rows of the state, in its registers. It takes two passes.
+static_assert(kPassRows == 8 && kPasses == 2 && kDraftRows <= kWarps);
 
-using Band = Cells[2];
+using Band = Cells[kPasses];
 
 // The updates of one value head of one sequence. Only that head's block touches them.
 struct Updates {
@@ -41,28 +40,23 @@ class Fold {
 
  public:
   Fold(KeptUpdates& copy, const Updates& updates, int kept) : copy(copy), kept(kept) {
-    const int lane = threadIdx.x % kWarp;
-#pragma unroll
-    for (int first = 0; first < kDraftRows; first += kWarps) {
-      const int j = first + threadIdx.x / kWarp;
-      if (j >= kept) break;
+    const int lane = threadIdx.x % kWarp, j = threadIdx.x / kWarp;
+    if (j < kept) {
       copy_async(&copy.keys[j][lane], updates.keys + j * kRowQuads + lane);
       copy_async(&copy.values[j][4 * lane], updates.values + j * kRowQuads + lane);
     }
     decays = lane < kept ? updates.decays[lane] : 1;
   }
 
-  // Reads the warp's `nth` band, applies the updates, and writes it back. Call it for the bands in
-  // order, and then close the state.
-  void operator()(Band& band, State& state, int nth) const {
+  // Reads the warp's band, applies the updates, and writes it back.
+  void operator()(Band& band, RegisterState& state) const {
 #pragma unroll
-    for (int i = 0; i < 2 * kQuads; ++i)
-      band[i % 2][i / 2] = state.read(2 * nth + i % 2, i / 2);
+    for (int i = 0; i < 2 * kQuads; ++i) band[i % 2][i / 2] = state.read(i % 2, i / 2);
     if (!kept) return;
 #pragma unroll 1
     for (int j = 0; j < kept; ++j) {
       const float decay = __shfl_sync(kAllLanes, decays, j);
-      const float values[] = {copy.values[j][row_in(2 * nth)], copy.values[j][row_in(2 * nth + 1)]};
+      const float values[] = {copy.values[j][row_in(0)], copy.values[j][row_in(1)]};
 #pragma unroll
       for (int i = 0; i < kQuads; ++i) {
         const float4 key = copy.keys[j][quad_of(i)];
@@ -71,7 +65,6 @@ class Fold {
     }
 #pragma unroll
     for (int i = 0; i < 2 * kQuads; ++i)
-      state.write(2 * nth + i / kQuads, i % kQuads, band[i / kQuads][i % kQuads]);
-    if (nth == kBands - 1) state.flush();
+      state.write(i / kQuads, i % kQuads, band[i / kQuads][i % kQuads]);
   }
 };

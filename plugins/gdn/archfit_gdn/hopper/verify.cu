@@ -53,17 +53,14 @@ inline void convolve(Shared& shared, int head, const ConvInputs& conv_inputs, co
   }
 }
 
-// Computes k' X, as if the tokens' keys were the rows of a pass. The warps share out the quads, and
-// each leaves its lanes' partial sums.
+// Computes k' X, as if the tokens' keys were the rows of a pass. Each warp takes one of a lane's
+// quads, and leaves its lanes' partial sums.
 inline void multiply_keys(Shared& shared) {
-  const int lane = threadIdx.x % kWarp, token = lane / kRowLanes % kTokens;
-#pragma unroll
-  for (int first = 0; first < kQuads; first += kWarps) {
-    const int i = first + threadIdx.x / kWarp;
-    BandProducts products;
-    products.add(shared.kq[2 * token][quad_of(i)], {}, shared.kq, i);
-    products.get(shared.gram[i][lane], 0);
-  }
+  static_assert(kQuads == kWarps);
+  const int i = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, token = lane / kRowLanes % kTokens;
+  BandProducts products;
+  products.add(shared.kq[2 * token][quad_of(i)], {}, shared.kq, i);
+  products.get(shared.gram[i][lane], 0);
 }
 
 // Runs the recurrence on the warp's rows of P. Lane j has the decay and the beta of token j.
@@ -154,17 +151,13 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) verify(
   for (int j = warp; j < count; j += kWarps)
     updates.keys[j * kRowQuads + lane] = shared.kq[2 * j][lane];
   if (threadIdx.x < count) updates.decays[threadIdx.x] = decay;
+  Band band;
+  fold(band, state);
+  BandProducts sums;
+#pragma unroll
+  for (int i = 0; i < kQuads; ++i) sums.add(band[0][i], band[1][i], shared.kq, i);
   Products products[kPasses];
-  state.await();
-#pragma unroll
-  for (int nth = 0; nth < kBands; ++nth) {
-    Band band;
-    fold(band, state, nth);
-    BandProducts sums;
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) sums.add(band[0][i], band[1][i], shared.kq, i);
-    for (int half = 0; half < 2; ++half) sums.get(products[2 * nth + half], half);
-  }
+  for (int pass = 0; pass < kPasses; ++pass) sums.get(products[pass], pass);
   __syncthreads();
   apply_delta_rule(shared, products, decay, beta, reinterpret_cast<float*>(updates.values), count);
   __syncthreads();
@@ -173,5 +166,4 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT) verify(
     gated_norm(y, piece, shared.read[token], shared.z[token], shared.gains, eps);
     if (token < count) *result() = pack(y[0]);
   }
-  state.close();
 }

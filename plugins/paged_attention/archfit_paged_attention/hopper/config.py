@@ -47,9 +47,6 @@ class LaunchConfig(NamedTuple):
     def warps(self) -> int:
         return self.teams * self.team_warps
 
-    def with_teams(self, teams: int, of: int) -> "LaunchConfig":
-        return self._replace(teams=teams, team_warps=of)
-
     def tiles(self, request: AttentionRequest, rows: int) -> int:
         """How many thread blocks attend to each split of a sequence that has so many rows."""
         queries = rows * request.heads // request.kv_heads
@@ -77,29 +74,49 @@ class LaunchConfig(NamedTuple):
 
 
 class LaunchConfigs(NamedTuple):
-    """In a small batch each context has many splits, and merging them is what takes long."""
+    """In a small batch each context has many splits, and merging them is what takes long.
+
+    A medium batch is like a large one, but an SM has so few thread blocks of the merge kernel that
+    they can spend registers.
+    """
 
     small_batch: LaunchConfig
+    medium_batch: LaunchConfig
     large_batch: LaunchConfig
 
 
-DECODE_CONFIGS = LaunchConfigs(
-    LaunchConfig(teams=6, team_warps=1, blocks=1, merged_at_once=32, prefetches=True),
-    LaunchConfig(teams=3, team_warps=1, blocks=2, merged_at_once=16),
+def _configs(small: LaunchConfig, large: LaunchConfig) -> LaunchConfigs:
+    return LaunchConfigs(small, large._replace(spends_registers=True), large)
+
+
+_SMALL = LaunchConfig(
+    teams=6, team_warps=1, blocks=1, merged_at_once=32, spends_registers=True, prefetches=True
 )
+_LARGE = LaunchConfig(teams=3, team_warps=1, blocks=2, merged_at_once=16)
+DECODE_CONFIGS = _configs(_SMALL, _LARGE)
 """These were tuned on an H200."""
 
-_SMALL = DECODE_CONFIGS.small_batch._replace(spends_registers=True)
-_LARGE = DECODE_CONFIGS.large_batch._replace(merged_at_once=4, merged_rows=4)
+_MANY_ROWS = _LARGE._replace(merged_at_once=4, merged_rows=4)
 VERIFY_CONFIGS = {
-    1: LaunchConfigs(_SMALL, _LARGE),
-    2: LaunchConfigs(_SMALL.with_teams(3, of=2), _LARGE.with_teams(2, of=2)),
-    3: LaunchConfigs(_SMALL.with_teams(2, of=3), _LARGE.with_teams(2, of=3)),
-    4: LaunchConfigs(
-        _SMALL.with_teams(2, of=4), _LARGE.with_teams(3, of=4)._replace(blocks=1, buffer_kib=192)
+    1: _configs(_SMALL, _MANY_ROWS),
+    2: _configs(
+        _SMALL._replace(teams=4, team_warps=2, buffer_kib=192),
+        _MANY_ROWS._replace(teams=2, team_warps=2),
+    ),
+    3: _configs(
+        _SMALL._replace(teams=4, team_warps=3, buffer_kib=192),
+        _MANY_ROWS._replace(teams=2, team_warps=3),
+    ),
+    4: _configs(
+        _SMALL._replace(teams=3, team_warps=4, buffer_kib=192),
+        _MANY_ROWS._replace(teams=3, team_warps=4, blocks=1, buffer_kib=192),
     ),
 }
-"""For batches with drafts, by the warps of a team. More queries take several thread blocks."""
+"""For batches with drafts, by the warps of a team. More queries take several thread blocks.
+
+An SM has registers for 12 warps. A large batch shares them between two blocks where it can, so that
+fewer blocks are left for a last wave.
+"""
 
 _WIDE_TEAM_WARPS = 2
 
@@ -113,7 +130,8 @@ def decode_configs(request: AttentionRequest, rows: int = 1) -> LaunchConfigs:
         configs = VERIFY_CONFIGS[divide_up(warps, blocks)]
     if is_wide:
         # The buffers hold only three pages, and each team needs one. No registers are spare.
-        return LaunchConfigs(*(c._replace(teams=3, spends_registers=False) for c in configs))
+        wide = (c._replace(teams=3, buffer_kib=96, spends_registers=False) for c in configs)
+        return LaunchConfigs(*wide)
     return configs
 
 
@@ -124,9 +142,13 @@ def plan_decode(
 
     The batch size is rounded up for the same reason as in `tiles.decode_splits`.
     """
-    small, large = decode_configs(request, rows)
-    contexts = small.tiles(request, rows) * power_of_two_up(sequences)
-    config = small if 8 * contexts <= device.multiprocessors else large
+    (small, medium, large), sequences = decode_configs(request, rows), power_of_two_up(sequences)
+    contexts = small.tiles(request, rows) * sequences
+    merges = request.heads * sequences * rows // large.rows_per_merge(rows)
+    if 8 * contexts <= device.multiprocessors:
+        config = small
+    else:
+        config = medium if merges <= 2 * device.multiprocessors else large
     blocks = min(config.blocks, config.resident_blocks(request)) * device.multiprocessors
     return config, power_of_two_down(max(1, blocks // contexts))
 
