@@ -1,6 +1,6 @@
 """The Triton launcher. A batch's decodes take one kernel, and its other sequences the prefill.
 
-A batch that verifies drafts takes one kernel.
+A batch that verifies drafts takes three kernels.
 """
 
 import torch
@@ -25,7 +25,12 @@ from archfit_gdn.tiles import (
     recurrent_rows,
     verify_tile,
 )
-from archfit_gdn.verify_kernels import commit_kernel, verify_kernel
+from archfit_gdn.verify_kernels import (
+    commit_kernel,
+    finish_drafts_kernel,
+    prepare_drafts_kernel,
+    verify_kernel,
+)
 from core import Device
 from core.cuda.sizes import divide_up, power_of_two_up
 from core.ops import Batch, RecurrenceRequest, RecurrenceWeights, RecurrentState
@@ -73,8 +78,9 @@ class GatedDeltaNet:
         return out
 
     def commit(self, state: RecurrentState, batch: Batch) -> None:
-        (rows, warps), (_, heads, key_dim, value_dim) = verify_tile(self._tiles), self._shape
-        commit_kernel[divide_up(value_dim, rows), heads, len(batch.slots)](
+        (_, heads, key_dim, value_dim), sequences = self._shape, len(batch.slots)
+        rows, warps = verify_tile(self._tiles, self._device, heads, sequences)
+        commit_kernel[divide_up(value_dim, rows), heads, sequences](
             state.memory, *update_tensors(self._request, state, batch), batch.slots,
             heads, key_dim, value_dim, self._request.draft_rows, self._tiles.key, rows,
             num_warps=warps,
@@ -83,14 +89,28 @@ class GatedDeltaNet:
     def _verify(
         self, out: Tensor, qkv: Tensor, z: Tensor, gates: Gates, state: RecurrentState, batch: Batch
     ) -> None:
-        request, tiles, pdl = self._request, self._tiles, self._device.has_dependent_launch
-        rows, warps = verify_tile(tiles)
-        verify_kernel[(len(batch.slots) * request.value_heads,)](
-            out, qkv, qkv.stride(0), z, z.stride(0), *gates, state.conv, state.memory,
-            *update_tensors(request, state, batch), batch.slots, batch.starts, batch.draft_rows,
-            self._taps, *self._decay, *self._norm, *self._shape, *self._conv,
-            request.draft_rows, power_of_two_up(request.draft_rows), tiles.key, tiles.value, rows,
-            pdl, num_warps=warps, launch_pdl=pdl,
+        keys, values, decays, kept = update_tensors(self._request, state, batch)
+        (key_heads, heads, _, value_dim), tiles = self._shape, self._tiles
+        sequences, count, most = len(batch.slots), batch.draft_rows, self._request.draft_rows
+        pdl, tokens = self._device.has_dependent_launch, power_of_two_up(count)
+        rows, warps = verify_tile(tiles, self._device, heads, sequences)
+        token_tile = (tokens, max(tiles.key, tiles.value))
+        prepared = (
+            qkv.new_empty(qkv.shape, dtype=torch.float32),
+            qkv.new_empty((len(qkv), heads, 2), dtype=torch.float32),
+        )
+        prepare_drafts_kernel[sequences, 2 * key_heads + heads](
+            *prepared, qkv, qkv.stride(0), *gates, state.conv, batch.slots, batch.starts, count,
+            self._taps, *self._decay, *self._shape, *self._conv, *token_tile, pdl,
+            num_warps=tokens // 2, launch_pdl=pdl,
+        )  # fmt: skip
+        verify_kernel[divide_up(value_dim, rows), heads, sequences](
+            *prepared, state.memory, keys, values, decays, kept, batch.slots, count,
+            *self._shape, most, tiles.key, rows, pdl, num_warps=warps, launch_pdl=pdl,
+        )  # fmt: skip
+        finish_drafts_kernel[sequences, heads](
+            out, *prepared, z, z.stride(0), keys, decays, batch.slots, count, *self._norm,
+            *self._shape, most, *token_tile, pdl, num_warps=tokens // 2, launch_pdl=pdl,
         )  # fmt: skip
 
     def _prefill(

@@ -75,13 +75,14 @@ def decode_tile(tiles: Tiles, device: Device, heads: int, sequences: int) -> tup
     return rows, min(max(rows * tiles.key // 512, 1), 8)
 
 
-def verify_tile(tiles: Tiles) -> tuple[int, int]:
-    """Return the state rows that a verify or commit program holds at a time, and its warps.
+def verify_tile(tiles: Tiles, device: Device, heads: int, sequences: int) -> tuple[int, int]:
+    """Return the state rows that a verify or commit program takes, and its number of warps.
 
-    The tokens go one after the other for each block of rows, so the blocks are large.
+    A thread holds 64 values, or 32 where smaller programs keep more of the card busy. The number
+    of sequences is rounded up for the same reason as in `decode_tile`.
     """
-    rows = min(8192 // tiles.key, tiles.value)
-    return rows, max(rows * tiles.key // 1024, 1)
+    few = heads * power_of_two_up(sequences) <= device.multiprocessors
+    return min((1024 if few else 2048) // tiles.key, tiles.value), 1
 
 
 def shared_memory(device: Device) -> int:
@@ -96,7 +97,12 @@ def limits(request: RecurrenceRequest, device: Device) -> Iterator[str]:
 
 
 def workspace(request: RecurrenceRequest, device: Device) -> int:
-    """Count the convolved rows and, for chunks, two matrices and a log decay per value head."""
+    """Count the convolved rows and, for chunks, two matrices and a log decay per value head.
+
+    With drafts the rows are float32, and each head has two gates.
+    """
     size = operand_dtype(request).itemsize
     per_head = 2 * CHUNK * size + 4 if is_chunked(device) else 0
-    return request.max_rows * (request.channels * size + request.value_heads * per_head)
+    prefill = request.channels * size + request.value_heads * per_head
+    drafts = 4 * (request.channels + 2 * request.value_heads) if request.draft_rows else 0
+    return request.max_rows * max(prefill, drafts)

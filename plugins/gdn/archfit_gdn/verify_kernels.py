@@ -1,7 +1,9 @@
-"""A step with drafts in one launch, and the kernel that commits what it recorded.
+"""A step with drafts in three launches, and the kernel that commits what it recorded.
 
-The state is read once, takes the updates that were kept from the last step, and is written once.
-The new tokens then run on the copy in registers, and record their own updates.
+Rows of a head's state do not depend on each other, so a warp takes a few of them through the whole
+step, and waits for no other warp. What the rows have in common is done once, before and after.
+Between the launches, `mixed` has the convolved rows and `gates` each head's decay and beta, as
+float32 [rows, channels] and [rows, heads, 2]. A sequence has `count` rows, and at most TOKENS.
 """
 
 import triton
@@ -21,121 +23,174 @@ from archfit_gdn.formulas import (
 )
 
 
+@triton.jit(do_not_specialize=["count", *GATES])
+def prepare_drafts_kernel(
+    mixed: Ptr, gates: Ptr, qkv: Ptr, qkv_stride: Int, b: Ptr, b_stride: Int, a: Ptr, a_stride: Int,
+    conv_states: Ptr, slots: Ptr, starts: Ptr, count: Int, taps: Ptr, a_log: Ptr, dt_bias: Ptr,
+    HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
+    TAPS: tl.constexpr, RING: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Grid: (sequence, head of q, k or v)."""
+    CHANNELS: tl.constexpr = 2 * HK * DK + HV * DV
+    sequence, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    slot, start = tl.load(slots + sequence).to(tl.int64), tl.load(starts + sequence)
+    if PDL:  # In this order, so that the next launch can fold the kept updates without waiting.
+        gdc_wait()
+        gdc_launch_dependents()
+    if slot < 0:
+        return
+
+    head, is_value = part - 2 * HK, part >= 2 * HK
+    t = tl.arange(0, TOKENS)[:, None]
+    # Every load has the whole tile's shape. Else the taps get a layout of their own, and each waits
+    # at a barrier for the one before.
+    i = tl.arange(0, BLOCK)[None, :].broadcast_to(TOKENS, BLOCK)
+    channel = tl.where(is_value, 2 * HK * DK + head * DV, part * DK) + i
+    live, row = i < tl.where(is_value, DV, DK), sequence * count + t
+    raw_decay = tl.load(a + row * a_stride + head, is_value & (t < count), 0)
+    raw_beta = tl.load(b + row * b_stride + head, is_value & (t < count), 0)
+    raw = qkv + sequence * count * qkv_stride + channel
+    ring = conv_states + slot * RING * CHANNELS + channel
+    inputs = tl.load(raw + t * qkv_stride, live & (t < count))
+    y = convolve(raw, qkv_stride, ring, taps, channel, live, t, count, start, CHANNELS, TAPS, RING)
+    if is_value:
+        own = gates + (row * HV + head) * 2
+        tl.store(own, tl.exp(log_decay(raw_decay, head, a_log, dt_bias)), t < count)
+        tl.store(own + 1, tl.sigmoid(raw_beta.to(tl.float32)), t < count)
+    else:
+        y = l2_norm(y) * tl.where(part < HK, DK**-0.5, 1.0)
+    tl.store(mixed + row * CHANNELS + channel, y, live & (t < count))
+    # The tokens go to places of the ring that no program of this step reads.
+    tl.store(ring + (start + t) % RING * CHANNELS, inputs, live & (t < count))
+
+
+@triton.jit
+def _multiply(state: Tile, vector: Tile) -> Tile:
+    return tl.sum(tl.sum(state * vector[:, None, :], 0), 1)
+
+
 @triton.jit
 def _fold(
-    head_state: Ptr, keys: Ptr, values: Ptr, decays: Ptr, kept: Int, dk: Tile, dv: Tile,
-    DK: tl.constexpr, DV: tl.constexpr,
-) -> Tile:  # fmt: skip
-    """Apply a head's kept updates to the rows `dv` of its state, and return those rows."""
-    cells, exist = head_state + dv[:, None] * DK + dk[None, :], (dv < DV)[:, None] & (dk < DK)
-    state = tl.load(cells, exist, 0)
-    for j in range(kept):
-        key, value = (
-            tl.load(keys + j * DK + dk, dk < DK, 0),
-            tl.load(values + j * DV + dv, dv < DV, 0),
-        )
-        state = state * tl.load(decays + j) + value[:, None] * key[None, :]
-    tl.store(cells, state, exist & (kept > 0))
-    return state
+    head_state: Ptr, keys: Ptr, values: Ptr, decays: Ptr, kept: Int, block: Int,
+    DK: tl.constexpr, DV: tl.constexpr, DRAFT_ROWS: tl.constexpr,
+    BLOCK_K: tl.constexpr, ROWS: tl.constexpr,
+) -> tuple[Tile, Tile, Tile]:  # fmt: skip
+    """Apply a head's kept updates to a block of its rows. Return it, its columns and its rows.
+
+    The block is [line, row, 32], with a row cut into cache lines. A sum along a row then crosses
+    only the 8 lanes of a line. The pointers have two axes, because Triton's versions spread three
+    over the lanes differently.
+    """
+    LINE: tl.constexpr = min(BLOCK_K, 32)
+    LINES: tl.constexpr = BLOCK_K // LINE
+    i, lane = tl.arange(0, LINES * ROWS)[:, None], tl.arange(0, LINE)[None, :]
+    row, column = block * ROWS + i % ROWS, i // ROWS * LINE + lane
+    cells, exist = head_state + (row * DK + column), (row < DV) & (column < DK)
+    dk, dv = tl.arange(0, LINES)[:, None] * LINE + lane, block * ROWS + tl.arange(0, ROWS)
+    state = tl.load(cells, exist, 0).reshape(LINES, ROWS, LINE)
+    # All the loads are under way at once, where a loop would wait for memory at every update.
+    updates = ()  # type: tuple[tuple[Tile, Tile, Tile], ...]
+    for j in tl.static_range(DRAFT_ROWS):
+        key = tl.load(keys + j * DK + dk, (j < kept) & (dk < DK), 0)
+        value = tl.load(values + j * DV + dv, (j < kept) & (dv < DV), 0)
+        updates += ((tl.load(decays + j), value, key),)
+    for j in tl.static_range(DRAFT_ROWS):
+        if j < kept:
+            decay, value, key = updates[j]
+            state = state * decay + value[None, :, None] * key[:, None, :]
+    tl.store(cells, state.reshape(cells.shape), exist & (kept > 0))
+    return state, dk, dv
 
 
 @triton.jit
-def _convolve_and_save(
-    rows: Ptr, stride: Int, ring: Ptr, taps: Ptr, channel: Tile, live: Tile,
-    t: Tile, count: Int, start: Int, saves: Int,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr,
-) -> Tile:  # fmt: skip
-    """The tokens go to places of the ring that no program of this step reads."""
-    raw, conv_state = rows + channel, ring + channel
-    y = convolve(
-        raw, stride, conv_state, taps, channel, live, t, count, start, CHANNELS, TAPS, RING
-    )
-    saved = live & (t < count) & saves
-    tl.store(conv_state + (start + t) % RING * CHANNELS, tl.load(raw + t * stride, saved), saved)
-    return y
-
-
-@triton.jit
-def _pick(by_token: Tile, wanted: Tile) -> Tile:
-    return tl.sum(tl.where(wanted, by_token, 0), 0)
-
-
-@triton.jit(do_not_specialize=["count", *GATES])
-def verify_kernel(
-    out: Ptr, qkv: Ptr, qkv_stride: Int, z: Ptr, z_stride: Int,
-    b: Ptr, b_stride: Int, a: Ptr, a_stride: Int, conv_states: Ptr, states: Ptr,
-    keys: Ptr, values: Ptr, decays: Ptr, all_kept: Ptr, slots: Ptr, starts: Ptr, count: Int,
-    taps: Ptr, a_log: Ptr, dt_bias: Ptr, gain: Ptr, eps: Float,
+def _load_token(
+    q: Ptr, v: Ptr, gates: Ptr, t: Int, count: Int, dk: Tile, dv: Tile,
     HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
-    TAPS: tl.constexpr, RING: tl.constexpr, DRAFT_ROWS: tl.constexpr, TOKENS: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """Grid: (sequence x value head). Each sequence has `count` rows, and at most TOKENS."""
+) -> tuple[Tile, Tile, Tile, Float, Float]:  # fmt: skip
+    """Return a token's q, k, v, decay and beta. Past the last token, return the last."""
     CHANNELS: tl.constexpr = 2 * HK * DK + HV * DV
-    sequence, head = (tl.program_id(0) // HV).to(tl.int64), tl.program_id(0) % HV
-    slot = tl.load(slots + sequence).to(tl.int64)
-    start, kept = tl.load(starts + sequence), tl.load(all_kept + sequence)
+    t = tl.minimum(t, count - 1)
+    return (
+        tl.load(q + t * CHANNELS + dk, dk < DK, 0),
+        tl.load(q + t * CHANNELS + HK * DK + dk, dk < DK, 0),
+        tl.load(v + t * CHANNELS + dv, dv < DV, 0),
+        tl.load(gates + t * HV * 2),
+        tl.load(gates + t * HV * 2 + 1),
+    )
+
+
+@triton.jit(do_not_specialize=["count"])
+def verify_kernel(
+    mixed: Ptr, gates: Ptr, states: Ptr, keys: Ptr, values: Ptr, decays: Ptr, all_kept: Ptr,
+    slots: Ptr, count: Int,
+    HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
+    DRAFT_ROWS: tl.constexpr, BLOCK_K: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Grid: (block of the state's rows, value head, sequence). It replaces v with the result."""
+    CHANNELS: tl.constexpr = 2 * HK * DK + HV * DV
+    head, sequence = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    slot, kept = tl.load(slots + sequence).to(tl.int64), tl.load(all_kept + sequence)
+    if PDL:
+        gdc_launch_dependents()
+    if slot < 0:
+        if PDL:  # The next launch relies on this one to end after the one before.
+            gdc_wait()
+        return
+
+    first = (sequence * HV + head) * DRAFT_ROWS
+    values += first * DV
+    state, dk, dv = _fold(
+        states + (slot * HV + head) * DV * DK, keys + first * DK, values, decays + first, kept,
+        tl.program_id(0), DK, DV, DRAFT_ROWS, BLOCK_K, ROWS,
+    )  # fmt: skip
+    if PDL:
+        gdc_wait()
+    tl.debug_barrier()  # Every thread has now read the values that are replaced below.
+
+    q = mixed + sequence * count * CHANNELS + head // (HV // HK) * DK
+    v = mixed + sequence * count * CHANNELS + 2 * HK * DK + head * DV
+    gates += (sequence * count * HV + head) * 2
+    token = _load_token(q, v, gates, 0, count, dk, dv, HK, HV, DK, DV)
+    for t in range(count):
+        query, key, value, decay, beta = token  # The next one loads while this one runs.
+        token = _load_token(q, v, gates, t + 1, count, dk, dv, HK, HV, DK, DV)
+        state *= decay
+        delta = beta * (value - _multiply(state, key))
+        state += delta[None, :, None] * key[:, None, :]
+        tl.store(values + t * DV + dv, delta, dv < DV)
+        tl.store(v + t * CHANNELS + dv, _multiply(state, query), dv < DV)
+
+
+@triton.jit(do_not_specialize=["count"])
+def finish_drafts_kernel(
+    out: Ptr, mixed: Ptr, gates: Ptr, z: Ptr, z_stride: Int, keys: Ptr, decays: Ptr,
+    slots: Ptr, count: Int, gain: Ptr, eps: Float,
+    HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
+    DRAFT_ROWS: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Grid: (sequence, value head). The gated norm, and the keys and decays of the new updates.
+
+    Those cannot be recorded earlier, since all rows of a state need the ones that they replace.
+    """
+    CHANNELS: tl.constexpr = 2 * HK * DK + HV * DV
+    sequence, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    real = tl.load(slots + sequence) >= 0  # Padding reads zeros, and so outputs zeros.
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
-    token = tl.arange(0, TOKENS)
-    t, row = token[:, None], sequence * count + token
-    block = tl.arange(0, BLOCK_V // ROWS)[:, None, None]
-    place = block * ROWS + tl.arange(0, ROWS)  # The head's value axis, as [block, 1, row].
-    result, in_result = out + (row[:, None] * HV + head) * DV + place, (t < count) & (place < DV)
-    if slot < 0:
-        tl.store(result, 0, in_result)
-        return
-
-    rows, ring = qkv + sequence * count * qkv_stride, conv_states + slot * RING * CHANNELS
-    head_state = states + (slot * HV + head) * DV * DK
-    first_update = (sequence * HV + head) * DRAFT_ROWS
-    keys, values, decays = (
-        keys + first_update * DK,
-        values + first_update * DV,
-        decays + first_update,
-    )
-
-    dk = tl.arange(0, BLOCK_K)
-    q_channel, in_key = head // (HV // HK) * DK + dk[None, :], dk[None, :] < DK
-    saves = head % (HV // HK) == 0
-    q = _convolve_and_save(
-        rows, qkv_stride, ring, taps, q_channel, in_key, t, count, start, saves,
-        CHANNELS, TAPS, RING,
-    )  # fmt: skip
-    k = _convolve_and_save(
-        rows, qkv_stride, ring, taps, q_channel + HK * DK, in_key, t, count, start, saves,
-        CHANNELS, TAPS, RING,
-    )  # fmt: skip
-    q, k = l2_norm(q) * DK**-0.5, l2_norm(k)
-    raw_decay = tl.load(a + row * a_stride + head, token < count, 0)
-    decay = tl.exp(log_decay(raw_decay, head, a_log, dt_bias))
-    beta = tl.sigmoid(tl.load(b + row * b_stride + head, token < count, 0).to(tl.float32))
-
-    output = tl.zeros((BLOCK_V // ROWS, TOKENS, ROWS), tl.float32)
-    for nth in range(BLOCK_V // ROWS):
-        dv = nth * ROWS + tl.arange(0, ROWS)
-        v = _convolve_and_save(
-            rows, qkv_stride, ring, taps, 2 * HK * DK + head * DV + dv[None, :], dv[None, :] < DV,
-            t, count, start, True, CHANNELS, TAPS, RING,
-        )  # fmt: skip
-        state = _fold(head_state, keys, values, decays, kept, dk, dv, DK, DV)
-        tl.debug_barrier()  # Every warp has now read the old updates of these rows.
-        for j in range(count):
-            key = _pick(k, t == j)[None, :]
-            state *= _pick(decay, token == j)
-            delta = _pick(beta, token == j) * (_pick(v, t == j) - tl.sum(state * key, 1))
-            state += delta[:, None] * key
-            tl.store(values + j * DV + dv, delta, dv < DV)
-            read = tl.sum(state * _pick(q, t == j)[None, :], 1)
-            output = tl.where((block == nth) & (t == j), read, output)
-    tl.store(keys + t * DK + dk, k, (t < count) & in_key)
-    tl.store(decays + token, decay, token < count)
-
-    mean_square = tl.sum(tl.sum(output * output, 2), 0)[:, None] / DV
-    gates = tl.load(z + row[:, None] * z_stride + head * DV + place, in_result, 0)
-    gains = tl.load(gain + place, place < DV, 0)
-    tl.store(result, gated_norm(output, mean_square, gates, gains, eps), in_result)
+    t, i = tl.arange(0, TOKENS)[:, None], tl.arange(0, BLOCK)[None, :]
+    row, live = sequence * count + t, real & (t < count)
+    key = tl.load(mixed + row * CHANNELS + (HK + head // (HV // HK)) * DK + i, live & (i < DK))
+    decay = tl.load(gates + (row * HV + head) * 2, live)
+    x = tl.load(mixed + row * CHANNELS + 2 * HK * DK + head * DV + i, live & (i < DV), 0)
+    gate = tl.load(z + row * z_stride + head * DV + i, live & (i < DV), 0)
+    gains = tl.load(gain + i, live & (i < DV), 0)
+    y = gated_norm(x, tl.sum(x * x, 1, keep_dims=True) / DV, gate, gains, eps)
+    tl.store(out + (row * HV + head) * DV + i, y, (t < count) & (i < DV))
+    update = (sequence * HV + head) * DRAFT_ROWS + t
+    tl.store(keys + update * DK + i, key, live & (i < DK))
+    tl.store(decays + update, decay, live)
 
 
 @triton.jit
@@ -144,13 +199,12 @@ def commit_kernel(
     HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, DRAFT_ROWS: tl.constexpr,
     BLOCK_K: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Grid: (rows of the state, value head, sequence)."""
+    """Grid: (block of the state's rows, value head, sequence)."""
     head, sequence = tl.program_id(1), tl.program_id(2).to(tl.int64)
     slot, kept = tl.load(slots + sequence).to(tl.int64), tl.load(all_kept + sequence)
     if (slot >= 0) & (kept > 0):
         first = (sequence * HV + head) * DRAFT_ROWS
-        dk, dv = tl.arange(0, BLOCK_K), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
         _fold(
             states + (slot * HV + head) * DV * DK, keys + first * DK, values + first * DV,
-            decays + first, kept, dk, dv, DK, DV,
+            decays + first, kept, tl.program_id(0), DK, DV, DRAFT_ROWS, BLOCK_K, ROWS,
         )  # fmt: skip

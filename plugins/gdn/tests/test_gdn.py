@@ -90,7 +90,8 @@ def test_drafts_need_room_for_their_updates():
 
 def test_the_kernels_for_drafts_do_not_spill():
     frames = stack_bytes("gdn.packed", QWEN, "h100")
-    assert frames["verify_kernel"] == frames["commit_kernel"] == 0
+    kernels = ["prepare_drafts", "verify", "finish_drafts", "commit"]
+    assert [frames[f"{name}_kernel"] for name in kernels] == [0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

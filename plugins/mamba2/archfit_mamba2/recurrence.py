@@ -1,4 +1,4 @@
-"""The launcher. Decodes take one kernel, drafts one and prompts two, and one norm ends them all."""
+"""The launcher. Decodes take one kernel, drafts or prompts two, and one norm ends them all."""
 
 import math
 
@@ -10,7 +10,7 @@ from archfit_mamba2.decode_kernel import decode_kernel
 from archfit_mamba2.norm_kernel import norm_kernel
 from archfit_mamba2.prepare_kernel import prepare_kernel
 from archfit_mamba2.scan_kernels import chunk_scan_kernel, token_scan_kernel
-from archfit_mamba2.verify_kernels import commit_kernel, verify_kernel
+from archfit_mamba2.verify_kernels import commit_kernel, convolve_drafts_kernel, verify_kernel
 from core import Device
 from core.cuda.sizes import divide_up, power_of_two_up
 from core.ops import Batch, RecurrenceRequest, RecurrenceWeights, RecurrentState
@@ -72,11 +72,16 @@ class Mamba2:
         self, y: Tensor, xbc: Tensor, dt: Tensor, state: RecurrentState, batch: Batch
     ) -> None:
         request, (rows, warps) = self._request, self._verify_tile
-        verify_kernel[(len(batch.slots) * request.value_heads,)](
-            y, xbc, xbc.stride(0), dt, dt.stride(0),
-            state.conv, state.memory, batch.slots, batch.starts, self._conv, self._scalars,
-            *_updates(state), *self._shape, *self._taps_and_ring,
-            request.draft_rows, batch.draft_rows, self._state_block, rows, self._pdl,
+        sequences, (channels, convolving) = len(batch.slots), tiles.DRAFT_CHANNELS
+        mixed = xbc.new_empty(xbc.shape, dtype=torch.float32)
+        convolve_drafts_kernel[sequences, divide_up(request.channels, channels)](
+            mixed, xbc, xbc.stride(0), state.conv, batch.slots, batch.starts, batch.draft_rows,
+            self._conv, request.channels, *self._taps_and_ring, request.draft_rows, channels,
+            self._pdl, num_warps=convolving, launch_pdl=self._pdl,
+        )  # fmt: skip
+        verify_kernel[(sequences * request.value_heads,)](
+            y, mixed, dt, dt.stride(0), state.memory, batch.slots, batch.draft_rows, self._scalars,
+            *_updates(state), *self._shape, request.draft_rows, self._state_block, rows, self._pdl,
             num_warps=warps, launch_pdl=self._pdl,
         )  # fmt: skip
 

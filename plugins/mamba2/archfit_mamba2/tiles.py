@@ -24,6 +24,10 @@ class Tile(NamedTuple):
     warps: int
 
 
+DRAFT_CHANNELS = Tile(256, warps=4)
+"""Channels per program of the convolution of drafts."""
+
+
 class PrefillTiles(NamedTuple):
     chunk: int
     """The number of tokens that are taken at once."""
@@ -129,8 +133,13 @@ def limits(request: RecurrenceRequest, device: Device) -> Iterator[str]:
 
 
 def workspace(request: RecurrenceRequest, device: Device) -> int:
-    """Count the convolved rows, two floats per head, and outputs too wide to be normed in place."""
+    """Count the convolved rows, two floats per head, and outputs too wide to be normed in place.
+
+    With drafts the convolved rows are float32.
+    """
     per_row = request.channels * request.dtype.itemsize + 8 * request.value_heads
+    if request.draft_rows:
+        per_row = max(per_row, 4 * request.channels)
     if (wide := wide_dtype(request)) != request.dtype:
         per_row += request.value_heads * request.value_dim * wide.itemsize
     return request.max_rows * per_row

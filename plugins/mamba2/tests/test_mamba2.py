@@ -118,7 +118,7 @@ def test_a_slot_past_two_to_the_31_elements(count, draft_rows):
 
 def test_no_kernel_spills_for_nemotron():
     frames = stack_bytes(BACKEND, DRAFTING, "h100")
-    kernels = ["decode", "prepare", "chunk_scan", "verify", "commit", "norm"]
+    kernels = ["decode", "prepare", "chunk_scan", "convolve_drafts", "verify", "commit", "norm"]
     assert frames == {f"{name}_kernel": 0 for name in kernels}
 
 
