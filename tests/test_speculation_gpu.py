@@ -29,6 +29,7 @@ from support.models import (
     write_checkpoint,
     write_config,
 )
+from support.ranks import World, part_of
 
 pytestmark = pytest.mark.gpu
 
@@ -36,6 +37,7 @@ SMALL = {"max_batch": 4, "max_context": 2100, "max_step_tokens": 64, "tuning": "
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 14, 15, 16, 90)]
 BY_SEED = {"temperature": 1e9, "seed": 0, "ignore_eos": True, "logprobs": 0}
 PORTABLE = {"force": {"attention": "paged_attention.flash", "recurrence": "gdn.packed"}}
+COMPARED = 500  # tokens at a time, since a few tied experts would decide among fewer
 CASES = {
     "hybrid": ("wide_hybrid", {}),
     "portable kernels": ("wide_hybrid", PORTABLE | {"dtype": "float16"}),
@@ -78,8 +80,8 @@ def require_plain_accuracy(folder, model, prompts, new_tokens, keywords):
 
     expected = torch.cat(list(map(exact, prompts, plain)))
     ours, floor = ((logprobs_of(replies) - expected).abs() for replies in (found, plain))
-    for part in (slice(None), slice(-len(ours) // 4, None)):
-        assert ours[part].quantile(0.8) < 1.5 * floor[part].quantile(0.8)
+    for some, plain_ones in zip(ours.split(COMPARED), floor.split(COMPARED), strict=True):
+        assert some.quantile(0.8) < 1.5 * plain_ones.quantile(0.8)
 
 
 @pytest.mark.parametrize(("family", "keywords"), CASES.values(), ids=CASES)
@@ -147,3 +149,20 @@ def test_the_peak_of_memory_is_within_the_plan(tmp_path, speculation):
         memory = llm.selection.memory
     peak = torch.cuda.max_memory_reserved() - before
     assert peak < memory.planned_bytes - memory.parts["CUDA context"]
+
+
+def draft_alone_and_in_a_group_of_one(rank, folder):
+    found, keywords = [], SMALL | {"speculation": "mtp", "device": "cuda:0"}
+    for load in (core.LLM, part_of):
+        with load(folder, **keywords) as llm:
+            assert llm.selection.cuda_graphs
+            found.append((llm.generate(PROMPTS, 40, temperature=0.7, seed=1), llm.stats()))
+    return found
+
+
+def test_drafts_are_captured_with_nccls_collectives(tmp_path):
+    write("wide_hybrid", tmp_path / "model")
+    with World(1, tmp_path, "nccl") as ranks:
+        ((alone, grouped),) = ranks.run(draft_alone_and_in_a_group_of_one, tmp_path / "model")
+    assert grouped == alone
+    assert grouped[1]["drafted_tokens"]
