@@ -85,6 +85,7 @@ def variants(folder, shape, *arguments):
     [
         ("Qwen3.5-4B", "graphs"),
         ("Qwen3.5-4B", "eager"),
+        ("Qwen3.5-4B", "drafts"),
         ("Llama-3.1-8B-AWQ", "graphs"),
         ("Qwen3-30B-A3B", "graphs"),
     ],

@@ -115,6 +115,7 @@ def test_stats_count_what_waits_and_what_has_been_done(hybrid):
     assert 10 <= stats.pop("steps") <= 11
     assert stats.pop("kv_pages") == llm.selection.memory.kv_pages
     idle = dict.fromkeys(("running", "waiting", "used_kv_pages", "preemptions"), 0)
+    idle |= {"drafted_tokens": 0, "accepted_tokens": 0}
     assert stats == idle | {"prompt_tokens": 27, "cached_tokens": 0, "generated_tokens": 15}
 
 

@@ -2,7 +2,7 @@
 
 It needs no GPU: the engine runs on the CPU, and launches are recorded in place of being compiled.
 
-python variants.py CONFIG_FOLDER graphs|eager warm|cold
+python variants.py CONFIG_FOLDER graphs|eager|drafts warm|cold
 """
 
 import json
@@ -24,6 +24,7 @@ from core.discovery.offer import Offer
 from core.engine.engine import Engine
 from core.engine.warm_up import warm_up
 from core.testing.compiling import compile_instead_of_launching
+from support.drafts import at_random
 from support.replay import without_cuda
 
 
@@ -47,18 +48,28 @@ def record_launches(gpu):
     sample = RadixSampler.__call__
     RadixSampler.__call__ = lambda *arguments: sample(*arguments).zero_()  # No kernel wrote them.
     mock.patch("core.engine.engine.tune_ahead").start()  # a described GPU takes default tactics
-    for module in ("prefill", "decode"):  # There is no pool that would keep the memory.
+    for module in ("prefill", "decode", "forward_pass"):  # No pool would keep the memory.
         mock.patch(f"core.engine.{module}.weak_ref_tensor", lambda tensor: tensor).start()
     return seen
 
 
 def main(folder, graphs, start):
-    selection = core.select_backends(folder, device="h200", cuda_graphs=graphs == "graphs")
+    keywords = {"speculation": "auto"} if graphs == "drafts" else {}
+    selection = core.select_backends(
+        folder, device="h200", cuda_graphs=graphs == "graphs", **keywords
+    )
     seen, model = record_launches(selection.device), selection.model
     selection = attrs.evolve(selection, device=resolve_device("cpu")[0])
     engine = Engine(selection, model, lambda p: torch.ones(p.field.shape, dtype=p.field.dtype))
     if start == "warm":
-        warm_up(engine, selection, model)
+        if model.speculation:
+            with engine.running() as runner:
+                runner._verifier.warm_up(runner._sample_padding, captures=False)
+        with mock.patch.object(engine.scheduler, "_choose_drafts", None):
+            warm_up(engine, selection, model)
+    if model.speculation:
+        pick = at_random()
+        engine.scheduler._choose_drafts = lambda lengths: pick(engine._policy._possible(lengths))
     at_load = set(seen)
     list(soak(Path(folder), Loaded(selection, model, engine), requests=300))
     for rows in (*range(1, 70), 128, 129, 256, 257, 700, 1024, 2047):
