@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -42,6 +43,16 @@ def test_health_fails_once_the_engine_has_died(chat_model, tmp_path):
         wait_until(lambda: served.call("/health")[0] == 503)
         status, reply = served.call(CHAT, HELLO)
         assert (status, "illegal memory access" in reply["error"]["message"]) == (503, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="signals a thread by its id")
+def test_a_sigterm_that_does_not_interrupt_the_main_thread_still_ends_an_idle_server(chat_model):
+    """One that comes just before that thread begins to wait does not interrupt it either."""
+    with serving(chat_model) as served:
+        assert served.call("/health")[0] == 200
+        threads = psutil.Process(served.process.pid).threads()
+        os.kill(max(each.id for each in threads if each.id != served.process.pid), signal.SIGTERM)
+        assert served.process.wait(30) == 0
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 from collections.abc import Mapping
+from concurrent import futures
 from typing import Any, NamedTuple, Self
 
 import core
@@ -19,6 +20,7 @@ from core.server.run import Server
 from core.server.service import Service
 
 _HANDSHAKE = b"."
+_SIGNAL_SECONDS = 0.25
 _SWITCH_SECONDS = 0.0002
 """The longest that the engine or the event loop waits for a thread that checks a request."""
 
@@ -56,7 +58,13 @@ class ServerProcess:
     def run(self, llm: core.LLM) -> None:
         """Host the server until it ends. This takes over the interpreter's settings."""
         _favor_latency()
-        llm.host(self._connection)
+        # Python runs signal handlers in this thread, and only while it is awake. A signal that
+        # came just before it began a wait would go unheeded for as long as that lasted.
+        with futures.ThreadPoolExecutor(1) as thread:
+            hosting = thread.submit(llm.host, self._connection)
+            while not hosting.done():
+                futures.wait([hosting], _SIGNAL_SECONDS)
+        hosting.result()
         status = self._process.wait()
         if status and not (self._is_stopping and -status in (signal.SIGTERM, signal.SIGKILL)):
             raise self._ended()
