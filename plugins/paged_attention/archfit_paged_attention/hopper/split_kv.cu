@@ -144,6 +144,9 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT_BLOCKS) sp
               tile.first + in_team * kColumns, kFp8 ? scale * k_scale : scale);
   store_result(shared.teams[team].results[in_team], softmax);
   __syncthreads();
+  // Once teams have used barriers of their own, compute-sanitizer's racecheck reports the results
+  // as racing across one barrier of the block, though not across two.
+  if constexpr (kTeamWarps > 1) __syncthreads();
   for (int nth = warp; nth < tile.count; nth += kWarps) {
     const i64 index = (i64(tile.row(nth)) * kHeads + tile.head(nth)) * gridDim.z + split;
     merge_teams(partials + index * (kWidth / 4), lses + index, shared, nth, kFp8 ? v_scale : 1);
