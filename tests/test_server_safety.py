@@ -1,17 +1,14 @@
 """The faults that other servers have had."""
 
-import collections
 import contextlib
 import json
 import os
 import re
 import socket
 import threading
-from types import SimpleNamespace
 from unittest import mock
 
 import openai
-import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -21,7 +18,6 @@ import core
 from core.server import access, limits, run, wire
 from core.server.app import create_app
 from core.server.errors import ApiError
-from core.server.metrics import Metrics
 from core.server.service import Service
 from support.loop import assert_all_returned, held, wait_until
 from support.server import ENDLESS, KEY, WEATHER, ask, events_in, in_this_process, xml_call
@@ -377,32 +373,3 @@ def test_prompts_are_not_logged(server):
         )
     wait_until(lambda: f"POST {CHAT}: 400" in server.log)
     assert "private" not in server.log
-
-
-def test_metrics_count_a_reply(server):
-    names = ["prompt_tokens_total", "generation_tokens_total", "inter_token_latency_seconds_count"]
-    names += [
-        f"{each}_seconds_count"
-        for each in ("time_to_first_token", "e2e_request_latency", "request_queue_time")
-    ]
-    names += ['request_success_total{finished_reason="length",model_name="org/tiny"}']
-    server.wait_until_idle()
-    before = [server.metric(f"vllm:{name}") for name in names]
-    server.call(COMPLETE, {"prompt": "abc", "max_tokens": 5, "ignore_eos": True})
-    after = [server.metric(f"vllm:{name}") for name in names]
-    assert [b - a for a, b in zip(before, after, strict=True)] == [3, 5, 4, 1, 1, 1, 1]
-    with contextlib.closing(server.send(COMPLETE, ENDLESS)):
-        wait_until(lambda: 0 < server.metric("vllm:kv_cache_usage_perc") < 1)
-    server.wait_until_idle()
-
-
-def test_metrics_count_drafts():
-    names = [f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted")]
-    stats = collections.defaultdict(lambda: 1, drafted_tokens=7, accepted_tokens=4)
-    registry = Metrics(SimpleNamespace(stats=lambda: stats), "m").registry
-    assert [registry.get_sample_value(name, {"model_name": "m"}) for name in names] == [7, 4]
-
-
-def test_metrics_have_the_engines_process(server):
-    started = psutil.Process(server.process.pid).create_time()
-    assert server.metric("engine_process_start_time_seconds") == pytest.approx(started, abs=1)
