@@ -9,7 +9,7 @@ import torch
 from core.device.detect import NoGpuError, detect_cpu, detect_gpu
 from core.device.device import Device
 from core.device.files import load_device
-from core.device.profiles import PROFILES
+from core.device.names import find_profile, profile_hint
 from core.errors import ArchfitError
 
 DeviceLike = Device | torch.device | str | os.PathLike[str] | None
@@ -31,12 +31,18 @@ def resolve_device(device: DeviceLike) -> tuple[Device, list[str]]:
         return detect_cpu(), []
     if match := re.fullmatch(r"cuda(?::(\d+))?", name):
         return detect_gpu(int(match[1]) if match[1] else None)
-    if profile := PROFILES.get(re.sub(r"[ _-]", "", name.lower())):
-        return profile, []
-    path = os.path.expanduser(name)
+    profile, path = find_profile(name), os.path.expanduser(name)
     if name.endswith(".json") or os.path.isfile(path):
-        return load_device(Path(path)), []
+        # People name a device file after its card, but also a log or a saved plan.
+        try:
+            return load_device(Path(path)), []
+        except ArchfitError as error:
+            if profile is None:
+                raise
+            return profile, [f"{name!r} means the profile, as that file is no device's: {error}"]
+    if profile:
+        return profile, []
     raise ArchfitError(
-        'device must be "cpu", "cuda", "cuda:N", a device file, a core.Device or a profile '
-        f"({', '.join(PROFILES)}), not {device!r}"
+        'device must be "cpu", "cuda", "cuda:N", a device file, a core.Device or a profile, '
+        f"not {device!r}. {profile_hint(name)}"
     )
