@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
-from core.device import Device
+from core.device import Device, Target
 from core.errors import ArchfitError
 
 INCLUDE = Path(__file__).parent / "include"
@@ -17,6 +17,8 @@ Defines = Mapping[str, int | str]
 
 VALUES = {torch.bfloat16: "Bfloat16", torch.float16: "Float16"}
 """The 16-bit floats, as ptx.cuh calls them."""
+
+_REHEARSED_ARCH = "REHEARSED_ARCH"
 
 
 @attrs.frozen
@@ -35,6 +37,17 @@ def targets(device: Device) -> list[str]:
     exact = [f"{device.arch}a"] if major >= 9 else []
     families = [f"sm_{major}{first}f" for first in dict.fromkeys((minor, 0))] if major >= 10 else []
     return [*exact, *families, device.arch]
+
+
+def for_stand_in(device: Device, target: str, defines: Defines) -> tuple[str, Defines]:
+    """Return what to compile in place of a target of the device. That differs in a rehearsal.
+
+    The stand-in's plain target has none of the instructions that only its architecture has.
+    """
+    if device.stand_in is None or device.stand_in.arch == device.arch:
+        return target, defines
+    major, minor = Target.parse(target).capability or (0, 0)
+    return device.stand_in.arch, {**defines, _REHEARSED_ARCH: 100 * major + 10 * minor}
 
 
 @functools.cache
@@ -70,7 +83,8 @@ def macros_of(shape: NamedTuple) -> dict[str, int | str]:
 
 def flags(target: str, defines: Defines) -> list[str]:
     macros = (f"-D{name}={v if isinstance(v, str) else int(v)}" for name, v in defines.items())
-    return [f"-arch={target}", "-std=c++17", "-default-device", *macros]
+    rehearsal = ["--pre-include=rehearsal.cuh"] if _REHEARSED_ARCH in defines else []
+    return [f"-arch={target}", "-std=c++17", "-default-device", *macros, *rehearsal]
 
 
 def compile(source: Path, target: str, defines: Defines | None = None) -> Binary:

@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from core.cuda import cache
-from core.cuda.compiler import Defines, targets
+from core.cuda.compiler import Defines, for_stand_in, targets
 from core.device import Device
 from core.errors import ArchfitError
 
@@ -45,7 +45,8 @@ class Kernel:
             )
         self._name, self._device, self._shared = name, device, shared
         self._has_dependent_launch = device.has_dependent_launch
-        recipe = (source, target or reaching[0], tuple((defines or {}).items()))
+        target, defines = for_stand_in(device, target or reaching[0], defines or {})
+        recipe = (source, target, tuple(defines.items()))
         with _COMPILING[recipe]:
             self._cubin = _cubin(*recipe)
 

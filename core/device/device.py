@@ -40,6 +40,9 @@ class Device:
     index: int | None = None
     """The CUDA ordinal of a GPU in this machine. A GPU without one is only a description."""
 
+    stand_in: "Device | None" = None
+    """In a rehearsal, the GPU that really runs the kernels. The other facts are the card's."""
+
     @available_bytes.default
     def _all_of_it(self) -> int:
         return max(0, require_count("total_bytes", self.total_bytes) - self.host_reserve_bytes)

@@ -10,7 +10,7 @@ from core.errors import ArchfitError
 
 FORMAT_VERSION = 1
 
-_FIELDS = [field.name for field in attrs.fields(Device) if field.name != "index"]
+_FIELDS = [field.name for field in attrs.fields(Device) if field.name not in ("index", "stand_in")]
 _OPTIONAL = ("available_bytes", "unified_memory")
 
 

@@ -10,9 +10,12 @@ from core.device.detect import NoGpuError, detect_cpu, detect_gpu
 from core.device.device import Device
 from core.device.files import load_device
 from core.device.names import find_profile, profile_hint
+from core.device.rehearsal import rehearsal_of
 from core.errors import ArchfitError
 
 DeviceLike = Device | torch.device | str | os.PathLike[str] | None
+
+_REHEARSE = "rehearse:"
 
 
 def resolve_device(device: DeviceLike) -> tuple[Device, list[str]]:
@@ -31,6 +34,32 @@ def resolve_device(device: DeviceLike) -> tuple[Device, list[str]]:
         return detect_cpu(), []
     if match := re.fullmatch(r"cuda(?::(\d+))?", name):
         return detect_gpu(int(match[1]) if match[1] else None)
+    if name.startswith(_REHEARSE):
+        return _rehearse(name.removeprefix(_REHEARSE))
+    if found := _described(name):
+        return found
+    raise ArchfitError(
+        'device must be "cpu", "cuda", "cuda:N", a device file, a core.Device or a profile, '
+        f"not {device!r}. {profile_hint(name)}"
+    )
+
+
+def _rehearse(name: str) -> tuple[Device, list[str]]:
+    if not (found := _described(name)):
+        raise ArchfitError(
+            f"a rehearsal takes a profile or a device file, not {name!r}. {profile_hint(name)}"
+        )
+    card, notes = found
+    try:
+        gpu, about_gpu = detect_gpu(None)
+    except NoGpuError as error:
+        raise ArchfitError(f"a rehearsal needs a GPU, but {error}") from error
+    device, about_rehearsal = rehearsal_of(card, gpu)
+    return device, [*notes, *about_gpu, *about_rehearsal]
+
+
+def _described(name: str) -> tuple[Device, list[str]] | None:
+    """The card of the device file or the profile with that name, if there is one."""
     profile, path = find_profile(name), os.path.expanduser(name)
     if name.endswith(".json") or os.path.isfile(path):
         # People name a device file after its card, but also a log or a saved plan.
@@ -40,9 +69,4 @@ def resolve_device(device: DeviceLike) -> tuple[Device, list[str]]:
             if profile is None:
                 raise
             return profile, [f"{name!r} means the profile, as that file is no device's: {error}"]
-    if profile:
-        return profile, []
-    raise ArchfitError(
-        'device must be "cpu", "cuda", "cuda:N", a device file, a core.Device or a profile, '
-        f"not {device!r}. {profile_hint(name)}"
-    )
+    return (profile, []) if profile else None

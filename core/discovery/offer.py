@@ -11,6 +11,7 @@ import attrs
 from core.backend import Backend, OptionValue
 from core.device import Device
 from core.device.cap import Cap
+from core.device.rehearsal import run_as
 from core.discovery.toolchain import installed_version
 from core.errors import ArchfitError
 from core.formats.act_order import ACT_ORDER
@@ -87,6 +88,7 @@ class Offer:
         )
 
     def _call_build(self, request: Request, weights: Any, device: Device) -> Any:
+        run_as(device)
         build = self.backend.build
         builder = pkgutil.resolve_name(build) if isinstance(build, str) else build
         return builder(request, weights, device, **self.options(device))

@@ -45,10 +45,11 @@ def needs(backend: Backend, device: Device) -> list[Requirement]:
     for target, requirements in backend.requires_on:
         found += requirements if target.reaches(device) else ()
     found = [need for need in found if not need.marker or need.marker.evaluate()]
-    if any(map(is_triton, found)) and (least := _least_triton(backend, device)):
+    gpu = device.stand_in or device  # the one that the kernels are assembled for
+    if any(map(is_triton, found)) and (least := _least_triton(backend, gpu)):
         found.append(Requirement(least))
-    if any(map(is_nvrtc, found)) and device.arch in _NVRTC_COMPILES:
-        found.append(Requirement(_NVRTC + _NVRTC_COMPILES[device.arch]))
+    if any(map(is_nvrtc, found)) and gpu.arch in _NVRTC_COMPILES:
+        found.append(Requirement(_NVRTC + _NVRTC_COMPILES[gpu.arch]))
     return list(dict.fromkeys(found))
 
 
@@ -129,11 +130,11 @@ def required_toolchain(backends: Iterable[Backend], device: Device) -> list[str]
     items = sorted(f"{name}{_tightest(need.specifier)}" for name, need in merged.items())
     if "triton" in merged:
         items.append("a C compiler and Python's headers")
-    if device.capability is not None:
-        builds = builds_for(device.capability)
+    if (capability := (device.stand_in or device).capability) is not None:
+        builds = builds_for(capability)
         if builds and "triton>=3.8" in items:
             builds = [TRITON_3_8]
-        items.insert(0, str(builds[0]) if builds else special_build(device.capability))
+        items.insert(0, str(builds[0]) if builds else special_build(capability))
     return items
 
 

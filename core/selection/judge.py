@@ -31,6 +31,18 @@ def reaches(backend: Backend, device: Device) -> bool:
     return any(target.reaches(device) for target in backend.targets)
 
 
+def against_stand_in(backend: Backend, device: Device) -> str | None:
+    """In a rehearsal, the reason against a backend that only the card itself could run."""
+    if (gpu := device.stand_in) is None:
+        return None
+    binaries = map(Target.of_code, backend.compiled_for or ())
+    for targets in (backend.targets, binaries):
+        cards = [target for target in targets if target.reaches(device)]
+        if cards and not any(target.reaches(gpu) for target in cards):
+            return f"cannot be rehearsed on {gpu.arch}, as it needs {' or '.join(map(str, cards))}"
+    return None
+
+
 def takes_format(backend: Backend, request: Request) -> bool:
     return request.weight_format in (None, *backend.formats) or is_sorted_for(request, backend)
 
@@ -59,6 +71,8 @@ def _against_device(backend: Backend, setting: Setting) -> Iterator[str]:
         Target.of_code(name).reaches(device) for name in code
     ):
         yield f"was compiled for {', '.join(code) or 'nothing'}, which {device.arch} cannot run"
+    elif reason := against_stand_in(backend, device):
+        yield reason
     for target in backend.excluded:
         if target.reaches(device):
             yield f"excludes {target}"

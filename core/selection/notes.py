@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from core.device import Device
 from core.discovery import builtin
 from core.discovery.options import Options
 from core.discovery.plugins import Plugin
@@ -10,7 +11,7 @@ from core.ops.matrix import MatrixRequest
 from core.ops.table import OPERATIONS
 from core.planning.experts import Arrangement, ExpertOptions, ExpertPlacement
 from core.selection.choose import Choice
-from core.selection.judge import takes_format
+from core.selection.judge import against_stand_in, takes_format
 from core.units import format_dtype
 from core.verification.verifier import Verifier, describe
 
@@ -70,6 +71,20 @@ def fallbacks(choices: Collection[Choice]) -> Iterator[str]:
         found.update(dict.fromkeys(reasons or ["no plugin offers it"]))
     for what, found in causes.items():
         yield f"{what} falls back to the slow reference backend: {'; '.join(found)}"
+
+
+def not_rehearsed(choices: Collection[Choice], device: Device) -> Iterator[str]:
+    """A line for each backend that the card itself would have preferred to a rehearsal's winner."""
+    left_out = {
+        (rejection.offer.name, reason, choice.winner.name): None
+        for choice in choices
+        for rejection in choice.rejected
+        if rejection.offer.backend.priority > choice.winner.backend.priority
+        and (reason := against_stand_in(rejection.offer.backend, device))
+        and rejection.reasons == (reason,)
+    }
+    for name, reason, winner in left_out:
+        yield f"{name} {reason}, so {winner} takes its layers"
 
 
 def idle_options(choices: Collection[Choice], options: Options) -> Iterator[str]:

@@ -173,6 +173,7 @@ def select_backends(
     if device.is_gpu and cuda_graphs is None and not graphs:
         notes.append(remarks.eager_backends(choices.values(), verifier))
     notes += remarks.fallbacks(choices.values()) if device.is_gpu else ()
+    notes += remarks.not_rehearsed(choices.values(), device)
     notes += remarks.exact_activations(choices.values()) if plan.model else ()
     notes += remarks.no_snapshots(plan) if prefix_cache else ()
     notes += remarks.idle_options(choices.values(), options or {})
