@@ -66,15 +66,15 @@ def devices(
     except ArchfitError as error:
         if device is not None:
             raise
-        first = f"(here)      {error}"
-    print(f"{'name':<12}{'device':<31}{'arch':<8}{'SMs':>4}{'shared/block':>14}{'memory':>12}")
+        first = f"{'(here)':<15}{error}"
+    print(f"{'name':<15}{'device':<31}{'arch':<8}{'SMs':>4}{'shared/block':>14}{'memory':>12}")
     print(first, *(_row(*item) for item in PROFILES.items() if device is None), sep="\n")
 
 
 def _row(name: str, device: Device) -> str:
     counts = f"{device.multiprocessors:>4}{device.shared_memory // 1024:>10} KiB"
     memory = format_bytes(device.total_bytes).rjust(12) + " unified" * device.unified_memory
-    return f"{name:<12}{device.name:<31}{device.arch:<8}{counts * device.is_gpu:<18}{memory}"
+    return f"{name:<15}{device.name:<31}{device.arch:<8}{counts * device.is_gpu:<18}{memory}"
 
 
 def plugins() -> None:
