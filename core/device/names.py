@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterator
 from difflib import SequenceMatcher
-from os.path import commonprefix
+from itertools import takewhile
 
 from core.device.device import Device
 from core.device.profiles import PROFILES
@@ -36,10 +36,10 @@ def nearest_profiles(name: str) -> list[str]:
     scores: dict[str, tuple[int, float]] = {}
     for key in PROFILES:
         for model in _models(key):
-            similarity = SequenceMatcher(None, typed, model).ratio()
-            if similarity >= _LEAST_SIMILARITY or typed.startswith(model):
+            matcher = SequenceMatcher(None, typed, model)
+            if matcher.ratio() >= _LEAST_SIMILARITY or typed.startswith(model):
                 # A name starts with its generation, so a 3070 is nearer to a 3060 than to a 4070.
-                score = len(commonprefix([typed, model]).removeprefix("rtx")), similarity
+                score = _common_start(typed, model), matcher.ratio()
                 scores[key] = max(score, scores.get(key, score))
     return sorted(scores, key=scores.__getitem__, reverse=True)[:_SUGGESTIONS]
 
@@ -58,6 +58,12 @@ def profile_hint(name: str) -> str:
 def _normalize(name: str) -> str:
     words = re.split(r"[\s_-]", name.lower())
     return "".join(word for word in words if not _FILLER.fullmatch(word))
+
+
+def _common_start(one: str, other: str) -> int:
+    """How many characters the two begin with alike, not counting "rtx"."""
+    pairs = zip(one.removeprefix("rtx"), other.removeprefix("rtx"), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def _models(key: str) -> set[str]:
