@@ -23,12 +23,12 @@ from core.planning.demand import typical_requests
 from core.testing.rig import refusals
 from core.tuning import TacticSet
 from support import ROOT
-from support.manual import PAGES, Page, spans
+from support.manual import PAGES, Page, backend_support, by_architecture, spans
 
 API, CLI, SUPPORT = (Page.at(f"docs/{name}.md") for name in ("usage", "commands", "support"))
 GENERATION = Page.at("docs/generation.md")
 COMMANDS = typer.main.get_command(app).commands
-ARCHITECTURES = {device.arch for device in PROFILES.values()}
+CARDS = {device.arch: device for device in PROFILES.values()}
 
 
 def listed(page, column):
@@ -183,7 +183,8 @@ def test_families_and_profiles():
     assert documented == {name: device.arch for name, device in PROFILES.items()}
 
 
-WORDS = RUN, COMPILED, FORCED, UNSUPPORTED = "**run**", "compiled only", "if forced", "unsupported"
+WORDS = "**run**", "rehearsed", "compiled only", "if forced", "unsupported"
+RUN, REHEARSED, COMPILED, FORCED, UNSUPPORTED = WORDS
 TYPICAL = typical_requests(torch.float16, rows=64)
 TYPICAL += [placement_for(request) for request in TYPICAL if isinstance(request, ops.MoeRequest)]
 TYPICAL += [attrs.evolve(r, mamba2=True) for r in TYPICAL if isinstance(r, ops.RecurrenceRequest)]
@@ -199,26 +200,24 @@ def support(offer, device):
     return RUN if device.arch in backend.tested_on else COMPILED
 
 
-def declared(offers):
-    """The best of them on each card."""
-    return {
-        name: min((support(offer, device) for offer in offers), key=WORDS.index)
-        for name, device in PROFILES.items()
-    }
-
-
-def stated(row):
-    cells = [(arch, cell) for column, cell in row.items() for arch in re.findall(r"sm_\d+", column)]
-    assert sorted(arch for arch, _ in cells) == sorted(ARCHITECTURES)
-    return {name: dict(cells)[device.arch] for name, device in PROFILES.items()}
-
-
-def test_the_support_tables_follow_the_declarations():
+def test_the_support_table_follows_the_declarations():
+    """tests/test_rehearsal.py shows on a GPU which of the compiled cells are rehearsed."""
     ours = [p for p in discover() if (ROOT / "plugins" / p.name).is_dir()]
-    by_plugin = {spans(r["plugin"])[0]: stated(r) for r in Page.at("README.md").rows("plugin")}
-    assert by_plugin == {plugin.name: declared(plugin.offers) for plugin in ours}
-    by_backend = {
-        (*spans(row["backend"]), *spans(row["operation"])): stated(row)
-        for row in SUPPORT.rows("backend")
+    declared = {
+        (offer.name, offer.op): {device.arch: support(offer, device) for device in CARDS.values()}
+        for plugin in ours
+        for offer in plugin.offers
     }
-    assert by_backend == {(o.name, o.op): declared([o]) for plugin in ours for o in plugin.offers}
+    assert declared == {
+        backend: {arch: COMPILED if word == REHEARSED else word for arch, word in row.items()}
+        for backend, row in backend_support().items()
+    }
+
+
+def test_the_readme_has_the_best_word_of_each_plugin():
+    best = {}
+    for (backend, _), row in backend_support().items():
+        known = best.setdefault(backend.partition(".")[0], row)
+        known |= {arch: min(word, known[arch], key=WORDS.index) for arch, word in row.items()}
+    rows = Page.at("README.md").rows("plugin")
+    assert {spans(row["plugin"])[0]: by_architecture(row) for row in rows} == best

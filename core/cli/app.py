@@ -12,7 +12,7 @@ from core.cli import chat, commands, machine, serve, tune
 from core.cli.options import with_selection_options
 from core.errors import ArchfitError
 
-_FOR_CONVERSATIONS = {
+FOR_CONVERSATIONS = {
     "max_context": "auto",
     "max_step_tokens": "auto",
     "prefix_cache": True,
@@ -26,8 +26,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    with_selection_options(serve.serve, defaults=_FOR_CONVERSATIONS, vllm_names=True),
-    with_selection_options(chat.chat, defaults=_FOR_CONVERSATIONS, vllm_names=True),
+    with_selection_options(serve.serve, defaults=FOR_CONVERSATIONS, vllm_names=True),
+    with_selection_options(chat.chat, defaults=FOR_CONVERSATIONS, vllm_names=True),
     with_selection_options(commands.plan),
     with_selection_options(commands.generate),
     with_selection_options(commands.bench, without=["tensor_parallel", "prefix_cache"]),

@@ -14,7 +14,10 @@ from core.selection.select import select_backends
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "revision": (str | None, "A branch, tag or commit of a hub model. Default: main."),
-    "device": (str | None, "cpu, cuda:N, a profile or a device file. Default: the GPU, if any."),
+    "device": (
+        str | None,
+        "cpu, cuda:N, a profile, a device file, or rehearse:PROFILE. Default: the GPU, if any.",
+    ),
     "dtype": (str | None, "float32, bfloat16 or float16."),
     "max_batch": (int | None, "Sequences at a time. Default: as many as fit, up to 32."),
     "max_context": (

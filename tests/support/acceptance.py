@@ -30,9 +30,14 @@ def acceptance(name):
     return SHARED / "checkpoints" / name, tensors["input_ids"][0].tolist(), tensors["logits"], floor
 
 
-def require_twice_the_floor(llm, tokens, expected, floor, record_property):
+def over_the_floor(llm, tokens, expected, floor):
+    """The errors of prefill, decode and batched decode, in noise floors."""
     prefill, (decode,) = llm.logits(tokens), stepwise_logits(llm, [tokens], 1)
     batched = stepwise_logits(llm, [tokens] * 3, 1)[2]
-    floors = [relative_error(logits, expected) / floor for logits in (prefill, decode, batched)]
+    return [relative_error(logits, expected) / floor for logits in (prefill, decode, batched)]
+
+
+def require_twice_the_floor(llm, tokens, expected, floor, record_property):
+    floors = over_the_floor(llm, tokens, expected, floor)
     record_property("prefill, decode and batched decode over the floor", floors)
     assert all(error < 2 for error in floors)

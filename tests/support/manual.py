@@ -68,6 +68,19 @@ def spans(text):
     return [" ".join(span.split()) for span in re.findall(r"`([^`]+)`", text)]
 
 
+def by_architecture(row):
+    """A support table's row as architecture -> word."""
+    cells = [(arch, cell) for column, cell in row.items() for arch in re.findall(r"sm_\d+", column)]
+    assert len(dict(cells)) == len(cells), "an architecture is in two columns"
+    return dict(cells)
+
+
+def backend_support():
+    """(backend, operation) -> architecture -> the word in docs/support.md."""
+    rows = Page.at("docs/support.md").rows("backend")
+    return {(*spans(r["backend"]), *spans(r["operation"])): by_architecture(r) for r in rows}
+
+
 def quotes(quote, text):
     """Whether the text has it, with anything for each `...`."""
     return bool(re.search(".*".join(map(re.escape, quote.split("..."))), text, re.S))
