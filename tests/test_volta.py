@@ -104,7 +104,7 @@ def test_a1_an_awq_model_plans_with_graphs_and_without_references(tmp_path, prof
         ("sampling", None): "sampling.radix",
         ("gemm", "int4"): "awq_qpn.qpn",
         ("gemm", "dense"): "dense.cublas",
-        ("attention", None): "paged_attention.flash",
+        ("attention", None): "paged_attention.volta",
         ("layer_ops", None): "dense.triton",
     }
     expected |= {("moe", "int4"): "awq_qpn.qpn"} if "A3B" in name else {}

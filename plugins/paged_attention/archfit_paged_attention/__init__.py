@@ -4,6 +4,7 @@ import attrs
 
 from archfit_paged_attention.hopper import config as hopper
 from archfit_paged_attention.tiles import limits, shared_memory, workspace
+from archfit_paged_attention.volta import config as volta
 from core import Backend, Priority, hookimpl
 
 ARCHFIT_API = 1
@@ -47,5 +48,18 @@ def attention_backends() -> list[Backend]:
             requires=["triton>=3.6", "nvrtc>=12.0"],
             limits=hopper.limits,
             workspace=hopper.workspace,
+        ),
+        attrs.evolve(
+            flash,
+            name="volta",
+            build="archfit_paged_attention.volta.attention:VoltaAttention",
+            priority=Priority.SPECIALIZED,
+            only_forced_on=["sm_80"],  # From sm_80 on, m8n8k4 does not run on tensor cores.
+            dtypes=["float16"],
+            shared_memory=volta.shared_bytes(volta.MAX_HEAD_DIM),
+            requires=["triton>=3.6", "nvrtc>=12.0"],
+            uses_tl_dot=False,
+            limits=volta.limits,
+            workspace=volta.workspace,
         ),
     ]

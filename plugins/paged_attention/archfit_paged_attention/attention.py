@@ -52,7 +52,8 @@ class PagedAttention:
         if sequences:
             self._decode(out, qkv, strided(gate), paged, batch)
         if len(q) > sequences * rows:
-            self._prepare(out, qkv, paged, batch)
+            prompts = range(batch.decodes, len(batch.slots))
+            self._prepare(out, qkv, paged, batch, prompts, batch.longest)
             self._attend(out, gate, paged, batch)
         return out
 
@@ -79,14 +80,18 @@ class PagedAttention:
             num_warps=max(4, self._block_d // 64), launch_pdl=pdl,
         )  # fmt: skip
 
-    def _prepare(self, out: Tensor, qkv: Arguments, paged: Arguments, batch: Batch) -> None:
-        """Write the prompts' keys and values to the cache, and their queries to `out`."""
+    def _prepare(
+        self, out: Tensor, qkv: Arguments, paged: Arguments, batch: Batch,
+        sequences: range, longest: int,
+    ) -> None:  # fmt: skip
+        """Write these sequences' keys and values to the cache, and their queries to `out`."""
         request = self._request
         group = power_of_two_up(request.heads // request.kv_heads)
-        prepare_kernel[batch.longest, request.kv_heads, len(batch.slots) - batch.decodes](
-            out, *qkv, *paged, batch.offsets, batch.starts, batch.decodes, *self._norm_and_rope,
-            self._v_eps, *self._shape, *self._rotation, *self._growth, self._block_d, group,
-            num_warps=max(1, group * self._block_d // 1024),
+        prepare_kernel[longest, request.kv_heads, len(sequences)](
+            out, *qkv, *paged, batch.offsets, batch.positions, sequences.start,
+            *self._norm_and_rope, self._v_eps, *self._shape, *self._rotation, *self._growth,
+            self._block_d, group, batch.draft_rows > 0,
+            num_warps=min(max(1, group * self._block_d // 1024), 32),
         )  # fmt: skip
 
     def _attend(self, out: Tensor, gate: Tensor | None, paged: Arguments, batch: Batch) -> None:

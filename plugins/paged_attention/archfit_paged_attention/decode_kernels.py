@@ -12,12 +12,11 @@ from archfit_paged_attention.kernel_helpers import (
     Float,
     Int,
     Ptr,
-    apply_gate,
     grow_queries,
     hadamard,
+    merge_partials,
     norm_and_rotate,
     online_softmax,
-    share_beside_sink,
     window_start,
     write_kv,
 )
@@ -118,30 +117,15 @@ def merge_kernel(
     ROWS: tl.constexpr, SPLITS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Merge a head's partial outputs, weighted by their LSEs, and apply the gate.
-
-    Grid: (row, head). The splits know nothing of a sink, so it counts once, here.
-    """
+    """Grid: (row, head). Only the splits that are not empty have stored anything."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     length = _attended(tl.load(positions + row // ROWS * ROWS) + 1, window)
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
-    index = row * tl.num_programs(1) + head
-    split, d = tl.arange(0, SPLITS), tl.arange(0, BLOCK_D)
-    used = split * _split_size(length, SPLITS, BLOCK_N) < length
-    partial = index * SPLITS + split
-    y = tl.load(
-        partials + partial[:, None] * DIM + d[None, :], used[:, None] & (d < DIM)[None, :], 0
-    )
-    # A padded row uses no split. With a finite default its output is zero; -inf would give NaN.
-    lse = tl.load(lses + partial, used, -1e30)
-    largest = tl.max(lse)
-    weights = tl.exp2(lse - largest)
-    merged = tl.sum(y * weights[:, None], 0) / tl.sum(weights)
-    if sinks is not None:
-        merged *= share_beside_sink(largest + tl.log2(tl.sum(weights)), sinks + head)
-    merged = apply_gate(
-        merged, gate, row * gate_row + head * gate_head + d, (d < DIM) & (length > 0)
-    )
-    tl.store(out + index * DIM + d, merged, d < DIM)
+    index, split = row * tl.num_programs(1) + head, tl.arange(0, SPLITS)
+    merge_partials(
+        out + index * DIM, partials, lses, index * SPLITS + split,
+        split * _split_size(length, SPLITS, BLOCK_N) < length,
+        gate, row * gate_row + head * gate_head, length > 0, sinks, head, DIM, BLOCK_D,
+    )  # fmt: skip

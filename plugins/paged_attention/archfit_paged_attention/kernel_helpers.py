@@ -220,3 +220,27 @@ def apply_gate(y: Tile, gate: Ptr, address: Tile, mask: Tile) -> Tile:
     if gate is not None:
         y *= tl.sigmoid(tl.load(gate + address, mask, 0).to(tl.float32))
     return y
+
+
+@triton.jit
+def merge_partials(
+    out: Ptr, partials: Ptr, lses: Ptr, splits: Tile, used: Tile,
+    gate: Ptr, gate_start: Int, is_real: Int, sinks: Ptr, head: Int,
+    DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """Merge a head's partial outputs, weighted by their LSEs, and store the gated result at `out`.
+
+    `splits` are their indices. They know nothing of a sink, so it counts once, here.
+    """
+    d = tl.arange(0, BLOCK_D)
+    y = tl.load(
+        partials + splits[:, None] * DIM + d[None, :], used[:, None] & (d < DIM)[None, :], 0
+    )
+    # A padded row uses no split. With a finite default its output is zero; -inf would give NaN.
+    lse = tl.load(lses + splits, used, -1e30)
+    largest = tl.max(lse)
+    weights = tl.exp2(lse - largest)
+    merged = tl.sum(y * weights[:, None], 0) / tl.sum(weights)
+    if sinks is not None:
+        merged *= share_beside_sink(largest + tl.log2(tl.sum(weights)), sinks + head)
+    tl.store(out + d, apply_gate(merged, gate, gate_start + d, (d < DIM) & is_real), d < DIM)

@@ -29,11 +29,12 @@ def prepare_kernel(
     k: Ptr, k_row: Int, k_head: Int, v: Ptr, v_row: Int, v_head: Int,
     keys: Ptr, values: Ptr, k_scale: Float | None, v_scale: Float | None,
     block_tables: Ptr, table_stride: Int,
-    offsets: Ptr, starts: Ptr, first: Int,
+    offsets: Ptr, positions: Ptr, first: Int,
     q_gain: Ptr, k_gain: Ptr, eps: Float, offset: Float, frequencies: Ptr, v_eps: Float | None,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     PAIRS: tl.constexpr, ROTARY_SCALE: tl.constexpr, HADAMARD: tl.constexpr,
     GROWTH: tl.constexpr, PERIOD: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_GROUP: tl.constexpr,
+    DRAFTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (token, KV head, sequence)."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -41,7 +42,9 @@ def prepare_kernel(
     row = tl.load(offsets + sequence).to(tl.int64) + token
     if row >= tl.load(offsets + sequence + 1):
         return
-    position = tl.load(starts + sequence) + token
+    position = tl.load(positions + row)
+    if position < 0:  # The sequence is padding.
+        return
     in_group, d = tl.arange(0, BLOCK_GROUP)[:, None], tl.arange(0, BLOCK_D)[None, :]
     head = kv_head * GROUP + in_group
     queries = norm_and_rotate(
@@ -55,7 +58,7 @@ def prepare_kernel(
         keys, values, k_scale, v_scale, block_tables + sequence * table_stride, position, kv_head,
         k + row * k_row + kv_head * k_head, v + row * v_row + kv_head * v_head,
         k_gain, eps, offset, frequencies, v_eps,
-        KV_HEADS, PAGE, DIM, PAIRS, ROTARY_SCALE, HADAMARD, BLOCK_D,
+        KV_HEADS, PAGE, DIM, PAIRS, ROTARY_SCALE, HADAMARD, BLOCK_D, DRAFTS,
     )  # fmt: skip
     tl.store(out + (row * HEADS + head) * DIM + d, queries, (in_group < GROUP) & (d < DIM))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from core import Device
 from core.cuda.sizes import divide_up, power_of_two_down, power_of_two_up
-from core.ops import AttentionRequest
+from core.ops import AttentionRequest, Batch
 
 MAX_HEAD_DIM = 512
 MAX_GROUP = 64
@@ -13,7 +13,9 @@ MAX_GROUP = 64
 WIDE_HEAD_DIM = 256
 """Heads wider than this take so many registers and buffers that they get launches of their own."""
 
-_MAX_SPLITS = 64
+MAX_SPLITS = 64
+
+_LEAST_SPLIT_TOKENS = 512  # A shorter split of a prefill would not pay for merging.
 
 
 class Tile(NamedTuple):
@@ -84,7 +86,19 @@ def decode_splits(request: AttentionRequest, device: Device, sequences: int, row
         queries = rows * request.heads // request.kv_heads
         programs *= divide_up(queries, decode_tile(request, device, rows).queries)
     wanted = max(1, _full_grid(request, device) // programs)
-    return min(power_of_two_down(wanted), _MAX_SPLITS)
+    return min(power_of_two_down(wanted), MAX_SPLITS)
+
+
+def prefill_splits(request: AttentionRequest, device: Device, batch: Batch, rows: int) -> int:
+    """How many splits the prompts' contexts get: as many as it takes to fill the card.
+
+    An SM runs one thread block, which has so many `rows`: pairs of a token and a query head.
+    """
+    prompts, group = batch.spans[batch.decodes :], request.heads // request.kv_heads
+    blocks = request.kv_heads * sum(divide_up(span.count * group, rows) for span in prompts)
+    context = max(span.start + span.count for span in prompts)
+    attended = min(context, request.window or context)
+    return max(1, min(device.multiprocessors // blocks, attended // _LEAST_SPLIT_TOKENS))
 
 
 def _full_grid(request: AttentionRequest, device: Device) -> int:

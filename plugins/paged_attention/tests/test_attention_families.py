@@ -21,6 +21,7 @@ from support.hopper import batch_of, check_consecutive_decodes, unaligned, verdi
 from support.rig import HALF, ON_GPU, trial
 
 HOPPER, FLASH = "paged_attention.hopper", "paged_attention.flash"
+VOLTA = "paged_attention.volta"
 
 
 def layer(heads, kv_heads, head_dim, **rest):
@@ -88,9 +89,10 @@ def one_kv_head(request):
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_card_serves_it(name):
     request = attrs.evolve(LAYERS[name], dtype="float16")
-    cards = ["v100", "a100", "b200", "b300", "gb10", "rtx5090"]
+    cards = ["a100", "b200", "b300", "gb10", "rtx5090"]
     assert {verdicts(request, card)[0] for card in cards} == {FLASH}
     assert verdicts(request, "h200")[0] == (HOPPER if name in ON_HOPPER else FLASH)
+    assert verdicts(request, "v100")[0] == (VOLTA if request.head_dim <= 256 else FLASH)
 
 
 @interpreted

@@ -15,6 +15,7 @@ from support.hopper import batch_of, check_consecutive_decodes, kit_cases, verdi
 from support.rig import HALF, trial
 
 HOPPER, FLASH = "paged_attention.hopper", "paged_attention.flash"
+VOLTA = "paged_attention.volta"
 FUSED = {"qk_norm": Norm(1e-6, 1.0), "gated": True}
 SHAPES = {
     "qwen3.5": {"heads": 4, "kv_heads": 1, "head_dim": 256, "rotary_dim": 64, **FUSED},
@@ -41,7 +42,9 @@ def request(shape, window, dtype=HALF, max_context=CONTEXT):
     return AttentionRequest(dtype=dtype, window=window, max_context=max_context, **SHAPES[shape])
 
 
-@pytest.mark.parametrize(("device", "backend"), [("v100", FLASH), ("h100", HOPPER)])
+@pytest.mark.parametrize(
+    ("device", "backend"), [("v100", VOLTA), ("a100", FLASH), ("h100", HOPPER)]
+)
 def test_a_windowed_layer_is_served(device, backend):
     assert verdicts(request("llama", 100, "float16"), device)[0] == backend
 

@@ -13,7 +13,6 @@ WARP_QUERIES = 8  # How many queries one warp attends with in decode.
 SHARED_MEMORY = 225 * 1024  # Prefill needs the most, for heads of 256.
 
 _MOST_STAGES = 16
-_LEAST_SPLIT_TOKENS = 512  # A shorter split of a prefill would not pay for merging.
 
 
 class LaunchConfig(NamedTuple):
@@ -177,13 +176,7 @@ A warpgroup's registers cannot hold the sums of heads of 512, so Triton's kernel
 
 
 def prefill_splits(request: AttentionRequest, device: Device, batch: Batch) -> int:
-    """How many splits the prompts' contexts get: as many as it takes to fill the card."""
-    prompts, rows = batch.spans[batch.decodes :], PREFILL_TILES[request.head_dim].rows
-    group = request.heads // request.kv_heads
-    blocks = request.kv_heads * sum(divide_up(span.count * group, rows) for span in prompts)
-    context = max(span.start + span.count for span in prompts)
-    attended = min(context, request.window or context)
-    return max(1, min(device.multiprocessors // blocks, attended // _LEAST_SPLIT_TOKENS))
+    return tiles.prefill_splits(request, device, batch, PREFILL_TILES[request.head_dim].rows)
 
 
 def workspace(request: AttentionRequest, device: Device) -> int:
