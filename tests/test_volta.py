@@ -108,7 +108,7 @@ def test_a1_an_awq_model_plans_with_graphs_and_without_references(tmp_path, prof
         ("layer_ops", None): "dense.triton",
     }
     expected |= {("moe", "int4"): "awq_qpn.qpn"} if "A3B" in name else {}
-    expected |= {("recurrence", None): "gdn.packed"} if "3.5" in name else {}
+    expected |= {("recurrence", None): "gdn.volta"} if "3.5" in name else {}
     assert winners(plan) == expected
     assert plan.cuda_graphs
 
