@@ -23,3 +23,8 @@ inline void load_eight(Eight& wide, const float4* from) {
   wide[0] = low.x, wide[1] = low.y, wide[2] = low.z, wide[3] = low.w;
   wide[4] = high.x, wide[5] = high.y, wide[6] = high.z, wide[7] = high.w;
 }
+
+inline void store_eight(float4* to, const Eight& wide) {
+  to[0] = {wide[0], wide[1], wide[2], wide[3]};
+  to[1] = {wide[4], wide[5], wide[6], wide[7]};
+}

@@ -4,7 +4,9 @@ import attrs
 
 from archfit_gdn.hopper import shapes as hopper
 from archfit_gdn.tiles import limits, shared_memory, workspace
+from archfit_gdn.volta import shapes as volta
 from core import Backend, Priority, hookimpl
+from core.cuda import squares
 
 ARCHFIT_API = 1
 
@@ -37,5 +39,18 @@ def recurrence_backends() -> list[Backend]:
             requires=["nvrtc>=12.1"],
             limits=hopper.limits,
             workspace=hopper.workspace,
+        ),
+        attrs.evolve(
+            packed,
+            name="volta",
+            build="archfit_gdn.volta.recurrence:VoltaDeltaNet",
+            priority=Priority.SPECIALIZED,
+            only_forced_on=["sm_80"],  # Later cards emulate mma.m8n8k4.
+            dtypes=["float16"],
+            shared_memory=squares.SCAN_SHARED_MEMORY,
+            requires=["triton>=3.6", "nvrtc>=12.0"],
+            uses_tl_dot=False,
+            limits=volta.limits,
+            workspace=volta.workspace,
         ),
     ]

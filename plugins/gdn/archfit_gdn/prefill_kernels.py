@@ -1,6 +1,7 @@
 """Prefill of sequences of any lengths: the convolution, the delta rule, and the gated norm.
 
-The delta rule is a solve and a scan over chunks. Without tensor cores it runs token by token.
+The delta rule is a solve and a scan over chunks. Where Triton uses no tensor cores, it runs
+token by token.
 
 In a chunk with the state S before it, let G be the running sum of the log decays and E[i, j] =
 exp(G[i] - G[j]) for j <= i, else 0. The tokens' corrections N then solve a triangular system, and
@@ -12,6 +13,8 @@ only the last two lines depend on the previous chunk:
 
 Every exponent is at most 0. The grid's last axis counts sequences from `first` on.
 """
+
+import math
 
 import triton
 import triton.language as tl
@@ -27,6 +30,11 @@ from archfit_gdn.formulas import (
     l2_norm,
     log_decay,
 )
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+_LEAST_LOG2_DECAY = tl.constexpr(-32.0)
+"""A token that decays so much has erased the state. A lower value would only take digits from G."""
 
 
 @triton.jit
@@ -185,6 +193,30 @@ def scan_kernel(
         decayed = n * tl.exp(tl.minimum(g_last - g, 0))
         state = _dot(k.T, decayed.to(dtype), state * tl.exp(g_last))
     tl.store(cells, state, in_state)
+
+
+@triton.jit(do_not_specialize=["rows", "first", *GATES])
+def steps_kernel(
+    steps: Ptr, rows: Int, b: Ptr, b_stride: Int, a: Ptr, a_stride: Int,
+    a_log: Ptr, dt_bias: Ptr, offsets: Ptr, first: Int,
+    HV: tl.constexpr, CHUNK: tl.constexpr, HEADS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write beta, and G to the base 2, into [HV, rows, 2], for the solve and the scan in volta/.
+
+    Grid: (chunk, block of heads, sequence).
+    """
+    begin, count = _rows(offsets, first + tl.program_id(2))
+    if tl.program_id(0) * CHUNK >= count:
+        return
+    t = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)[:, None]
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[None, :]
+    row, live = begin + t, (t < count) & (head < HV)
+    beta = tl.sigmoid(tl.load(b + row * b_stride + head, live, 0).to(tl.float32))
+    raw = tl.load(a + row * a_stride + head, live, 0)
+    decays = _LOG2_E * log_decay(raw, tl.minimum(head, HV - 1), a_log, dt_bias)
+    pairs = steps + 2 * (head * rows + row)
+    tl.store(pairs, beta, live)
+    tl.store(pairs + 1, tl.cumsum(tl.maximum(decays, _LEAST_LOG2_DECAY), 0), live)
 
 
 @triton.jit(do_not_specialize=["first", *GATES])

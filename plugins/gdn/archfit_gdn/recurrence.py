@@ -121,14 +121,20 @@ class GatedDeltaNet:
         blocks, sequences = divide_up(batch.longest, CONV_TOKENS), len(batch.slots) - first
         convolved = qkv.new_empty(qkv.shape, dtype=self._operands)
         convolve_kernel[blocks, 2 * key_heads + heads, sequences](
-            convolved, qkv, qkv.stride(0), state.conv, self._taps, *_prompts(batch),
+            convolved, qkv, qkv.stride(0), state.conv, self._taps, *prompts(batch),
             *self._shape, *self._conv, CONV_TOKENS, max(tiles.key, tiles.value),
         )  # fmt: skip
-        delta_rule = self._by_chunks if is_chunked(self._device) else self._by_tokens
-        delta_rule(out, convolved, gates, state.memory, batch)
+        self._delta_rule(out, convolved, gates, state.memory, batch)
         norm_kernel[len(qkv) - first, divide_up(heads, _NORM_HEADS)](
             out, z, z.stride(0), *self._norm, first, heads, value_dim, _NORM_HEADS, tiles.value
         )
+
+    def _delta_rule(
+        self, out: Tensor, convolved: Tensor, gates: Gates, memory: Tensor, batch: Batch
+    ) -> None:
+        """Write the prompts' outputs before their norm, and advance their states."""
+        run = self._by_chunks if is_chunked(self._device) else self._by_tokens
+        run(out, convolved, gates, memory, batch)
 
     def _by_chunks(
         self, out: Tensor, convolved: Tensor, gates: Gates, memory: Tensor, batch: Batch
@@ -142,7 +148,7 @@ class GatedDeltaNet:
             *self._shape, CHUNK, tiles.key,
         )  # fmt: skip
         scan_kernel[divide_up(value_dim, tiles.scan_rows), heads, sequences](
-            out, convolved, matrices, decays, memory, *_prompts(batch),
+            out, convolved, matrices, decays, memory, *prompts(batch),
             *self._shape, CHUNK, tiles.key, tiles.scan_rows, num_stages=tiles.scan_stages,
         )  # fmt: skip
 
@@ -152,11 +158,11 @@ class GatedDeltaNet:
         rows, (_, heads, _, value_dim) = recurrent_rows(self._tiles), self._shape
         # One warp is used, so that no sum crosses warps.
         recurrent_kernel[divide_up(value_dim, rows), heads, len(batch.slots) - batch.decodes](
-            out, convolved, *gates, *self._decay, memory, *_prompts(batch),
+            out, convolved, *gates, *self._decay, memory, *prompts(batch),
             *self._shape, self._tiles.key, rows, num_warps=1,
         )  # fmt: skip
 
 
-def _prompts(batch: Batch) -> tuple[Tensor, Tensor, Tensor, int]:
+def prompts(batch: Batch) -> tuple[Tensor, Tensor, Tensor, int]:
     """Return the kernel arguments that describe the sequences after the decodes."""
     return batch.offsets, batch.slots, batch.starts, batch.decodes

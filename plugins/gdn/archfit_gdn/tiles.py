@@ -97,12 +97,16 @@ def limits(request: RecurrenceRequest, device: Device) -> Iterator[str]:
 
 
 def workspace(request: RecurrenceRequest, device: Device) -> int:
-    """Count the convolved rows and, for chunks, two matrices and a log decay per value head.
+    """With chunks, a token has a row of two matrices and a log decay for each value head."""
+    per_head = 2 * CHUNK * operand_dtype(request).itemsize + 4 if is_chunked(device) else 0
+    return workspace_with(request, per_head)
+
+
+def workspace_with(request: RecurrenceRequest, per_head: int) -> int:
+    """Count the convolved rows, and the bytes that the delta rule needs per token and value head.
 
     With drafts the rows are float32, and each head has two gates.
     """
-    size = operand_dtype(request).itemsize
-    per_head = 2 * CHUNK * size + 4 if is_chunked(device) else 0
-    prefill = request.channels * size + request.value_heads * per_head
+    prefill = request.channels * operand_dtype(request).itemsize + request.value_heads * per_head
     drafts = 4 * (request.channels + 2 * request.value_heads) if request.draft_rows else 0
     return request.max_rows * max(prefill, drafts)

@@ -95,7 +95,7 @@ class Mamba2:
         steps = xbc.new_empty((heads, rows, 2), dtype=torch.float32)
         programs = divide_up(batch.longest, chunk) * divide_up(channels, block)
         prepare_kernel[programs, len(batch.spans) - batch.decodes](
-            convolved, steps, rows, xbc, xbc.stride(0), dt, dt.stride(0), rings, *_prompts(batch),
+            convolved, steps, rows, xbc, xbc.stride(0), dt, dt.stride(0), rings, *prompts(batch),
             self._conv, self._scalars, channels, heads, *self._taps_and_ring, chunk, block,
             num_warps=warps,
         )  # fmt: skip
@@ -108,7 +108,7 @@ class Mamba2:
         sequences = len(batch.spans) - batch.decodes
         grid = (divide_up(request.value_dim, rows), request.value_heads, sequences)
         arguments = (
-            y, convolved, steps, len(y), states, *_prompts(batch), self._scalars,
+            y, convolved, steps, len(y), states, *prompts(batch), self._scalars,
             *self._shape, self._state_block, rows,
         )  # fmt: skip
         if self._is_chunked:
@@ -132,6 +132,6 @@ def _updates(state: RecurrentState) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return updates.keys, updates.values, updates.decays, updates.kept
 
 
-def _prompts(batch: Batch) -> tuple[Tensor, Tensor, Tensor, int]:
+def prompts(batch: Batch) -> tuple[Tensor, Tensor, Tensor, int]:
     """Return the kernel arguments that describe the sequences after the decodes."""
     return batch.offsets, batch.slots, batch.starts, batch.decodes

@@ -1,4 +1,4 @@
-"""Prefill's recurrence: by chunks on tensor cores, or token by token where there are none.
+"""Prefill's recurrence: by chunks on tensor cores, or token by token where Triton uses none.
 
 Chunks use the state space duality of Dao and Gu (2024). In a chunk with the state S before it, let
 g be the running sum of the log decays, and L[i, j] = exp(g[i] - g[j]) dt[j] for j <= i, else 0:

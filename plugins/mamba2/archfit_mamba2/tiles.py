@@ -132,12 +132,14 @@ def limits(request: RecurrenceRequest, device: Device) -> Iterator[str]:
         yield f"takes groups of up to {MAX_GROUP_WIDTH} values, not {width}"
 
 
-def workspace(request: RecurrenceRequest, device: Device) -> int:
+def workspace(request: RecurrenceRequest, device: Device, per_group: int = 0) -> int:
     """Count the convolved rows, two floats per head, and outputs too wide to be normed in place.
 
-    With drafts the convolved rows are float32.
+    `per_group` is the bytes that the scan adds for each token and group. With drafts the convolved
+    rows are float32.
     """
     per_row = request.channels * request.dtype.itemsize + 8 * request.value_heads
+    per_row += per_group * request.key_heads
     if request.draft_rows:
         per_row = max(per_row, 4 * request.channels)
     if (wide := wide_dtype(request)) != request.dtype:

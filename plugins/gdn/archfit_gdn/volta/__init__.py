@@ -1,0 +1,1 @@
+"""Gated DeltaNet with its prefill on the tensor cores of Volta and Turing."""

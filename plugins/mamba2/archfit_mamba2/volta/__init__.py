@@ -1,0 +1,1 @@
+"""Mamba-2 with its prefill on the tensor cores of Volta and Turing."""
