@@ -48,7 +48,7 @@ inline float2 gated(float2 y, const u16* gate) {
 // first, because they have the most keys to attend to. `partials` and `lses` begin with the first
 // token of `first_sequence`. `scale` includes log2(e).
 extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT_BLOCKS) attend(
-    u16* out, float* partials, float* lses, int splits,
+    u16* out, float2* partials, float* lses, int splits,
     const u16* __restrict__ gate, int gate_row, int gate_head,
     const CachedPiece* keys, const CachedPiece* values, float k_scale, float v_scale,
     const int* block_tables, int table_stride, const int* offsets, const int* positions,
@@ -106,9 +106,9 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT_BLOCKS) at
     const bool is_empty = sum == 0;
     if (splits > 1) {
       const i64 index = (query.index() - i64(offsets[first_sequence]) * kHeads) * splits + split;
-      for_each_pair(band, side, is_empty ? 0 : __fdividef(v_scale, sum), [&](int column, float2 y) {
-        reinterpret_cast<float2&>(partials[index * kWidth + column]) = y;
-      });
+      float2* partial = partials + index * (kWidth / 2);
+      for_each_pair(band, side, is_empty ? 0 : __fdividef(v_scale, sum),
+                    [&](u32 column, float2 y) { partial[column / 2] = y; });
       if (Band::column(0, 0) == 0) lses[index] = band.row_max[side] + (is_empty ? 0 : __log2f(sum));
     } else {
       if constexpr (SINKS) sum += two_to(sinks[query.head] * kLog2E - band.row_max[side]);

@@ -71,7 +71,7 @@ class VoltaAttention(PagedAttention):
     ) -> None:  # fmt: skip
         request = self._request
         self._kernels[block].launch(
-            (block.count(request, longest) * splits, request.kv_heads, len(sequences)),
+            (block.needed(request, longest) * splits, request.kv_heads, len(sequences)),
             block.warps * WARP, *results, *paged, batch.offsets, batch.positions, sequences.start,
             request.scale * math.log2(math.e), self._sinks,
         )  # fmt: skip

@@ -31,7 +31,7 @@ class Block(NamedTuple):
     def rows(self) -> int:
         return self.warps * self.bands * _BAND_ROWS
 
-    def count(self, request: AttentionRequest, tokens: int) -> int:
+    def needed(self, request: AttentionRequest, tokens: int) -> int:
         """How many of them one KV head of a sequence with so many new tokens takes."""
         return divide_up(tokens * request.heads // request.kv_heads, self.rows)
 
@@ -57,7 +57,7 @@ def prefill_block(request: AttentionRequest) -> Block:
 def decode_splits(request: AttentionRequest, device: Device, sequences: int, rows: int) -> int:
     """The batch size is rounded up for the same reason as in `tiles.decode_splits`."""
     block = decode_block(request, device)
-    blocks = power_of_two_up(sequences) * request.kv_heads * block.count(request, rows)
+    blocks = power_of_two_up(sequences) * request.kv_heads * block.needed(request, rows)
     return max(1, min(block.resident_blocks * device.multiprocessors // blocks, tiles.MAX_SPLITS))
 
 
