@@ -20,7 +20,7 @@ HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU, OUTPUT = "needs a GPU", "output"
 COMMANDS = typer.main.get_command(app).commands
 CONFIGS = ROOT / "benchmarks/configs"
-SLOW = {"bench", "chat", "check", "serve", "tune"}
+SLOW = {"bench", "chat", "check", "report", "serve", "tune"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=str)
 

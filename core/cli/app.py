@@ -10,6 +10,7 @@ import typer
 
 from core.cli import chat, commands, machine, serve, tune
 from core.cli.options import with_selection_options
+from core.cli.report.command import report
 from core.errors import ArchfitError
 
 FOR_CONVERSATIONS = {
@@ -33,6 +34,7 @@ for command in (
     with_selection_options(commands.bench, without=["tensor_parallel", "prefix_cache"]),
     with_selection_options(machine.check, without=["verify"]),
     with_selection_options(tune.tune, without=["verify", "tuning"]),
+    report,
     machine.devices,
     machine.plugins,
 ):

@@ -16,11 +16,17 @@ from core.tuning.tunable import Tunable
 from core.tuning.tuner import attempt, specialize_each
 
 
-def check_tactics(trial: Trial, tunable: Tunable, request: Request) -> None:
-    """Try each tactic at the largest row count for which it is a candidate."""
+def tactic_cases(tunable: Tunable, request: Request) -> list[tuple[Tactic, int]]:
+    """Each tactic, with the largest row count for which it is a candidate."""
     listed = ((t, key.max_rows) for key in tunable.keys(request) for t in tunable.candidates(key))
     cases = {repr(tactic): (tactic, min(rows, request.max_rows)) for tactic, rows in listed}
-    tactics = [tactic for tactic, _ in cases.values()]
+    return list(cases.values())
+
+
+def check_tactics(trial: Trial, tunable: Tunable, request: Request) -> None:
+    """Try each tactic, and excuse one that the tuner would leave out."""
+    cases = tactic_cases(tunable, request)
+    tactics = [tactic for tactic, _ in cases]
 
     @functools.cache
     def examiner(request: Request) -> Callable[[Tactic, int], str | None]:
@@ -42,6 +48,6 @@ def check_tactics(trial: Trial, tunable: Tunable, request: Request) -> None:
         return fault
 
     plain = tunable.key(request, request.max_rows)
-    for tactic, rows in cases.values():
+    for tactic, rows in cases:
         if (fault := examiner(request)(tactic, rows)) and not examiner(plain)(tactic, rows):
             raise Finding(f"with {tactic}, which tuning may choose, {fault}")

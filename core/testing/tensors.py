@@ -90,13 +90,14 @@ def poison(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def bits(tensor: Tensor) -> Tensor:
+    """View a tensor as integers of its own width."""
+    kinds = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor.view(kinds[tensor.element_size()])
+
+
 def same_bits(left: Any, right: Any) -> bool:
     """Compare tensors, or tuples or records of them, bit for bit. Identical NaNs are equal."""
-
-    def bits(tensor: Tensor) -> Tensor:
-        kinds = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-        return tensor.view(kinds[tensor.element_size()])
-
     pairs = zip(leaves(left), leaves(right), strict=True)
     return all(torch.equal(bits(ours), bits(theirs)) for ours, theirs in pairs)
 

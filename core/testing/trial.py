@@ -155,15 +155,18 @@ class Trial(Oracle):
         if not same_bits((kept, after), (repeated, again)):
             raise Finding(f"its result for {call.label} differs from run to run")
 
-    def check_row_counts(self) -> None:
-        """Check many row counts against one expected result, if rows do not affect each other."""
+    def check_row_counts(self, sweep: bool = True) -> None:
+        """Check many row counts against one expected result, if rows do not affect each other.
+
+        Without `sweep`, they are only those of decodes and those at the edges of tiles.
+        """
         required, further = self.exercise.row_counts()
         if not required:
             return
         (call,) = self.exercise.step(max(required))
         arguments = call.make_arguments()
         expected = call.apply(self._reference, *widen(arguments))
-        for rows in itertools.chain(required, _for_a_while(further)):
+        for rows in itertools.chain(required, _for_a_while(further) if sweep else ()):
             tail = _tail(arguments, rows)
             run = functools.partial(call.apply, self.op, *tail)
             found = self.attempt(f"running {rows} row(s)", run)

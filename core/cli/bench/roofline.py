@@ -39,8 +39,8 @@ def decode_bytes(model: Model, work: Workload, concurrency: int) -> float:
 def prefill_flops(model: Model, work: Workload) -> int:
     """Count the FLOPs of every prompt through the blocks, and its last token through the head."""
     *layers, head = (layer.request for layer in model.layers)
-    blocks = sum(_products(request, work.input_tokens) for request in layers)
-    return 2 * work.requests * (blocks + _products(head, 1))
+    blocks = sum(products(request, work.input_tokens) for request in layers)
+    return 2 * work.requests * (blocks + products(head, 1))
 
 
 def _kv_bytes(model: Model, contexts: Sequence[float]) -> float:
@@ -53,7 +53,7 @@ def _kv_bytes(model: Model, contexts: Sequence[float]) -> float:
     return total
 
 
-def _products(request: Request, tokens: int) -> int:
+def products(request: Request, tokens: int) -> int:
     """The multiplications for one prompt. A recurrence's depend on its algorithm, and count 0."""
     match request:
         case GemmRequest():
