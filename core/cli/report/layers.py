@@ -107,7 +107,7 @@ def _layers(formats: Sequence[WeightFormat], device: Device) -> Iterator[ops.Req
         for weights in formats:
             yield (request := layer(op, shape, weights, device))
             # A checkpoint with 16-bit activations may get another backend.
-            exact = {"quantized_inputs": False, "dynamic_inputs": False}
+            exact: Keywords = {"quantized_inputs": False, "dynamic_inputs": False}
             yield attrs.evolve(request, **exact)
 
 
