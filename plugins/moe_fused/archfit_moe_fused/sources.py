@@ -32,9 +32,4 @@ def kernel_for(
         "ACTIVATION": request.activation,
         "GATED": request.is_gated,
     }
-    return plain_kernel(device, name, shared, **macros)
-
-
-def plain_kernel(device: Device, name: str, shared: int = 0, /, **macros: int | str) -> Kernel:
-    """Compile a kernel without a weight format's macros."""
     return Kernel(_FOLDER / f"{name}.cu", name, device, defines=macros, shared=shared)

@@ -1,5 +1,5 @@
-// The first step of the grouped path. A route is a token's choice of one expert,
-// and is numbered token * top_k + rank.
+// A counting sort of routes by expert. A route is a token's choice of one expert, and is numbered
+// token * top_k + rank.
 #include "group.cuh"
 #include "ptx.cuh"
 
@@ -18,6 +18,17 @@ inline int2 warp_inclusive_sum(int2 own) {
   return own;
 }
 
+inline int warp_total(int own) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(kAllLanes, own);
+#else
+#pragma unroll
+  for (int distance = kWarp / 2; distance; distance /= 2)
+    own += __shfl_xor_sync(kAllLanes, own, distance);
+  return own;
+#endif
+}
+
 // A block-wide exclusive prefix sum of `own`, starting at `total`. It then adds the block's sum to
 // `total`.
 inline int2 block_exclusive_sum(int2 own, int2& total) {
@@ -28,8 +39,7 @@ inline int2 block_exclusive_sum(int2 own, int2& total) {
   __syncthreads();
   const int2 each = lane < kSortThreads / kWarp ? of_warps[lane] : int2{};
   auto of_first = [&](int warps) -> int2 {
-    return {__reduce_add_sync(kAllLanes, lane < warps ? each.x : 0),
-            __reduce_add_sync(kAllLanes, lane < warps ? each.y : 0)};
+    return {warp_total(lane < warps ? each.x : 0), warp_total(lane < warps ? each.y : 0)};
   };
   const int2 start = total + of_first(warp) + so_far + int2{-own.x, -own.y};
   total = total + of_first(kWarp);

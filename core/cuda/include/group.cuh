@@ -1,4 +1,4 @@
-// Up to a tile's worth of routes to one expert: `count` of the sorted routes, from `first` on.
+// Some routes to one expert: `count` of the sorted routes, from `first` on.
 #pragma once
 
 struct alignas(16) Group {

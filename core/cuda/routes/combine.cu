@@ -1,4 +1,4 @@
-// The last step of the grouped path.
+// The last step of a mixture of experts whose routes were multiplied in groups.
 #include "ptx.cuh"
 
 using Value = VALUE;
@@ -35,7 +35,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) combine(
       const u32 pairs[] = {values[i / 4].x, values[i / 4].y, values[i / 4].z, values[i / 4].w};
       const float2 wide = Value::unpack(pairs[i % 4]);
       const float share = is_valid[i / 4] ? weights[i / 4] : 0;
-      sums[i % 4 * 2] += wide.x * share, sums[i % 4 * 2 + 1] += wide.y * share;
+      sums[i % 4 * 2] = fmaf(wide.x, share, sums[i % 4 * 2]);
+      sums[i % 4 * 2 + 1] = fmaf(wide.y, share, sums[i % 4 * 2 + 1]);
     }
   }
   out[i64(blockIdx.x) * width + piece] = {
