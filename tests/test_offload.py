@@ -152,6 +152,14 @@ def test_offload_equals_resident_under_qpn():
     require_the_same_bits(folder, 30, "awq_qpn.qpn", graphs=True, **QPN)
 
 
+@needs_shared
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3_moe-nvfp4-compressed-tensors", "nemotron_h-bf16"])
+def test_offload_equals_resident_under_qpn_in_other_formats(name):
+    forced = {"dtype": "float16", "force": {"moe": "moe_fused.qpn"}}
+    require_the_same_bits(acceptance(name)[0], 10, "moe_fused.qpn", graphs=True, **forced)
+
+
 @pytest.mark.gpu
 def test_offload_equals_resident_under_the_reference_kernel(moe):
     require_the_same_bits(moe, 6, "reference.torch", graphs=False, force={"moe": "reference"})

@@ -18,6 +18,11 @@ def disassemble(cubin, folder):
     return dict(section.split(":", 1) for section in listing.split("\n.text.")[1:])
 
 
+def loops_of(code):
+    """The instructions between each label and a later branch back to it."""
+    return [loop for _, loop in re.findall(r"(?ms)^(\.L_x_\d+):(?=(.*BRA[^\n]*`\(\1\)))", code)]
+
+
 def disassemble_for_hopper(cubins, folder):
     """Each file's SASS, from one run of nvdisasm, which takes half a second to start."""
     codes = list(map(_machine_code, cubins))

@@ -3,12 +3,11 @@
 import torch
 
 from archfit_awq_qpn.qpn.experts import Experts
-from archfit_awq_qpn.qpn.gemm import QpnGemm
-from archfit_awq_qpn.qpn.packing import pad_to_steps
-from archfit_awq_qpn.qpn.sizes import padded
-from core.ops import GemmRequest, GemmWeights, MoeRequest
-from core.testing.tensors import Rng
-from support.rig import WHERE, here, randn
+from core.cuda.qpn.gemm import QpnGemm
+from core.cuda.qpn.layout import padded
+from core.cuda.qpn.packing import pad_to_steps
+from core.ops import GemmRequest, MoeRequest
+from support.rig import here
 
 VARIANTS = [(4, "scalar"), (3, "scalar"), (3, "cooperative")]
 
@@ -27,25 +26,8 @@ def mixture(hidden, inner, group_size, *, experts, top_k, **more):
     return int4(MoeRequest, group_size, **sizes, **more)
 
 
-def weights_of(request, where=WHERE):
-    rng = Rng(torch.device(where))
-    if isinstance(request, GemmRequest):
-        return GemmWeights(rng.weight(request, request.out_features, request.in_features))
-    return rng.experts(request)
-
-
 def each_layout(request, weights, device=None):
     return [QpnGemm(request, weights, device or here(), size) for size in (4, 3)]
-
-
-def routed(request, tokens):
-    """x, ids and shares. An expert may come twice, and about one id in ten is a stray."""
-    shape = (tokens, request.top_k)
-    ids = torch.randint(request.experts, shape, dtype=torch.int32)
-    strays = torch.tensor([-1, request.experts, 2**31 - 1, -(2**31)], dtype=torch.int32)
-    ids = torch.where(torch.rand(shape) < 0.1, strays[torch.randint(4, shape)], ids)
-    x = randn(tokens, request.hidden, dtype=torch.float16)
-    return x, ids.to(WHERE), torch.rand(shape, device=WHERE)
 
 
 class Layer:

@@ -1,10 +1,7 @@
-"""QPN as a whole: its declarations, the kit's cases, its code for Volta, and the sanitizer."""
+"""Int4 on QPN: its declarations, the kit's cases, its code for Volta, and its memory."""
 
 import functools
 import gc
-import re
-import weakref
-from pathlib import Path
 
 import attrs
 import pytest
@@ -12,20 +9,19 @@ import torch
 
 import core
 from archfit_awq_qpn import qpn
-from archfit_awq_qpn.qpn import moe
-from archfit_awq_qpn.qpn.gemm import QpnGemm
 from core import cuda, testing
 from core.cuda import cache, kernel
+from core.cuda.qpn import moe
+from core.cuda.qpn.gemm import QpnGemm
 from core.device import PROFILES
 from core.ops import Norm
-from core.testing.tensors import leaves
-from support.architectures import EVERY, compiled_on
+from support.architectures import compiled_on
+from support.qpn import routed, weights_of
 from support.rig import here, needs_nvrtc, randn
-from support.sanitizer import TOOLS, run_sanitized
-from support.volta_compiler import FOLDER, compile_for_volta, disassemble, nvrtc_12
+from support.volta_compiler import compile_for_volta, nvrtc_12
 
 from . import qpn_oracle as oracle
-from .qpn_rig import VARIANTS, Layer, dense, each_layout, mixture, routed, weights_of
+from .qpn_rig import VARIANTS, Layer, dense, each_layout, mixture
 
 pytestmark = needs_nvrtc
 
@@ -40,15 +36,6 @@ REQUESTS = [
     mixture(2560, 160, 32, experts=64, top_k=10, max_rows=300),
     mixture(70, 38, None, experts=5, top_k=3, zero_points=False, renormalize=False, max_rows=100),
 ]
-
-
-@pytest.fixture
-def recipes(monkeypatch):
-    """What builds ask to have compiled. Nothing is compiled or launched."""
-    asked = set()
-    monkeypatch.setattr(kernel, "_cubin", lambda source, _, defines: asked.add((source, defines)))
-    monkeypatch.setattr(cuda.Kernel, "launch", lambda *_, **__: None)
-    return asked
 
 
 @pytest.mark.parametrize("case", testing.cases("awq_qpn.qpn", REQUESTS, compiled=COMPILED), ids=str)
@@ -79,58 +66,6 @@ def test_3_byte_records_save_what_they_should_of_a_qwen_rank():
     )
     assert wide == 512 * (409_600 + 204_800 + 102_400 + 51_200)
     assert 48 * (wide - compact) == 943_718_400
-
-
-@pytest.mark.parametrize("size", [4, 3])
-@pytest.mark.usefixtures("recipes")
-def test_it_keeps_the_bytes_that_it_declares_and_not_the_record(size):
-    weights = [weights_of(request, "cpu") for request in (GEMM, REQUESTS[3])]
-    given = [weakref.ref(tensor) for tensor in leaves(tuple(weights))]
-    gemm = QpnGemm(GEMM, weights.pop(0), V100, size)
-    built = moe.build(REQUESTS[3], weights.pop(0), V100, size, "scalar")
-    assert not any(tensor() is not None for tensor in given)
-
-    def kept(*values):
-        return sum(tensor.untyped_storage().nbytes() for tensor in leaves(values))
-
-    options = {"metadata_bytes": size}
-    assert kept(*vars(gemm).values()) == qpn.gemm_backend().weight_bytes(GEMM, V100, **options)
-    options["w13_reader"] = "scalar"
-    assert kept(built.banks) == qpn.moe_backend().weight_bytes(REQUESTS[3], V100, **options)
-
-
-def build_each(variants):
-    for metadata_bytes, reader in variants:
-        QpnGemm(GEMM, weights_of(GEMM, "cpu"), V100, metadata_bytes)
-        moe.build(MOE, weights_of(MOE, "cpu"), V100, metadata_bytes, reader)
-
-
-def stack_bytes(binary):
-    return set(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", binary.log)))
-
-
-def test_every_kernel_for_volta_uses_its_tensor_cores_and_spills_nothing(recipes, tmp_path):
-    if nvrtc_12() is None and not FOLDER.exists():
-        pytest.skip("needs NVRTC 12, which `make test` installs on Linux for x86-64")
-    build_each(VARIANTS)
-    ours = {*Path(qpn.__file__).parent.glob("*.cu"), Path(cuda.__file__).with_name("router.cu")}
-    assert {source for source, _ in recipes} == ours
-
-    multiplying = []
-    for source, defines in recipes:
-        binary = compile_for_volta(source, dict(defines))
-        assert stack_bytes(binary) == {0}, binary.log
-        for name, code in disassemble(binary.cubin, tmp_path).items():
-            assert not re.search(r"\b(LDL|STL|ATOM[GS]?|RED)\b", code), name
-            multiplying += [name] * ("HMMA.884" in code)
-    assert sorted(multiplying) == sorted(["gemm"] * 2 + ["w13", "w2", "w2_and_sum"] * 3)
-
-
-@pytest.mark.skipif(not EVERY and FOLDER.exists(), reason="it is the same code as for Volta")
-def test_every_kernel_for_turing_spills_nothing(recipes):
-    build_each(VARIANTS)
-    binaries = [cuda.compile(source, "sm_75", dict(defines)) for source, defines in recipes]
-    assert set().union(*map(stack_bytes, binaries)) == {0}
 
 
 @pytest.mark.gpu
@@ -185,9 +120,3 @@ def test_packing_and_calls_stay_within_what_is_declared():
     projected = randn(300, 2560 + 64, dtype=torch.float16)
     out, peak = peak_of(built, *projected.split([2560, 64], dim=1))
     assert peak - out.nbytes <= backend.workspace(request, here())
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("tool", TOOLS)
-def test_compute_sanitizer_finds_nothing(tool):
-    run_sanitized(tool, Path(__file__).with_name("launch_qpn_kernels.py"), tool)

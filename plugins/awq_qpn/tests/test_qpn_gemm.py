@@ -1,14 +1,16 @@
 import pytest
 import torch
 
-from archfit_awq_qpn.qpn import sizes
-from archfit_awq_qpn.qpn.packing import pack
+from core.cuda.qpn import sizes
+from core.cuda.qpn.layout import gemm_layout
+from core.cuda.qpn.packing import pack
 from core.ops import GemmWeights, Int4Weight
 from core.testing.tensors import same_bits
+from support.qpn import weights_of
 from support.rig import WHERE, here, randn
 
 from . import qpn_oracle as oracle
-from .qpn_rig import dense, each_layout, weights_of
+from .qpn_rig import dense, each_layout
 
 pytestmark = pytest.mark.gpu
 
@@ -53,7 +55,7 @@ def test_the_packed_bytes(size, record):
         scales=bytes_on_gpu([[0x1F, 0x21]] * 32).view(torch.float16),
         zeros=bytes_on_gpu([[7]] * 32),
     )
-    codes, metadata = pack(weight, sizes.Tiling.of(32, 32, 32), here(), size)
+    codes, metadata = pack(weight, gemm_layout(dense(32, 32, 32), size), here()).values()
     assert codes.flatten().tolist() == [0x75316420] * 128
     assert bytes(metadata.flatten().tolist()).hex() == record * 32
 
@@ -75,7 +77,7 @@ def test_every_code_and_zero_point_under_every_scale_is_exact():
 
 
 def test_dequantizing_in_several_chunks_with_a_ragged_last_one(monkeypatch):
-    monkeypatch.setattr(sizes, "_DEQUANTIZED_VALUES", 2 * 32 * 192)
+    monkeypatch.setattr(sizes, "_SLAB_VALUES", 2 * 32 * 192)
     request = dense(192, 141, 64)
     weights, x = weights_of(request), randn(70, 192, dtype=torch.float16)
     for gemm in each_layout(request, weights):

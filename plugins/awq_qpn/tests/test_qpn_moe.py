@@ -2,16 +2,17 @@ import attrs
 import pytest
 import torch
 
-from archfit_awq_qpn.qpn import moe, sizes
+from core.cuda.qpn import moe
 from core.formats import tensors_of
 from core.ops import Int4Weight, MoeWeights
 from core.ops.moe import reference_moe
 from core.testing.tensors import same_bits
 from support import relative_error
+from support.qpn import routed, weights_of
 from support.rig import WHERE, has_gpu_memory, here, randn
 
 from . import qpn_oracle as oracle
-from .qpn_rig import VARIANTS, Layer, captured, mixture, routed, weights_of
+from .qpn_rig import VARIANTS, Layer, captured, mixture
 
 pytestmark = pytest.mark.gpu
 
@@ -102,14 +103,11 @@ def test_routes_are_rounded_and_then_summed_in_order_in_float32(request_, tokens
 
 
 @each_shape
-def test_a_token_has_the_same_bits_alone_in_any_batch_and_in_any_banks(request_, monkeypatch):
+def test_a_token_has_the_same_bits_alone_in_any_batch_and_in_any_banks(request_):
     layer, (x, ids, shares) = Layer(request_, weights_of(request_)), routed(request_, 21)
     together = layer(x, ids, shares)
     alone = [layer(*token) for token in zip(x.split(1), ids.split(1), shares.split(1), strict=True)]
     assert same_bits(together, tuple(map(torch.cat, zip(*alone, strict=True))))
-
-    monkeypatch.setattr(sizes, "MAX_ROUTES", 10 * request_.top_k)
-    assert same_bits(together, layer(x, ids, shares))
 
     slots = torch.randperm(3 * request_.experts, device=WHERE)
     layer.banks = tuple(bank[slots % request_.experts] for bank in layer.banks)

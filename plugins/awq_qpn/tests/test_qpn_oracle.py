@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from core.ops import Int4Weight
+from support.qpn import weights_of
 
 from . import qpn_oracle as oracle
-from .qpn_rig import dense, mixture, weights_of
+from .qpn_rig import dense, mixture
 
 
 def test_a_code_equal_to_its_zero_point_is_not_zero():

@@ -4,15 +4,16 @@ import attrs
 import pytest
 import torch
 
-from archfit_awq_qpn.qpn import moe
 from archfit_awq_qpn.qpn.experts import Experts
-from archfit_awq_qpn.qpn.gemm import QpnGemm
 from core import ArchfitError, cuda
 from core.cuda import kernel
+from core.cuda.qpn import moe
+from core.cuda.qpn.gemm import QpnGemm
 from core.device import PROFILES
+from support.qpn import routed, weights_of
 from support.rig import ON_GPU, WHERE, here, randn
 
-from .qpn_rig import dense, mixture, routed, weights_of
+from .qpn_rig import dense, mixture
 
 REQUEST = mixture(64, 32, 32, experts=4, top_k=2)
 BANKS = ["W13's codes", "W13's metadata", "W2's codes", "W2's metadata"]
@@ -119,9 +120,12 @@ def test_what_the_operator_is_not_made_for(device):
         Experts(REQUEST, device, metadata_bytes=5)
     with pytest.raises(ArchfitError, match="groups of a multiple of 32"):
         Experts(mixture(64, 32, 16, experts=4, top_k=2), device)
-    dense_experts = {"format": "dense", "group_size": None, "zero_points": False}
-    for changes in ({"dtype": torch.bfloat16}, {"dtype": torch.float32}, dense_experts):
-        with pytest.raises(ArchfitError, match="takes float16 with int4 weights, not moe"):
+    for changes in (
+        {"dtype": torch.bfloat16},
+        {"dtype": torch.float32},
+        {"format": "int4_act_order"},
+    ):
+        with pytest.raises(ArchfitError, match=r"takes float16 with .*int4.* weights, not moe"):
             Experts(attrs.evolve(REQUEST, **changes), device)
     with pytest.raises(ArchfitError, match=r"gate_up\.codes of shape"):
         Experts(REQUEST, device).pack(weights_of(mixture(64, 64, 32, experts=4, top_k=2)))

@@ -7,6 +7,7 @@ from archfit_dense.tiles import SHARED_MEMORY, workspace
 from archfit_dense.w8a8 import declaration as w8a8
 from archfit_dense.w8a16 import declaration as w8a16
 from core import Backend, Priority, hookimpl
+from core.cuda import qpn
 
 ARCHFIT_API = 1
 
@@ -40,6 +41,9 @@ def gemm_backends() -> list[Backend]:
         ),
         w8a16.backend(),
         w8a8.backend(),
+        Backend(
+            name="fp8_qpn", priority=Priority.PORTABLE, formats=["fp8", "fp8_block"], **qpn.GEMM
+        ),
         Backend(
             name="cublas",
             build="archfit_dense.cublas:build",

@@ -1,9 +1,10 @@
-"""Declares the fused MoE backend, which takes every built-in weight format."""
+"""Declares the fused MoE backends: one for Ampere and later, and one for Volta and Turing."""
 
 from collections.abc import Iterator
 
 from archfit_moe_fused import layout
 from core import Backend, Device, Priority, hookimpl
+from core.cuda import qpn
 from core.cuda.router import Router
 from core.cuda.weight_only import int4_limits
 from core.ops import MoeRequest
@@ -29,7 +30,13 @@ def moe_backends() -> list[Backend]:
             limits=_limits,
             workspace=layout.workspace,
             weight_bytes=layout.weight_bytes,
-        )
+        ),
+        Backend(
+            name="qpn",
+            priority=Priority.PORTABLE,
+            formats=["dense", "fp8", "fp8_block", "mxfp4", "nvfp4"],  # Int4 is awq_qpn's.
+            **qpn.MOE,
+        ),
     ]
 
 

@@ -3,16 +3,18 @@
 import torch
 from torch import Tensor
 
-from core import ArchfitError
-from core.cuda.weight_only import int4_limits
+from core.cuda.qpn.layout import DECODERS
+from core.cuda.qpn.sizes import limits
+from core.device import Device
+from core.errors import ArchfitError
 from core.ops import GemmRequest, MoeRequest
 
 
-def require_request(request: GemmRequest | MoeRequest) -> None:
+def require_request(request: GemmRequest | MoeRequest, device: Device) -> None:
     """Check the request, for callers that build a kernel without going through a selection."""
-    if (request.dtype, request.format) != (torch.float16, "int4"):
-        raise ArchfitError(f"QPN takes float16 with int4 weights, not {request}")
-    for reason in int4_limits(request):
+    if request.dtype != torch.float16 or request.format not in DECODERS:
+        raise ArchfitError(f"QPN takes float16 with {' or '.join(DECODERS)} weights, not {request}")
+    for reason in limits(request, device):
         raise ArchfitError(f"QPN {reason}")
 
 
