@@ -12,9 +12,10 @@ from core.checkpoint import reader as reader_module
 from core.checkpoint.reader import Reader
 from core.checkpoint.tensors import CheckpointTensors
 from core.engine import progress
-from core.ops.load import ReferenceLoad
+from core.ops.load import ReferenceLoad, Transfer
 from support.files import put_tensors, take_tensors
 from support.models import edit_json
+from support.page_cache import cached_share, evict_or_skip
 from support.writers import WRITERS, mixed_checkpoint, quantize_checkpoint
 
 CPU = torch.device("cpu")
@@ -88,6 +89,18 @@ def test_a_value_beyond_float16_is_refused_and_the_load_is_closed(editable, late
         core.LLM(editable, device="cpu", dtype="float16")
     assert not late.is_open
     assert core.LLM(editable, device="cpu", dtype="bfloat16").logits([1]).isfinite().all()
+
+
+@pytest.mark.parametrize("is_unified", [False, True])
+def test_the_reference_evicts_the_page_cache_only_on_unified_memory(
+    tmp_path, monkeypatch, is_unified
+):
+    monkeypatch.setattr("core.ops.load._is_on_unified_memory", lambda tensor: is_unified)
+    path, into = tmp_path / "weights", torch.zeros(1 << 20, dtype=torch.uint8)
+    path.write_bytes(b"\7" * len(into))
+    evict_or_skip(path)
+    ReferenceLoad().start([Transfer(file=path, offset=0, dtype=torch.uint8, into=into)])()
+    assert (into.min(), cached_share(path)) == (7, 0 if is_unified else 1)
 
 
 def test_progress_shows_bytes_and_rate(hybrid, monkeypatch, capsys, caplog):

@@ -1,5 +1,7 @@
 """Moving bytes from checkpoint files into the tensors that they belong in."""
 
+import contextlib
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -84,3 +86,11 @@ def _fill(transfer: Transfer, staging: Tensor) -> None:
                 filled += count
             piece.copy_(staging[:nbytes].view(transfer.dtype))
             done += nbytes
+        if _is_on_unified_memory(values):  # The page cache would hold the weights a second time.
+            with contextlib.suppress(OSError):  # This is advice, which some file systems refuse.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _is_on_unified_memory(tensor: Tensor) -> bool:
+    is_integrated = tensor.is_cuda and torch.cuda.get_device_properties(tensor.device).is_integrated
+    return bool(is_integrated) and hasattr(os, "posix_fadvise")

@@ -52,6 +52,12 @@ class Files:
             with contextlib.suppress(OSError):
                 os.posix_fadvise(self._descriptors[file], offset, nbytes, os.POSIX_FADV_DONTNEED)
 
+    def flush(self) -> None:
+        """Write out what a download has just left in the page cache, or it cannot be evicted."""
+        for descriptor in self._descriptors.values():
+            with contextlib.suppress(OSError):  # A read-only file system has nothing to write.
+                os.fdatasync(descriptor)
+
     def close(self) -> None:
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])

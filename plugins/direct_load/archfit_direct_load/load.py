@@ -43,5 +43,6 @@ class DirectLoad:
             self._ring.close()
             self._ring = None
         if self._evicts:
+            self._files.flush()
             self._files.evict()
         self._files.close()

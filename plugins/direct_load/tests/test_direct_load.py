@@ -1,9 +1,7 @@
 """The load operation by itself: any transfer, any failure, and what it holds afterwards."""
 
 import contextlib
-import ctypes
 import itertools
-import mmap
 import os
 import random
 import threading
@@ -22,6 +20,7 @@ from core.cuda.pinned import Pinned
 from core.device import PROFILES
 from core.ops import LoadRequest, Transfer
 from core.ops.load import ReferenceLoad
+from support.page_cache import cached_share, evict_or_skip
 from support.rig import WHERE
 
 from .load_rig import BACKEND, direct_load
@@ -171,23 +170,10 @@ def test_a_fault_in_a_threads_start_leaves_none_running(files, monkeypatch, faul
     assert not [t for t in threading.enumerate() if t.name == "direct_load"]
 
 
-def cached_share(path):
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE) as mapping:
-        pages = (ctypes.c_ubyte * (len(mapping) // mmap.PAGESIZE))()
-        start = ctypes.byref(ctypes.c_char.from_buffer(mapping))
-        assert ctypes.CDLL(None).mincore(start, len(mapping), pages) == 0
-        del start
-    return sum(page & 1 for page in pages) / len(pages)
-
-
 def test_only_unified_memory_loses_the_page_cache_and_does_so_as_it_goes(tmp_path):
     size, path = 32 * SIZE, tmp_path / "weights"
-    with path.open("wb") as file:
-        file.write(bytes(size))
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    if cached_share(path):
-        pytest.skip("this file system keeps its files in memory")
+    path.write_bytes(bytes(size))
+    evict_or_skip(path)
     with direct_load(unified_memory=False) as load:
         load.start([whole(path, size)])()
     assert cached_share(path) == 1
@@ -195,6 +181,14 @@ def test_only_unified_memory_loses_the_page_cache_and_does_so_as_it_goes(tmp_pat
         load.start([whole(path, size // 2)])()
         assert cached_share(path) == pytest.approx(0.5, abs=0.07)
     assert cached_share(path) == 0
+
+
+def test_unified_memory_loses_the_page_cache_of_a_file_that_was_just_written(files):
+    evict_or_skip(files[0])
+    files[0].write_bytes(files[0].read_bytes() * 32)
+    with direct_load(unified_memory=True) as load:
+        load.start([whole(files[0])])()
+    assert cached_share(files[0]) == 0
 
 
 @pytest.mark.gpu
