@@ -128,7 +128,7 @@ def test_a_longer_context_leaves_half_of_the_rest_to_sequences():
 
 
 def test_an_explicit_batch_comes_before_the_context():
-    assert shape(auto(device="rtx5070", max_batch=24)) == (24, 16384)
+    assert shape(auto(device="rtx5070", max_batch=28)) == (28, 16384)
     assert shape(auto(memory_limit="20GiB", max_batch=1)) == (1, 262144)
     assert shape(auto(max_step_tokens=2)) == (2, 262144)
 

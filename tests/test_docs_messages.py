@@ -161,7 +161,7 @@ MISTAKES = {
     "cannot force": lambda: plan(force="dence"),
     "was forced": lambda: plan(force="dense"),
     "does not fit on": lambda: plan(MOE, "rtx4090", moe_backend="fused"),
-    "in host memory": small_host,
+    "not fit in host memory": small_host,
     "moe_pool is": lambda: plan(MOE, "rtx4090", moe_pool="1MiB"),
     "ran out of memory": greedy_kernel,
     "model folder": lambda tmp_path: plan(tmp_path / "absent"),

@@ -79,7 +79,7 @@ SHARED_CONFIGS = [
 ]
 TOO_LARGE = {
     "gb10": {"Qwen3-Next-80B"},
-    "rtx5090": {"gemma-3-27b", "Gemma-4-31B-IT-NVFP4", ("Qwen3.5-27B-NVFP4", "block fp8", True)},
+    "rtx5090": {"gemma-3-27b", "Gemma-4-31B-IT-NVFP4"},
 }
 
 

@@ -157,8 +157,8 @@ def test_a_plan_that_is_short_of_context_suggests_it(attention):
     assert "kv_dtype" not in refusal(memory_limit="4GiB")
     assert "kv_dtype" not in refusal(memory_limit="12GiB", kv_dtype="fp8")
 
-    short = {"max_context": "auto", "memory_limit": "9GiB"}
-    assert 'stops at 8192 for lack of memory; kv_dtype="fp8"' in plan(**short).notes[0]
+    short = {"max_context": "auto", "memory_limit": "8.5GiB"}
+    assert 'stops at 16384 for lack of memory; kv_dtype="fp8"' in plan(**short).notes[0]
     assert plan(**short, kv_dtype="fp8").notes == ()
     assert plan(max_context="auto", memory_limit="13GiB").notes == ()
 

@@ -103,7 +103,7 @@ def test_a_context_above_the_models_limit_is_lowered_aloud(editable, archfit):
 @pytest.mark.parametrize(
     ("keywords", "advice"),
     [
-        ({"memory_limit": "11GiB", "max_batch": 40}, "up to 29 fits. It fits without memory_limit"),
+        ({"memory_limit": "11GiB", "max_batch": 40}, "up to 31 fits. It fits without memory_limit"),
         ({"memory_limit": "9.2GiB"}, "A smaller max_context"),
         ({"memory_limit": "7 GB"}, r"weights alone.* 4-bit checkpoint, with about \d\.\d+ GiB"),
         ({"memory_limit": "3 GB", "dtype": "float32"}, "16-bit dtype halves them. It fits without"),

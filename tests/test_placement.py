@@ -139,8 +139,9 @@ def test_the_least_pool_is_one_layers_experts():
     needed = plan(max_batch=1).memory.needed_bytes
     assert plan(max_batch=1, moe_pool=LAYER_BYTES).memory.needed_bytes == needed
     assert moe_choice(plan(memory_limit=needed))["slots"] >= EXPERTS
-    with pytest.raises(core.ArchfitError, match=r"experts offloaded: it needs .*expert pool 1\.13"):
-        plan(memory_limit=needed - 1)
+    problem = r"experts offloaded and its embedding in host memory: it needs .*expert pool 1\.13"
+    with pytest.raises(core.ArchfitError, match=problem):
+        plan(memory_limit=needed - GiB)
 
 
 @pytest.mark.parametrize("gib", [8, 11.5, 16, 40])

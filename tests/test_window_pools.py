@@ -120,9 +120,10 @@ def test_automatic_plans_fit_and_give_every_sequence_its_window(plan, gib, prefi
 
 
 def test_a_shortage_says_that_the_step_counts_towards_windowed_layers(plan):
-    needed = plan({}, max_batch=1).memory.needed_bytes
+    tied = {"tie_word_embeddings": True}
+    needed = plan(tied, max_batch=1).memory.needed_bytes
     with pytest.raises(core.ArchfitError, match="only its 4096 tokens and one step, so a smaller"):
-        plan({}, memory_limit=needed - 1)
+        plan(tied, memory_limit=needed - 1)
 
 
 def test_ranks_take_the_smallest_pool_of_each_group(plan):

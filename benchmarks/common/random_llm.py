@@ -38,8 +38,8 @@ def copy_config(config: Path, folder: Path) -> None:
 
 def routed_by_token(model: Model, device: torch.device) -> Read:
     """Random weights with a large embedding, without which all tokens take the same experts."""
-    read = random_weights(device)
-    return lambda p: read(p).mul_(_EMBEDDING_GAIN) if p is model.embedding else read(p)
+    read, embedding = random_weights(device), {model.embedding, *model.embedding_bands}
+    return lambda p: read(p).mul_(_EMBEDDING_GAIN) if p in embedding else read(p)
 
 
 def load(config: Path, gain: int = 1, *, has_tokenizer: bool = True, **keywords: Any) -> core.LLM:

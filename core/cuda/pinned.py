@@ -32,6 +32,7 @@ class Pinned:
 
     def __init__(self, nbytes: int, where: torch.device, purpose: str) -> None:
         _unregister_dropped()
+        self._where = where
         try:
             self.bytes = torch.from_numpy(_touched_pages(nbytes))
         except OSError as error:
@@ -50,6 +51,14 @@ class Pinned:
             if status:
                 raise _cannot_pin(nbytes, purpose, status.name)
         self.address = int(alias)
+
+    def mapped(self) -> torch.Tensor:
+        """The bytes as a tensor on the device, for torch's own kernels. It does not own them."""
+        empty = torch.empty(0, dtype=torch.uint8, device=self._where)
+        alias = torch._C._construct_storage_from_data_pointer(
+            self.address, empty.device, len(self.bytes)
+        )
+        return empty.set_(alias, 0, self.bytes.shape, (1,))
 
 
 def _touched_pages(nbytes: int) -> np.ndarray:

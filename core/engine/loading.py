@@ -1,7 +1,7 @@
 """Starting an engine on a checkpoint's weights."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
@@ -13,10 +13,8 @@ from core.engine.progress import LoadProgress
 from core.engine.runner import release_memory
 from core.models.layers import Model
 from core.ops import LoadRequest
+from core.planning.footprint import prefetch_bytes
 from core.selection.selection import Selection
-from core.units import MiB
-
-_AHEAD_BYTES = 256 * MiB
 
 
 def load_engine(selection: Selection, model: Model) -> Engine:
@@ -29,7 +27,9 @@ def reading(selection: Selection, model: Model) -> contextlib.AbstractContextMan
     tensors, parameters = CheckpointTensors(model.repository), model.parameters
     tensors.check(parameters)
     request = LoadRequest(dtype=model.dtype)
-    return reading_parameters(selection, request, tensors, parameters, last=model.embedding)
+    last = model.embedding_bands if selection.memory.on_host.embedding else (model.embedding,)
+    parameters = [*(each for each in parameters if each is not model.embedding), *last]
+    return reading_parameters(selection, request, tensors, parameters, last)
 
 
 @contextlib.contextmanager
@@ -38,15 +38,15 @@ def reading_parameters(
     request: LoadRequest,
     tensors: CheckpointTensors,
     parameters: list[Parameter],
-    last: Parameter | None = None,
+    last: Sequence[Parameter] = (),
 ) -> Iterator[Read]:
     """Yield a `Read` that prefetches `parameters` in their order.
 
-    `last` is asked for last, so prefetching may use as much memory as that will take.
+    Those in `last` are asked for last, so prefetching may use as much memory as they will take.
     """
     load = selection.build(request)
-    upcoming = (parameter for parameter in parameters if parameter is not last)
-    ahead_bytes = min(_AHEAD_BYTES, last.nbytes if last else _AHEAD_BYTES)
+    upcoming = (parameter for parameter in parameters if parameter not in last)
+    ahead_bytes = prefetch_bytes(last)
     reader = Reader(tensors, load, selection.device.torch_device, upcoming, ahead_bytes)
     is_first = selection.ranks is None or selection.ranks.rank == 0
     progress = LoadProgress(sum(parameter.nbytes for parameter in parameters), is_shown=is_first)

@@ -6,6 +6,7 @@ from core.checkpoint.parameters import Read
 from core.engine import vocabulary
 from core.engine.blocks import Batches, BlockBuilder, Mix, Transform
 from core.engine.cache.tensors import CacheTensors, layout_of
+from core.engine.host_embedding import HostEmbedding
 from core.errors import CLOSED, ArchfitError
 from core.models.layers import DraftHead, Model
 from core.ops import Batch
@@ -43,7 +44,8 @@ class Network:
         self._model, self._ranks = model, selection.ranks
         if model.shard.ranks > 1 and self._ranks is None:
             raise ArchfitError("a plan for several ranks runs only in core.LLM, on all of them")
-        self.caches = CacheTensors(layout_of(selection, model), selection.device.torch_device)
+        device = selection.device.torch_device
+        self.caches = CacheTensors(layout_of(selection, model), device)
         builder = BlockBuilder(
             selection,
             model,
@@ -65,7 +67,11 @@ class Network:
             self._blocks = [builder.block(block) for block in model.blocks]
             head = model.draft_head
             self.draft_head = DraftNetwork(builder, head, self._embed) if head else None
-            self._embedding: Tensor = read(model.embedding)
+            if selection.memory.on_host.embedding:
+                self._host_embedding = HostEmbedding(model, read, device)
+                self._embedding: Tensor = self._host_embedding.table
+            else:
+                self._embedding = read(model.embedding)
             if model.has_tied_head:
                 self.head, self.shortlist = builder.heads()
         except BaseException:

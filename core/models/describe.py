@@ -20,7 +20,7 @@ from core.models import blocks, feed_forward, mixers
 from core.models.builder import Builder
 from core.models.drafts import Drafting, draft_head, int4_copy
 from core.models.family import Decoder, Family, family_of, read_decoder
-from core.models.layers import Block, Model, PostNormBlock, parameters_of, parts_of
+from core.models.layers import Block, Model, PostNormBlock, embedding_rows, parameters_of, parts_of
 from core.models.limits import capped_context, longest_context, refuse_unsupported
 from core.models.shard import Shard, SplitError
 from core.models.speculation import Speculation
@@ -158,9 +158,7 @@ class Description:
             for block in layer
         )
         tokens = shard.tokens_held(decoder.vocabulary)
-        embedding = Parameter.stored_as(
-            dtype, Stored.rows("embed_tokens.weight", tokens, decoder.hidden)
-        )
+        embedding = embedding_rows(dtype, tokens, decoder.hidden)
         (head,) = builder.projections(
             "",
             {"lm_head": tokens},

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import attrs
 import torch
 
-from core.checkpoint.parameters import Matrix, Parameter
+from core.checkpoint.parameters import Extent, Matrix, Parameter, Slice, Stored, range_of
 from core.checkpoint.repository import Repository
 from core.models.rope import Rope
 from core.models.shard import Shard
@@ -24,11 +24,14 @@ from core.ops import (
     SamplingRequest,
 )
 from core.syntax import ToolSyntax
+from core.units import MiB
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Request, covariant=True)
 Weights = dict[str, Parameter | Matrix]
 """A layer's weights, by their field in the operation's weights record."""
+
+_BAND_BYTES = 64 * MiB
 
 
 @attrs.frozen
@@ -167,6 +170,10 @@ def parameters_of(parts: Iterable[Block | Layer[Request] | Parameter]) -> Iterat
             yield from part.parameters if isinstance(part, Layer) else [part]
 
 
+def embedding_rows(dtype: torch.dtype, tokens: Extent, hidden: int) -> Parameter:
+    return Parameter.stored_as(dtype, Stored.rows("embed_tokens.weight", tokens, hidden))
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class Model:
     """A whole model, or one rank's part of it, whose blocks then give partial sums."""
@@ -198,6 +205,15 @@ class Model:
     @property
     def has_tied_head(self) -> bool:
         return self.embedding in self.head.parameters
+
+    @cached_property
+    def embedding_bands(self) -> tuple[Parameter, ...]:
+        """The embedding's rows in order, as parameters that are small enough to pass a full GPU."""
+        field, held = self.embedding.field, range_of(self.shard.tokens_held(self.vocabulary))
+        hidden = field.shape[1]
+        size = max(1, _BAND_BYTES // (hidden * field.dtype.itemsize))
+        bands = (Slice(row, min(size, held.stop - row), self.vocabulary) for row in held[::size])
+        return tuple(embedding_rows(field.dtype, band, hidden) for band in bands)
 
     @cached_property
     def sampling(self) -> SamplingRequest:

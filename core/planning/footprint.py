@@ -1,40 +1,25 @@
-"""The bytes that a model takes on the chosen backends, however many sequences it serves."""
+"""The bytes that a model's weights take on the chosen backends, once loaded and while loading."""
+
+from collections.abc import Sequence
 
 import attrs
 
-from core.checkpoint.parameters import Matrix
+from core.checkpoint.parameters import Matrix, Parameter
 from core.device import Device
 from core.discovery.offer import Winners, as_served, is_sorted_for
 from core.formats.int4 import QUANTIZING_BYTES
-from core.models.layers import Layer, Model, layers_of
-from core.ops import (
-    GemmRequest,
-    LoadRequest,
-    MoeRequest,
-    PlacementRequest,
-    Request,
-    SamplingRequest,
-    act_order,
-)
+from core.models.layers import Layer, Model
+from core.ops import GemmRequest, LoadRequest, MoeRequest, Request, act_order
 from core.units import MiB
 
 _SEGMENT_BYTES = 2 * MiB  # the unit in which torch takes memory from the driver
-_SEARCH_BYTES = 10  # the n-gram drafter's temporaries, for each token of a context
+_AHEAD_BYTES = 256 * MiB
 
 
 def weight_bytes(model: Model, winners: Winners, device: Device) -> int:
     """The weights' size. Where a winner repacks a matrix, its own layout counts instead."""
-
-    def kept(layer: Layer[Request]) -> int:
-        packed = winners[layer.request].weight_bytes(layer.request, device)
-        if packed is None:
-            return _record_bytes(model, layer)
-        vectors = sum(w.nbytes for w in layer.weights.values() if not isinstance(w, Matrix))
-        in_banks = layer.request.bias_bytes if isinstance(layer.request, MoeRequest) else 0
-        return packed + vectors - in_banks
-
-    layers = sum(count * kept(layer) for layer, count in model.kinds)
-    if copy := _head_copy(model):
+    layers = sum(n * _kept_bytes(model, layer, winners, device) for layer, n in model.kinds)
+    if copy := head_copy(model):
         layers += winners[copy].weight_bytes(copy, device) or copy.record_bytes
     return layers + sum(p.nbytes for p in model.engine_parameters)
 
@@ -47,15 +32,22 @@ def bank_bytes(request: MoeRequest, winners: Winners, device: Device) -> int:
 
 
 def loading_bytes(model: Model, winners: Winners, device: Device, is_offloaded: bool) -> int:
-    """The peak of the temporary memory that building one layer takes on the device.
+    """How far the device's memory exceeds the weights' final size while a layer is built.
 
     Prefetched weights do not count: they use the room of the embedding, which is loaded last.
     """
 
+    def repacking(request: Request, record_bytes: int) -> int:
+        # A call with one row needs next to nothing, so this is the workspace of repacking.
+        return record_bytes + workspace_bytes(request, winners, device, rows=1)
+
+    def is_on_host(layer: Layer[Request]) -> bool:
+        return is_offloaded and isinstance(layer.request, MoeRequest)
+
     def passing(layer: Layer[Request]) -> int:
         request, size = layer.request, 0
-        if _repacks(request, winners, device):
-            size += _record_bytes(model, layer) + workspace_bytes(request, winners, device)
+        if repacks(request, winners, device):
+            size += repacking(request, _record_bytes(model, layer))
         else:  # Until a tensor has been converted, its stored form is on the device too.
             size += sum(p.nbytes for p in layer.parameters if p.is_converted)
         if is_sorted_for(request, winners[request].backend):
@@ -64,76 +56,27 @@ def loading_bytes(model: Model, winners: Winners, device: Device, is_offloaded: 
             size += bank_bytes(request, winners, device)
         return size
 
+    kinds, for_heads = model.kinds[:-1], passing(model.head)
+    if copy := head_copy(model):
+        packing = repacking(copy, copy.record_bytes) * repacks(copy, winners, device)
+        for_heads = max(for_heads, QUANTIZING_BYTES + packing)
+    if not model.has_tied_head:  # It is built first, so it can use the room of all other layers.
+        resident = ((layer, n) for layer, n in kinds if not is_on_host(layer))
+        for_heads -= sum(n * _kept_bytes(model, layer, winners, device) for layer, n in resident)
     staging = workspace_bytes(LoadRequest(dtype=model.dtype), winners, device)
-    peaks = [passing(layer) for layer, _ in model.kinds]
-    if copy := _head_copy(model):
-        repacking = copy.record_bytes + workspace_bytes(copy, winners, device)
-        peaks.append(QUANTIZING_BYTES + repacking * _repacks(copy, winners, device))
-    return staging + max(peaks)
+    return staging + max(for_heads, *(passing(layer) for layer, _ in kinds))
+
+
+def prefetch_bytes(last: Sequence[Parameter]) -> int:
+    """How far loading reads ahead: no further than the room of the parameters that come last."""
+    return min(_AHEAD_BYTES, sum(each.nbytes for each in last)) if last else _AHEAD_BYTES
 
 
 def rounding_bytes(model: Model, winners: Winners, device: Device) -> int:
     """Allow a segment for each repacked layer, whose size is seldom as round as a record's."""
     kinds = [(layer.request, count) for layer, count in model.kinds]
-    kinds += [(copy, 1)] if (copy := _head_copy(model)) else []
-    return _SEGMENT_BYTES * sum(n for request, n in kinds if _repacks(request, winners, device))
-
-
-def activation_bytes(model: Model, winners: Winners, device: Device, batch: int) -> int:
-    """The memory for a full step and its logits, and for sampling from them or for logprobs."""
-    step = step_bytes(model, winners, device, model.max_step_tokens)
-    sampled = sampled_rows(model, batch)
-    rows, sampler = max(model.scored_rows, sampled), sampler_bytes(model, winners, device, sampled)
-    logits = logit_bytes(model, rows) + gathering_bytes(model, rows)
-    return step + logits + max(4 * rows * model.vocabulary, sampler)
-
-
-def logit_bytes(model: Model, rows: int) -> int:
-    return rows * model.vocabulary * model.dtype.itemsize
-
-
-def gathering_bytes(model: Model, rows: int) -> int:
-    """With several ranks, logits also exist as the rank's own, as sent and as gathered."""
-    return 3 * logit_bytes(model, rows) if model.shard.ranks > 1 else 0
-
-
-def sampled_rows(model: Model, batch: int) -> int:
-    """The most rows that one step samples: one for each sequence, and one for each draft."""
-    speculation = model.speculation
-    return speculation.most_rows(batch, model.max_step_tokens) if speculation else batch
-
-
-def sampler_bytes(model: Model, winners: Winners, device: Device, rows: int) -> int:
-    request = attrs.evolve(model.sampling, max_rows=rows)
-    return int(winners[model.sampling].backend.workspace(request, device))
-
-
-def sampling_input_bytes(model: Model) -> int:
-    """What the sampler reads for one sequence: its tokens, its bias and its mask."""
-    return 4 * (model.max_context + model.vocabulary + model.sampling.mask_words)
-
-
-def draft_bytes(model: Model, batch: int) -> int:
-    """Each sequence's recurrent updates and n-gram search, and a grammar mask for each row."""
-    assert model.speculation
-    masks = 4 * sampled_rows(model, batch) * model.sampling.mask_words
-    search = _SEARCH_BYTES * model.max_context * (model.speculation.drafter == "ngram")
-    return masks + batch * (model.update_bytes + search)
-
-
-def step_bytes(model: Model, winners: Winners, device: Device, rows: int) -> int:
-    """The memory for a step: the widest block's inputs and outputs, and the largest workspace."""
-    kernels, copy = _kernels(winners), _head_copy(model)
-    # Only one workspace is in use at a time.
-    sizes = [workspace_bytes(r, winners, device, rows) for r in kernels if r != copy]
-    sizes += [_call_bytes(copy, winners, device, rows)] if copy else []
-    return _tensor_bytes(model, rows) + max(sizes)
-
-
-def verify_step_bytes(model: Model, winners: Winners, device: Device, rows: int) -> int:
-    """The same for a step with drafts in a graph, whose pool repacking never uses."""
-    calls = (_call_bytes(request, winners, device, rows) for request in _kernels(winners))
-    return _tensor_bytes(model, rows) + max(calls)
+    kinds += [(copy, 1)] if (copy := head_copy(model)) else []
+    return _SEGMENT_BYTES * sum(n for request, n in kinds if repacks(request, winners, device))
 
 
 def workspace_bytes(
@@ -147,43 +90,22 @@ def workspace_bytes(
     return int(backend.workspace(as_served(backend, request), device)) + gathered
 
 
-def _call_bytes(request: Request, winners: Winners, device: Device, rows: int) -> int:
-    """The workspace of a call with a few rows, or 0 if the backend's figure is for repacking.
-
-    A backend that repacks declares the larger of the two, and only a call's grows with its rows.
-    """
-    size = workspace_bytes(request, winners, device, rows)
-    is_for_one_row = size == workspace_bytes(request, winners, device, rows=1)
-    return 0 if is_for_one_row and _repacks(request, winners, device) else size
-
-
-def _kernels(winners: Winners) -> list[Request]:
-    return [r for r in winners if not isinstance(r, PlacementRequest | SamplingRequest)]
-
-
-def _tensor_bytes(model: Model, rows: int) -> int:
-    """The inputs and outputs of the widest block."""
-    blocks = [*model.blocks]
-    if drafter := model.draft_head:
-        blocks += (drafter.attention, drafter.feed_forward)
-    widest = max(
-        sum(
-            layer.request.in_features + layer.request.out_features
-            for layer in layers_of(block)
-            if isinstance(layer.request, GemmRequest)
-        )
-        for block in blocks
-    )
-    # Doubled, since torch's allocator keeps freed blocks and steps come in all sizes.
-    return 2 * rows * widest * model.dtype.itemsize
-
-
-def _head_copy(model: Model) -> GemmRequest | None:
+def head_copy(model: Model) -> GemmRequest | None:
+    """The request of the draft head's 4-bit copy of the output head, if it has one."""
     return model.draft_head.output if model.draft_head else None
 
 
-def _repacks(request: Request, winners: Winners, device: Device) -> bool:
+def repacks(request: Request, winners: Winners, device: Device) -> bool:
     return winners[request].weight_bytes(request, device) is not None
+
+
+def _kept_bytes(model: Model, layer: Layer[Request], winners: Winners, device: Device) -> int:
+    packed = winners[layer.request].weight_bytes(layer.request, device)
+    if packed is None:
+        return _record_bytes(model, layer)
+    vectors = sum(w.nbytes for w in layer.weights.values() if not isinstance(w, Matrix))
+    in_banks = layer.request.bias_bytes if isinstance(layer.request, MoeRequest) else 0
+    return packed + vectors - in_banks
 
 
 def _record_bytes(model: Model, layer: Layer[Request]) -> int:

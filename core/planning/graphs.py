@@ -8,7 +8,7 @@ import itertools
 from core.device import Device
 from core.discovery.offer import Winners
 from core.models.layers import Model
-from core.planning import footprint
+from core.planning import activations
 from core.units import MiB
 
 _DECODE_BYTES = 8 * MiB  # the driver's copy of one graph, and the graph's share of their pool
@@ -47,22 +47,22 @@ def verify_bytes(model: Model, winners: Winners, device: Device, max_batch: int)
     """The graphs of steps with drafts. They have a pool of their own, which all shapes share."""
     if not (shapes := verify_shapes(model, max_batch)):
         return 0
-    rows = footprint.sampled_rows(model, max_batch)
-    step = footprint.verify_step_bytes(model, winners, device, rows)
-    logits = footprint.gathering_bytes(model, rows) + _sampling_bytes(model, winners, device, rows)
-    return len(shapes) * _DECODE_BYTES + step + logits
+    rows = activations.sampled_rows(model, max_batch)
+    step = activations.verify_step_bytes(model, winners, device, rows)
+    logits = _sampling_bytes(model, winners, device, rows)
+    return len(shapes) * _DECODE_BYTES + step + logits + activations.gathering_bytes(model, rows)
 
 
 def prefill_bytes(model: Model, winners: Winners, device: Device) -> int:
     """The prefill graphs' memory. Eager steps cannot use their pool, so a step counts again."""
     sizes = prefill_sizes(model)
     in_driver = len(sizes) * model.block_count * _BLOCK_BYTES
-    return in_driver + footprint.step_bytes(model, winners, device, sizes[-1])
+    return in_driver + activations.step_bytes(model, winners, device, sizes[-1])
 
 
 def _sampling_bytes(model: Model, winners: Winners, device: Device, rows: int) -> int:
     """The logits of so many rows, and the sampler's workspace if that is in the graph too."""
-    logits = footprint.logit_bytes(model, rows)
+    logits = activations.logit_bytes(model, rows)
     if not winners[model.sampling].backend.capturable:
         return logits
-    return logits + footprint.sampler_bytes(model, winners, device, rows)
+    return logits + activations.sampler_bytes(model, winners, device, rows)

@@ -1,40 +1,23 @@
-"""The memory plan: what a model needs, how many sequences fit, and who gets what is left."""
+"""The memory plan: the bytes that must fit, and the sizes of the pools that get the rest."""
 
-import operator
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import attrs
 
 from core.device import Device
-from core.device.cap import CONTEXT_BYTES
-from core.discovery.offer import Winners
-from core.models.layers import Model
 from core.ops import MoeRequest
-from core.planning import footprint, graphs
-from core.planning.kv_pools import FIRST_SEQUENCES, RESUME_POINTS_EACH, KVPools, Pages
+from core.planning.kv_pools import Pages
 from core.planning.offload import Offload
-from core.units import MiB
 
 DEFAULT_MAX_BATCH = 32
 
-_SNAPSHOT_SHARES = 3
-"""Beyond those of the first sequences, snapshots get one of this many shares of the caches' room.
 
-They also get whatever the KV pool cannot use.
-"""
+class OnHost(NamedTuple):
+    """Which weights live in pinned host memory."""
 
-_STEP_SHARES = 4
-"""A larger step may cost each KV pool one of this many shares."""
-
-_RESERVE_BYTES = 256 * MiB  # for the allocator's rounding and cuBLAS's workspaces
-_NCCL_BYTES = 512 * MiB  # an allowance for its buffers, which are outside torch's allocator
-
-_SHARES = 8
-"""Expert slots decide an offloaded model's speed, so they get most of the spare memory.
-
-While the slots can still grow, further sequences get only one of this many shares of it, and the KV
-pool one share of what then remains.
-"""
+    experts: bool = False
+    embedding: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -48,6 +31,9 @@ class MemoryPlan:
 
     host_bytes: int = 0
     """The size of the offloaded experts in host memory."""
+
+    host_embedding_bytes: int = 0
+    """The size of the embedding table, if that is in host memory."""
 
     max_batch: int = 0
     snapshots: int = 0
@@ -74,6 +60,10 @@ class MemoryPlan:
     """Spare memory given to prefill graphs. If it is 0, steps with prompts are not captured."""
 
     @property
+    def on_host(self) -> OnHost:
+        return OnHost(experts=bool(self.slots), embedding=bool(self.host_embedding_bytes))
+
+    @property
     def kv_pages(self) -> int:
         """The pool of the layers that see furthest."""
         return self.group_pages[0]
@@ -91,218 +81,6 @@ class MemoryPlan:
     @property
     def fits(self) -> bool:
         return self.needed_bytes <= self.available_bytes
-
-
-class Budget:
-    """Makes memory plans for one model on one set of backends."""
-
-    def __init__(
-        self,
-        model: Model,
-        winners: Winners,
-        device: Device,
-        available: int,
-        cuda_graphs: bool,
-        offload: Offload,
-        prefix_cache: bool,
-    ) -> None:
-        self._prefix_cache = prefix_cache
-        self._model, self._available, self._cuda_graphs = model, available, cuda_graphs
-        self._winners, self._device, self._offload = winners, device, offload
-        self._pool_growth = offload.most_bytes - offload.least_bytes
-        self._kv = KVPools(model, prefix_cache)
-        self._weights = footprint.weight_bytes(model, winners, device)
-        self._loading = footprint.loading_bytes(model, winners, device, bool(offload.kinds))
-        # With offloaded experts a prefill is limited by the bus, so a graph would not help.
-        wants_prefill = cuda_graphs and not offload.kinds
-        self._prefill_graphs = graphs.prefill_bytes(model, winners, device) if wants_prefill else 0
-        self._fixed = {
-            "weights": self._weights - offload.host_bytes,
-            "host banks": offload.host_bytes if shares_host_memory(device) else 0,
-            "expert pool": offload.least_bytes + offload.workspace_bytes,
-            "KV cache": self._kv.bytes_of(self._kv.needed_pages),
-        }
-        self._overheads = {
-            "CUDA context": CONTEXT_BYTES if device.is_gpu else 0,
-            "reserve": _RESERVE_BYTES + footprint.rounding_bytes(model, winners, device),
-        }
-        if device.is_gpu and model.shard.ranks > 1:
-            self._overheads["communication"] = _NCCL_BYTES
-
-    def plan(self, max_batch: int | None) -> MemoryPlan:
-        """Make a plan, which may not fit.
-
-        Without `max_batch` the batch size is chosen here, and is 1 if nothing fits.
-        """
-        if max_batch is not None:
-            return self._plan(self.capped(max_batch))
-        room = max(0, self.left(1))
-        for_slots = min(self._pool_growth, room - room // _SHARES)
-        for batch in range(self.largest_batch(DEFAULT_MAX_BATCH, for_slots), 1, -1):
-            plan = self._plan(batch)
-            if all(map(operator.ge, plan.group_pages, self._kv.least_pages(batch))):
-                return plan
-        return self._plan(1)
-
-    def plan_in_order(self, max_batch: int | None) -> MemoryPlan:
-        """Make the plan for `max_context="auto"`, in which each use of memory waits its turn.
-
-        The first sequences and their snapshots come first, then the prefill graphs or the experts'
-        slots, then further sequences, and last the KV pool and further snapshots.
-        """
-        if max_batch is not None:
-            batch = self.capped(max_batch)
-        else:
-            few = range(self.capped(FIRST_SEQUENCES), 1, -1)
-            batch = next((size for size in few if self._room(size) >= 0), 1)
-        prefill_graphs = self._prefill_graphs_within(self.after_resume_points(batch))
-        if max_batch is None:
-            more = range(self.capped(DEFAULT_MAX_BATCH), batch, -1)
-            batch = next((n for n in more if self._after_slots(n) >= prefill_graphs), batch)
-        left = max(0, self.left(batch)) - prefill_graphs
-        least = min(left, self._first_cache_bytes(batch))
-        return self._divide(batch, prefill_graphs, max(least, left - self._for_slots(batch)))
-
-    def plan_like(self, plan: MemoryPlan, smaller_step: int) -> MemoryPlan | None:
-        """Repeat the plan of a smaller step, if that costs nothing but a share of its KV pools."""
-        kv, offload, parts = self._kv, self._offload, self.parts(plan.max_batch)
-        pages = kv.for_step(plan.group_pages, plan.max_batch, smaller_step)
-        requests = (kind.request for kind in offload.kinds)
-        same = attrs.evolve(
-            plan,
-            parts=parts,
-            group_pages=pages,
-            spare_kv_bytes=kv.spare_bytes(pages),
-            slots=dict(zip(requests, plan.slots.values(), strict=True)),
-            spare_pool_bytes=max(0, plan.pool_bytes - offload.least_bytes - parts["loading"]),
-            prefill_graph_bytes=plan.prefill_graph_bytes and self._prefill_graphs,
-        )
-        if (excess := same.planned_bytes - self._available) <= 0:
-            return same
-        if (fewer := kv.shrink(pages, plan.max_batch, excess, shares=_STEP_SHARES)) is None:
-            return None
-        return attrs.evolve(same, group_pages=fewer, spare_kv_bytes=kv.spare_bytes(fewer))
-
-    def capped(self, batch: int) -> int:
-        """Each sequence decodes one row of a step, so `max_step_tokens` limits the batch."""
-        return min(batch, self._model.max_step_tokens)
-
-    def largest_batch(self, most: int, leave: int = 0) -> int:
-        """The largest batch up to `most` that fits with `leave` bytes to spare, or 0."""
-        batches = range(self.capped(most), 0, -1)
-        return next((batch for batch in batches if self.left(batch) >= leave), 0)
-
-    def left(self, batch: int) -> int:
-        """The bytes beyond those that must fit. They are negative if the batch does not fit."""
-        return self._available - sum(self.parts(batch).values())
-
-    def after_resume_points(self, batch: int) -> int:
-        """What is left once the batch has its least KV pages, and the first ones can resume."""
-        return self.left(batch) - self._first_cache_bytes(batch)
-
-    def spare(self, batch: int) -> int:
-        """The bytes that could go without costing the batch its snapshots, slots or graphs."""
-        return self._after_slots(batch) - 2 * self._prefill_graphs
-
-    def parts(self, batch: int) -> dict[str, int]:
-        """The bytes that must fit, by name."""
-        model, winners, device, fixed = self._model, self._winners, self._device, self._fixed
-        activations = footprint.activation_bytes(model, winners, device, batch)
-        captured = graphs.decode_bytes(model, winners, device, self._graph_sizes(batch))
-        if self._cuda_graphs:
-            captured += graphs.verify_bytes(model, winners, device, batch)
-        drafts = {"drafts": footprint.draft_bytes(model, batch)} if model.speculation else {}
-        not_yet_taken = fixed["expert pool"] + activations + captured
-        return {
-            **fixed,
-            "activations": activations,
-            "recurrent state": batch * model.slot_bytes,
-            "sampling": batch * footprint.sampling_input_bytes(model),
-            **drafts,
-            "graphs": captured,
-            "loading": max(0, self._loading - not_yet_taken),
-            **self._overheads,
-        }
-
-    def _room(self, batch: int) -> int:
-        """What is left once every sequence has its least KV pages."""
-        return self.left(batch) - self._least_kv_growth(batch)
-
-    def _after_slots(self, batch: int) -> int:
-        return self.after_resume_points(batch) - self._for_slots(batch)
-
-    def _first_cache_bytes(self, batch: int) -> int:
-        """Every sequence's least KV pages, and what lets the first ones resume later."""
-        pages = self._kv.first_cache_pages(batch)
-        return self._kv.spare_bytes(pages) + self._first_snapshot_bytes(batch)
-
-    def _first_snapshot_bytes(self, batch: int) -> int:
-        sequences = min(batch, FIRST_SEQUENCES) if self._prefix_cache else 0
-        return sequences * RESUME_POINTS_EACH * self._model.slot_bytes
-
-    def _snapshots_within(self, batch: int, for_caches: int) -> int:
-        """How many snapshots get memory that they share with the KV pool."""
-        model = self._model
-        if not (self._prefix_cache and model.slot_bytes):
-            return 0
-        room = max(0, for_caches - self._least_kv_growth(batch))
-        unused = for_caches - self._kv.spare_bytes(self._kv.most_pages(batch))
-        share = max(self._first_snapshot_bytes(batch), room // _SNAPSHOT_SHARES, unused)
-        return min(batch * RESUME_POINTS_EACH, min(room, share) // model.slot_bytes)
-
-    def _least_kv_growth(self, batch: int) -> int:
-        return self._kv.spare_bytes(self._kv.least_pages(batch))
-
-    def _for_slots(self, batch: int) -> int:
-        """What the largest pool adds to the peak. Loading frees its memory before that is taken."""
-        return self._pool_growth and max(0, self._pool_growth - self.parts(batch)["loading"])
-
-    def _prefill_graphs_within(self, left: int) -> int:
-        return self._prefill_graphs if 2 * self._prefill_graphs <= left else 0
-
-    def _plan(self, batch: int) -> MemoryPlan:
-        left = max(0, self.left(batch))
-        prefill_graphs = self._prefill_graphs_within(left)
-        left -= prefill_graphs
-        for_caches = max(left // _SHARES, left - self._for_slots(batch))
-        if shares_host_memory(self._device):
-            # The prefix cache adds nothing once the caches hold half of what is spare.
-            taken = self._fixed["KV cache"] + batch * self._model.slot_bytes
-            running = self._kv.spare_bytes(self._kv.unpreempted_pages(batch))
-            for_caches = min(for_caches, max(running, (left + taken) // 2 - taken))
-        return self._divide(batch, prefill_graphs, for_caches)
-
-    def _divide(self, batch: int, prefill_graphs: int, for_caches: int) -> MemoryPlan:
-        """Snapshots and the KV pool get up to `for_caches` bytes, and expert slots the rest."""
-        offload, model = self._offload, self._model
-        parts, left = self.parts(batch), max(0, self.left(batch)) - prefill_graphs
-        idle = parts["loading"]  # Loading has freed this by the time the slots are allocated.
-        snapshots = self._snapshots_within(batch, for_caches)
-        snapshot_bytes = snapshots * model.slot_bytes
-        pages = self._kv.divide(batch, for_caches - snapshot_bytes)
-        spare_kv_bytes = self._kv.spare_bytes(pages)
-        for_slots = min(self._pool_growth, left - snapshot_bytes - spare_kv_bytes + idle)
-        budget = offload.least_bytes + for_slots
-        pool_bytes = offload.pool_bytes(budget)
-        return MemoryPlan(
-            available_bytes=self._available,
-            parts=parts,
-            weight_bytes=self._weights,
-            host_bytes=offload.host_bytes,
-            max_batch=batch,
-            snapshots=snapshots,
-            snapshot_bytes=snapshot_bytes,
-            group_pages=pages,
-            spare_kv_bytes=spare_kv_bytes,
-            slots=offload.slots(budget),
-            pool_bytes=pool_bytes,
-            spare_pool_bytes=max(0, pool_bytes - offload.least_bytes - idle),
-            graph_sizes=self._graph_sizes(batch),
-            prefill_graph_bytes=prefill_graphs,
-        )
-
-    def _graph_sizes(self, batch: int) -> tuple[int, ...]:
-        return graphs.decode_sizes(batch) if self._cuda_graphs else ()
 
 
 def plan_without_model(available: int, offload: Offload) -> MemoryPlan:

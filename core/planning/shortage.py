@@ -1,6 +1,7 @@
 """What to say when memory is short: the figures, and what would help."""
 
 from collections.abc import Callable, Iterator
+from itertools import compress
 
 from core.device import Device
 from core.device.host import available_host_bytes
@@ -27,7 +28,8 @@ def explain(
     `has_fp8` says whether the KV cache could be held in FP8 instead.
     """
     parts = ", ".join(f"{name} {format_bytes(n)}" for name, n in memory.parts.items() if n)
-    offloaded = " with its experts offloaded" * bool(memory.slots)
+    moved = compress(("its experts offloaded", "its embedding in host memory"), memory.on_host)
+    offloaded = f" with {' and '.join(moved)}" * any(memory.on_host)
     who = "it" if model.shard.ranks == 1 else f"each of {model.shard.ranks} ranks"
     advice = [*_advice(model, device, memory, fitting, in_awq)]
     advice += _fp8_advice(model, memory) if has_fp8 else ()
@@ -43,20 +45,40 @@ def explain(
 
 def require_host_memory(model: Model, device: Device, memory: MemoryPlan, ranks: int) -> None:
     """Refuse a plan whose offloaded experts, for `ranks` ranks on this host, do not fit there."""
-    available = max(0, available_host_bytes() - _HOST_RESERVE_BYTES)
-    if (needed := ranks * memory.host_bytes) > available:
+    if (needed := ranks * memory.host_bytes) > (available := _host_room()):
         raise ArchfitError(
             f"{model.repository.name} does not fit in host memory: offloaded from {device}, its "
-            f"experts take {format_bytes(needed)} there, and {format_bytes(available)} "
-            f"are available (within any cgroup limit, and after {format_bytes(_HOST_RESERVE_BYTES)}"
-            " in reserve). It takes more free host memory, or a smaller checkpoint."
+            f"experts take {format_bytes(needed)} there, and {_describe_room(available)}. "
+            "It takes more free host memory, or a smaller checkpoint."
         )
+
+
+def against_host_embedding(model: Model, memory: MemoryPlan, ranks: int) -> str | None:
+    """The message if this host lacks room for its ranks' tables, beside their offloaded experts."""
+    needed = ranks * (memory.host_bytes + model.embedding.nbytes)
+    if needed <= (available := _host_room()):
+        return None
+    return (
+        f"It fits with its embedding in host memory, but that takes {format_bytes(needed)} there"
+        f"{' with the experts' * memory.on_host.experts}, and {_describe_room(available)}."
+    )
 
 
 def describe_pool(device: Device) -> str:
     if not device.unified_memory:
         return ""
     return f" (unified, after {format_bytes(device.host_reserve_bytes)} for the host)"
+
+
+def _host_room() -> int:
+    return max(0, available_host_bytes() - _HOST_RESERVE_BYTES)
+
+
+def _describe_room(available: int) -> str:
+    return (
+        f"{format_bytes(available)} are available (within any cgroup limit, and after "
+        f"{format_bytes(_HOST_RESERVE_BYTES)} in reserve)"
+    )
 
 
 def _advice(

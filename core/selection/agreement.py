@@ -8,7 +8,7 @@ import attrs
 from core.device import Device
 from core.models.layers import Model
 from core.ops import Request
-from core.planning.experts import Arrangement
+from core.planning.arrange import Arrangement
 from core.planning.kv_pools import KVPools
 from core.planning.memory import MemoryPlan
 from core.ranks import Ranks

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import attrs
 
-from core.planning.experts import Arranger
+from core.planning.arrange import Arranger
+from core.planning.budget import Budget
 from core.planning.kv_pools import FIRST_SEQUENCES
-from core.planning.memory import DEFAULT_MAX_BATCH, Budget, shares_host_memory
+from core.planning.memory import DEFAULT_MAX_BATCH, OnHost, shares_host_memory
 
 SMALL_CONTEXT = 4096
 """The search starts here. This context decides whether the model fits, and where experts live."""
@@ -32,21 +33,42 @@ class Found(NamedTuple):
     note: str | None
     """What to tell the user, if a backend ended the search, or if memory ended it early."""
 
+    why_host_embedding: str | None = None
+    """What the embedding table's room has bought, if the shortest context fits without it."""
+
 
 def find_context(arranger_at: Callable[[int], Arranger], longest: int) -> Found:
-    """Climb the ladder of contexts while the memory, the experts' place and the backends allow.
+    """Find the longest context, and whether the embedding table should make room for it.
 
-    If the shortest does not fit, this raises the error that a number would have.
+    It does so for a longer context, or for the first sequences, which come before a longer one. If
+    the shortest context does not fit, this raises the error that a number would have.
     """
+    shortest = arranger_at(ladder(longest)[0])
+    least = shortest.arrange().memory
+    kept, roomiest = _climb(arranger_at, longest, least.on_host), shortest.roomiest(least)
+    if roomiest == least.on_host:
+        return kept
+    moved, arranger = _climb(arranger_at, longest, roomiest), arranger_at(kept.context)
+    if moved.context > kept.context:
+        why = f"on the device, it would stop the context at {kept.context} tokens"
+        return moved._replace(why_host_embedding=why)
+    before, after = (
+        arranger.budget(on_host).first_needs(arranger.max_batch)
+        for on_host in (least.on_host, roomiest)
+    )
+    why = "on the device, it would take room from the first sequences and their caches"
+    return kept._replace(why_host_embedding=why) if after > before else kept
+
+
+def _climb(arranger_at: Callable[[int], Arranger], longest: int, on_host: OnHost) -> Found:
+    """Climb the ladder of contexts while the memory and the backends allow."""
     context, *longer = ladder(longest)
     arranger = arranger_at(context)
-    experts = arranger.arrange().experts
-    is_offloaded = experts is not None and experts.is_offloaded
     max_batch = arranger.max_batch
-    allowance = _allowance(arranger, arranger.budget(is_offloaded))
+    allowance = _allowance(arranger, arranger.budget(on_host))
 
     def budget_at(context: int) -> Budget:
-        return attrs.evolve(arranger_at(context), allowance=allowance).budget(is_offloaded)
+        return attrs.evolve(arranger_at(context), allowance=allowance).budget(on_host)
 
     first = budget_at(context)
     for candidate in longer:

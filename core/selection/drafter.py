@@ -15,8 +15,9 @@ from core.models.layers import Model
 from core.models.speculation import Drafter
 from core.ops import GemmRequest
 from core.ops.table import OPERATIONS
-from core.planning.experts import Arranger
+from core.planning.arrange import Arranger
 from core.planning.kv_pools import FIRST_SEQUENCES
+from core.planning.memory import OnHost
 from core.planning.speculation import DraftOptions
 from core.selection.context import find_context, refusals
 from core.selection.sizes import Sizes
@@ -107,7 +108,9 @@ class Baseline:
     """The model without drafts, at the sizes that drafts must leave to it under "auto"."""
 
     arranger: Arranger
-    is_offloaded: bool
+    on_host: OnHost
+    """The weights whose room on the device counts as spare."""
+
     is_context_auto: bool
 
     def against(self, drafted: Sizes) -> str | None:
@@ -128,15 +131,15 @@ class Baseline:
         yield from self._against_memory(arranger)
         if self.is_context_auto:  # Where the host shares the memory, the plan may fill only a part.
             found = find_context(functools.partial(drafted.at, step=step), context)
-            arranger = drafted.at(context, step, found.allowance)
+            arranger = drafted.at(context, step, found)
             yield from self._against_memory(arranger)
             if found.context < context:
                 yield f"with it the context would stop at {found.context}, and not {context}"
         arranger.arrange()  # Offloaded experts must also fit the host, and the user's moe_pool.
 
     def _against_winners(self, drafted: Arranger) -> Iterator[str]:
-        before, had_graphs = self.arranger.winners(self.is_offloaded)
-        after, has_graphs = drafted.winners(self.is_offloaded)
+        before, had_graphs = self.arranger.winners(self.on_host.experts)
+        after, has_graphs = drafted.winners(self.on_host.experts)
         added = {request: winner for request, winner in after.items() if request not in before}
         if had_graphs and not has_graphs:
             ops = {
@@ -150,7 +153,7 @@ class Baseline:
             yield f"{winner.name} has no frozen plans for the shapes that drafts add"
 
     def _against_memory(self, drafted: Arranger) -> Iterator[str]:
-        budget, model = drafted.budget(self.is_offloaded), drafted.model
+        budget, model = drafted.budget(self.on_host), drafted.model
         assert model
         batch = budget.capped(drafted.max_batch or FIRST_SEQUENCES)
         if (left := budget.after_resume_points(batch)) < 0:

@@ -9,7 +9,8 @@ from core.discovery.plugins import Plugin
 from core.ops import PlacementRequest, Request
 from core.ops.matrix import MatrixRequest
 from core.ops.table import OPERATIONS
-from core.planning.experts import Arrangement, ExpertOptions, ExpertPlacement
+from core.planning.arrange import Arrangement
+from core.planning.experts import ExpertOptions, ExpertPlacement
 from core.selection.choose import Choice
 from core.selection.judge import against_stand_in, takes_format
 from core.units import format_dtype

@@ -35,6 +35,9 @@ class Plan:
     experts: ExpertPlacement | None
     """Where the experts live and why, if there are any."""
 
+    why_host_embedding: str | None
+    """Why the embedding table is in host memory, if it is."""
+
     drafts: DraftDecision
     """Why the model has its `speculation`, or none."""
 

@@ -55,6 +55,7 @@ def as_dict(selection: Plan) -> dict[str, Any]:
             "kv_dtype": "fp8" if model.kv_fp8 else format_dtype(model.dtype),
             "prefix_cache": selection.prefix_cache,
             "snapshots": memory.snapshots,
+            "why_host_embedding": selection.why_host_embedding,
         },
         "speculation": _speculation(selection),
         "cuda_graphs": selection.cuda_graphs,
@@ -66,6 +67,7 @@ def as_dict(selection: Plan) -> dict[str, Any]:
             "prefill_graph_bytes": memory.prefill_graph_bytes,
             "snapshot_bytes": memory.snapshot_bytes,
             "host_bytes": memory.host_bytes,
+            "host_embedding_bytes": memory.host_embedding_bytes,
             "pool_bytes": memory.pool_bytes,
             "host_reserve_bytes": device.host_reserve_bytes,
             "parts": dict(memory.parts),
@@ -159,6 +161,7 @@ def as_text(selection: Plan) -> str:
             + " and graphs for prefill" * bool(selection.memory.prefill_graph_bytes),
             *_window_lines(model["kv_groups"]),
         )
+    lines += _embedding_lines(selection)
     lines += _expert_lines(selection)
     lines += _draft_lines(plan["speculation"])
     if not device.is_here:
@@ -186,6 +189,18 @@ def _window_lines(groups: list[dict[str, Any]]) -> Iterator[str]:
             yield f"{group['layers']} layer(s) {kind} hold {group['tokens']} tokens in {size}"
 
 
+def _embedding_lines(selection: Plan) -> list[str]:
+    if (why := selection.why_host_embedding) is None:
+        return []
+    size = _pinned(selection.memory.host_embedding_bytes, selection)
+    return _entry("embedding", "in host memory", why, f"it takes {size}")
+
+
+def _pinned(nbytes: int, selection: Plan) -> str:
+    has_ranks = selection.model is not None and selection.model.shard.ranks > 1
+    return f"{format_bytes(nbytes)} of pinned host memory{' on each rank' * has_ranks}"
+
+
 def _expert_lines(selection: Plan) -> list[str]:
     experts, memory = selection.experts, selection.memory
     if experts is None:
@@ -200,8 +215,7 @@ def _expert_lines(selection: Plan) -> list[str]:
     else:
         count = sum(r.experts * len(selection.choices[r].layers) for r in memory.slots)
         sizes = [
-            f"they take {format_bytes(memory.host_bytes)} of pinned host memory"
-            + " on each rank" * (selection.model.shard.ranks > 1),
+            f"they take {_pinned(memory.host_bytes, selection)}",
             f"the device holds {slots} of {count} in {pool}",
         ]
     return _entry("experts", "offloaded", experts.why, *sizes)
@@ -268,4 +282,4 @@ def _entry(label: str, first: str, *details: str) -> list[str]:
     indent = " " * 14
     wrapper = textwrap.TextWrapper(_WIDTH, indent, indent, break_long_words=False)
     wrapped = (line for detail in details for line in wrapper.wrap(detail))
-    return [f"{label:<12}{first}", *(line.replace("\xa0", " ") for line in wrapped)]
+    return [f"{label:<11} {first}", *(line.replace("\xa0", " ") for line in wrapped)]

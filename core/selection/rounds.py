@@ -13,15 +13,16 @@ from core.errors import ArchfitError
 from core.models.describe import Blueprint
 from core.models.layers import Model
 from core.ops import AttentionRequest
+from core.planning.arrange import Arrangement, Arranger
 from core.planning.demand import Demand, model_demand
-from core.planning.experts import Arrangement, Arranger, ExpertOptions
+from core.planning.experts import ExpertOptions
 from core.planning.memory import MemoryPlan
 from core.planning.speculation import DraftDecision, DraftOptions
 from core.ranks import Ranks
 from core.selection import agreement
 from core.selection.choose import Candidates, Choice, Choices
 from core.selection.chooser import Chooser
-from core.selection.context import FIRST_CONTEXT, find_context
+from core.selection.context import FIRST_CONTEXT, Found, find_context
 from core.selection.drafter import Baseline, Drafted, Drafters, against_copy, against_sizes
 from core.selection.sizes import MakeArranger, Sizes
 from core.selection.step import first_step, larger_plans
@@ -97,7 +98,7 @@ class Rounds:
             return make(model, demand).arrange()
         context, step = model.max_context, model.max_step_tokens
         sizes, drafts = Sizes(blueprint, model, make), DraftDecision(mode=self.draft_options.mode)
-        allowance, notes = None, list[str]()
+        found, notes = None, list[str]()
         is_drafter_named = bool(drafters) and not self.draft_options.is_auto
 
         if is_drafter_named:
@@ -116,30 +117,38 @@ class Rounds:
         elif is_drafter_named and (problem := against_sizes(sizes.at(context, step))):
             raise ArchfitError(problem)
         if self.is_context_auto:
-            longest = blueprint.description.max_context
-            found = find_context(functools.partial(sizes.at, step=step), longest)
-            context, allowance = self._least(found.context), found.allowance
-            notes += [found.note] if found.note and context == found.context else []
-        at_step = functools.partial(sizes.at, context, allowance=allowance)
+            found = self._find_context(sizes, step, blueprint.description.max_context)
+            context = found.context
+            notes += [found.note] if found.note else []
+        at_step = functools.partial(sizes.at, context, found=found)
         plan = attrs.evolve(at_step(step).arrange(), drafts=drafts, notes=tuple(notes))
         if not (self.is_step_auto and may_grow):
             return plan
         larger = larger_plans(plan, at_step(step), at_step)
         return [plan, *larger][self._least(len(larger))]  # the largest that every rank has
 
+    def _find_context(self, sizes: Sizes, step: int, longest: int) -> Found:
+        """The longest context that every rank can have."""
+        at_context = functools.partial(sizes.at, step=step)
+        found = find_context(at_context, longest)
+        if (agreed := self._least(found.context)) == found.context:
+            return found
+        # The shorter context may leave this rank room for its embedding table.
+        return find_context(at_context, agreed)._replace(context=agreed)
+
     def _choose_drafter(
         self, plain: Sizes, context: int, step: int, make: MakeArranger, drafts: DraftDecision
     ) -> tuple[Sizes, DraftDecision]:
         """The first drafter that every rank can have at no cost but spare memory, if any."""
-        is_offloaded = bool(plain.at(context, step).arrange().memory.slots)
-        if self.is_context_auto:
+        arranger = plain.at(context, step)
+        memory = arranger.arrange().memory
+        on_host = memory.on_host
+        if self.is_context_auto:  # The embedding's room may buy a longer context, so drafts first.
             longest = min(FIRST_CONTEXT, plain.blueprint.description.max_context)
-            found = find_context(functools.partial(plain.at, step=step), longest)
-            context = self._least(found.context)
+            context = self._find_context(plain, step, longest).context
+            on_host = arranger.roomiest(memory)
         baseline = Baseline(
-            arranger=plain.at(context, step),
-            is_offloaded=is_offloaded,
-            is_context_auto=self.is_context_auto,
+            arranger=plain.at(context, step), on_host=on_host, is_context_auto=self.is_context_auto
         )
         for drafter, drafted in self.workload.drafters.items():
             if not (reason := self._agreed(drafted if isinstance(drafted, str) else None)):

@@ -182,6 +182,8 @@ def select_backends(
         notes.append(str(experts))
     elif experts:
         _log.info("%s", experts)
+    if plan.why_host_embedding:
+        _log.info("the embedding is in host memory: %s", plan.why_host_embedding)
     for note in notes:
         _log.warning("%s", printable(note))
     return Selection(
@@ -193,6 +195,7 @@ def select_backends(
         prefix_cache=prefix_cache,
         step_tokens_beside_decodes=min(step, plan.model.max_step_tokens) if plan.model else step,
         experts=experts,
+        why_host_embedding=plan.why_host_embedding,
         drafts=plan.drafts,
         model=plan.model,
         ranks=ranks,

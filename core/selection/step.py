@@ -11,7 +11,7 @@ from core.device.cap import CONTEXT_BYTES
 from core.discovery.offer import NoBackendError, Offer, Winners, as_served
 from core.errors import ArchfitError
 from core.ops import GemmRequest
-from core.planning.experts import Arrangement, Arranger
+from core.planning.arrange import Arrangement, Arranger
 from core.planning.kv_pools import kv_groups
 
 USUAL_STEP = 2048
