@@ -8,6 +8,7 @@ import attrs
 import pytest
 
 import core
+from core.cuda import qpn
 from core.device import PROFILES
 from core.isolation import Child, ChildError
 from core.planning.graphs import verify_shapes
@@ -193,8 +194,9 @@ def test_auto_keeps_a_winner_that_fails_only_with_drafts(plug, cache, monkeypatc
     assert "new.fast failed verification" in drafts(selection)["passed_over"]["ngram"]
 
 
-def test_auto_keeps_the_graphs(plug):
-    """On a V100 only the reference runs dense experts, which the head has."""
+def test_auto_keeps_the_graphs(plug, monkeypatch):
+    """The head has dense experts, and here no backend for those can be captured."""
+    monkeypatch.setattr(qpn, "MOE", qpn.MOE | {"capturable": False})
     plug("new", offering("backend(formats=['nvfp4'])", hook="moe_backends"))
     selection = plan(CONFIGS / "Qwen3.6-35B-A3B-NVFP4", device="v100")
     assert (drafts(selection)["drafter"], selection.cuda_graphs) == ("ngram", True)

@@ -157,12 +157,13 @@ def test_graphs_are_preferred_insisted_on_or_dropped(plug, tiny, caplog):
 
     folder = tiny("qwen3_moe")[0]
     assert core.select_backends(folder, device=RTX_5070).cuda_graphs
-    selection = core.select_backends(folder, device="t4")  # no kernel takes its dense experts
+    wide = {"device": "t4", "dtype": "float32"}  # No kernel takes experts in float32.
+    selection = core.select_backends(folder, **wide)
     assert not selection.cuda_graphs
     assert "reference.torch (moe) cannot be captured" in caplog.text
     assert "moe falls back to the slow reference backend" in caplog.text
     with pytest.raises(core.ArchfitError, match=r"(?s)moe.*cannot be captured"):
-        core.select_backends(folder, device="t4", cuda_graphs=True)
+        core.select_backends(folder, **wide, cuda_graphs=True)
 
 
 def test_our_plugins_serve_a_recent_card_and_stand_back_on_an_old_one(hybrid, caplog):

@@ -1,5 +1,7 @@
 """Declares the GEMM and the MoE backend `awq_qpn.qpn`."""
 
+from typing import Any
+
 from core import Backend, Option, Priority
 from core.cuda import qpn
 
@@ -7,7 +9,8 @@ _METADATA = {"metadata_bytes": Option([4, 3])}
 
 
 def gemm_backend() -> Backend:
-    shared = qpn.GEMM | {"only_forced_on": []}  # On later cards it stands behind `weight_only`.
+    # On later cards it stands behind `weight_only`.
+    shared: dict[str, Any] = qpn.GEMM | {"only_forced_on": []}
     return Backend(
         name="qpn", priority=Priority.PORTABLE, formats=["int4"], options=_METADATA, **shared
     )
