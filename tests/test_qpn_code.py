@@ -3,7 +3,6 @@
 import re
 import weakref
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
@@ -27,7 +26,8 @@ MULTIPLYING = {"gemm", "w13", "w2_and_sum", "grouped"}
 @pytest.fixture
 def recipes():
     # The dry run's own stand-in for a launch would keep its arguments alive.
-    with dry_run() as asked, mock.patch.object(cuda.Kernel, "launch", lambda *_, **__: None):
+    with dry_run() as asked, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cuda.Kernel, "launch", lambda *_, **__: None)
         yield asked
 
 

@@ -10,6 +10,7 @@ import torch
 
 import core
 from core import ops
+from core.cuda import qpn
 from core.device import Target
 from support import described_gpu, relative_error
 from support.fake_plugins import offering
@@ -150,20 +151,20 @@ def test_with_no_backend_the_error_shows_every_candidate():
         choice_for(request)
 
 
-def test_graphs_are_preferred_insisted_on_or_dropped(plug, tiny, caplog):
+def test_graphs_are_preferred_insisted_on_or_dropped(plug, tiny, caplog, monkeypatch):
     plug("eager", offering("backend(capturable=False)"))
     assert choice_for()["plugin"] == "dense"
     assert choice_for(cuda_graphs=False)["plugin"] == "eager"
 
     folder = tiny("qwen3_moe")[0]
     assert core.select_backends(folder, device=RTX_5070).cuda_graphs
-    wide = {"device": "t4", "dtype": "float32"}  # No kernel takes experts in float32.
-    selection = core.select_backends(folder, **wide)
+    monkeypatch.setattr(qpn, "MOE", qpn.MOE | {"excluded": ["sm_75"]})
+    selection = core.select_backends(folder, device="t4")  # No kernel is left for its experts.
     assert not selection.cuda_graphs
     assert "reference.torch (moe) cannot be captured" in caplog.text
     assert "moe falls back to the slow reference backend" in caplog.text
     with pytest.raises(core.ArchfitError, match=r"(?s)moe.*cannot be captured"):
-        core.select_backends(folder, **wide, cuda_graphs=True)
+        core.select_backends(folder, device="t4", cuda_graphs=True)
 
 
 def test_our_plugins_serve_a_recent_card_and_stand_back_on_an_old_one(hybrid, caplog):
@@ -280,6 +281,7 @@ def test_the_cpu_needs_neither_triton_nor_cuda_python(hybrid):
 import sys
 sys.modules["triton"] = sys.modules["cuda"] = None
 import core
+from core.cuda import qpn
 llm = core.LLM({str(hybrid)!r})
 tokens = llm.generate([[1, 2, 3]], 5)[0].token_ids
 print(llm.selection.device.arch, llm.selection.broken_plugins, tokens)
