@@ -94,8 +94,15 @@ def test_the_kernels_for_drafts_do_not_spill():
     assert [frames[f"{name}_kernel"] for name in kernels] == [0, 0, 0, 0]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("backend", "shape"), [("gdn.packed", "small"), ("gdn.hopper", "qwen3.5")])
+@pytest.mark.parametrize(
+    ("backend", "shape", "dtype"),
+    [
+        *itertools.product(["gdn.packed"], ["small"], DTYPES),
+        *itertools.product(["gdn.hopper"], ["qwen3.5"], DTYPES),
+        ("gdn.volta", "qwen3.5", "float16"),
+    ],
+    ids=str,
+)
 def test_repeated_keys_do_not_upset_the_triangular_solve(backend, shape, dtype):
     layer = trial(backend, request(shape, dtype))
     call = layer.exercise.call("repeated keys", [(0, 128)])
@@ -110,18 +117,24 @@ def test_repeated_keys_do_not_upset_the_triangular_solve(backend, shape, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("count", "draft_rows"), [(1, 0), (70, 0), (4, 4)])
-@pytest.mark.parametrize("backend", ["gdn.packed", "gdn.hopper"])
-def test_g3_a_slot_past_two_to_the_31_elements(backend, count, draft_rows):
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("gdn.packed", HALF), ("gdn.hopper", HALF), ("gdn.volta", "float16")]
+)
+def test_g3_a_slot_past_two_to_the_31_elements(backend, dtype, count, draft_rows):
     if not has_gpu_memory(gib=10):
         pytest.skip("needs 10 GiB of GPU memory")
-    wide = request("qwen3.5", HALF, key_heads=16, value_heads=32, draft_rows=draft_rows)
+    wide = request("qwen3.5", dtype, key_heads=16, value_heads=32, draft_rows=draft_rows)
     require_the_same_bits_in_slot(4096, backend, wide, count)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("backend", "dtype", "blocks"),
-    [*itertools.product(["gdn.packed"], DTYPES, [1023, 1024, 1100]), ("gdn.hopper", HALF, 1100)],
+    [
+        *itertools.product(["gdn.packed"], DTYPES, [1023, 1024, 1100]),
+        ("gdn.hopper", HALF, 1100),
+        ("gdn.volta", "float16", 1100),
+    ],
     ids=str,
 )
 def test_g6_large_grids(backend, dtype, blocks):

@@ -1,4 +1,4 @@
-"""gdn.hopper. Repeated keys, far slots and large grids are in test_gdn.py, for both backends."""
+"""gdn.hopper. Repeated keys, far slots and large grids are in test_gdn.py, for all backends."""
 
 import copy
 import re

@@ -34,6 +34,7 @@ REQUESTS = REQUESTS or [request("small", "bfloat16", draft_rows=3), request("sma
 NEMOTRON = request("nemotron", "bfloat16", value_heads=16)
 WIDEST = request("widest", "float16", value_heads=16, conv_width=4)
 DRAFTING = attrs.evolve(NEMOTRON, draft_rows=4)
+IN_FLOAT16 = [(BACKEND, "small"), ("mamba2.volta", "nemotron")]
 COMPILED = compiled_on(
     t4=[attrs.evolve(NEMOTRON, draft_rows=2)],  # token by token
     rtx4090=[WIDEST],  # by chunks in TF32, in the least shared memory
@@ -75,8 +76,9 @@ def test_drafts_equal_decoding():
     require_drafts_to_equal_decoding(BACKEND, drafting, seed=1, steps=100 if ON_GPU else 6)
 
 
-def test_a_state_beyond_the_range_of_float16_does_not_overflow():
-    layer = trial(BACKEND, request("small", "float16"))
+@pytest.mark.parametrize(("backend", "shape"), IN_FLOAT16)
+def test_a_state_beyond_the_range_of_float16_does_not_overflow(backend, shape):
+    layer = trial(backend, request(shape, "float16"))
     call = layer.exercise.call("a large state", [(5, 1), (5, 70)])
     *_, dt, state, _ = arguments = call.make_arguments()
     state.memory.mul_(1e6)
@@ -84,8 +86,9 @@ def test_a_state_beyond_the_range_of_float16_does_not_overflow():
     layer.check_call(call, arguments)
 
 
-def test_a_huge_step_does_not_round_away_the_small_ones_after_it():
-    layer = trial(BACKEND, request("small", "float16"))
+@pytest.mark.parametrize(("backend", "shape"), IN_FLOAT16)
+def test_a_huge_step_does_not_round_away_the_small_ones_after_it(backend, shape):
+    layer = trial(backend, request(shape, "float16"))
     call = layer.exercise.call("a huge step", [(0, 30)])
     *_, dt, _, _ = arguments = call.make_arguments()
     dt.fill_(-6)
@@ -109,11 +112,12 @@ def test_drafts_of_a_whole_nemotron_layer(dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("count", "draft_rows"), [(1, 0), (70, 0), (4, 4)])
-def test_a_slot_past_two_to_the_31_elements(count, draft_rows):
+@pytest.mark.parametrize(("backend", "dtype"), [(BACKEND, HALF), ("mamba2.volta", "float16")])
+def test_a_slot_past_two_to_the_31_elements(backend, dtype, count, draft_rows):
     if not has_gpu_memory(gib=10):
         pytest.skip("needs 10 GiB of GPU memory")
-    wide = request("nemotron", HALF, key_heads=8, value_heads=64, draft_rows=draft_rows)
-    require_the_same_bits_in_slot(4096, BACKEND, wide, count)
+    wide = request("nemotron", dtype, key_heads=8, value_heads=64, draft_rows=draft_rows)
+    require_the_same_bits_in_slot(4096, backend, wide, count)
 
 
 def test_no_kernel_spills_for_nemotron():

@@ -1,0 +1,6 @@
+"""Launches gdn.volta's prefill on a ragged batch: a script for compute-sanitizer to watch."""
+
+from support.chunk_scans import launch_ragged
+
+if __name__ == "__main__":
+    launch_ragged("gdn.volta")
