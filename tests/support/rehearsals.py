@@ -55,9 +55,11 @@ def _with_rounded_activations(folder, tokens):
 
 
 @triton.jit
-def product(x, y, out, SIZE: tl.constexpr):
-    tile = tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)
-    tl.store(out + tile, tl.dot(tl.load(x + tile), tl.load(y + tile)).to(tl.float16))
+def product(x, out, SIZE: tl.constexpr, DEPTH: tl.constexpr):
+    outer, inner = tl.arange(0, SIZE), tl.arange(0, DEPTH)
+    a = tl.load(x + outer[:, None] * DEPTH + inner)
+    b = tl.load(x + inner[:, None] * SIZE + outer)
+    tl.store(out + outer[:, None] * SIZE + outer, tl.dot(a, b).to(tl.float16))
 
 
 def limits_of(profile):
@@ -66,9 +68,10 @@ def limits_of(profile):
     selection = core.select_backends(requests=[request], device=f"rehearse:{profile}", verify=False)
     selection.build(request)
     x = torch.randn(256, 256, device="cuda").half()
-    found = {"ptx": product[(1,)](x, x, torch.empty_like(x), 64).asm["ptx"]}
+    found = {"ptx": product[(1,)](x, torch.empty_like(x), 64, 16).asm["ptx"]}
     attempts = {
-        "shared memory": lambda: product[(1,)](x, x, torch.empty_like(x), 256, num_warps=16),
+        # The tile is thin, since a wide one takes minutes to compile without tensor cores.
+        "shared memory": lambda: product[(1,)](x, torch.empty_like(x), 16, 2048, num_warps=8),
         "memory": lambda: x.new_empty(selection.device.total_bytes // 2),
         "another card": lambda: core.select_backends(requests=[request]).build(request),
     }
