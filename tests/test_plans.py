@@ -208,7 +208,10 @@ def test_published_configs_on_every_profile(name):
     )
     for profile, device in PROFILES.items():
         if name == "Qwen3.5-35B-A3B" and device.total_bytes < 8 * 2**30:
-            continue  # Offloading its experts still leaves about as much as the card has.
+            # One layer's experts take 1.5 GiB, and are held twice while they are repacked.
+            with pytest.raises(core.ArchfitError, match=r"no room to load a layer\. A 4-bit"):
+                core.select_backends(folder, device=profile)
+            continue
         is_too_large = weights > device.available_bytes - 1.5 * 2**30
         if is_too_large:
             with pytest.raises(core.ArchfitError, match=r"does not fit .* GiB are available"):

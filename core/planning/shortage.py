@@ -96,7 +96,10 @@ def _advice(
                 "so a smaller max_step_tokens shrinks their KV cache too."
             )
     else:
-        yield "The weights alone leave no room."
+        if needed - memory.parts["loading"] <= available:
+            yield "The weights fit, but leave no room to load a layer."
+        else:
+            yield "The weights alone leave no room."
         yield from _smaller_weights(model, in_awq, is_last_resort=not more)
         if device.is_gpu and not more:
             yield "With more GPUs, tensor_parallel splits the weights among them."
