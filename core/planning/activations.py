@@ -13,13 +13,12 @@ from core.planning.footprint import head_copy, repacks, workspace_bytes
 _SEARCH_BYTES = 10  # the n-gram drafter's temporaries, for each token of a context
 
 
-def activation_bytes(model: Model, winners: Winners, device: Device, batch: int) -> int:
-    """The memory for a full step and its logits, and for sampling from them or for logprobs."""
-    step = step_bytes(model, winners, device, model.max_step_tokens)
+def output_bytes(model: Model, winners: Winners, device: Device, batch: int) -> int:
+    """The memory for a step's logits, and for sampling from them or for logprobs."""
     sampled = sampled_rows(model, batch)
     rows, sampler = max(model.scored_rows, sampled), sampler_bytes(model, winners, device, sampled)
     logits = logit_bytes(model, rows) + gathering_bytes(model, rows)
-    return step + logits + max(4 * rows * model.vocabulary, sampler)
+    return logits + max(4 * rows * model.vocabulary, sampler)
 
 
 def logit_bytes(model: Model, rows: int) -> int:

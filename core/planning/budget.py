@@ -1,6 +1,8 @@
 """Making a memory plan: what a model needs, how many sequences fit, and who gets what is left."""
 
+import functools
 import operator
+from collections.abc import Mapping
 
 import attrs
 
@@ -58,6 +60,7 @@ class Budget:
         self._host_embedding = model.embedding.nbytes if host_embedding else 0
         if host_embedding:  # Prefetched weights then need room of their own.
             self._loading += footprint.prefetch_bytes([model.embedding])
+        self._step = activations.step_bytes(model, winners, device, model.max_step_tokens)
         # With offloaded experts a prefill is limited by the bus, so a graph would not help.
         wants_prefill = cuda_graphs and not offload.kinds
         self._prefill_graphs = graphs.prefill_bytes(model, winners, device) if wants_prefill else 0
@@ -73,6 +76,7 @@ class Budget:
         }
         if device.is_gpu and model.shard.ranks > 1:
             self._overheads["communication"] = _NCCL_BYTES
+        self.parts = functools.cache(self._parts)  # The searches ask again and again.
 
     def plan(self, max_batch: int | None) -> MemoryPlan:
         """Make a plan, which may not fit.
@@ -159,10 +163,10 @@ class Budget:
         """The bytes that could go without costing the batch its snapshots, slots or graphs."""
         return self._after_slots(batch) - 2 * self._prefill_graphs
 
-    def parts(self, batch: int) -> dict[str, int]:
+    def _parts(self, batch: int) -> Mapping[str, int]:
         """The bytes that must fit, by name."""
         model, winners, device, fixed = self._model, self._winners, self._device, self._fixed
-        step = activations.activation_bytes(model, winners, device, batch)
+        step = self._step + activations.output_bytes(model, winners, device, batch)
         captured = graphs.decode_bytes(model, winners, device, self._graph_sizes(batch))
         if self._cuda_graphs:
             captured += graphs.verify_bytes(model, winners, device, batch)

@@ -48,10 +48,11 @@ def find_context(arranger_at: Callable[[int], Arranger], longest: int) -> Found:
     kept, roomiest = _climb(arranger_at, longest, least.on_host), shortest.roomiest(least)
     if roomiest == least.on_host:
         return kept
-    moved, arranger = _climb(arranger_at, longest, roomiest), arranger_at(kept.context)
+    moved = _climb(arranger_at, longest, roomiest) if kept.context < longest else kept
     if moved.context > kept.context:
         why = f"on the device, it would stop the context at {kept.context} tokens"
         return moved._replace(why_host_embedding=why)
+    arranger = arranger_at(kept.context)
     before, after = (
         arranger.budget(on_host).first_needs(arranger.max_batch)
         for on_host in (least.on_host, roomiest)
