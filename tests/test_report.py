@@ -1,7 +1,9 @@
 """`archfit report`: what it catches, what its file holds, and what a maintainer makes of it."""
 
+import contextlib
 import errno
 import json
+import logging
 import os
 import signal
 import sys
@@ -14,12 +16,11 @@ import pytest
 import torch
 
 import core
-from core.cli.report import checks, layers, pool
-from core.cli.report.draw import as_json
+from core.cli.report import checks, draw, layers, pool
 from core.cli.report.privacy import Scrubber
 from core.device import PROFILES, resolve_device
 from core.discovery.plugins import discover
-from core.isolation import Child, ChildError
+from core.isolation import Child, ChildError, Hang, Phase
 from core.tuning.document import Document
 from core.units import GiB
 from support import tunable as tunable_plugin
@@ -147,6 +148,7 @@ def scrub_as(monkeypatch):
         for variable in ("USER", "LOGNAME", "SUDO_USER"):
             monkeypatch.setenv(variable, user)
         monkeypatch.setenv("HOME", home or f"/home/{user}")
+        monkeypatch.setenv("TRITON_CACHE_DIR", "/srv/Acme Secret Cache")
         monkeypatch.setattr("platform.node", lambda: host)
         return Scrubber(["NVIDIA H200 (sm_90)", "dense.fused"])
 
@@ -160,11 +162,18 @@ def scrub_as(monkeypatch):
         ('File "/srv/my secret plans/x y.py", line 3', 'File "<path>", line 3'),
         ("/mnt/big disk/acme/k.cu(12): error", "<path>(12): error"),
         ("at /opt/a.py:12:3: bad", "at <path>:12:3: bad"),
-        ("gcc -I/usr/include --out=~/x ../up.c, acme/kernel", "gcc <path> --out=<path>, <path>"),
+        ("gcc -I/usr/include --out=~/x --in=../up.c", "gcc <path> --out=<path> --in=<path>"),
         ("['/usr/bin/gcc', 'C:\\Users\\Bo B\\k.cu']", "['<path>', '<path>']"),
         ("see https://wiki.acme.example/gpu", "see <path>"),
         ("ALICE cannot use torchinductor_alice", "<user> cannot use torchinductor_<user>"),
         ("alice@den-pc, or den-pc.acme.example:22", "<user>@<host>, or <host>:22"),
+        ("in 'secret dir/my kernel.cu' and secret/ab", "in '<path>' and <path>"),
+        ("no '/mnt/Bob's files/x y.cu'", "no '<path>'"),
+        ("cut short at '/opt/big secret", "cut short at '<path>"),
+        ("no ..\\secret\\k.cu", "no <path>"),
+        ("/mnt/c/Program Files (x86)/Acme/nvcc failed", "<path> failed"),
+        ("/data/run[3]/lr=0.1/k.cu", "<path>"),
+        ("/srv/Acme Secret Cache: full", "<path>: full"),
         ("a / b in /x/y", "a / b in <path>"),
         ("malice at 900 GB/s", "malice at 900 GB/s"),
     ],
@@ -182,10 +191,11 @@ def test_a_name_that_is_a_common_word_mangles_nothing(scrub_as, user, host):
     assert scrub(f"{user}@{host} has no /home/{user}/x") == "<user>@<host> has no <path>"
 
 
-def test_a_file_shows_neither_the_user_nor_the_host(archfit, plug, scrub_as):
+def test_a_file_shows_neither_the_user_nor_the_host(archfit, plug, scrub_as, unseen):
     scrub_as("alice", "den-pc")
-    plug("alice", "raise OSError('alice may not log in on den-pc')", project="alice_kernels")
-    assert archfit("report", "--device", "cpu", "--only", "alice")[0] == 1
+    plug("alice", offering("backend()"), project="alice_kernels")
+    plug("broken", "raise OSError('alice may not log in on den-pc')")
+    assert archfit("report", "--device", "cpu", "--only", "alice", "--only", "broken")[0] == 1
     text = Path("archfit-report.json").read_text()
     assert "<user> may not log in on <host>" in text
     assert "alice" not in text
@@ -199,6 +209,14 @@ def test_a_report_becomes_a_run_cell(archfit, plug, trials, monkeypatch):
     archfit("report", "--device", "cpu", "--only", "new")
     advice = "new.fast (gemm) may add cpu to tested_on"
     assert f"{advice}\n" in archfit("report", "--show", "archfit-report.json")[1]
+
+    crash = {"during": "timing new.fast", "message": "ended the process (SIGSEGV)"}
+    Path("crashed.json").write_text(json.dumps(written() | {"faults": [crash]}))
+    assert advice not in archfit("report", "--show", "crashed.json")[1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr("core.cuda.__path__", [str(site)])  # The shared kernels count too.
+        assert f"{advice}, but" in archfit("report", "--show", "archfit-report.json")[1]
 
     (module,) = site.glob("*.py")
     module.write_text(f"{UNTESTED}\n# changed")
@@ -219,8 +237,8 @@ def test_a_report_becomes_a_pinned_draw(archfit, really_timed, cache):
 
     draws = really_timed.folder / "draws"
     assert archfit("report", "--show", "archfit-report.json", "--export", draws)[0] == 0
-    (draw,) = draws.glob("*.json")
-    assert archfit("tune", "--verify", draw)[0] == 0
+    (exported,) = draws.glob("*.json")
+    assert archfit("tune", "--verify", exported)[0] == 0
     request = core.ops.GemmRequest(**written()["draw"]["plans"][0]["request"], max_rows=64)
     plans = tunable_plugin.tuning_of(tunable_plugin.select(request))["plans"]
     assert (plans["pinned"], plans["missing"]) == (7, 0)
@@ -236,7 +254,7 @@ def test_a_tactic_that_the_tuner_would_avoid_is_a_failure(archfit, plug):
     assert "with Tactic(name='racy', warps=4), its result for 64 row(s) differs" in out
 
 
-def test_no_earlier_report_is_replaced_and_a_bad_path_costs_no_work(archfit, unseen):
+def test_no_earlier_report_is_replaced_and_a_bad_path_costs_no_work(archfit, unseen, monkeypatch):
     command = ["report", "--device", "cpu", "--only", "reference.emulated"]
     Path("archfit-report.json").write_text("earlier")
     for path, cause in [("archfit-report.json", "File exists"), ("no/folder.json", "No such file")]:
@@ -244,6 +262,9 @@ def test_no_earlier_report_is_replaced_and_a_bad_path_costs_no_work(archfit, uns
         assert (status, f"cannot create {path}: {cause}" in err, unseen) == (2, True, [])
     assert "Attach archfit-report-2.json" in archfit(*command)[1]
     assert Path("archfit-report.json").read_text() == "earlier"
+    monkeypatch.setenv("HOME", os.getcwd())
+    archfit(*command, "--output=~/home.json")
+    assert written("home.json")["complete"]
 
 
 def test_a_full_disk_puts_the_report_on_standard_output(archfit, unseen, monkeypatch):
@@ -279,18 +300,61 @@ def test_ctrl_c_keeps_what_is_done(archfit, monkeypatch):
         )
 
 
-def test_only_a_lack_of_memory_gets_a_second_try(archfit, plug, monkeypatch):
-    plug("two", offering("backend('short')", "backend('racy')"))
-    failures = {"two.short": ChildError("no memory", False), "two.racy": ChildError("race", True)}
+def test_only_what_may_be_the_machines_fault_gets_a_second_try(archfit, plug, monkeypatch):
+    failures = {
+        "some.short": [ChildError("no memory", False)],
+        "some.slow": [Hang("slow start", Phase.OURS)],
+        "some.racy": [ChildError("race", True)],
+        "some.hangs": [Hang("hang", Phase.WAITING)],
+        "some.large": [ChildError("no memory", False)] * 9,
+    }
+    plug("some", offering(*(f"backend({name.removeprefix('some.')!r})" for name in failures)))
 
     def call(child, function, check, *_, on_step):
-        if failure := failures.pop(getattr(check, "backend", None), None):
-            raise failure
+        if left := failures.get(getattr(check, "backend", None)):
+            raise left.pop()
 
     monkeypatch.setattr(Child, "call", call)
     monkeypatch.setattr(pool.Pool, "width", lambda self, check: 2)
-    archfit("report", "--device", "cpu", "--only", "two")
-    assert outcomes(written()) == {"two.short": ("passed", None), "two.racy": ("failed", "race")}
+    _, out, _ = archfit("report", "--device", "cpu", "--only", "some")
+    assert outcomes(written()) == {
+        "some.short": ("passed", None),
+        "some.slow": ("passed", None),
+        "some.racy": ("failed", "race"),
+        "some.hangs": ("hung", "hang"),
+        "some.large": ("unfinished", "no memory"),
+    }
+    assert f"{'some.large':<23} incomplete" in out
+
+
+def test_graphs_are_captured_before_a_workspace_has_grown(plug, monkeypatch):
+    """A graph that points to a workspace which a larger call then frees would go unnoticed."""
+    plug("new", offering("backend()"))
+    request, steps = core.ops.GemmRequest(in_features=8, out_features=8, dtype=torch.float16), []
+    monkeypatch.setattr(checks, "on_device", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(checks, "check_capture", lambda trial: steps.append("capturing"))
+    check = checks.Check("new.fast", attrs.evolve(request, max_rows=3), "calls")
+    assert checks.run_check(lambda step, _: steps.append(step), check, PROFILES["h200"])["captured"]
+    before = steps[: steps.index("capturing")]
+    assert {step for step in before if step.startswith("running")} == {"running 1 row(s)"}
+
+
+def test_a_warning_about_the_machine_is_no_fault_of_the_draw(really_timed, monkeypatch):
+    def tune(*_):
+        for text in ("compiled kernels cannot be kept", "tunable.gemm does without a tactic"):
+            logging.getLogger("archfit").warning(text)
+        return {}
+
+    monkeypatch.setattr(draw, "_tune", tune)
+    request = core.ops.GemmRequest(in_features=8, out_features=8, dtype=torch.float32)
+    found = draw.tune_shape(print, "tunable.gemm", request, resolve_device("cpu")[0])
+    assert found["faults"] == ["tunable.gemm does without a tactic"]
+
+
+def test_a_senseless_declaration_is_a_line(archfit, plug, unseen):
+    plug("odd", offering("backend(max_rows=-1)"))
+    _, out, _ = archfit("report", "--device", "cpu", "--only", "odd")
+    assert "not tried: takes a batch of at most -1 rows" in out
 
 
 def test_a_rehearsal_says_so_and_has_no_timings_or_draw(archfit, unseen, monkeypatch):
@@ -354,7 +418,7 @@ def test_bad_arguments_are_refused_and_leave_no_file(archfit, arguments, message
 
 def test_a_file_that_is_no_good_report_is_refused(archfit, unseen):
     archfit("report", "--device", "cpu", "--only", "reference.emulated")
-    misnamed = as_json(Document({"backend": "../up", "gpu": "CPU"}, {}))
+    misnamed = draw.as_json(Document({"backend": "../up", "gpu": "CPU"}, {}))
     for contents, message in [
         ([], "is no report"),
         (written() | {"format_version": 2}, "has format_version 2"),

@@ -1,6 +1,8 @@
-"""How much more of the host's memory this process can take."""
+"""How many of the host's cores, and how much more of its memory, this process can take."""
 
 import contextlib
+import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -21,6 +23,10 @@ cgroup v2 leaves the controller's name empty.
 def available_host_bytes() -> int:
     """Return the available memory, within cgroup limits, which can be far below the machine's."""
     return max(0, min([psutil.virtual_memory().available, *_cgroup_headrooms()]))
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _cgroup_headrooms() -> Iterator[int]:

@@ -42,8 +42,9 @@ class ChildError(Exception):
 
 
 class Hang(ChildError):
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, phase: Phase) -> None:
         super().__init__(message, lasting=False)
+        self.phase = phase
 
 
 class Child:
@@ -132,7 +133,7 @@ class Child:
                 if phase != Phase.WAITING and worked - before > 0.1 * _POLL_SECONDS:
                     progress = time.monotonic()
                 if time.monotonic() - progress > timeout:
-                    raise Hang(f"hung for {timeout:g} s while {step}") from None
+                    raise Hang(f"hung for {timeout:g} s while {step}", phase) from None
                 continue
             if message is None:
                 raise self._exit_error(step, phase)
@@ -147,7 +148,7 @@ class Child:
             step, phase = message["step"], message["phase"]
             start = progress = time.monotonic()
             on_step(step)
-        raise Hang(f"timed out after {_BUSY_FACTOR * timeout:g} s while {step}")
+        raise Hang(f"timed out after {_BUSY_FACTOR * timeout:g} s while {step}", phase)
 
     def _exit_error(self, step: str, phase: Phase) -> ChildError:
         assert self._process is not None

@@ -24,11 +24,12 @@ def require_state(
 ) -> None:
     """Values and convolution inputs must be exact copies, unless the values get a norm first."""
     names = ("keys", "values") if isinstance(before, KVCache) else ("memory", "conv")
+    written = _places(before, batch)
     for name, is_copy in zip(names, (False, not norms_values), strict=True):
         what = f"the {name} it stored {when}"
         old, new, wanted = (_by_place(state, name) for state in (before, found, expected))
         untouched = torch.ones(old.shape[:2], dtype=torch.bool, device=old.device)
-        for places in _places(before, batch):
+        for places in written:
             untouched[places] = False
             ours, theirs = new[places], wanted[places]
             if ours.element_size() == 1:
@@ -75,12 +76,17 @@ def _by_place(state: State, name: str) -> Tensor:
 
 
 def _places(state: State, batch: Batch) -> list[tuple[Tensor, Tensor]]:
-    """The indices into `_by_place` that each sequence writes."""
+    """The indices into `_by_place` that each sequence writes.
+
+    They go to the device once, since each upload waits for a turn on a GPU that children share.
+    """
     places = []
     for span, _ in batch.real_spans():
         if isinstance(state, KVCache):
             size, positions = state.keys.shape[2], torch.arange(span.start, span.start + span.count)
-            places.append((torch.tensor(span.pages)[positions // size], positions % size))
+            indices = torch.stack([torch.tensor(span.pages)[positions // size], positions % size])
         else:
-            places.append((torch.tensor([span.slot]), torch.tensor([0])))
+            indices = torch.tensor([[span.slot], [0]])
+        rows, tokens = indices.to(batch.slots.device)
+        places.append((rows, tokens))
     return places

@@ -1,8 +1,6 @@
 """Trying backends in child processes, unless their verdicts are cached."""
 
 import functools
-import os
-import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +9,7 @@ import psutil
 
 from core.device import Device
 from core.device.cap import CONTEXT_BYTES
+from core.device.host import cores
 from core.discovery.offer import Offer, as_served
 from core.isolation import Child, ChildError, Hang
 from core.ops import Request
@@ -147,5 +146,4 @@ def _includes(job: Job, other: Job) -> bool:
 def _room_for_children(device: Device, limit: int | None) -> int:
     memory = device.available_bytes if limit is None else limit
     memory = min(memory, psutil.virtual_memory().available)
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(_MOST_CHILDREN, cores // 2, memory // _CHILD_BYTES)
+    return min(_MOST_CHILDREN, cores() // 2, memory // _CHILD_BYTES)

@@ -88,12 +88,16 @@ def _calls(report: Report, offer: Offer, check: Check, device: Device) -> dict[s
     if is_reference or not device.is_gpu:
         reach = attrs.evolve(reach, **_SHORT_REACH)
     trial = Trial(offer, request, device, reach, report, SLACK)
-    repeats = _check_and_repeat(trial, trial.exercise.calls(), is_reference)
-    if not is_reference:
-        trial.check_row_counts(sweep=False)
     captured = device.is_gpu and offer.backend.capturable and OPERATIONS[offer.op].runs_in_steps
+    # Graphs go early, while any workspace is still small, so that a larger call outgrows it. One
+    # call comes before them, so that a plain wrong result is not blamed on a graph.
+    smallest, *others = trial.exercise.calls()
+    repeats = _check_and_repeat(trial, [smallest], is_reference)
     if captured:
         check_capture(trial)
+    repeats += _check_and_repeat(trial, others, is_reference)
+    if not is_reference:
+        trial.check_row_counts(sweep=False)
     return {"repeats": repeats, "captured": captured}
 
 

@@ -1,6 +1,7 @@
 """The command line of `archfit report`."""
 
 import logging
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -53,7 +54,7 @@ def _make(output: Path | None, name: str | None, only: list[str]) -> int:
     if device.is_gpu:
         give_triton_a_cache()
     survey = Survey(device, discover(), only)
-    file = ReportFile(output)
+    file = ReportFile(output and Path(os.path.expanduser(output)))
     try:
         survey.run(file.write)
     except KeyboardInterrupt:

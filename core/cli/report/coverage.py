@@ -60,7 +60,7 @@ def _candidates(offer: Offer, device: Device, turn: int) -> Iterator[Request]:
     spec, backend = OPERATIONS[offer.op], offer.backend
     rows = _ROWS if _is_kernel(offer, device) else _FEW_ROWS
     rows = DEFAULT_MAX_BATCH if spec.request is SamplingRequest else rows  # one for each sequence
-    rows = min(rows, backend.max_rows or rows)
+    rows = max(1, min(rows, backend.max_rows or rows))
     shapes = _rotated(_shapes(offer, device), turn)
     dtypes = _rotated(_dtypes(offer, device), turn)
     for weights in _rotated(_weights(offer), turn)[:1]:

@@ -44,13 +44,15 @@ def shapes_to_tune(
 
 
 def tune_shape(report: Report, backend: str, request: Request, device: Device) -> dict[str, Any]:
-    """Return the draw of one shape, and the tuner's warnings. No stored plan is read or written."""
+    """Return one shape's draw and its faulty tactics. No stored plan is read or written."""
     tunable, log = untuned(backend, request).tunable(device), logging.getLogger("archfit")
     log.addHandler(warnings := logging.handlers.BufferingHandler(sys.maxsize))
     with on_device(report, device):
         draw = Document(tunable.identity(), _tune(report, tunable, request))
     log.removeHandler(warnings)
-    return {"draw": as_json(draw), "warnings": [each.getMessage() for each in warnings.buffer]}
+    # Other warnings are about the machine, such as a cache that cannot be written.
+    faults = [text for each in warnings.buffer if (text := each.getMessage()).startswith(backend)]
+    return {"draw": as_json(draw), "faults": faults}
 
 
 def _tune(report: Report, tunable: Tunable, request: Request) -> Plans:

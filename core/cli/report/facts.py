@@ -11,10 +11,11 @@ from typing import Any
 import psutil
 import torch
 
-from core.cli.report.pool import cores
+from core import cuda
 from core.device import Device
 from core.device.detect import driver_version
 from core.device.files import dump_device
+from core.device.host import cores
 from core.discovery import builtin
 from core.discovery.plugins import Plugin
 from core.discovery.toolchain import installed_version
@@ -55,18 +56,22 @@ def facts(device: Device, plugins: Sequence[Plugin]) -> dict[str, Any]:
 
 
 def code_of(plugin: Plugin) -> str | None:
-    """A hash of a plugin's files, since an install from git keeps its version as it changes."""
+    """A hash of a plugin's files, and of the kernels that plugins share.
+
+    An install from git keeps its version as it changes.
+    """
     if not plugin.offers or (entry := plugin.offers[0].entry_point) is None:
         return None
-    return sha(" ".join(map(Fingerprints().digest, roots(entry.module))).encode())
+    folders = [*roots(entry.module), *cuda.__path__]
+    return sha(" ".join(map(Fingerprints().digest, folders)).encode())
 
 
 def _cuda_versions() -> dict[str, str | None]:
-    cuda, release = driver_version(), None
+    version, release = driver_version(), None
     with contextlib.suppress(OSError):  # Only Linux has it, and not under WSL.
         release = re.search(r"\b\d{3,}\.\d+(\.\d+)?", _DRIVER.read_text())
     return {
         "driver": release[0] if release else None,
-        "cuda_driver": f"{cuda // 1000}.{cuda % 1000 // 10}",
+        "cuda_driver": f"{version // 1000}.{version % 1000 // 10}",
         "cuda_runtime": torch.version.cuda,
     }

@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import os
-import sys
 import threading
 import time
 from collections import Counter
@@ -16,8 +14,8 @@ import attrs
 from core.cli.report.checks import Check, run_check
 from core.device import Device
 from core.device.cap import CONTEXT_BYTES
-from core.device.host import available_host_bytes
-from core.isolation import Child, ChildError, Hang
+from core.device.host import available_host_bytes, cores
+from core.isolation import Child, ChildError, Hang, Phase
 from core.units import GiB, MiB
 
 PASSED, FAILED, HUNG, UNFINISHED, SKIPPED = "passed", "failed", "hung", "unfinished", "skipped"
@@ -50,15 +48,11 @@ def attempt(
     start, name = time.monotonic(), f"{function.__module__}:{function.__name__}"
     try:
         result = Result(PASSED, value=child.call(name, *arguments, on_step=on_step))
-    except Hang as hang:
-        result = Result(HUNG, str(hang))
+    except Hang as hang:  # A slow start or a slow reference is not the backend's doing.
+        result = Result(UNFINISHED if hang.phase == Phase.OURS else HUNG, str(hang))
     except ChildError as error:
         result = Result(FAILED if error.lasting else UNFINISHED, str(error))
     return attrs.evolve(result, seconds=round(time.monotonic() - start, 1))
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 class Pool:
@@ -145,7 +139,7 @@ class Pool:
         with self._lock:
             if self._is_stopped:
                 return
-            if result.outcome == UNFINISHED and not is_alone:  # Others may have had its memory.
+            if result.outcome == UNFINISHED and not is_alone:  # Others may have been in its way.
                 self._postponed.append(check)
                 return
             if result.outcome == HUNG:

@@ -2,12 +2,10 @@
 
 import contextlib
 import functools
-import getpass
 import os
 import platform
 import re
 import sys
-import tempfile
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,29 +16,29 @@ They are taken out only of paths and of user@host.
 """
 
 _IN_PATH = r"""[^\s'"`()\[\]{}<>,;=|]"""
+_QUOTED = r"""(?:[^'"`\n]|\b'\b)"""
 _PATH = re.compile(
     rf"""
-    (?<=['"`]) (?:~?/|[A-Za-z]:\\) [^'"`\n]+ (?=['"`])  # quoted, so it may have any spaces
-    | (?<!{_IN_PATH}) (?!/+(?!{_IN_PATH}))              # a word that is no division sign
-      {_IN_PATH}* (?:/|[A-Za-z]:\\|\\\\) {_IN_PATH}*
-      (?: (?:\ [\w.-]+){{1,3}} [/\\] {_IN_PATH}* )*     # folders with spaces in their names
+    (?<=(?<!\w)['"`]) (?:[A-Za-z]:\\|(?=\S)[^'"`\n/]*/) {_QUOTED}*  # quoted, with any spaces
+    | (?<!{_IN_PATH}) (?!/+(?!{_IN_PATH})) {_IN_PATH}* [/\\]        # a word, but no division sign
+      (?: \S* (?:\ +[\w.&'()-]+){{0,4}} [/\\] )*                    # folders, with a few spaces
+      {_IN_PATH}*
     """,
     re.VERBOSE,
 )
-_NO_PATH = re.compile(r"(\w+/\w{1,2}|\d+/\d+)[.:]?")
-"""Such as GB/s, and/or and 3/100."""
+_NO_PATH = re.compile(r"(\w*B/s|\d+/\d+|and/or|I/O)[.:]?")
 
-_PLACE_IN_FILE = re.compile(r"(:\d+)*[.:]?$")
+_PLACE_IN_FILE = re.compile(r"(:\d{1,9}){0,2}[.:]?$")
 
 
 class Scrubber:
     def __init__(self, public: Iterable[str]) -> None:
-        """`public` is what a report states anyway, such as the card's name.
+        """`public` is what any owner's report would state, such as the card's name.
 
         People name hosts after their cards, and a name that is a word of these tells nothing new.
         """
         known = " ".join(public)
-        self._folders = [rf"{re.escape(folder)}(?![^/\\\s'\"])" for folder in _folders()]
+        self._folders = [rf"{re.escape(folder)}(?!\w)" for folder in _folders()]
         self._names: list[tuple[str, str]] = []
         for names, suffix, mark in ((_hosts(), r"(\.[\w-]+)*", "<host>"), (_users(), "", "<user>")):
             for name in sorted(names, key=len, reverse=True):
@@ -85,9 +83,11 @@ def _as_word(name: str) -> str:
 
 
 def _users() -> set[str]:
-    names = {os.environ.get(variable, "") for variable in ("USER", "LOGNAME", "SUDO_USER")}
-    with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
-        names.add(getpass.getuser())
+    names = {os.environ.get(name, "") for name in ("USER", "USERNAME", "LOGNAME", "SUDO_USER")}
+    with contextlib.suppress(ImportError, KeyError):  # A container's user may have no name.
+        import pwd
+
+        names.add(pwd.getpwuid(os.getuid()).pw_name)
     return names - {""}
 
 
@@ -97,7 +97,10 @@ def _hosts() -> set[str]:
 
 
 def _folders() -> list[str]:
-    found = {os.path.expanduser("~"), sys.prefix, tempfile.gettempdir()}
+    """Those that this process knows of. The environment names the caches and the toolkits."""
+    found = {os.path.expanduser("~"), sys.prefix, *map(str, sys.path)}
+    found.update(part for value in os.environ.values() for part in value.split(os.pathsep))
     with contextlib.suppress(OSError):
         found.add(os.getcwd())
-    return sorted((folder for folder in found if len(folder) > 1), key=len, reverse=True)
+    folders = (each.rstrip(os.sep) for each in found if os.path.isabs(each))
+    return sorted(filter(None, folders), key=len, reverse=True)

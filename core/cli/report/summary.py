@@ -6,7 +6,7 @@ from typing import Any
 
 from core.cli.report.facts import code_of
 from core.cli.report.file import Contents
-from core.cli.report.pool import PASSED, SKIPPED
+from core.cli.report.pool import PASSED, SKIPPED, UNFINISHED
 from core.discovery import builtin
 from core.discovery.plugins import Plugin
 
@@ -49,10 +49,11 @@ def conclusions(report: Contents, plugins: Sequence[Plugin]) -> Iterator[str]:
         return
     arch, checks = report["arch"], _grouped(report["checks"], "op", "backend")
     codes = {plugin["name"]: plugin["code"] for plugin in report["plugins"]}
+    faulted = {fault["during"].split()[-1] for fault in report["faults"]}
     for plugin in (plugin for plugin in plugins if plugin.name != builtin.NAME):
         is_same = codes.get(plugin.name) == code_of(plugin)
         caveat = "" if is_same else ", but the plugin installed here has other code"
-        for offer in plugin.offers:
+        for offer in (offer for offer in plugin.offers if offer.name not in faulted):
             outcomes = {check["outcome"] for check in checks.get((offer.op, offer.name), ())}
             if outcomes == {PASSED} and arch not in offer.backend.tested_on:
                 yield f"{offer.name} ({offer.op}) may add {arch} to tested_on{caveat}"
@@ -65,7 +66,9 @@ def _versions(report: Contents) -> str:
 def _outcome(title: str, checks: Sequence[Entry]) -> Iterator[str]:
     passed = sum(check["outcome"] == PASSED for check in checks)
     failures = [check for check in checks if check["outcome"] not in (PASSED, SKIPPED)]
-    word = "FAILED" if failures else "passed" if passed == len(checks) else "incomplete"
+    failures.sort(key=lambda check: check["outcome"] == UNFINISHED)
+    is_at_fault = bool(failures) and failures[0]["outcome"] != UNFINISHED
+    word = "FAILED" if is_at_fault else "passed" if passed == len(checks) else "incomplete"
     yield f"{title} {word}: {passed} of {len(checks)} checks passed"
     for check in failures[:1]:  # The file has the others, which often have the same cause.
         yield f"  {check['request']}\n    {check['message']}"

@@ -16,8 +16,9 @@ from core.cli.report.file import Contents
 from core.cli.report.layers import timed_layers
 from core.cli.report.pool import HUNG, PASSED, SKIPPED, Pool, Result, attempt
 from core.cli.report.privacy import Scrubber
-from core.device import Device
+from core.device import PROFILES, Device
 from core.discovery.plugins import Plugin, not_found
+from core.formats import registry
 from core.isolation import Child
 from core.tuning.document import Document
 from core.verification.progress import Progress
@@ -57,9 +58,7 @@ class Survey:
             "faults": [],
             "seconds": {},
         }
-        self._scrub = Scrubber(
-            [str(device), *(f"{check.backend} {check.request}" for check in self._checks)]
-        )
+        self._scrub = Scrubber(_public_words(device, self._checks))
 
     def run(self, save: Callable[[Contents], None]) -> None:
         """Do the work, and pass the report so far to `save` after each result."""
@@ -67,8 +66,9 @@ class Survey:
         self._save()
         self._check()
         if not self._device.stand_in:
-            self._time()
-            self._tune()
+            with Child() as child:  # It gets only kernels that have passed, so one can run all.
+                self._time(child)
+                self._tune(child)
         self._contents["complete"] = True
 
     def contents(self) -> Contents:
@@ -91,14 +91,13 @@ class Survey:
                 self._checks
             )
 
-    def _time(self) -> None:
+    def _time(self, child: Child) -> None:
         layers = [
             check for check in self._layers if self._is_sound(check.request.op, check.backend)
         ]
         if not layers:
             return
-        # These kernels have all passed, so one child can run them all.
-        with self._part("timings", 1 + len(layers)) as progress, Child() as child:
+        with self._part("timings", 1 + len(layers)) as progress:
             alone = functools.partial(self._alone, child, progress)
             ceilings = alone("measuring", "the ceilings", speed.measure_ceilings).value
             self._contents["ceilings"] = ceilings
@@ -111,11 +110,11 @@ class Survey:
                     self._contents["timings"].append(_subject(check) | timed | {"roofline": share})
                 self._save()
 
-    def _tune(self) -> None:
+    def _tune(self, child: Child) -> None:
         sound = [offer for offer in self._offers if self._is_sound(offer.op, offer.name)]
         if not (shapes := draw.shapes_to_tune(sound, self._formats, self._device)):
             return
-        with self._part("draw", len(shapes)) as progress, Child() as child:
+        with self._part("draw", len(shapes)) as progress:
             for offer, request in shapes:
                 name = offer.name
                 result = self._alone(
@@ -125,8 +124,8 @@ class Survey:
                     break
                 if result.outcome == PASSED:
                     self._add_plans(name, draw.from_json(result.value["draw"]))
-                    for warning in result.value["warnings"]:
-                        self._note_fault(f"tuning {name}", warning)
+                    for fault in result.value["faults"]:
+                        self._note_fault(f"tuning {name}", fault)
                 self._save()
 
     def _add_plans(self, backend: str, new: Document) -> None:
@@ -167,6 +166,13 @@ class Survey:
                 yield progress
         finally:
             self._contents["seconds"][name] = round(time.monotonic() - start, 1)
+
+
+def _public_words(device: Device, checks: Sequence[Check]) -> list[str]:
+    """What only NVIDIA and archfit have named. A plugin may be named after its owner."""
+    formats = [each.name for each in registry.BUILT_IN]
+    requests = (c.request for c in checks if c.request.weight_format in (None, *formats))
+    return [str(device.stand_in or device), *PROFILES, *formats, *map(str, requests)]
 
 
 def _subject(check: Check) -> dict[str, Any]:
