@@ -133,7 +133,7 @@ def fake_kernels(source, monkeypatch, before_reading=lambda: None):
     fake = FakeDriver(before_reading)
     for name in filter(lambda name: name.startswith("cu"), vars(FakeDriver)):
         monkeypatch.setattr(driver.cuda, name, getattr(fake, name))
-    monkeypatch.setattr(driver, "load", lambda _, name, i: driver.Function(name, 1, 100 + i, i))
+    monkeypatch.setattr(driver, "load", lambda _, name, i, __: driver.Function(name, 1, 100 + i, i))
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda i: 200 + i, raising=False)
     devices = [attrs.evolve(PROFILES["h200"], index=index) for index in range(2)]
     return fake, [cuda.Kernel(source, "fill", d, defines={"OFFSET": 0}) for d in devices]

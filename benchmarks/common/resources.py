@@ -65,9 +65,9 @@ def first_uses() -> Iterator[list[str]]:
     def on_triton_load(module: object, function: object, name: str, *_: object) -> None:
         names.append(f"Triton: {name}")
 
-    def loading(cubin: bytes, name: str, index: int) -> driver.Function:
+    def loading(cubin: bytes, name: str, *device: int) -> driver.Function:
         misses = load.cache_info().misses
-        function = load(cubin, name, index)
+        function = load(cubin, name, *device)
         if load.cache_info().misses > misses:
             names.append(f"NVRTC: {name}")
         return function

@@ -31,19 +31,20 @@ class Function(NamedTuple):
 
 
 @functools.cache
-def load(cubin: bytes, name: str, index: int) -> Function:
-    """Load a kernel. It is never unloaded, since graphs may point to it."""
+def load(cubin: bytes, name: str, index: int, shared_memory: int) -> Function:
+    """Load a kernel whose blocks may take `shared_memory` bytes, static and dynamic together.
+
+    It is never unloaded, since graphs may point to it.
+    """
     device = _call(cuda.cuDeviceGet, index)
     context = int(_call(cuda.cuDevicePrimaryCtxRetain, device))
     with _within(context):
         handle = _call(cuda.cuModuleGetFunction, _call(cuda.cuModuleLoadData, cubin), name.encode())
-        most = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
         static = _call(
             cuda.cuFuncGetAttribute, _FUNCTION.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle
         )
-        dynamic = _call(cuda.cuDeviceGetAttribute, most, device) - static
         limit = _FUNCTION.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _call(cuda.cuFuncSetAttribute, handle, limit, dynamic)
+        _call(cuda.cuFuncSetAttribute, handle, limit, shared_memory - static)
     return Function(name, handle, context, index)
 
 

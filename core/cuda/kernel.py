@@ -72,7 +72,8 @@ class Kernel:
         """Load the kernel at its first launch, so that compiling needs no GPU and no driver."""
         from core.cuda import driver
 
-        function = driver.load(self._cubin, self._name, self._device.torch_device.index)
+        index, shared_memory = self._device.torch_device.index, self._device.shared_memory
+        function = driver.load(self._cubin, self._name, index, shared_memory)
         return functools.partial(driver.launch, function)
 
 
