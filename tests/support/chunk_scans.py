@@ -4,49 +4,37 @@ import copy
 import gc
 import re
 
-import pytest
 import torch
 
 from core import cuda
 from core.cuda import squares
-from core.device import PROFILES
 from core.ops import RecurrenceRequest
-from core.testing.exercises import Reach, exercise_for
-from core.testing.tensors import Rng, same_bits
+from core.testing.tensors import same_bits
 from core.testing.trial import offer_for
-from support.hopper import batch_of, dry_run
+from support.hopper import batch_of, recipes_of
 from support.rig import here, trial
-from support.sass import loops_of
-from support.volta_compiler import FOLDER, compile_for_volta, disassemble, nvrtc_12
+from support.sass import loops_of, spills
+from support.volta_compiler import compile_for_volta, disassemble, skip_without_nvrtc_12
 
 # As (start, count), with None for padding. The last prompt ends the batch in a short chunk.
 RAGGED = [(0, 1), None, (77, 1), (0, 70), (5, 0), (9, 1), (1, 2), (3, 32), (0, 31), (130, 97)]
 
 
-def recipes_of(backend, request):
-    """The source and the macros of each CUDA kernel that the backend builds for a V100."""
-    exercise = exercise_for(request, Rng(torch.device("cpu")), Reach(rows=1, sequences=1))
-    with dry_run() as recipes:
-        offer_for(backend, request).build(request, exercise.weights(), PROFILES["v100"])
-    return [(source, dict(defines)) for source, _, defines in recipes]
-
-
 def require_lean(binary):
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", binary.log)) == {"0"}, binary.log
+    assert not spills(binary), binary.log
     assert int(re.search(r"(\d+) bytes smem", binary.log)[1]) <= squares.SCAN_SHARED_MEMORY
 
 
 def require_lean_for_turing(backend, request):
-    for source, defines in recipes_of(backend, request):
+    for source, defines in recipes_of(backend, request, "t4"):
         require_lean(cuda.compile(source, "sm_75", defines))
 
 
 def volta_products(backend, request, folder):
     """By kernel, how many products of squares the sm_70 assembly has, and how many are in loops."""
-    if nvrtc_12() is None and not FOLDER.exists():
-        pytest.skip("needs NVRTC 12, which `make test` installs on Linux for x86-64")
+    skip_without_nvrtc_12()
     found = {}
-    for source, defines in recipes_of(backend, request):
+    for source, defines in recipes_of(backend, request, "v100"):
         require_lean(binary := compile_for_volta(source, defines))
         for name, code in disassemble(binary.cubin, folder).items():
             found[name] = (_products(code), sum(map(_products, loops_of(code))))

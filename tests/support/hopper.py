@@ -77,6 +77,14 @@ def dry_run():
         yield recipes
 
 
+def recipes_of(backend, request, profile):
+    """The source and the macros of each CUDA kernel that the backend builds for a card."""
+    exercise = exercise_for(request, Rng(torch.device("cpu")), Reach(rows=1, sequences=1))
+    with dry_run() as recipes:
+        offer_for(backend, request).build(request, exercise.weights(), PROFILES[profile])
+    return [(source, dict(defines)) for source, _, defines in recipes]
+
+
 def decode_on_paper(backend, request, row_counts):
     """For a `dry_run` on an H200. Past one row, a projection's norm is Triton's, and left out."""
     exercise = exercise_for(request, Rng(torch.device("cpu")), Reach(rows=64, sequences=64))

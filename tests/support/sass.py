@@ -23,6 +23,11 @@ def loops_of(code):
     return [loop for _, loop in re.findall(r"(?ms)^(\.L_x_\d+):(?=(.*BRA[^\n]*`\(\1\)))", code)]
 
 
+def spills(binary):
+    """Whether the assembler reports a stack frame or a spill for any of the kernels."""
+    return set(re.findall(r"(\d+) bytes (?:stack frame|spill)", binary.log)) != {"0"}
+
+
 def disassemble_for_hopper(cubins, folder):
     """Each file's SASS, from one run of nvdisasm, which takes half a second to start."""
     codes = list(map(_machine_code, cubins))

@@ -9,6 +9,8 @@ import functools
 import sys
 from pathlib import Path
 
+import pytest
+
 from core.cuda import Binary, compiler
 from support import sass
 
@@ -24,6 +26,12 @@ def nvrtc_12():
     compiler.version()  # first, since cuda-bindings takes any NVRTC that is already loaded
     places = [Path(folder, _LIBRARY) for folder in (FOLDER, *sys.path)]
     return next((ctypes.CDLL(str(place)) for place in places if place.exists()), None)
+
+
+def skip_without_nvrtc_12():
+    """If its folder is there but has no library, the test goes on and fails."""
+    if nvrtc_12() is None and not FOLDER.exists():
+        pytest.skip("needs NVRTC 12, which `make test` installs on Linux for x86-64")
 
 
 def compile_for_volta(source, defines):

@@ -3,7 +3,7 @@
 #include "pieces.cuh"
 #include "qpn/layout.cuh"
 
-// That many threads take one step of a tile, with eight weights each.
+// The threads that take one step of a tile. Each has eight weights.
 constexpr int kStepThreads = kTile * kStepOctets;
 
 inline int column_of_thread() { return threadIdx.x / kStepOctets % kTile; }

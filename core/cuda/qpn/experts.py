@@ -64,7 +64,7 @@ class Experts:
         shares: Tensor,
         waves: Iterable[Tensor] | None = None,
     ) -> None:
-        """Fills `out` [tokens, hidden] and `intermediate` [tokens, top_k, intermediate].
+        """Fill `out` [tokens, hidden] and `intermediate` [tokens, top_k, intermediate].
 
         x is [tokens, hidden], and ids and shares are [tokens, top_k]. Both widths are the
         request's, rounded up to a multiple of 32, and x has zeros in that padding. `waves` are

@@ -43,7 +43,7 @@ def moe_weight_bytes(
 
 
 def gemm_workspace(request: GemmRequest, device: Device) -> int:
-    """Count a copy of x in case it is strided and a slab, or else the peaks that a build finds."""
+    """A call needs a slab, and a copy of x if that is strided. A build needs the tiles' peaks."""
     layout = gemm_layout(request)
     slab_rows = TILE * slab_tiles(layout) * (request.max_rows > MAX_DIRECT_ROWS)
     call = 2 * (request.max_rows + slab_rows) * padded(request.in_features)

@@ -17,8 +17,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) combine(
   for (int rank = 0; rank < kTopK; rank += kAtOnce) {
     bool is_valid[kAtOnce];
     float weights[kAtOnce];
-#pragma unroll
     // These are safe to read before the wait, since the previous kernel does not write them.
+#pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const i64 route = first + min(rank + i, kTopK - 1);
       is_valid[i] = u32(ids[route]) < experts && rank + i < kTopK;

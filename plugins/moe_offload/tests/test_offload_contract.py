@@ -19,7 +19,7 @@ from support import described_gpu
 from support.architectures import compiled_on
 from support.rig import WHERE, randn
 from support.sanitizer import TOOLS, run_sanitized
-from support.volta_compiler import FOLDER, compile_for_volta, nvrtc_12
+from support.volta_compiler import compile_for_volta, skip_without_nvrtc_12
 
 from .offload_rig import BACKEND, placement, reporter
 
@@ -38,8 +38,7 @@ def test_the_kit(case):
 
 def test_both_kernels_compile_for_volta(monkeypatch):
     """The kit cannot, with the NVRTC that torch brings."""
-    if nvrtc_12() is None and not FOLDER.exists():
-        pytest.skip("needs NVRTC 12, which `make test` installs on Linux for x86-64")
+    skip_without_nvrtc_12()
 
     def cubin(source, target, defines):
         compiled[source.stem] = target

@@ -21,9 +21,9 @@ from core.ops import AttentionRequest, Batch, Norm
 from core.testing.compiling import Compiler
 from core.testing.exercises import Call
 from core.testing.rig import Rig
-from core.testing.tensors import same_bits
 from core.testing.trial import offer_for
 from support.architectures import repeats
+from support.attention_drafts import drafts, require_only_later_rows_spoiled
 from support.hopper import batch_of, check_replays, unaligned
 from support.rig import HALF, ON_GPU, WHERE, trial
 
@@ -52,13 +52,6 @@ each_backend = pytest.mark.parametrize(
     "backend", [FLASH, pytest.param(HOPPER, marks=pytest.mark.gpu)]
 )
 interpreted = pytest.mark.skipif(ON_GPU, reason="Triton interprets only where there is no GPU")
-
-
-def drafts(ours, starts, rows, room=()):
-    """A start of None is padding. Unlike the exercise's own calls, this is not cut down to size."""
-    chunks = [start and (start, rows) for start in starts]
-    label = f"{rows} rows of {len(starts)} sequence(s)"
-    return Call(label, lambda: ours.exercise.arguments(chunks, room, rows))
 
 
 def on_a_small(card, request):
@@ -94,12 +87,7 @@ def test_a_window_of_one_fills_the_cache_in_prompts_and_decodes(backend):
 def test_a_draft_that_is_not_finite_spoils_no_earlier_row(backend, which, poison):
     ours = trial(backend, QWEN)
     for sequences in (1, 40) if ON_GPU else (1,):
-        clean = drafts(ours, [14] * sequences, 4).make_arguments()
-        spoiled = copy.deepcopy(clean)
-        spoiled[which][2] = poison
-        expected, found = ours.op(*clean), ours.op(*spoiled)
-        assert same_bits((found[:2], found[4:]), (expected[:2], expected[4:]))
-        assert not found[2].isfinite().all()
+        require_only_later_rows_spoiled(ours, [14] * sequences, which, poison)
 
 
 def test_more_rows_than_the_request_allows_are_refused():

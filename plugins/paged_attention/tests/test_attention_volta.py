@@ -1,7 +1,5 @@
 """paged_attention.volta. A later GPU emulates its instruction, which shows that it is right."""
 
-import copy
-import re
 from pathlib import Path
 
 import attrs
@@ -15,14 +13,14 @@ from core import cuda, testing
 from core.cuda.sizes import round_up
 from core.device import PROFILES
 from core.ops import AttentionRequest, Batch, KVCache, Norm, Span
-from core.testing.exercises import Call, Reach, exercise_for
-from core.testing.tensors import Rng, same_bits
-from core.testing.trial import offer_for
+from core.testing.tensors import same_bits
 from support.architectures import compiled_on, repeats
-from support.hopper import batch_of, dry_run, unaligned, verdicts
+from support.attention_drafts import drafts, require_only_later_rows_spoiled
+from support.hopper import batch_of, recipes_of, unaligned, verdicts
 from support.rig import WHERE, has_gpu_memory, needs_nvrtc, trial
 from support.sanitizer import TOOLS, run_sanitized
-from support.volta_compiler import FOLDER, compile_for_volta, disassemble, nvrtc_12
+from support.sass import loops_of, spills
+from support.volta_compiler import compile_for_volta, disassemble, skip_without_nvrtc_12
 
 pytestmark = needs_nvrtc
 
@@ -49,12 +47,6 @@ QWEN = LAYERS["qwen3.6"]
 COMPILED = compiled_on(t4=[attrs.evolve(LAYERS["padded"], max_rows=8, max_context=64)])
 # Between them these have every feature and each size of page, so the kit adds no variations.
 CASES = testing.cases(VOLTA, [LAYERS["padded"], LAYERS["small"]], compiled=COMPILED)
-
-
-def drafts(ours, starts, rows):
-    """A start of None is padding."""
-    chunks = [start and (start, rows) for start in starts]
-    return Call(f"{rows} rows each", lambda: ours.exercise.arguments(chunks, draft_rows=rows))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -107,32 +99,19 @@ def test_the_declared_memory_covers_every_split(name, card):
     assert 4 * partials * (request.head_dim + 1) <= config.workspace(request, device)
 
 
-def recipes_of(request, card):
-    """The source and the macros of each kernel that a build asks for."""
-    exercise = exercise_for(request, Rng(torch.device("cpu")), Reach(rows=1, sequences=1))
-    with dry_run() as recipes:
-        offer_for(VOLTA, request).build(request, exercise.weights(), PROFILES[card])
-    assert len(recipes) == 2
-    return [(source, dict(defines)) for source, _, defines in recipes]
-
-
 def require_fit(binary, request):
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", binary.log)) == {"0"}, binary.log
+    assert not spills(binary), binary.log
     assert f" {config.shared_bytes(request.head_dim)} bytes smem" in binary.log
-
-
-def loops_of(code):
-    """The instructions between each label and a later branch back to it."""
-    return [loop for _, loop in re.findall(r"(?ms)^(\.L_x_\d+):(?=(.*BRA[^\n]*`\(\1\)))", code)]
 
 
 @pytest.mark.parametrize(
     "name", ["qwen3.6", "llama-fp8", "padded", "small", *repeats("phi-3-mini")]
 )
 def test_on_volta_both_products_use_tensor_cores_and_nothing_spills(name, tmp_path):
-    if nvrtc_12() is None and not FOLDER.exists():
-        pytest.skip("needs NVRTC 12, which `make test` installs on Linux for x86-64")
-    for source, defines in recipes_of(LAYERS[name], "v100"):
+    skip_without_nvrtc_12()
+    recipes = recipes_of(VOLTA, LAYERS[name], "v100")
+    assert len(recipes) == 2  # for decodes and for prompts
+    for source, defines in recipes:
         binary = compile_for_volta(source, defines)
         require_fit(binary, LAYERS[name])
         code = disassemble(binary.cubin, tmp_path)["attend"]
@@ -145,7 +124,7 @@ def test_on_volta_both_products_use_tensor_cores_and_nothing_spills(name, tmp_pa
 
 @pytest.mark.parametrize("name", ["llama-fp8", *repeats("qwen3.6", "padded", "small")])
 def test_on_turing_nothing_spills(name):
-    for source, defines in recipes_of(LAYERS[name], "t4"):
+    for source, defines in recipes_of(VOLTA, LAYERS[name], "t4"):
         require_fit(cuda.compile(source, "sm_75", defines), LAYERS[name])
 
 
@@ -166,12 +145,7 @@ def test_decodes_drafts_and_prompts_whole_and_split(name):
 def test_a_draft_that_is_not_finite_spoils_no_earlier_row(which, poison):
     ours = trial(VOLTA, QWEN)
     for sequences in (3, 259):
-        clean = drafts(ours, [30] * sequences, 4).make_arguments()
-        spoiled = copy.deepcopy(clean)
-        spoiled[which][2] = poison
-        expected, found = ours.op(*clean), ours.op(*spoiled)
-        assert same_bits((found[:2], found[4:]), (expected[:2], expected[4:]))
-        assert not found[2].isfinite().all()
+        require_only_later_rows_spoiled(ours, [30] * sequences, which, poison)
 
 
 @pytest.mark.gpu

@@ -13,7 +13,7 @@ from core.testing.trial import Trial, offer_for
 from support.architectures import compiled_on
 from support.rig import ampere_here
 from support.sanitizer import TOOLS, run_sanitized
-from support.volta_compiler import FOLDER, compile_for_volta, nvrtc_12
+from support.volta_compiler import compile_for_volta, skip_without_nvrtc_12
 
 BACKEND = "sampling.radix"
 REQUESTS = [
@@ -34,8 +34,7 @@ def test_the_kit(case):
 
 def test_it_compiles_for_volta_and_spills_nothing(monkeypatch):
     """The kit cannot, with the NVRTC that torch brings."""
-    if nvrtc_12() is None and not FOLDER.exists():
-        pytest.skip("needs NVRTC 12, which `make test` installs on Linux for x86-64")
+    skip_without_nvrtc_12()
     recipes = []
     monkeypatch.setattr("core.cuda.kernel._cubin", lambda *recipe: recipes.append(recipe))
     offer_for(BACKEND, REQUESTS[0]).build(REQUESTS[0], None, PROFILES["v100"])

@@ -9,6 +9,7 @@
 //   decode(octet, record, nth)   the `nth` eight weights of a step, as four pairs in order;
 // and whatever it does differently from `Defaults`.
 #pragma once
+#include "e4m3.cuh"
 #include "qpn/readers.cuh"
 
 struct Defaults {
@@ -28,23 +29,14 @@ struct Defaults {
 // exposes a pair. Wider codes stay in order.
 constexpr int shift_of(int input) { return input % 2 * 16 + input / 2 * 4; }
 
-// ---- A small float's bits, put at a float16's sign and at the low end of its exponent, are that
-// value times a power of two. That holds for its subnormals too. ----
-
-// Eight E2M1 values, times 2^-14. The even and the odd nibbles first become the high bytes.
+// Eight E2M1 values times 2^-14, by moving their bits as e4m3.cuh does. The even and the odd
+// nibbles first become the high bytes.
 inline uint4 widen_e2m1(u32 word) {
   constexpr u32 kSigns = 0x80808080, kMagnitudes = 0x0e0e0e0e, kHighBytes = 0xff00ff00;
   const u32 even = keep_and_set(word << 4, kSigns, word << 1 & kMagnitudes);
   const u32 odd = keep_and_set(word, kSigns, word >> 3 & kMagnitudes);
   return {__byte_perm(even, 0, 0x2404), __byte_perm(odd, 0, 0x2404),
           even & kHighBytes, odd & kHighBytes};
-}
-
-// The first or second pair of E4M3 values in a word, times 2^-8. The codes for NaN, which loading
-// a checkpoint refuses, would count as 480.
-inline u32 widen_e4m3(u32 word, int pair) {
-  const u32 high_bytes = __byte_perm(word, 0, pair ? 0x3424 : 0x1404);
-  return keep_and_set(high_bytes, 0x80008000, high_bytes >> 1 & 0x3f803f80);
 }
 
 struct Dense : Defaults {
@@ -57,12 +49,9 @@ struct Dense : Defaults {
 struct Fp8 : Defaults {
   using Octet = uint2;
   using Reader = NoReader;
-  static constexpr float kUnit = 0x1p8f;
+  static constexpr float kUnit = kE4m3Unit;
 
-  static uint4 decode(uint2 codes, u32, int) {
-    return {widen_e4m3(codes.x, 0), widen_e4m3(codes.x, 1),
-            widen_e4m3(codes.y, 0), widen_e4m3(codes.y, 1)};
-  }
+  static uint4 decode(uint2 codes, u32, int) { return widen_e4m3(codes); }
 };
 
 // A record is the group's float32 scale.

@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, RESIDENT_BLOCKS) at
   const Span span = Span::split(block, split, splits);
   const int* block_table = block_tables + i64(sequence) * table_stride;
 #if KV_FP8
-  scale *= kWidenedScale * k_scale, v_scale *= kWidenedScale;
+  scale *= kE4m3Unit * k_scale, v_scale *= kE4m3Unit;
 #else
   v_scale = 1;
 #endif

@@ -3,6 +3,7 @@
 // These cards cannot copy asynchronously. So a tile is loaded into registers while the block
 // multiplies the one before, and is stored afterwards.
 #pragma once
+#include "e4m3.cuh"
 #include "work.cuh"
 
 // A step is 32 of a head's values: a piece of eight for each quad pair. Zeros fill up the last.
@@ -15,18 +16,7 @@ using Tile = uint4[kKeys][kPaddedPieces + 2];
 #if KV_FP8
 using CachedPiece = uint2;
 
-// An e4m3 value becomes a float16 by moving its bits, and is then this many times too small.
-constexpr float kWidenedScale = 256;
-
-inline u32 widen_pair(u32 four, u32 selector) {
-  const u32 high_bytes = __byte_perm(four, 0, selector);
-  return (high_bytes & 0x80008000) | (high_bytes >> 1 & 0x3f803f80);
-}
-
-inline uint4 widen(uint2 piece) {
-  return {widen_pair(piece.x, 0x1404), widen_pair(piece.x, 0x3424),
-          widen_pair(piece.y, 0x1404), widen_pair(piece.y, 0x3424)};
-}
+inline uint4 widen(uint2 piece) { return widen_e4m3(piece); }
 #else
 using CachedPiece = uint4;
 
