@@ -5,6 +5,7 @@ import weakref
 from pathlib import Path
 
 import pytest
+import torch
 
 import core
 from core import cuda
@@ -14,10 +15,10 @@ from core.testing.tensors import leaves
 from support import SHARED, needs_shared
 from support.architectures import EVERY
 from support.hopper import dry_run
-from support.qpn import GEMMS, MIXTURES, each_variant, weights_of
+from support.qpn import GEMMS, MIXTURES, each_variant, sums_allowed_in_float16, weights_of
 from support.rig import needs_nvrtc
-from support.sass import loops_of
-from support.volta_compiler import FOLDER, compile_for_volta, disassemble, nvrtc_12
+from support.sass import loops_of, spills
+from support.volta_compiler import FOLDER, compile_for_volta, disassemble, skip_without_nvrtc_12
 
 V100 = PROFILES["v100"]
 MULTIPLYING = {"gemm", "w13", "w2_and_sum", "grouped"}
@@ -40,15 +41,10 @@ def build_each(name, device):
         each_variant(request, weights_of(request, "cpu"), device)
 
 
-def stack_bytes(binary):
-    return set(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", binary.log)))
-
-
 @needs_nvrtc
 @pytest.mark.parametrize("name", MIXTURES)
 def test_on_volta_the_inner_loops_use_tensor_cores_and_nothing_spills(name, recipes, tmp_path):
-    if nvrtc_12() is None and not FOLDER.exists():
-        pytest.skip("needs NVRTC 12, which `make test` installs on Linux for x86-64")
+    skip_without_nvrtc_12()
     build_each(name, V100)
     if name in GEMMS:
         assert {*Path(qpn.__file__).parent.glob("*.cu")} < {source for source, *_ in recipes}
@@ -56,7 +52,7 @@ def test_on_volta_the_inner_loops_use_tensor_cores_and_nothing_spills(name, reci
     seen = set()
     for source, _, defines in recipes:
         binary = compile_for_volta(source, dict(defines))
-        assert stack_bytes(binary) == {0}, binary.log
+        assert not spills(binary), binary.log
         if "mma.sync" not in binary.ptx:
             continue
         for function, code in disassemble(binary.cubin, tmp_path).items():
@@ -75,7 +71,7 @@ def test_on_volta_the_inner_loops_use_tensor_cores_and_nothing_spills(name, reci
 def test_on_turing_nothing_spills(name, recipes):
     build_each(name, PROFILES["t4"])
     binaries = [cuda.compile(source, "sm_75", dict(defines)) for source, _, defines in recipes]
-    assert set().union(*map(stack_bytes, binaries)) == {0}
+    assert not any(map(spills, binaries))
 
 
 @pytest.mark.parametrize("request_", [*GEMMS.values(), *MIXTURES.values()], ids=str)
@@ -93,6 +89,22 @@ def test_it_keeps_the_bytes_that_it_declares_and_not_the_record(request_):
         kept = leaves(tuple(vars(layer).values()) if is_gemm else layer.banks)
         nbytes = sum(tensor.untyped_storage().nbytes() for tensor in kept)
         assert nbytes == declared(request_, V100, metadata_bytes=size)
+
+
+@pytest.mark.usefixtures("recipes")
+@sums_allowed_in_float16()
+def test_cublas_sums_in_float32_whatever_the_program_allows(monkeypatch):
+    settings, seen = torch.backends.cuda.matmul, []
+
+    def allowed():
+        return settings.allow_fp16_accumulation, settings.allow_fp16_reduced_precision_reduction
+
+    request = GEMMS["nvfp4"]
+    (gemm,) = each_variant(request, weights_of(request, "cpu"), V100)
+    monkeypatch.setattr(torch.Tensor, "addmm_", lambda *_, **__: seen.append(allowed()))
+    gemm(torch.zeros(request.max_rows, request.in_features, dtype=torch.float16))
+    assert seen == [(False, False)]
+    assert allowed() == (True, True)
 
 
 @pytest.mark.parametrize("name", ["dense", "fp8", "fp8_block", "mxfp4", "nvfp4"])

@@ -17,6 +17,7 @@ from support.qpn import (
     each_variant,
     in_groups_of_every_size,
     matrix,
+    sums_allowed_in_float16,
     weights_of,
 )
 from support.rig import WHERE, randn
@@ -116,6 +117,7 @@ def test_e1_fused_rows_keep_their_scales_even_beyond_float16(name, power, size):
 
 
 @pytest.mark.parametrize("rows", [1, 65])
+@sums_allowed_in_float16()
 def test_e6_a_sum_may_pass_65504_before_its_scale(rows):
     weight = Nvfp4Weight(
         codes=on_gpu([[0x77] * 4096] * 2),

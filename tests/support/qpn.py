@@ -1,5 +1,7 @@
 """QPN's layers in every format, on shapes that fill no tile, step or part."""
 
+import contextlib
+
 import torch
 
 from core.cuda.qpn import moe
@@ -53,6 +55,16 @@ def each_variant(request, weights, device=None):
     if isinstance(request, GemmRequest):
         return [QpnGemm(request, weights, device or here(), *each[:1]) for each in options[:2]]
     return [moe.build(request, weights, device or here(), *each) for each in options]
+
+
+@contextlib.contextmanager
+def sums_allowed_in_float16():
+    """A program may set this for speed. torch's default is False."""
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
 
 
 def routed(request, tokens):

@@ -19,6 +19,9 @@ _BLOCK_STEPS = 4
 _PEAK_EXPONENT = 15  # the last power of two that float16 has
 _LEAST_EXPONENT = -100  # so that the lift stays within float32
 
+# torch allows the first by default, and some programs turn the second on for speed.
+_FLOAT16_SUMS = ("allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation")
+
 
 class Slabs:
     """Scales can make weights too small or too large for float16.
@@ -48,19 +51,17 @@ class Slabs:
                 slab, first, self._lift, *self._matrix,
             )  # fmt: skip
             columns = out[:, first * TILE : (first + most) * TILE]
-            with _sums_in_float32():  # Autocast leaves a product in place alone.
+            with _sums_in_float32():  # Autocast does not touch an in-place product.
                 columns.addmm_(x.detach(), slab[: columns.shape[1]].T, beta=0, alpha=1 / self._lift)
 
 
 @contextlib.contextmanager
 def _sums_in_float32() -> Iterator[None]:
-    """Stop cuBLAS from rounding split-K partial sums to float16, which torch allows by default."""
+    """Stop cuBLAS from keeping sums in float16, where those of lifted weights would overflow."""
     settings = torch.backends.cuda.matmul
-    if not settings.allow_fp16_reduced_precision_reduction:
+    with contextlib.ExitStack() as undo:
+        for name in _FLOAT16_SUMS:
+            if getattr(settings, name):
+                undo.callback(setattr, settings, name, True)
+                setattr(settings, name, False)
         yield
-        return
-    settings.allow_fp16_reduced_precision_reduction = False
-    try:
-        yield
-    finally:
-        settings.allow_fp16_reduced_precision_reduction = True
