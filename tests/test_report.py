@@ -17,17 +17,19 @@ import torch
 
 import core
 from core.cli.report import checks, draw, layers, pool
-from core.cli.report.privacy import Scrubber
 from core.device import PROFILES, resolve_device
 from core.discovery.plugins import discover
 from core.isolation import Child, ChildError, Hang, Phase
 from core.tuning.document import Document
 from core.units import GiB
+from support import reports
 from support import tunable as tunable_plugin
 from support.fake_plugins import offering
+from support.reports import outcomes, written
 from support.rig import needs_nvrtc
 from support.trials import UNTESTED, choice_for
 
+in_empty_folder, unseen = reports.in_empty_folder, reports.unseen
 really_timed = tunable_plugin.really_timed
 
 FAULTY = (
@@ -59,34 +61,6 @@ def tells(y):
     raise ValueError(f"no {home}/kernel.cu or /opt/vendor/lib.so for {who}, in {__file__}")
 """
 )
-
-
-@pytest.fixture(autouse=True)
-def in_empty_folder(cache, tmp_path, monkeypatch):
-    (tmp_path / "here").mkdir()
-    monkeypatch.chdir(tmp_path / "here")
-
-
-@pytest.fixture
-def unseen(monkeypatch):
-    """Children pass every check unseen, and time nothing. Gives the checks' list."""
-    seen = []
-
-    def call(self, function, check, *_, on_step):
-        seen.extend([check] * isinstance(check, checks.Check))
-
-    monkeypatch.setattr(Child, "call", call)
-    return seen
-
-
-def written(name="archfit-report.json"):
-    return json.loads(Path(name).read_text())
-
-
-def outcomes(report):
-    """Each backend's first outcome that is no pass, with its message; or else its pass."""
-    ordered = sorted(report["checks"], key=lambda c: c["outcome"] not in ("passed", "skipped"))
-    return {check["backend"]: (check["outcome"], check["message"]) for check in ordered}
 
 
 def test_it_works_on_a_cpu(archfit, cache):
@@ -140,65 +114,6 @@ def test_each_planted_fault_is_a_line_and_tells_nothing_private(archfit, plug, m
 
     _, out, _ = archfit("report", "--show", "archfit-report.json")
     assert "faulty.wrong            FAILED" in out
-
-
-@pytest.fixture
-def scrub_as(monkeypatch):
-    def scrubber(user, host, home=None):
-        for variable in ("USER", "LOGNAME", "SUDO_USER"):
-            monkeypatch.setenv(variable, user)
-        monkeypatch.setenv("HOME", home or f"/home/{user}")
-        monkeypatch.setenv("TRITON_CACHE_DIR", "/srv/Acme Secret Cache")
-        monkeypatch.setattr("platform.node", lambda: host)
-        return Scrubber(["NVIDIA H200 (sm_90)", "dense.fused"])
-
-    return scrubber
-
-
-@pytest.mark.parametrize(
-    ("text", "scrubbed"),
-    [
-        ("no /home/Alice (work)/k.cu here", "no <path> here"),
-        ('File "/srv/my secret plans/x y.py", line 3', 'File "<path>", line 3'),
-        ("/mnt/big disk/acme/k.cu(12): error", "<path>(12): error"),
-        ("at /opt/a.py:12:3: bad", "at <path>:12:3: bad"),
-        ("gcc -I/usr/include --out=~/x --in=../up.c", "gcc <path> --out=<path> --in=<path>"),
-        ("['/usr/bin/gcc', 'C:\\Users\\Bo B\\k.cu']", "['<path>', '<path>']"),
-        ("see https://wiki.acme.example/gpu", "see <path>"),
-        ("ALICE cannot use torchinductor_alice", "<user> cannot use torchinductor_<user>"),
-        ("alice@den-pc, or den-pc.acme.example:22", "<user>@<host>, or <host>:22"),
-        ("in 'secret dir/my kernel.cu' and secret/ab", "in '<path>' and <path>"),
-        ("no '/mnt/Bob's files/x y.cu'", "no '<path>'"),
-        ("cut short at '/opt/big secret", "cut short at '<path>"),
-        ("no ..\\secret\\k.cu", "no <path>"),
-        ("/mnt/c/Program Files (x86)/Acme/nvcc failed", "<path> failed"),
-        ("/data/run[3]/lr=0.1/k.cu", "<path>"),
-        ("/srv/Acme Secret Cache: full", "<path>: full"),
-        ("a / b in /x/y", "a / b in <path>"),
-        ("malice at 900 GB/s", "malice at 900 GB/s"),
-    ],
-)
-def test_paths_and_names_are_taken_out(scrub_as, text, scrubbed):
-    scrub = scrub_as("alice", "den-pc.acme.example", home="/home/Alice (work)")
-    assert scrub({"key": [text, 1, None]}) == {"key": [scrubbed, 1, None]}
-
-
-@pytest.mark.parametrize(("user", "host"), [("a", "b"), ("root", "gpu"), ("dense", "h200")])
-def test_a_name_that_is_a_common_word_mangles_nothing(scrub_as, user, host):
-    scrub = scrub_as(user, host)
-    text = "dense.fused took a square root of b on the GPU, an NVIDIA H200"
-    assert scrub(text) == text
-    assert scrub(f"{user}@{host} has no /home/{user}/x") == "<user>@<host> has no <path>"
-
-
-def test_a_file_shows_neither_the_user_nor_the_host(archfit, plug, scrub_as, unseen):
-    scrub_as("alice", "den-pc")
-    plug("alice", offering("backend()"), project="alice_kernels")
-    plug("broken", "raise OSError('alice may not log in on den-pc')")
-    assert archfit("report", "--device", "cpu", "--only", "alice", "--only", "broken")[0] == 1
-    text = Path("archfit-report.json").read_text()
-    assert "<user> may not log in on <host>" in text
-    assert "alice" not in text
 
 
 def test_a_report_becomes_a_run_cell(archfit, plug, trials, monkeypatch):
@@ -431,63 +346,3 @@ def test_a_file_that_is_no_good_report_is_refused(archfit, unseen):
         status, _, err = archfit("report", "--show", "other.json", "--export", "draws")
         assert (status, message in err) == (2, True), err
     assert sorted(os.listdir()) == ["archfit-report.json", "other.json"]
-
-
-SPOILING_KERNELS = """
-extern "C" __global__ void right(float* y) {}
-extern "C" __global__ void wrong(float* y) { y[0] += 1000; }
-extern "C" __global__ void strays(float* y) { *(volatile float*)16 = 0; }
-
-// It ends by itself after 45 s, so it cannot wedge the card.
-extern "C" __global__ void hangs(float* y) {
-  unsigned long long start, now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
-  do {
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  } while (now - start < 45000000000ull);
-}
-"""
-
-ON_CUDA = (
-    offering(
-        "backend('right', build=spoiled('right'))",
-        *(
-            f"backend({name!r}, build=spoiled({name!r}), dtypes=['float32'])"
-            for name in ("wrong", "strays", "hangs")
-        ),
-    )
-    + """
-from pathlib import Path
-from core import cuda
-
-def spoiled(name):
-    def build(request, weights, device):
-        kernel = cuda.Kernel(Path(__file__).with_name("spoil.cu"), name, device)
-
-        def gemm(x, residual=None):
-            y = x @ weights.weight.values.T
-            kernel.launch(1, 1, y)
-            return y
-
-        return gemm
-
-    return build
-"""
-)
-
-
-@pytest.mark.gpu
-def test_it_catches_a_wrong_a_straying_and_a_hanging_cuda_kernel(archfit, plug, monkeypatch):
-    (plug("planted", ON_CUDA) / "spoil.cu").write_text(SPOILING_KERNELS)
-    monkeypatch.setenv("ARCHFIT_VERIFY_TIMEOUT", "12")
-    status, out, _ = archfit("report", "--only", "planted")
-    report = written()
-    found = outcomes(report)
-    assert (status, report["complete"], found["planted.right"]) == (1, True, ("passed", None)), out
-    assert found["planted.hangs"] == ("hung", "hung for 12 s while running 1 row(s)")
-    assert found["planted.wrong"][0] == found["planted.strays"][0] == "failed"
-    assert "its result for 1 row(s) is off by" in found["planted.wrong"][1]
-    assert "illegal" in found["planted.strays"][1]
-    assert any(check.get("captured") for check in report["checks"])
-    timed = [(each["step"], each["captured"], each["roofline"] > 0) for each in report["timings"]]
-    assert timed == [(step, True, True) for step in ("decode 1", "decode 32", "prefill 2048")]
