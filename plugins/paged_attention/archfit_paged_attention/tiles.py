@@ -50,6 +50,8 @@ def decode_tile(request: AttentionRequest, device: Device, rows: int = 1) -> Til
     # With drafts, two tiles of 16 queries took about half the time of one of 32 on an H200.
     queries = 16 if dim > WIDE_HEAD_DIM or rows > 1 else padded(group)
     keys = 64 if queries * dim <= 4096 else 32
+    if request.window:  # Keys beyond a short window would only be masked.
+        keys = min(keys, padded(request.window))
     return Tile(queries, keys, warps=8 if dim > 128 else 4, stages=2)
 
 
