@@ -20,7 +20,7 @@ from support.architectures import repeats
 from support.hopper import decode_on_paper, dry_run
 from support.rig import here, needs_nvrtc
 from support.sanitizer import run_sanitized
-from support.sass import disassemble_for_hopper
+from support.sass import disassemble_all
 
 MODELS = {
     "dense.hopper": [("Qwen3.5-4B", None)],
@@ -86,7 +86,7 @@ def require_sound_code(recipes, tmp_path):
         f"{source.name} with {dict(defines)}": cuda.compile(source, target, dict(defines))
         for source, target, defines in recipes
     }
-    listings = disassemble_for_hopper([binary.cubin for binary in binaries.values()], tmp_path)
+    listings = disassemble_all([binary.cubin for binary in binaries.values()], tmp_path)
     for (which, binary), listing in zip(binaries.items(), listings, strict=True):
         assert not re.findall(r".*\bdesc\[UR\d*[13579]\].*", listing), which
         assert set(re.findall(r"(\d+) bytes spill", binary.log)) == {"0"}, which

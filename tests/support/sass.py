@@ -10,6 +10,10 @@ from pathlib import Path
 
 _EXECUTABLE = 4  # among the flags of an ELF section
 _INSTRUCTION_BYTES = 16
+# An instruction's upper half has its result's scoreboard, and a mask of those that it waits for.
+_SCOREBOARD_AT, _AWAITED_AT = 46, 52
+_LOADS_SHARED = re.compile(r"(?<!@!PT )\bLDSM?\b")
+_AWAITS_LOADS = re.compile(r"FENCE\.VIEW\.ASYNC|BAR\.SYNC")
 
 
 def disassemble(cubin, folder):
@@ -28,14 +32,32 @@ def spills(binary):
     return set(re.findall(r"(\d+) bytes (?:stack frame|spill)", binary.log)) != {"0"}
 
 
-def disassemble_for_hopper(cubins, folder):
+def disassemble_all(cubins, folder, architecture="SM90a"):
     """Each file's SASS, from one run of nvdisasm, which takes half a second to start."""
     codes = list(map(_machine_code, cubins))
-    listing = _nvdisasm(b"".join(codes), folder, "--binary", "SM90a")
+    listing = _nvdisasm(b"".join(codes), folder, "--binary", architecture)
     lines = re.findall(r"(?m)^\s*/\*[0-9a-f]+\*/.*", listing)
     ends = [0, *itertools.accumulate(len(code) // _INSTRUCTION_BYTES for code in codes)]
     assert len(lines) == ends[-1]
     return ["\n".join(lines[start:end]) for start, end in itertools.pairwise(ends)]
+
+
+def arrivals(cubin, listing):
+    """For each arrival on an mbarrier, the load from shared memory that it may overtake, or None.
+
+    Such loads return in order, so only the last one matters. It has returned once an instruction
+    has waited for its scoreboard. Branches are not followed.
+    """
+    found, load, scoreboard = [], None, 0
+    words = struct.iter_unpack("<8xQ", _machine_code(cubin))
+    for line, (word,) in zip(listing.splitlines(), words, strict=True):
+        if word >> _AWAITED_AT & 0b111111 & 1 << scoreboard or _AWAITS_LOADS.search(line):
+            load = None
+        if _LOADS_SHARED.search(line):
+            load, scoreboard = line, word >> _SCOREBOARD_AT & 0b111
+        if "SYNCS.ARRIVE" in line:
+            found.append(load)
+    return found
 
 
 def _machine_code(cubin):

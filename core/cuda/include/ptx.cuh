@@ -190,6 +190,13 @@ inline bool elect() {
 // Orders ordinary accesses to shared memory before those of the copy engine and of wgmma.
 inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Lets the producer refill a stage that this thread has loaded from. An arrival can overtake loads
+// that are still queued, and so can the copy engine's writes, which the fence prevents.
+inline void release_stage(Barrier& empty) {
+  if (__CUDA_ARCH__ >= 900) fence_async_proxy();
+  empty.arrive();
+}
+
 // Holds the barrier's phase open until the bytes have landed. Those read `once` leave L2 first.
 inline void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier, bool once = true) {
   i64 policy;

@@ -71,5 +71,8 @@ class WeightRing {
     full[at.stage].wait(at.parity);
     return stages[at.stage];
   }
-  void release(Cursor<LENGTH> at) { empty[at.stage].arrive(); }
+  void release(Cursor<LENGTH> at) { release_stage(empty[at.stage]); }
+
+  // Saves the fence where the loads have returned, as they have once their values were shuffled.
+  void release_used(Cursor<LENGTH> at) { empty[at.stage].arrive(); }
 };

@@ -82,7 +82,7 @@ class Consumer {
         if constexpr (Share::kScaleSteps > kOctets) scale_sums(shares[chunk], load_x);
         else scale_weights(shares[chunk], load_x);
       }
-      shared.empty[at.stage].arrive();
+      release_stage(shared.empty[at.stage]);
     }
   }
 

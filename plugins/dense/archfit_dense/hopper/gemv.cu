@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__((kWarps + 1) * kWarp, RESIDENT) gem
 #pragma unroll 1
   for (int row = group; row < steps * kGroups; row += kGroups, at.advance()) {
     const float sum = warp_sum(segment.dot(shared.ring.await(at)[group]));
-    shared.ring.release(at);
+    shared.ring.release_used(at);
     if (leads && row < rows) shared.sums[row][nth] = sum;
   }
   sync_some(1, kWarps * kWarp);

@@ -139,8 +139,9 @@ class Consumer {
 
   // Every lane arrives for its own reads, since racecheck reports those that another lane vouches
   // for. In a pair, both producers write to both rings, so one lane also tells the partner.
+  // With wgmma, only the scales are loaded, and `Ring` keeps those safe without a fence.
   void release(int stage) const {
-    shared.empty[stage].arrive();
+    if constexpr (kWgmma) shared.empty[stage].arrive(); else release_stage(shared.empty[stage]);
     if constexpr (kPaired) {
       __syncwarp();
       asm volatile("{ .reg .pred p; .reg .b32 a; setp.eq.u32 p, %1, 0;"

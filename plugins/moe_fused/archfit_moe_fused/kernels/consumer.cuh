@@ -110,7 +110,7 @@ class Consumer {
           }
         }
       }
-      shared.empty[at.stage].arrive();
+      release_stage(shared.empty[at.stage]);
     }
   }
 
