@@ -76,13 +76,13 @@ def test_a_bare_arrival_overtakes_a_load_and_a_release_does_not(device, tmp_path
 )
 def test_quantized_gemms(backend, weights, device, tmp_path):
     request = attrs.evolve(GEMM, **weights)
-    offer = offer_for(backend, request)
+    tunable = offer_for(backend, request).tunable(device)
     narrow = attrs.evolve(request, out_features=128)
     exercise = exercise_for(narrow, Rng(torch.device("cpu")), Reach(rows=1, sequences=1))
     with dry_run() as recipes:
-        specialize = offer._call_build(narrow, exercise.weights(), device)
+        specialize = tunable.pack(narrow, exercise.weights())
         for rows in (1, 8, 256):
-            tactics = offer.backend.tactics.candidates(request, device, rows)
+            tactics = tunable.candidates(tunable.key(request, rows))
             for tactic in [tactic for tactic in tactics if tactic != CUBLAS][:2]:
                 specialize(tactic)
     assert not overtaken_loads(recipes, device, tmp_path)

@@ -33,6 +33,8 @@ PASSES: tuple[Pass, ...] = (
 )
 
 _FLAGS = ["--target-processes", "application-only", "--print-limit", "5", "--show-backtrace", "no"]
+# By default the tool waits 10 s for CUDA to start. On a busy machine, importing torch takes longer.
+_FLAGS += ["--launch-timeout", "300"]
 _SUMMARY = re.compile(r"^=+ (?:ERROR|RACECHECK) SUMMARY: (\d+)", re.MULTILINE)
 _LOG_CHARACTERS = 6000
 
