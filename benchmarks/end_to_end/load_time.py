@@ -44,7 +44,7 @@ def select(folder: Path, **keywords: Any) -> core.Selection:
 
 
 def build(selection: core.Selection) -> Network:
-    """Load as an engine does. It returns once all the network's kernels have been compiled."""
+    """Load as an engine does, and wait for the kernels that its layers make as they are built."""
     model = selection.model
     assert model is not None
     with reading(selection, model) as read, torch.inference_mode(), compiling_in_background():

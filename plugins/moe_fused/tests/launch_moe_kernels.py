@@ -1,9 +1,21 @@
 """Takes every path in every format, on ragged shapes: a script for compute-sanitizer to watch."""
 
+import sys
+
 import torch
 from moe_rig import RAGGED, RAGGED_BLOCKS, Block, Layer
 
+
+def linear_without_cublas(x, weight, bias):
+    products = (x[:, None].float() * weight).sum(2)
+    return (products if bias is None else products + bias).to(x.dtype)
+
+
 if __name__ == "__main__":
+    # A block's router takes cuBLAS for many rows. Racecheck reports races within its kernels, and
+    # initcheck misses their stores.
+    if sys.argv[1] != "memcheck":
+        torch.nn.functional.linear = linear_without_cublas
     for request in RAGGED:
         layer = Layer(request)
         for rows in layer.paths:

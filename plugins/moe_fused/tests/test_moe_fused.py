@@ -229,4 +229,4 @@ def test_it_holds_no_more_than_it_declares(weights):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", TOOLS)
 def test_compute_sanitizer_finds_nothing(tool):
-    run_sanitized(tool, Path(__file__).with_name("launch_moe_kernels.py"))
+    run_sanitized(tool, Path(__file__).with_name("launch_moe_kernels.py"), tool)
