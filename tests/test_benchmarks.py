@@ -41,9 +41,9 @@ def test_the_4b_roofline_is_what_one_counts_by_hand():
     mlp, head = 3 * 2560 * 9216, 2560 * 248320
     recurrent = 2560 * (8192 + 4096 + 32 + 32) + 4096 * 2560
     attending = 2560 * (2 * 4096 + 1024 + 1024) + 4096 * 2560
-    gemms = 32 * mlp + 24 * recurrent + 8 * attending
+    gemms = 31 * mlp + 24 * recurrent + 8 * attending
     causal = 8 * 16 * 2 * 256 * sum(range(1, 1025))
-    assert prefill_flops(model, work) == 128 * 2 * (1024 * gemms + causal + head)
+    assert prefill_flops(model, work) == 128 * 2 * (1024 * gemms + causal + mlp + head)
 
     kv = 8 * 2 * 4 * 256 * 2 * sum(range(1025, 1152))
     state = 24 * (2 * 4 * 32 * 128 * 128 + 2 * 4 * 8192)

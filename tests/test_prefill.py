@@ -65,6 +65,22 @@ def test_padding_changes_only_rounding_and_graphs_nothing(tiny, family, sizes):
     assert torch.equal(replayed, padded)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma3_text"])
+def test_only_rows_that_get_logits_go_through_the_last_block(tiny, family):
+    folder, reference = tiny(family)
+    prompts, rows = [random_tokens(45), random_tokens(7, 1)], []
+    with core.LLM(folder, device="cpu", max_step_tokens=16) as llm:
+        network = llm._loop.engine._runner._network
+        (block,) = network._last_blocks
+        network._last_blocks = [lambda x, *rest: rows.append(len(x)) or block(x, *rest)]
+        replies = llm.generate(prompts, 1, logprobs=1)
+    assert sum(rows) == len(prompts)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        expected = reference(torch.tensor([prompt])).logits[0, -1].log_softmax(0)
+        (token,) = reply.token_ids
+        assert reply.logprobs[0][token] == pytest.approx(expected.max().item(), abs=1e-4)
+
+
 def test_padded_rows_keep_nothing_of_an_earlier_step(hybrid):
     with core.LLM(hybrid, device="cpu") as llm, torch.inference_mode():
         runner = llm._loop.engine._runner

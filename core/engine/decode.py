@@ -48,7 +48,7 @@ class DecodeGraphs:
         def decode(size: int) -> tuple[Tensor, Tensor]:
             """Run one decode step. Its rows are all padding here, so it writes no state."""
             hidden = network(tokens[:size], batches[size])
-            return hidden, network.head(hidden)
+            return hidden, network.logits(hidden)
 
         def warm_up(size: int) -> None:
             _, logits = decode(size)

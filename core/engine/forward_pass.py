@@ -34,7 +34,7 @@ class ForwardPass:
     step: Step
     batches: Batches
     hidden: Tensor
-    """Every row's result before the head. After a graph, it and the batches may have padding."""
+    """Every row, for `Network.logits`. After a graph, it and the batches may have padding."""
 
     logits: Tensor
     """[sampled rows, vocabulary]"""

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from core.checkpoint.parameters import Read
 from core.engine import vocabulary
-from core.engine.blocks import Batches, BlockBuilder, Mix, Transform
+from core.engine.blocks import Batches, BlockBuilder, Forward, Mix, Transform
 from core.engine.cache.tensors import CacheTensors, layout_of
 from core.engine.host_embedding import HostEmbedding
 from core.errors import CLOSED, ArchfitError
@@ -63,8 +63,10 @@ class Network:
             # room.
             if not model.has_tied_head:
                 self.head, self.shortlist = builder.heads()
-                """They map what a forward pass returns to logits, and to its likeliest token."""
-            self._blocks = [builder.block(block) for block in model.blocks]
+                """They map a final hidden state to logits, and to its likeliest token."""
+            split = len(model.blocks) - model.blocks_with_head
+            self._blocks = [builder.block(block) for block in model.blocks[:split]]
+            self._last_blocks = [builder.block(block) for block in model.blocks[split:]]
             head = model.draft_head
             self.draft_head = DraftNetwork(builder, head, self._embed) if head else None
             if selection.memory.on_host.embedding:
@@ -79,21 +81,31 @@ class Network:
             raise
 
     def __call__(self, tokens: Tensor, batches: Batches) -> Tensor:
-        """The residual stream after the last block. A draft head needs it normed, so then it is."""
+        """The residual stream after the last mixer, from which `logits` goes on.
+
+        A draft head needs every row's final hidden state, so with one this returns that.
+        """
         return self.run(tokens, _mixing(batches))
 
     def run(self, tokens: Tensor, mix: Mix) -> Tensor:
-        x = self._embed(tokens)
-        for block in self._blocks:
-            if self.is_abandoned:
-                raise ArchfitError(CLOSED)
-            x = block(x, x, mix)
+        x = self._through(self._blocks, self._embed(tokens), mix)
         return self.draft_head.final_norm(x) if self.draft_head else x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Take any rows of a forward pass through the remaining blocks and the head."""
+        return self.head(self._through(self._last_blocks, hidden, _mixing([])))
 
     def commit(self, batch: Batch) -> None:
         """Apply the kept rows of a step with drafts to every recurrent layer's state."""
         for recurrence, state in self._recurrences:
             recurrence.commit(state, batch)
+
+    def _through(self, blocks: list[Forward], x: Tensor, mix: Mix) -> Tensor:
+        for block in blocks:
+            if self.is_abandoned:
+                raise ArchfitError(CLOSED)
+            x = block(x, x, mix)
+        return x
 
     def _embed(self, tokens: Tensor) -> Tensor:
         if self._ranks is None:

@@ -38,7 +38,7 @@ class EagerPrefill:
         self._network, self._sizes = network, sizes
 
     def __call__(self, tokens: Tensor, batches: Batches) -> Tensor:
-        """Return the final residual stream, without the padding rows."""
+        """Return what the network does, without the padding rows."""
         rows = len(tokens)
         if not (padding := self._size_for(rows) - rows):
             return self._network(tokens, batches)

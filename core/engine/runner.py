@@ -108,7 +108,7 @@ class Runner:
             ends = list(accumulate(span.count for span in step.spans))
             sampled = hidden[upload([ends[i] - 1 for i in step.sample_indices], self._device)]
         # A step in the middle of a prompt has no logits, and backends need not take zero rows.
-        logits = self._network.head(sampled) if len(sampled) else sampled
+        logits = self._network.logits(sampled) if len(sampled) else sampled
         return ForwardPass(step, batches, hidden, logits)
 
     def sample(self, forward: ForwardPass) -> PendingStep:
@@ -131,7 +131,7 @@ class Runner:
 
     def logits_of(self, hidden: Tensor) -> Iterator[Tensor]:
         """Yield the logits of any rows of a forward pass, a few at a time."""
-        return map(self._network.head, hidden.split(self._head_rows))
+        return map(self._network.logits, hidden.split(self._head_rows))
 
     def abandon(self) -> None:
         self._network.is_abandoned = True

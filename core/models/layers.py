@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, Generic, Self, TypeVar
 
 import attrs
@@ -247,6 +248,20 @@ class Model:
     @cached_property
     def layers(self) -> tuple[Layer[Request], ...]:
         return (*self._parts(Layer), self.head)
+
+    @cached_property
+    def blocks_with_head(self) -> int:
+        """How many blocks at the end run only on the rows whose logits are wanted.
+
+        They come after the last attention or recurrence, so no other row depends on their results.
+        A draft head reads the result of every row.
+        """
+
+        def is_row_wise(block: Block) -> bool:
+            mixers = (AttentionBlock, RecurrenceBlock)
+            return not any(isinstance(part, mixers) for part in parts_of(block))
+
+        return 0 if self.draft_head else len(list(takewhile(is_row_wise, reversed(self.blocks))))
 
     @cached_property
     def kinds(self) -> list[tuple[Layer[Request], int]]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import attrs
 
 from core.cli.bench.workload import Workload
-from core.models.layers import Model
+from core.models.layers import Model, layers_of
 from core.ops import (
     AttentionRequest,
     GemmRequest,
@@ -46,10 +46,13 @@ def decode_bytes(model: Model, work: Workload, concurrency: int) -> float:
 
 
 def prefill_flops(model: Model, work: Workload) -> int:
-    """Count the FLOPs of every prompt through the blocks, and its last token through the head."""
-    *layers, head = (layer.request for layer in model.layers)
-    blocks = sum(products(request, work.input_tokens) for request in layers)
-    return 2 * work.requests * (blocks + products(head, 1))
+    """Count the prompts' FLOPs. Only their last tokens go on after the last mixer."""
+    split = len(model.blocks) - model.blocks_with_head
+    total = products(model.head.request, 1)
+    for place, block in enumerate(model.blocks):
+        tokens = work.input_tokens if place < split else 1
+        total += sum(products(layer.request, tokens) for layer in layers_of(block))
+    return 2 * work.requests * total
 
 
 def _kv_bytes(model: Model, contexts: Sequence[float]) -> float:

@@ -60,7 +60,7 @@ class Stages:
     def forward(self) -> None:
         network, tokens = self._shared.network, torch.cat([self.newest[:, None], self.drafts], 1)
         self.hidden = network(tokens.flatten(), self.batches)
-        self.logits = network.head(self.hidden)
+        self.logits = network.logits(self.hidden)
 
     def accept(self) -> None:
         """Accept drafts for as long as each equals the token that was sampled in its place.
