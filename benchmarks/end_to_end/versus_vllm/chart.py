@@ -24,7 +24,8 @@ def chart(rates: Rates) -> str:
             bars = axes.barh(list(map(cells.index, measured)), ratios, height=0.65, color=BLUE)
             axes.bar_label(bars, fmt="%.2f", padding=4)
             axes.axvline(1, color=GREY, linewidth=0.8)
-            axes.set(title=model, xlim=(0, 1.25 * highest), ylim=(len(cells) - 0.5, -0.5))
+            axes.set_title(model, fontsize="small")
+            axes.set(xlim=(0, 1.25 * highest), ylim=(len(cells) - 0.5, -0.5))
             axes.set_xticks([1], ["vLLM"])
             axes.set_yticks(range(len(cells)), cells)
 
