@@ -54,7 +54,7 @@ class Toy:
             logits[rows.stop - 1, token_after(self.states[span.slot])] = 2
         return logits
 
-    def head(self, hidden):
+    def logits(self, hidden):
         return hidden
 
 
