@@ -33,7 +33,7 @@ PASSES: tuple[Pass, ...] = (
 )
 
 _FLAGS = ["--target-processes", "application-only", "--print-limit", "5", "--show-backtrace", "no"]
-# By default the tool waits 10 s for CUDA to start. On a busy machine, importing torch takes longer.
+# By default the tool waits 10 s to connect, and a busy machine can take longer to import torch.
 _FLAGS += ["--launch-timeout", "300"]
 _SUMMARY = re.compile(r"^=+ (?:ERROR|RACECHECK) SUMMARY: (\d+)", re.MULTILINE)
 _LOG_CHARACTERS = 6000

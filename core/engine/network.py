@@ -64,7 +64,7 @@ class Network:
             if not model.has_tied_head:
                 self.head, self.shortlist = builder.heads()
                 """They map a final hidden state to logits, and to its likeliest token."""
-            split = len(model.blocks) - model.blocks_with_head
+            split = model.blocks_on_all_rows
             self._blocks = [builder.block(block) for block in model.blocks[:split]]
             self._last_blocks = [builder.block(block) for block in model.blocks[split:]]
             head = model.draft_head
@@ -93,7 +93,7 @@ class Network:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Take any rows of a forward pass through the remaining blocks and the head."""
-        return self.head(self._through(self._last_blocks, hidden, _mixing([])))
+        return self.head(self._through(self._last_blocks, hidden, _NO_MIXERS))
 
     def commit(self, batch: Batch) -> None:
         """Apply the kept rows of a step with drafts to every recurrent layer's state."""
@@ -119,3 +119,6 @@ class Network:
 
 def _mixing(batches: Batches) -> Mix:
     return lambda mixer, *inputs: mixer.run(batches, *inputs)
+
+
+_NO_MIXERS = _mixing([])

@@ -38,7 +38,7 @@ class EagerPrefill:
         self._network, self._sizes = network, sizes
 
     def __call__(self, tokens: Tensor, batches: Batches) -> Tensor:
-        """Return what the network does, without the padding rows."""
+        """Return the network's result, without the padding rows."""
         rows = len(tokens)
         if not (padding := self._size_for(rows) - rows):
             return self._network(tokens, batches)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cached_property
-from itertools import takewhile
 from typing import Any, Generic, Self, TypeVar
 
 import attrs
@@ -250,18 +249,19 @@ class Model:
         return (*self._parts(Layer), self.head)
 
     @cached_property
-    def blocks_with_head(self) -> int:
-        """How many blocks at the end run only on the rows whose logits are wanted.
+    def blocks_on_all_rows(self) -> int:
+        """How many blocks run on every row. Later ones run only on rows whose logits are wanted.
 
-        They come after the last attention or recurrence, so no other row depends on their results.
-        A draft head reads the result of every row.
+        After the last attention or recurrence, only a draft head reads the other rows' results.
         """
-
-        def is_row_wise(block: Block) -> bool:
-            mixers = (AttentionBlock, RecurrenceBlock)
-            return not any(isinstance(part, mixers) for part in parts_of(block))
-
-        return 0 if self.draft_head else len(list(takewhile(is_row_wise, reversed(self.blocks))))
+        if self.draft_head:
+            return len(self.blocks)
+        mixing = (
+            count
+            for count, block in enumerate(self.blocks, 1)
+            if any(isinstance(part, AttentionBlock | RecurrenceBlock) for part in parts_of(block))
+        )
+        return max(mixing, default=0)
 
     @cached_property
     def kinds(self) -> list[tuple[Layer[Request], int]]:

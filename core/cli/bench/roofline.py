@@ -47,10 +47,9 @@ def decode_bytes(model: Model, work: Workload, concurrency: int) -> float:
 
 def prefill_flops(model: Model, work: Workload) -> int:
     """Count the prompts' FLOPs. Only their last tokens go on after the last mixer."""
-    split = len(model.blocks) - model.blocks_with_head
     total = products(model.head.request, 1)
     for place, block in enumerate(model.blocks):
-        tokens = work.input_tokens if place < split else 1
+        tokens = work.input_tokens if place < model.blocks_on_all_rows else 1
         total += sum(products(layer.request, tokens) for layer in layers_of(block))
     return 2 * work.requests * total
 
